@@ -1,0 +1,3 @@
+//! The `taglane` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Tagged point-to-point messaging over shared memory and RDMA.

@@ -1,0 +1,1 @@
+//! The request table, statuses and buffer descriptions of taglane.

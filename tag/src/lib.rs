@@ -1,0 +1,1 @@
+//! Packed 64-bit tags and the message matcher of taglane.

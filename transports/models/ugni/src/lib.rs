@@ -1,0 +1,1 @@
+//! A software uGNI device, for tests only.

@@ -1,0 +1,1 @@
+//! A software uTofu device, for tests only.

@@ -1,0 +1,311 @@
+//! The contract between the protocol engine and a device.
+//!
+//! It is written for the weakest device. Unless a method says otherwise, operations land in any
+//! order, their lines land in any order, a source is read as late as its completion, and nothing
+//! lands until the target calls [`Transport::progress`]. A line that a device writes is never
+//! also written by the CPU while the device may write it.
+//!
+//! Two ranks start talking in one of two ways. Where memory is shared, [`Transport::inboxes`]
+//! gives each a region of the other with no handshake. Elsewhere each allocates a region and
+//! sends its key with [`Transport::greet`].
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use crate::{Access, Error, Region, Remote, Result};
+
+/// A rank's number in the whole job.
+pub type Peer = u32;
+
+/// The caller's name for an operation, handed back in [`Event::Completed`]. Any value is allowed,
+/// and several operations may share one.
+pub type Token = u64;
+
+/// The longest key that [`Transport::export`] may give, in bytes.
+pub const MAX_KEY: usize = 1024;
+
+/// A device's limits and preferences. They never change while it is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// The most bytes in one put or get; at least 4 KiB. The caller splits longer ones.
+    pub max_transfer: usize,
+    /// Puts up to this length travel inside the command itself.
+    pub inline_size: usize,
+    /// The unit in which the device writes memory: a power of two from 64 to 256.
+    pub line_size: usize,
+    /// How many NICs a [`Rail`] can choose from; at least 1.
+    pub rails: u8,
+    /// Whether [`Transport::inboxes`] gives memory and every allocated region imports as mapped.
+    pub mapped: bool,
+    /// How large messages travel fastest.
+    pub bulk: Bulk,
+    /// The longest message that is cheaper to copy than to announce and transfer in place.
+    pub eager_limit: usize,
+}
+
+/// How the body of a large message travels fastest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bulk {
+    /// Copied in pieces through allocated memory, so that both ends work. A get is the second
+    /// choice, for when the sender is busy elsewhere.
+    Copy,
+    /// The receiver gets it from the sender's buffer.
+    Get,
+    /// The sender puts it into the receiver's buffer.
+    Put,
+}
+
+/// The NICs at the two ends of an operation. A number past the last NIC wraps round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rail {
+    /// The NIC that issues it.
+    pub local: u8,
+    /// The peer's NIC.
+    pub remote: u8,
+}
+
+/// What every posted operation has.
+#[derive(Clone, Copy, Debug)]
+pub struct Op {
+    /// The connected peer that it goes to.
+    pub peer: Peer,
+    /// Its name in [`Event::Completed`].
+    pub token: Token,
+    /// Its NICs. With `None` the transport chooses, and may stripe it over several.
+    pub rail: Option<Rail>,
+}
+
+/// A range of local memory and a range of a peer's, of equal length and any alignment.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// The local region.
+    pub local: Region,
+    /// Where the range starts in `local`.
+    pub local_offset: usize,
+    /// The peer's region.
+    pub remote: Remote,
+    /// Where the range starts in `remote`.
+    pub remote_offset: usize,
+    /// Its length: from 1 to [`Capabilities::max_transfer`].
+    pub len: usize,
+}
+
+impl Transfer {
+    /// Checks that both ranges lie inside their regions.
+    pub fn check(&self) -> Result<()> {
+        check_range("local", self.local_offset, self.len, self.local.len)?;
+        check_range("remote", self.remote_offset, self.len, self.remote.len)
+    }
+}
+
+/// The 64-bit word that publishes a put.
+#[derive(Clone, Copy, Debug)]
+pub struct Signal {
+    /// The peer's region that holds the word. It came from [`Transport::allocate`] or
+    /// [`Transport::inboxes`], and need not be the region that takes the bytes.
+    pub remote: Remote,
+    /// Where the word is in `remote`: a multiple of 8.
+    pub offset: usize,
+    /// What to write, in native byte order. It appears whole or not at all.
+    pub value: u64,
+    /// The word directly follows the transfer in the same remote region and ends a line, and the
+    /// 8 bytes after the source, in its region, hold `value`. A device that writes a put's last
+    /// line last may then send both as one put; any other ignores this.
+    pub trailing: bool,
+}
+
+impl Signal {
+    /// Checks that the word is aligned and lies inside its region.
+    pub fn check(&self) -> Result<()> {
+        if !self.offset.is_multiple_of(8) {
+            let offset = self.offset;
+            return Err(Error::Invalid(format!(
+                "signal offset {offset} is not a multiple of 8"
+            )));
+        }
+        check_range("signal", self.offset, 8, self.remote.len)
+    }
+}
+
+fn check_range(which: &str, offset: usize, len: usize, size: usize) -> Result<()> {
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(Error::Invalid(format!(
+            "{which} range of {len} bytes at {offset} is outside its region of {size} bytes"
+        ))),
+    }
+}
+
+/// What became of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Outcome {
+    /// It is complete. No event follows.
+    Done,
+    /// It was accepted. Exactly one [`Event::Completed`] follows, even if the peer fails.
+    Pending,
+    /// The queue is full and nothing was done. Call [`Transport::progress`] and post again.
+    Retry,
+}
+
+/// Something that [`Transport::progress`] found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A pending operation has ended, and the device no longer touches its local memory.
+    Completed(Token, Result<()>),
+    /// A peer, perhaps not connected yet, sent these bytes with [`Transport::greet`].
+    Greeting(Peer, Vec<u8>),
+    /// A peer, perhaps not connected yet, rang. Rings may merge, and some may be spurious.
+    Doorbell(Peer),
+    /// A peer is gone. It is reported once, after its greetings and doorbells, and nothing from
+    /// it lands afterwards.
+    PeerGone(Peer, Error),
+}
+
+/// Whether the caller may sleep, as told by [`Transport::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// There is work: call [`Transport::progress`].
+    Busy,
+    /// [`Transport::descriptor`] becomes readable at the next event, and when anything lands by a
+    /// way other than a store to mapped memory.
+    Armed,
+    /// The device cannot wake a sleeper, so sleep only briefly.
+    Unarmed,
+}
+
+/// One rank's end of a device.
+///
+/// No call blocks on a peer. Dropping it releases every region, key and connection, ends all
+/// device access to local memory, and returns in bounded time whatever peers do. A transport
+/// spends at most a few dozen bytes on a peer that is not connected.
+pub trait Transport: Send {
+    /// The name in `TAGLANE_TRANSPORTS`.
+    fn name(&self) -> &'static str;
+
+    /// The library, version and device in use, in one line for `taglane info`.
+    fn describe(&self) -> String;
+
+    /// Its limits and preferences.
+    fn capabilities(&self) -> Capabilities;
+
+    /// What a peer needs to connect to this rank.
+    fn address(&self) -> Vec<u8>;
+
+    /// Learns of a peer and says whether there is a path to it, cheaply and without connecting.
+    /// Both ends reach the same answer. The bytes are untrusted. Calling it again is harmless.
+    fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
+
+    /// Readies operations to a peer that [`reach`](Self::reach) accepted. It is called once per
+    /// peer, and the peer need not have called it yet.
+    fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
+
+    /// On a [mapped](Capabilities::mapped) transport: this rank's inbox for a connected peer, and
+    /// that peer's inbox for this rank. Both start zeroed, have [`Config::inbox_bytes`] bytes and
+    /// last as long as the transport. If the peer is already gone, the local one still holds
+    /// what it wrote, the remote one leads nowhere, and [`Event::PeerGone`] tells.
+    ///
+    /// [`Config::inbox_bytes`]: crate::Config::inbox_bytes
+    fn inboxes(&mut self, _peer: Peer) -> Result<Option<(Region, Remote)>> {
+        Ok(None)
+    }
+
+    /// Sends a connected peer one short note, which is at most 32 bytes longer than a key of this
+    /// transport. It is called at most once per peer, and never on a mapped transport. The
+    /// transport copies the note and retries by itself.
+    fn greet(&mut self, _peer: Peer, _note: &[u8]) -> Result<()> {
+        Err(Error::Invalid("a mapped transport has no greetings".into()))
+    }
+
+    /// Causes an [`Event::Doorbell`] at a connected peer, and wakes it if it is armed. The
+    /// transport retries by itself. Stores to mapped memory made earlier are visible by then;
+    /// puts that were not flushed may not be.
+    fn ring(&mut self, peer: Peer);
+
+    /// Makes a zeroed region of `len` bytes (at least 1), aligned to 256 bytes, ready for any use.
+    fn allocate(&mut self, len: usize) -> Result<Region>;
+
+    /// Makes `len` bytes (at least 1) of the caller's memory reachable. Ranges may overlap.
+    /// Nothing is cached past [`release`](Self::release), so addresses may be reused.
+    ///
+    /// # Safety
+    /// The memory must stay valid for `access` until it is released.
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region>;
+
+    /// Ends a registration, or frees an allocation.
+    ///
+    /// # Safety
+    /// The region must be live, with no local operation pending on it, and no peer that is still
+    /// there may use it again.
+    unsafe fn release(&mut self, region: Region);
+
+    /// Appends the key with which any peer can [`import`](Self::import) a region.
+    fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()>;
+
+    /// Opens a connected peer's region. The bytes are untrusted.
+    fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote>;
+
+    /// Closes an imported region. The transport keeps what pending operations still need.
+    ///
+    /// # Safety
+    /// The handle must be live, and neither it nor its mapping may be used again.
+    unsafe fn forget(&mut self, remote: Remote);
+
+    /// Writes bytes to a peer. Completion means that the source may be reused.
+    ///
+    /// # Safety
+    /// Both handles must be live, and the source must not change until completion.
+    unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome>;
+
+    /// Writes bytes, if any, and then a word, so that whoever loads the word with acquire order
+    /// sees the bytes. It promises nothing about other puts. Completion means that the source may
+    /// be reused and that the word will land with no further call on this rank.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put).
+    unsafe fn put_signal(
+        &mut self,
+        op: Op,
+        transfer: Option<Transfer>,
+        signal: Signal,
+    ) -> Result<Outcome>;
+
+    /// Reads bytes from a peer. Completion means that they are here. No byte outside the local
+    /// range is written.
+    ///
+    /// # Safety
+    /// Both handles must be live, and nothing else may use the local range until completion.
+    unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome>;
+
+    /// Completes once every put and signal accepted for `peer` so far, on any rail, is visible
+    /// there. Later ones do not hold it up for ever.
+    fn flush(&mut self, peer: Peer, token: Token) -> Result<Outcome>;
+
+    /// Drives the device and appends what happened. When idle it allocates nothing.
+    fn progress(&mut self, events: &mut Vec<Event>);
+
+    /// A word that is zero whenever [`progress`](Self::progress) has nothing to do, so that a
+    /// polling loop can skip the call. It lasts as long as the transport.
+    fn activity(&self) -> Option<NonNull<AtomicU64>> {
+        None
+    }
+
+    /// Looks for peers that have died, with system calls if need be. The caller does this about
+    /// ten times a second while it polls or sleeps; `progress` reports what was found.
+    fn check_peers(&mut self) {}
+
+    /// A descriptor to sleep on. It lasts as long as the transport.
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Prepares to sleep, and clears stale readiness from the descriptor.
+    fn arm(&mut self) -> Readiness {
+        Readiness::Unarmed
+    }
+
+    /// Says that the caller is awake again, so that peers need not pay to wake it.
+    fn disarm(&mut self) {}
+}

@@ -1,0 +1,45 @@
+//! The put interface of taglane and the devices behind it.
+//!
+//! A [`Transport`] moves bytes into a peer's registered memory and states its limits. It knows
+//! nothing of tags or requests. [`DRIVERS`] lists the transports that can be opened by name.
+//!
+//! This crate is a part of `taglane`, which is the crate to depend on. Its interface may change
+//! in any release.
+
+pub mod conformance;
+mod driver;
+mod error;
+mod interface;
+mod loopback;
+mod memory;
+mod ofi;
+mod shm;
+pub mod sim;
+mod ucx;
+mod ugni;
+mod utofu;
+
+pub use driver::{Config, Driver, DriverOption, Span};
+pub use error::{Error, Result};
+pub use interface::{
+    Bulk, Capabilities, Event, MAX_KEY, Op, Outcome, Peer, Rail, Readiness, Signal, Token,
+    Transfer, Transport,
+};
+pub use memory::{Access, Pages, Region, Remote};
+
+/// The transport from a rank to itself. It is always open, whatever the settings say.
+pub const LOOPBACK: &Driver = &loopback::DRIVER;
+
+/// Every transport between ranks, best first.
+pub const DRIVERS: &[Driver] = &[
+    shm::DRIVER,
+    utofu::DRIVER,
+    ugni::DRIVER,
+    ucx::DRIVER,
+    ofi::DRIVER,
+];
+
+/// Finds a driver by the name that `TAGLANE_TRANSPORTS` uses for it.
+pub fn driver(name: &str) -> Option<&'static Driver> {
+    DRIVERS.iter().chain([LOOPBACK]).find(|d| d.name == name)
+}

@@ -1,0 +1,84 @@
+//! Handles to memory that a device can reach, and plain pages to put behind them.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+use crate::{Error, Result};
+
+/// Local memory that a transport allocated or registered. Copying the handle copies no memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// The transport's own name for it.
+    pub id: u64,
+    /// Its first byte.
+    pub base: *mut u8,
+    /// Its length in bytes, exactly as asked for.
+    pub len: usize,
+}
+
+/// A peer's region, imported from its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    /// The transport's own name for it.
+    pub id: u64,
+    /// Its length in bytes.
+    pub len: usize,
+    /// Where it is mapped in this process, if it is. The mapping stays valid until
+    /// [`Transport::forget`](crate::Transport::forget), even if the peer frees the region or
+    /// dies, and plain stores with release order do what a put does.
+    pub mapped: Option<NonNull<u8>>,
+}
+
+// SAFETY: a handle only names memory; every use of its pointer is an unsafe act of its own.
+unsafe impl Send for Region {}
+// SAFETY: as for `Region`.
+unsafe impl Send for Remote {}
+
+/// What may be done to registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The source of local puts and of peers' gets. The pages may be read-only.
+    Read,
+    /// Any use.
+    ReadWrite,
+}
+
+/// Zeroed, page-aligned private memory, unmapped on drop.
+#[derive(Debug)]
+pub struct Pages {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to this value alone and is tied to no thread.
+unsafe impl Send for Pages {}
+
+impl Pages {
+    /// Maps at least `len` bytes.
+    pub fn new(len: usize) -> Result<Self> {
+        let len = len.max(1);
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
+        let base = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
+        match NonNull::new(base.cast()) {
+            Some(start) if base != libc::MAP_FAILED => Ok(Self { base: start, len }),
+            _ => Err(Error::Exhausted(format!(
+                "cannot map {len} bytes: {}",
+                std::io::Error::last_os_error()
+            ))),
+        }
+    }
+
+    /// The first byte.
+    pub fn base(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping that `new` made, and nothing else unmaps it.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

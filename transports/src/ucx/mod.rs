@@ -1,0 +1,10 @@
+//! The `ucx` transport.
+
+use crate::{Driver, Error, Span};
+
+pub(crate) const DRIVER: Driver = Driver {
+    name: "ucx",
+    span: Span::Network,
+    options: &[],
+    open: |_| Err(Error::Unavailable("it is not written yet".into())),
+};

@@ -1,0 +1,1 @@
+//! Raw bindings to UCX, loaded at run time.

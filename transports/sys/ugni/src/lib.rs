@@ -1,0 +1,1 @@
+//! Raw bindings to uGNI, loaded at run time.
