@@ -1,0 +1,38 @@
+//! The two queues of MPI matching.
+//!
+//! Each is one [list](list::List) in arrival order, and a push only appends to it. A search tries
+//! the head, which is nearly always the answer. Failing that it asks an [index](index::Index),
+//! which covers a prefix of the list, then scans a few of the entries after that prefix, and only
+//! then extends the index over the rest. An entry joins an index once, so every operation takes
+//! amortised constant time, and short queues never pay for hashing.
+
+mod index;
+mod list;
+mod posted;
+mod unexpected;
+
+pub use posted::Posted;
+pub use unexpected::Unexpected;
+
+/// Names an entry of the queue that issued it, until that entry leaves.
+///
+/// After that it may name a later entry. The default ticket never names one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(u32);
+
+impl Default for Ticket {
+    #[inline]
+    fn default() -> Self {
+        Self(list::NIL)
+    }
+}
+
+/// Marks one visit to an entry, so that tests can bound the work done without a clock.
+#[inline(always)]
+fn step() {
+    #[cfg(test)]
+    tests::STEPS.set(tests::STEPS.get() + 1);
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,149 @@
+//! Receives that wait for a message.
+
+use std::collections::TryReserveError;
+use std::convert::identity;
+
+use super::Ticket;
+use super::index::{Index, Scan, grow};
+use super::list::List;
+use crate::packed::MASKS;
+use crate::{PackedTag, Pattern};
+
+/// Posted receives, oldest first.
+#[derive(Debug)]
+pub struct Posted<T> {
+    list: List<Pattern, T>,
+    /// Files each receive under its own pattern. A message can match one pattern for each mask.
+    index: Index,
+    /// How many indexed receives have each mask, so that unused masks cost no lookup.
+    indexed: [u32; MASKS.len()],
+    /// By slot, the posting number of each indexed receive. It decides between masks.
+    numbers: Vec<u64>,
+    next_number: u64,
+}
+
+impl<T> Posted<T> {
+    /// An empty queue. It allocates nothing.
+    pub const fn new() -> Self {
+        Self {
+            list: List::new(),
+            index: Index::new(),
+            indexed: [0; MASKS.len()],
+            numbers: Vec::new(),
+            next_number: 0,
+        }
+    }
+
+    /// How many receives wait.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    /// Whether no receive waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Makes sure that the next [`push`](Self::push) needs no memory.
+    ///
+    /// Searches never fail for want of memory: they walk the queue instead.
+    #[inline]
+    pub fn reserve_one(&mut self) -> Result<(), TryReserveError> {
+        self.list.reserve_one()
+    }
+
+    /// Adds a receive behind all the others.
+    #[inline]
+    pub fn push(&mut self, pattern: Pattern, value: T) -> Ticket {
+        Ticket(self.list.push(pattern, value))
+    }
+
+    /// Removes the oldest receive that accepts a message with this tag.
+    #[inline]
+    pub fn take(&mut self, tag: PackedTag) -> Option<T> {
+        let (head, pattern) = self.list.head()?;
+        if pattern.matches(tag) && self.index.is_empty() {
+            return self.list.remove(head).map(|(_, value)| value);
+        }
+        self.take_deep(tag)
+    }
+
+    /// Withdraws a receive.
+    pub fn remove(&mut self, ticket: Ticket) -> Option<T> {
+        self.unlink(ticket.0)
+    }
+
+    /// The receives, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Pattern, &T)> {
+        self.list.iter()
+    }
+
+    /// Removes the receives that `wanted` accepts, and returns them oldest first.
+    pub fn drain_where(&mut self, wanted: impl FnMut(Pattern, &T) -> bool) -> Vec<T> {
+        let slots = self.list.select(wanted).into_iter();
+        slots.filter_map(|slot| self.unlink(slot)).collect()
+    }
+
+    #[inline(always)]
+    fn unlink(&mut self, slot: u32) -> Option<T> {
+        if self.index.remove(&self.list, identity, slot) {
+            self.indexed[self.list.key(slot).kind()] -= 1;
+        }
+        self.list.remove(slot).map(|(_, value)| value)
+    }
+
+    #[inline(never)]
+    fn take_deep(&mut self, tag: PackedTag) -> Option<T> {
+        // Whatever the index holds is older than whatever it does not.
+        let slot = match self.oldest_indexed(tag) {
+            Some(slot) => slot,
+            None => match self.index.scan(&self.list, |p| p.matches(tag)) {
+                Scan::Found(slot) => slot,
+                Scan::Nothing => return None,
+                Scan::TooLong => self.index_and_search(tag)?,
+            },
+        };
+        self.unlink(slot)
+    }
+
+    #[inline(always)]
+    fn oldest_indexed(&self, tag: PackedTag) -> Option<u32> {
+        let mut oldest: Option<u32> = None;
+        for (mask, &count) in MASKS.into_iter().zip(&self.indexed) {
+            if count == 0 {
+                continue;
+            }
+            let pattern = Pattern::masked(tag, mask);
+            if let Some(slot) = self.index.leader(&self.list, identity, pattern)
+                && oldest.is_none_or(|o| self.numbers[slot as usize] < self.numbers[o as usize])
+            {
+                oldest = Some(slot);
+            }
+        }
+        oldest
+    }
+
+    #[cold]
+    fn index_and_search(&mut self, tag: PackedTag) -> Option<u32> {
+        let extended = grow(&mut self.numbers, self.list.slots(), 0).and_then(|()| {
+            self.index.extend(&self.list, identity, |slot, pattern| {
+                self.indexed[pattern.kind()] += 1;
+                self.numbers[slot as usize] = self.next_number;
+                self.next_number += 1;
+            })
+        });
+        if extended.is_ok() {
+            return self.oldest_indexed(tag);
+        }
+        let mut rest = self.list.after(self.index.last());
+        rest.find_map(|(slot, pattern)| pattern.matches(tag).then_some(slot))
+    }
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}

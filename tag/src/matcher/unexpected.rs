@@ -1,0 +1,194 @@
+//! Messages that wait for a receive.
+
+use std::collections::TryReserveError;
+
+use super::Ticket;
+use super::index::{Index, Scan};
+use super::list::List;
+use crate::packed::MASKS;
+use crate::{PackedTag, Pattern};
+
+/// Unexpected messages, oldest first.
+#[derive(Debug)]
+pub struct Unexpected<T> {
+    list: List<PackedTag, T>,
+    /// One for each mask. It stays empty until a deep search uses that mask.
+    indexes: [Index; MASKS.len()],
+    /// Bit `n` is set while index `n` has entries.
+    in_use: u8,
+}
+
+/// How the index for `mask` files a message.
+#[inline]
+fn under(mask: u64) -> impl Fn(PackedTag) -> Pattern {
+    move |tag| Pattern::masked(tag, mask)
+}
+
+impl<T> Unexpected<T> {
+    /// An empty queue. It allocates nothing.
+    pub const fn new() -> Self {
+        Self {
+            list: List::new(),
+            indexes: [const { Index::new() }; MASKS.len()],
+            in_use: 0,
+        }
+    }
+
+    /// How many messages wait.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    /// Whether no message waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Makes sure that the next [`push`](Self::push) needs no memory.
+    ///
+    /// Searches never fail for want of memory: they walk the queue instead.
+    #[inline]
+    pub fn reserve_one(&mut self) -> Result<(), TryReserveError> {
+        self.list.reserve_one()
+    }
+
+    /// Adds a message behind all the others.
+    #[inline]
+    pub fn push(&mut self, tag: PackedTag, value: T) -> Ticket {
+        Ticket(self.list.push(tag, value))
+    }
+
+    /// The message that [`take`](Self::take) would remove.
+    #[inline]
+    pub fn peek(&mut self, pattern: Pattern) -> Option<(PackedTag, &T)> {
+        let slot = self.oldest(pattern)?;
+        self.list.get(slot)
+    }
+
+    /// Removes the oldest message that `pattern` accepts.
+    #[inline]
+    pub fn take(&mut self, pattern: Pattern) -> Option<(PackedTag, T)> {
+        let slot = self.oldest(pattern)?;
+        self.unlink(slot)
+    }
+
+    /// The message that a ticket names.
+    #[inline]
+    pub fn get_mut(&mut self, ticket: Ticket) -> Option<&mut T> {
+        self.list.get_mut(ticket.0)
+    }
+
+    /// Withdraws a message.
+    pub fn remove(&mut self, ticket: Ticket) -> Option<T> {
+        self.unlink(ticket.0).map(|(_, value)| value)
+    }
+
+    /// The oldest message with exactly this tag that `wanted` accepts.
+    ///
+    /// It takes a step for each message with this tag that `wanted` refuses.
+    pub fn find(&mut self, tag: PackedTag, mut wanted: impl FnMut(&T) -> bool) -> Option<Ticket> {
+        let pattern = Pattern::exact(tag);
+        if let Scan::TooLong = self.indexes[pattern.kind()].scan(&self.list, |_| false) {
+            self.extend(pattern);
+        }
+        let index = &self.indexes[pattern.kind()];
+        let leader = index.leader(&self.list, Pattern::exact, pattern);
+        let indexed = leader.into_iter().flat_map(|leader| index.ring(leader));
+        let rest = self.list.after(index.last()).filter(|&(_, t)| t == tag);
+        indexed
+            .chain(rest.map(|(slot, _)| slot))
+            .find(|&slot| self.list.get(slot).is_some_and(|(_, value)| wanted(value)))
+            .map(Ticket)
+    }
+
+    /// The messages, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (PackedTag, &T)> {
+        self.list.iter()
+    }
+
+    /// Removes the messages that `wanted` accepts, and returns them oldest first.
+    pub fn drain_where(
+        &mut self,
+        wanted: impl FnMut(PackedTag, &T) -> bool,
+    ) -> Vec<(PackedTag, T)> {
+        let slots = self.list.select(wanted).into_iter();
+        slots.filter_map(|slot| self.unlink(slot)).collect()
+    }
+
+    #[inline]
+    fn oldest(&mut self, pattern: Pattern) -> Option<u32> {
+        let (head, tag) = self.list.head()?;
+        if pattern.matches(tag) {
+            return Some(head);
+        }
+        self.search(pattern)
+    }
+
+    #[inline]
+    fn unlink(&mut self, slot: u32) -> Option<(PackedTag, T)> {
+        if self.in_use != 0 {
+            self.unindex(slot);
+        }
+        self.list.remove(slot)
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, slot: u32) {
+        let mut left = self.in_use;
+        while left != 0 {
+            let kind = left.trailing_zeros() as usize % MASKS.len();
+            left &= left - 1;
+            let index = &mut self.indexes[kind];
+            index.remove(&self.list, under(MASKS[kind]), slot);
+            if index.is_empty() {
+                self.in_use &= !(1 << kind);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Option<u32> {
+        // Whatever the index holds is older than whatever it does not.
+        let index = &self.indexes[pattern.kind()];
+        if !index.is_empty()
+            && let Some(slot) = index.leader(&self.list, under(pattern.mask), pattern)
+        {
+            return Some(slot);
+        }
+        match index.scan(&self.list, |tag| pattern.matches(tag)) {
+            Scan::Found(slot) => Some(slot),
+            Scan::Nothing => None,
+            Scan::TooLong => self.index_and_search(pattern),
+        }
+    }
+
+    #[cold]
+    fn index_and_search(&mut self, pattern: Pattern) -> Option<u32> {
+        self.extend(pattern);
+        let index = &self.indexes[pattern.kind()];
+        let leader = index.leader(&self.list, under(pattern.mask), pattern);
+        leader.or_else(|| {
+            let mut rest = self.list.after(index.last());
+            rest.find_map(|(slot, tag)| pattern.matches(tag).then_some(slot))
+        })
+    }
+
+    /// Brings the index for this pattern's mask up to date, if memory allows.
+    fn extend(&mut self, pattern: Pattern) {
+        let index = &mut self.indexes[pattern.kind()];
+        if index
+            .extend(&self.list, under(pattern.mask), |_, _| ())
+            .is_ok()
+        {
+            self.in_use |= 1 << pattern.kind();
+        }
+    }
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
