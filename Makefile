@@ -1,0 +1,50 @@
+# `make test` runs every check. The other targets live in *.mk files beside their code; such a file
+# adds to `make test` by naming a target of its own as a prerequisite of `lint` or `suites`.
+
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+PREFIX ?= /usr/local
+
+# Tests never leave this host. Other targets keep the user's own choice of network.
+LOOPBACK := UCX_NET_DEVICES=lo FI_TCP_IFACE=lo \
+	OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl_tcp_if_include=lo
+
+# Works without git, so that a source archive can be checked too.
+sources = $(shell find . \( -name target -o -name '.?*' \) -prune -o -type f -name '$(1)' -print | sort)
+
+.PHONY: build test packages lint lint-rust lint-shell suites test-rust models
+
+build:
+	$(CARGO) build --locked --release -p taglane-cli
+
+test: packages
+	$(MAKE) lint
+	$(LOOPBACK) $(MAKE) suites
+
+packages:
+	scripts/install-packages.sh
+
+lint: lint-rust lint-shell
+
+# The two checks select only the library, since features are shared within one cargo command.
+lint-rust:
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	$(CARGO) check --locked -p taglane --no-default-features
+	$(CARGO) check --locked -p taglane --all-features
+	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --no-deps --all-features
+
+lint-shell:
+	shellcheck .ci/run $(call sources,*.sh)
+
+suites: test-rust
+
+test-rust:
+	$(LOOPBACK) $(CARGO) test --locked --workspace --all-features --no-fail-fast
+
+models:
+	$(CARGO) build --locked --release --manifest-path transports/models/utofu/Cargo.toml
+	$(CARGO) build --locked --release --manifest-path transports/models/ugni/Cargo.toml
+	install -D -t target/models $(addprefix $(CARGO_TARGET_DIR)/release/,libtofucom.so libugni.so)
+
+include $(call sources,*.mk)
