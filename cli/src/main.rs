@@ -1,3 +1,39 @@
 //! The `taglane` command.
 
-fn main() {}
+mod info;
+mod run;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// What a subcommand returns. An error is printed, and the command exits with 1.
+type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+
+/// Tagged point-to-point messaging over shared memory and RDMA.
+#[derive(Debug, Parser)]
+#[command(name = "taglane", version)]
+enum Command {
+    /// Start the ranks of a job on this host
+    Run(run::Args),
+    /// Show each transport, the limits, and every setting with its value
+    Info(info::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::main(&args),
+        Command::Info(args) => info::main(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Prints a line on standard error in one write, so that the ranks' output cannot split it.
+/// Unlike `eprintln!`, it does not panic when nobody is reading.
+fn complain(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("taglane: {message}\n").as_bytes());
+}

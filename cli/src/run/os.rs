@@ -1,0 +1,194 @@
+//! The system calls for signals, children and CPU affinity.
+
+#![allow(unsafe_code)]
+
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+use std::{fs, io, mem, ptr};
+
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, c_ulong};
+
+const FORWARDED: [c_int; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+
+/// The most CPUs that Linux can be built for; `cpu_set_t` stops at 1,024.
+const MAX_CPUS: usize = 8192;
+const WORD: usize = c_ulong::BITS as usize;
+type CpuMask = [c_ulong; MAX_CPUS / WORD];
+
+fn checked(result: c_int) -> io::Result<()> {
+    match result {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
+fn signal_set(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
+    // SAFETY: a `sigset_t` is plain integers, and the calls write only within it.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// While it lives, SIGCHLD and the forwarded signals wait to be asked for.
+pub(super) struct Signals {
+    blocked: libc::sigset_t,
+    before: libc::sigset_t,
+}
+
+impl Signals {
+    /// Blocks them in this thread and the threads that it starts. Those that the caller had
+    /// ignored, as `nohup` does, stay ignored.
+    pub fn block() -> Self {
+        let wanted = FORWARDED.into_iter().filter(|&signal| !is_ignored(signal));
+        let blocked = signal_set(wanted.chain([SIGCHLD]));
+        let mut before = signal_set([]);
+        // SAFETY: both sets are initialised, and `SIG_DFL` installs no code. An ignored SIGCHLD
+        // would make the kernel discard exit codes.
+        unsafe {
+            libc::signal(SIGCHLD, libc::SIG_DFL);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
+        }
+        Self { blocked, before }
+    }
+
+    /// Waits for any blocked signal, and returns it if the ranks should get it from us.
+    pub fn next_to_forward(&self, patience: Duration) -> Option<c_int> {
+        let timeout = libc::timespec {
+            tv_sec: patience.as_secs().min(i32::MAX as u64) as _,
+            tv_nsec: patience.subsec_nanos() as _,
+        };
+        // SAFETY: all zeros is a valid `siginfo_t`, and all three pointers are to live values.
+        let (signal, info) = unsafe {
+            let mut info: libc::siginfo_t = mem::zeroed();
+            (libc::sigtimedwait(&self.blocked, &mut info, &timeout), info)
+        };
+        match signal {
+            -1 | SIGCHLD => None,
+            // A terminal sends these to the whole process group, so the ranks have them already.
+            SIGINT | SIGQUIT if info.si_code == libc::SI_KERNEL => None,
+            _ => Some(signal),
+        }
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        // SAFETY: `before` is the initialised set that `block` saved.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
+    }
+}
+
+/// Signals a child that has not been reaped.
+pub(super) fn kill(child: u32, signal: c_int) {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::kill(child as libc::pid_t, signal) };
+}
+
+/// Makes orphaned descendants our children, and our parent's death raise SIGCHLD.
+pub(super) fn adopt_orphans_and_watch_parent() -> io::Result<()> {
+    // SAFETY: neither option takes a pointer.
+    unsafe {
+        checked(libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as c_ulong))?;
+        checked(libc::prctl(libc::PR_SET_PDEATHSIG, SIGCHLD as c_ulong))
+    }
+}
+
+/// Makes a rank start with no signal blocked, on `cpu` if given, and die with the calling thread.
+pub(super) fn prepare_rank(command: &mut Command, cpu: Option<usize>) {
+    let supervisor = std::process::id() as libc::pid_t;
+    let nothing = signal_set([]);
+    let mask = cpu.map(|cpu| {
+        let mut mask: CpuMask = [0; MAX_CPUS / WORD];
+        mask[cpu / WORD] = 1 << (cpu % WORD);
+        mask
+    });
+    // SAFETY: the closure allocates nothing, takes no lock and makes only plain system calls, with
+    // pointers to values that it owns.
+    unsafe {
+        command.pre_exec(move || {
+            checked(libc::prctl(libc::PR_SET_PDEATHSIG, SIGKILL as c_ulong))?;
+            if libc::getppid() != supervisor {
+                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+            }
+            if let Some(mask) = &mask {
+                checked(libc::sched_setaffinity(
+                    0,
+                    size_of_val(mask),
+                    mask.as_ptr().cast(),
+                ))?;
+            }
+            checked(libc::sigprocmask(
+                libc::SIG_SETMASK,
+                &nothing,
+                ptr::null_mut(),
+            ))
+        });
+    }
+}
+
+pub(super) fn allowed_cpus() -> io::Result<Vec<usize>> {
+    let mut mask: CpuMask = [0; MAX_CPUS / WORD];
+    // SAFETY: the length passed is that of `mask`.
+    checked(unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) })?;
+    let allowed = |cpu: &usize| (mask[cpu / WORD] >> (cpu % WORD)) & 1 == 1;
+    Ok((0..MAX_CPUS).filter(allowed).collect())
+}
+
+pub(super) enum Reaped {
+    Child(u32, ExitStatus),
+    NoneYet,
+    NoChildren,
+}
+
+pub(super) fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: `status` is a live integer.
+    match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+        0 => Reaped::NoneYet,
+        -1 => Reaped::NoChildren,
+        pid => Reaped::Child(pid as u32, ExitStatus::from_raw(status)),
+    }
+}
+
+/// The children of this process, adopted ones included. Not every kernel has the `children` file.
+pub(super) fn children() -> impl Iterator<Item = u32> {
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.filter_map(|entry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        // "pid (name) state parent ...", where the name may hold any bytes.
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let parent: u32 = rest.split_whitespace().nth(1)?.parse().ok()?;
+        (parent == std::process::id()).then_some(pid)
+    })
+}
+
+/// The code that a shell would give: a death by signal is 128 plus its number.
+pub(super) fn exit_code(status: ExitStatus) -> u8 {
+    let by_signal = || 128 + status.signal().unwrap_or(0);
+    status.code().unwrap_or_else(by_signal) as u8
+}
+
+/// How a process ended, as the rest of a sentence.
+pub(super) fn describe(status: ExitStatus) -> String {
+    match status.code() {
+        Some(code) => format!("exited with code {code}"),
+        // It displays as "signal: 9 (SIGKILL)".
+        None => format!("was killed by {}", status.to_string().replace(':', "")),
+    }
+}
