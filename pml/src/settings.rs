@@ -184,3 +184,6 @@ fn warning(name: &str) -> Option<String> {
     };
     Some(format!("{name} is not a setting and is ignored; {advice}"))
 }
+
+#[cfg(test)]
+mod tests;

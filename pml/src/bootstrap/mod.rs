@@ -56,3 +56,6 @@ impl Bootstrap for Alone {
         Ok(vec![mine.to_vec()])
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -213,6 +213,8 @@ impl Entry {
                 let mut copy = Settings::default();
                 (field.set)(&mut copy, &Value::new(text.as_ref())).is_some()
                     && (field.get)(&copy).is_some_and(|read| read == text)
+                    // One name with a comma in it is written just as two names are.
+                    && (copy.transports.is_none() || copy.transports == settings.transports)
             }
             Self::Driver(option) => option.choices.is_empty() || option.choices.contains(&&*text),
         };
