@@ -1,0 +1,92 @@
+//! The doorbell and the sleep handshake, over nothing but atomics.
+//!
+//! A sleeper stores its flag, fences, and looks for work. A waker publishes work, fences, and
+//! looks at the flag. The two fences are totally ordered, so whoever comes second sees what the
+//! first stored: either the sleeper finds the work or the waker finds the sleeper.
+//!
+//! The atomics come from the parent module, so that a model checker can supply its own.
+
+use super::atomic::{AtomicU64, Ordering, fence};
+
+/// In the summary: some bit of the bitmap may be set.
+pub const RUNG: u64 = 1;
+/// In the summary: something else needs the owner's attention.
+pub const NOTICE: u64 = 2;
+
+/// One rank's doorbell. Any rank rings it; only its owner answers and sleeps.
+#[derive(Clone, Copy)]
+pub struct Doorbell<'a> {
+    /// Zero while the owner has nothing to answer.
+    pub summary: &'a AtomicU64,
+    /// Non-zero while the owner may be asleep and nobody has undertaken to wake it.
+    pub sleeping: &'a AtomicU64,
+    /// A bit for each rank.
+    pub bitmap: &'a [AtomicU64],
+}
+
+impl Doorbell<'_> {
+    /// Rings for rank `from`. If this returns true, the caller must wake the owner.
+    #[must_use]
+    pub fn ring(self, from: u32) -> bool {
+        // Publishes the ringer's earlier stores to the swap of this word in `answer`.
+        self.bitmap[from as usize / 64].fetch_or(1 << (from % 64), Ordering::Release);
+        self.raise(RUNG)
+    }
+
+    /// Sets bits of the summary. If this returns true, the caller must wake the owner.
+    #[must_use]
+    pub fn raise(self, bits: u64) -> bool {
+        // Publishes the bitmap, or whatever the notice is about, to the swap in `take`.
+        self.summary.fetch_or(bits, Ordering::Release);
+        self.claim_wake_up()
+    }
+
+    /// Says, after work was published, whether the caller must wake the owner. It is true for
+    /// one caller per sleep.
+    #[must_use]
+    pub fn claim_wake_up(self) -> bool {
+        fence(Ordering::SeqCst);
+        // Acquire pairs with `arm`: the wake-up comes after the owner cleared the stale ones.
+        self.sleeping.load(Ordering::Relaxed) != 0 && self.sleeping.swap(0, Ordering::Acquire) != 0
+    }
+
+    /// Clears the summary and returns it. If it has [`RUNG`], the owner must call `answer`.
+    pub fn take(self) -> u64 {
+        match self.summary.load(Ordering::Relaxed) {
+            0 => 0,
+            _ => self.summary.swap(0, Ordering::Acquire),
+        }
+    }
+
+    /// Clears the bitmap and names each rank that rang.
+    pub fn answer(self, mut rang: impl FnMut(u32)) {
+        for (index, word) in self.bitmap.iter().enumerate() {
+            if word.load(Ordering::Relaxed) == 0 {
+                continue;
+            }
+            let mut bits = word.swap(0, Ordering::Acquire);
+            while bits != 0 {
+                rang(index as u32 * 64 + bits.trailing_zeros());
+                bits &= bits - 1;
+            }
+        }
+    }
+
+    /// Announces a sleep, and says whether it may begin. Stale wake-ups must be cleared before
+    /// this call, never after it.
+    #[must_use]
+    pub fn arm(self) -> bool {
+        self.sleeping.swap(1, Ordering::Release);
+        fence(Ordering::SeqCst);
+        let idle = self.summary.load(Ordering::Relaxed) == 0;
+        if !idle {
+            self.disarm();
+        }
+        idle
+    }
+
+    /// Withdraws the announcement.
+    pub fn disarm(self) {
+        self.sleeping.store(0, Ordering::Relaxed);
+    }
+}

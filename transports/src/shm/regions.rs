@@ -1,0 +1,220 @@
+//! This rank's regions, the keys that name them, and the regions imported from peers.
+
+use std::fs::File;
+
+use slab::Slab;
+
+use super::address::words;
+use super::os::{self, Mapping};
+use super::segment::Layout;
+use crate::{Access, Error, Peer, Region, Remote, Result};
+
+// A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
+const READ_ONLY: u64 = u64::MAX;
+const READ_WRITE: u64 = u64::MAX - 1;
+
+// Bits of a key's flags. A key with none names a range of the shared file.
+const PRIVATE: u64 = 1;
+const WRITABLE: u64 = 2;
+const DIRECT: u64 = 4;
+
+/// Where an imported region is.
+pub enum Place {
+    Mapped(Mapping),
+    /// In the peer's private memory. `direct` is whether the peer allows access to that.
+    Private {
+        address: u64,
+        writable: bool,
+        direct: bool,
+    },
+}
+
+/// A key, decoded. On the wire it is four words: token, flags, start and length.
+pub struct Key {
+    flags: u64,
+    /// An offset in the file, or an address in the process.
+    start: u64,
+    pub len: usize,
+}
+
+impl Key {
+    /// Decodes a key of the rank that has `token`.
+    pub fn decode(bytes: &[u8], token: u64) -> Result<Self> {
+        let Some([owner, flags, start, len]) = words(bytes) else {
+            return Err(Error::Invalid(format!(
+                "a key has 32 bytes, not {}",
+                bytes.len()
+            )));
+        };
+        if owner != token {
+            return Err(Error::Invalid(
+                "the key belongs to another rank or job".into(),
+            ));
+        }
+        let known = flags == 0 || flags & !(WRITABLE | DIRECT) == PRIVATE;
+        let fits = start
+            .checked_add(len)
+            .is_some_and(|end| end <= isize::MAX as u64);
+        if !known || !fits || len == 0 {
+            return Err(Error::Invalid("the key is malformed".into()));
+        }
+        Ok(Self {
+            flags,
+            start,
+            len: len as usize,
+        })
+    }
+
+    /// Its place, if it names private memory.
+    pub fn private(&self) -> Option<Place> {
+        (self.flags & PRIVATE != 0).then_some(Place::Private {
+            address: self.start,
+            writable: self.flags & WRITABLE != 0,
+            direct: self.flags & DIRECT != 0,
+        })
+    }
+
+    /// Maps the range of its owner's file that it names.
+    pub fn map(&self, file: &File, layout: &Layout) -> Result<Place> {
+        let Self { start, len, .. } = *self;
+        let metadata = file.metadata();
+        let size = metadata
+            .map_err(|e| os::failure("examine its memory", &e, Error::Failed))?
+            .len();
+        let aligned = start.is_multiple_of(layout.page as u64);
+        if !aligned || start < layout.header_bytes as u64 || start + len as u64 > size {
+            return Err(Error::Invalid(format!(
+                "the key names {len} bytes at {start}, which is no region in a file of {size} bytes"
+            )));
+        }
+        Mapping::shared(file, start, len).map(Place::Mapped)
+    }
+}
+
+pub struct Regions {
+    file: File,
+    layout: Layout,
+    /// The file's length. As offsets are never reused, a stale key cannot reach a new region.
+    end: u64,
+    /// Inboxes and allocations, with their offsets.
+    own: Slab<(u64, Mapping)>,
+    imports: Slab<(Peer, Place)>,
+}
+
+impl Regions {
+    pub fn new(file: File, layout: Layout) -> Self {
+        Self {
+            file,
+            layout,
+            end: layout.heap,
+            own: Slab::new(),
+            imports: Slab::new(),
+        }
+    }
+
+    fn adopt(&mut self, offset: u64, mapping: Mapping, len: usize) -> Region {
+        let base = mapping.base().as_ptr();
+        Region {
+            id: self.own.insert((offset, mapping)) as u64,
+            base,
+            len,
+        }
+    }
+
+    /// Maps the inbox that `peer` writes.
+    pub fn inbox(&mut self, peer: Peer) -> Result<Region> {
+        let mapping = self.layout.map_inbox(&self.file, peer)?;
+        Ok(self.adopt(self.layout.inbox(peer), mapping, self.layout.inbox_bytes))
+    }
+
+    pub fn allocate(&mut self, len: usize) -> Result<Region> {
+        if len == 0 {
+            return Err(Error::Invalid("a region cannot be empty".into()));
+        }
+        os::check_available(len)?;
+        let offset = self.end;
+        let span = len
+            .checked_next_multiple_of(self.layout.page)
+            .unwrap_or(usize::MAX);
+        let end = offset.saturating_add(span as u64);
+        os::grow(&self.file, end)?;
+        self.end = end;
+        let mapping = os::reserve(&self.file, offset, span)
+            .and_then(|()| Mapping::shared(&self.file, offset, len))
+            .inspect_err(|_| os::punch(&self.file, offset, span))?;
+        Ok(self.adopt(offset, mapping, len))
+    }
+
+    pub fn register(base: *mut u8, len: usize, access: Access) -> Result<Region> {
+        if base.is_null() || len == 0 {
+            return Err(Error::Invalid("a region cannot be null or empty".into()));
+        }
+        let id = if access == Access::Read {
+            READ_ONLY
+        } else {
+            READ_WRITE
+        };
+        Ok(Region { id, base, len })
+    }
+
+    pub fn is_writable(region: Region) -> bool {
+        region.id != READ_ONLY
+    }
+
+    /// Ends a region. Its memory is given back only if `is_owner`, which a forked child is not.
+    pub fn release(&mut self, region: Region, is_owner: impl FnOnce() -> bool) {
+        if let Some((offset, _mapping)) = self.own.try_remove(region.id as usize)
+            && is_owner()
+        {
+            os::punch(
+                &self.file,
+                offset,
+                region.len.next_multiple_of(self.layout.page),
+            );
+        }
+    }
+
+    pub fn export(
+        &self,
+        region: Region,
+        token: u64,
+        direct: bool,
+        key: &mut Vec<u8>,
+    ) -> Result<()> {
+        let private = if direct { PRIVATE | DIRECT } else { PRIVATE };
+        let (flags, start) = match (region.id, self.own.get(region.id as usize)) {
+            (READ_ONLY, _) => (private, region.base as u64),
+            (READ_WRITE, _) => (private | WRITABLE, region.base as u64),
+            (_, Some(&(offset, _))) => (0, offset),
+            (_, None) => return Err(Error::Invalid("the region has been released".into())),
+        };
+        let words = [token, flags, start, region.len as u64];
+        key.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        Ok(())
+    }
+
+    pub fn import(&mut self, peer: Peer, place: Place, len: usize) -> Remote {
+        let mapped = match &place {
+            Place::Mapped(mapping) => Some(mapping.base()),
+            Place::Private { .. } => None,
+        };
+        Remote {
+            id: self.imports.insert((peer, place)) as u64,
+            len,
+            mapped,
+        }
+    }
+
+    pub fn forget(&mut self, remote: Remote) {
+        self.imports.try_remove(remote.id as usize);
+    }
+
+    pub fn place(&self, peer: Peer, remote: Remote) -> Result<&Place> {
+        match self.imports.get(remote.id as usize) {
+            Some((owner, place)) if *owner == peer => Ok(place),
+            _ => Err(Error::Invalid(
+                "the region was not imported from that peer".into(),
+            )),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! A rank's one shared file: its layout, its header, and how its owner and its peers open it.
+//!
+//! ```text
+//! offset  written by
+//!      0  owner, once   magic and version, token, rank, wake-up pipe, address of the witness
+//!    128  anyone        summary of the doorbell
+//!    256  owner, waker  sleeping flag
+//!    384  owner         closed flag
+//!    512  peers         doorbell bitmap, then farewell bitmap: a bit for each rank in each
+//!  pages  each peer     an inbox for each rank, backed when either end connects
+//!  pages  anyone        allocations, at offsets that are never reused
+//! ```
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+use super::address::{Locator, MAGIC};
+use super::atomic::{AtomicU64, Ordering};
+use super::doorbell::Doorbell;
+use super::os::{self, Mapping};
+use super::process::{Fate, Handle};
+use crate::{Config, Error, Peer, Result};
+
+// Indices of the header's words. Lines are 128 bytes, since many CPUs fetch 64-byte ones in pairs.
+const LINE: usize = 16;
+const IDENTITY: usize = 0;
+const PIPE_FD: usize = 3;
+const PIPE_INODE: usize = 4;
+const WITNESS: usize = 5;
+const SUMMARY: usize = LINE;
+const SLEEPING: usize = 2 * LINE;
+const CLOSED: usize = 3 * LINE;
+const BITMAPS: usize = 4 * LINE;
+
+/// Where things are in the file. It is the same for every rank of a job.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub page: usize,
+    pub inbox_bytes: usize,
+    pub header_bytes: usize,
+    /// Where allocations begin.
+    pub heap: u64,
+    bitmap_words: usize,
+    inbox_stride: u64,
+}
+
+impl Layout {
+    pub fn new(config: &Config) -> Result<Self> {
+        let Config {
+            rank,
+            size,
+            inbox_bytes,
+            ..
+        } = *config;
+        let page = os::page_size();
+        let bitmap_words = (size as usize).div_ceil(64).next_multiple_of(LINE);
+        let header_bytes = ((BITMAPS + 2 * bitmap_words) * 8).next_multiple_of(page);
+        let layout = || {
+            let inbox_stride = inbox_bytes.checked_next_multiple_of(page)? as u64;
+            let heap = inbox_stride
+                .checked_mul(size.into())?
+                .checked_add(header_bytes as u64)?;
+            Some(Self {
+                page,
+                inbox_bytes,
+                header_bytes,
+                heap,
+                bitmap_words,
+                inbox_stride,
+            })
+        };
+        layout()
+            .filter(|_| rank < size && inbox_bytes > 0)
+            .ok_or_else(|| {
+                Error::Unavailable(format!(
+                    "there can be no rank {rank} of {size} with inboxes of {inbox_bytes} bytes"
+                ))
+            })
+    }
+
+    /// The offset of the inbox that `writer` writes.
+    pub fn inbox(&self, writer: Peer) -> u64 {
+        self.header_bytes as u64 + self.inbox_stride * u64::from(writer)
+    }
+
+    /// Backs and maps that inbox. Both ends do, in either order; it never clears what is there.
+    pub fn map_inbox(&self, file: &File, writer: Peer) -> Result<Mapping> {
+        os::check_available(self.inbox_bytes)?;
+        os::reserve(file, self.inbox(writer), self.inbox_bytes)?;
+        Mapping::shared(file, self.inbox(writer), self.inbox_bytes)
+    }
+}
+
+/// The mapped header of this rank's file or a peer's.
+pub struct Header {
+    mapping: Mapping,
+    bitmap_words: usize,
+}
+
+impl Header {
+    fn map(file: &File, layout: &Layout) -> Result<Self> {
+        let mapping = Mapping::shared(file, 0, layout.header_bytes)?;
+        Ok(Self {
+            mapping,
+            bitmap_words: layout.bitmap_words,
+        })
+    }
+
+    /// Lays out an empty file.
+    pub fn create(
+        file: &File,
+        layout: &Layout,
+        rank: Peer,
+        token: u64,
+        pipe: Handle,
+        witness: u64,
+    ) -> Result<Self> {
+        os::grow(file, layout.heap)?;
+        os::reserve(file, 0, layout.header_bytes)?;
+        let this = Self::map(file, layout)?;
+        let words = [
+            MAGIC,
+            token,
+            rank.into(),
+            pipe.fd.into(),
+            pipe.inode,
+            witness,
+        ];
+        for (index, value) in words.into_iter().enumerate() {
+            // Whatever carries the address to a peer publishes these.
+            this.word(IDENTITY + index).store(value, Ordering::Relaxed);
+        }
+        Ok(this)
+    }
+
+    /// Maps a peer's header, once sure that the file is the one in its address.
+    pub fn attach(file: &File, layout: &Layout, rank: Peer, token: u64) -> Result<Self> {
+        let refuse = |why| Err(Error::Unreachable(format!("its shared memory {why}")));
+        let metadata = file.metadata();
+        let metadata =
+            metadata.map_err(|e| os::failure("examine its memory", &e, Error::Unreachable))?;
+        if metadata.uid() != os::credentials().0 {
+            return refuse("belongs to another user");
+        }
+        if !os::cannot_shrink(file) || metadata.len() < layout.heap {
+            return refuse("is not a sealed file of this job's size");
+        }
+        let this = Self::map(file, layout)?;
+        let identity = [0, 1, 2].map(|index| this.word(IDENTITY + index).load(Ordering::Relaxed));
+        if identity != [MAGIC, token, rank.into()] {
+            return refuse("has another token than its address, so it belongs to another job");
+        }
+        Ok(this)
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        &self.mapping.words()[index]
+    }
+
+    pub fn doorbell(&self) -> Doorbell<'_> {
+        Doorbell {
+            summary: self.word(SUMMARY),
+            sleeping: self.word(SLEEPING),
+            bitmap: &self.mapping.words()[BITMAPS..][..self.bitmap_words],
+        }
+    }
+
+    pub fn pipe(&self) -> Handle {
+        let [fd, inode] = [PIPE_FD, PIPE_INODE].map(|at| self.word(at).load(Ordering::Relaxed));
+        Handle {
+            fd: fd as u32,
+            inode,
+        }
+    }
+
+    /// Where the owner's process keeps its [`Witness`](super::direct::Witness).
+    pub fn witness(&self) -> u64 {
+        self.word(WITNESS).load(Ordering::Relaxed)
+    }
+
+    /// Publishes all that the owner ever wrote to `is_closed`.
+    pub fn close(&self) {
+        self.word(CLOSED).store(1, Ordering::Release);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.word(CLOSED).load(Ordering::Acquire) != 0
+    }
+
+    /// Records that `peer` closed in good order, for an owner that never mapped its closed flag
+    /// and now cannot. Publishes all that the peer ever wrote to `has_farewell`.
+    pub fn bid_farewell(&self, peer: Peer) {
+        self.farewells(peer)
+            .fetch_or(1 << (peer % 64), Ordering::Release);
+    }
+
+    pub fn has_farewell(&self, peer: Peer) -> bool {
+        self.farewells(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
+    }
+
+    fn farewells(&self, peer: Peer) -> &AtomicU64 {
+        self.word(BITMAPS + self.bitmap_words + peer as usize / 64)
+    }
+}
+
+/// Opens a descriptor of a peer's, or gives `None` if the peer no longer has it.
+pub fn open(locator: &Locator, handle: Handle) -> Result<Option<File>> {
+    let process = locator.process;
+    let mut thread = process.pid;
+    let error = loop {
+        match handle.open(thread) {
+            Ok(file) => return Ok(Some(file)),
+            Err(error) if os::is_shortage(&error) => break error,
+            Err(error) => match process.examine(handle) {
+                Fate::Closed | Fate::Dead => return Ok(None),
+                Fate::Holds(other) if other != thread => thread = other,
+                Fate::Holds(_) => break error,
+                Fate::Unknown(error) => break error,
+            },
+        }
+    };
+    Err(os::failure(
+        &format!("open /proc/{thread}/fd/{}", handle.fd),
+        &error,
+        |text| {
+            Error::Unreachable(format!(
+                "{text}; the process is not dumpable, or hidepid or a security module hides it"
+            ))
+        },
+    ))
+}
