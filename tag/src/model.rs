@@ -21,11 +21,20 @@ pub fn eligible(pattern: Pattern, message: PackedTag) -> bool {
 /// When the matcher and the lists disagree.
 pub fn check(script: &[u8]) {
     let mut both = Both::default();
+    // Queues that see a single mask take a path of their own, so half of all scripts keep to one.
+    let only_mask = script
+        .first()
+        .map(|byte| byte >> 5)
+        .filter(|&mask| mask < 4);
     for (id, &[op, tag, place, extra]) in script.as_chunks().0.iter().enumerate() {
         let message = decode(tag, place);
+        let (one_tag, one_source) = match only_mask {
+            Some(mask) => (mask & 1 != 0, mask & 2 != 0),
+            None => (extra & 0b11 != 0, extra & 0b1100 != 0),
+        };
         let pattern = Pattern::new(
-            (extra % 4 != 0).then_some(message.tag()),
-            (extra / 4 % 4 != 0).then_some(message.source()),
+            one_tag.then_some(message.tag()),
+            one_source.then_some(message.source()),
             message.context(),
         );
         match op % 32 {

@@ -9,14 +9,11 @@ use std::collections::TryReserveError;
 use super::list::{List, MAX_SLOTS, NIL};
 use super::step;
 use crate::Pattern;
-use crate::packed::TAG_SHIFT;
+use crate::packed::{MASKS, TAG_SHIFT};
 
 /// How many entries beyond the index a search walks before it indexes them. Walking this many
 /// costs about as much as filing and unfiling one.
 const SCAN: usize = 8;
-
-/// This many consecutive tags fall in consecutive buckets: four cache lines of them.
-const RUN: usize = 64;
 
 /// In [`Link::chain`]: the entry is in a ring, behind its leader.
 const FOLLOWER: u32 = MAX_SLOTS;
@@ -29,6 +26,14 @@ struct Link {
     younger: u32,
     /// For a leader, the next leader in its bucket.
     chain: u32,
+}
+
+/// Where a leader hangs.
+struct Place {
+    bucket: usize,
+    /// The leader ahead of it in the bucket, if any.
+    before: u32,
+    slot: u32,
 }
 
 /// What a short walk beyond the index found.
@@ -44,7 +49,7 @@ pub(super) struct Index {
     last: u32,
     /// By slot of the list.
     links: Vec<Link>,
-    /// The first leader of each bucket. Empty, or a power of two no less than `RUN`.
+    /// The first leader of each bucket. Its length is zero or a power of two.
     buckets: Vec<u32>,
 }
 
@@ -67,15 +72,17 @@ impl Index {
         self.last
     }
 
-    /// The low bits of the tag are added unmixed, for locality. All the other bits are mixed
-    /// twice, since a single multiplication sends some strides to a handful of buckets.
+    /// As many low bits of the tag as select a bucket are added unmixed, so consecutive tags fall
+    /// in consecutive buckets and never collide. All the other bits are mixed twice, since a single
+    /// multiplication sends some strides to a handful of buckets.
     #[inline]
     fn bucket(&self, pattern: Pattern) -> usize {
         const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
         let mix = |x: u64| (x ^ (x >> 32)).wrapping_mul(GOLDEN);
+        let low = self.buckets.len().wrapping_sub(1) as u64;
         let bits = pattern.bits.rotate_right(TAG_SHIFT);
-        let start = mix(mix(bits / RUN as u64)) >> 32;
-        (start + bits % RUN as u64) as usize & self.buckets.len().wrapping_sub(1)
+        let start = mix(mix(bits & !low)) >> 32;
+        (start.wrapping_add(bits) & low) as usize
     }
 
     /// The oldest indexed entry filed under `pattern`.
@@ -86,13 +93,28 @@ impl Index {
         file: impl Fn(K) -> Pattern,
         pattern: Pattern,
     ) -> Option<u32> {
-        let mut slot = *self.buckets.get(self.bucket(pattern))?;
+        self.locate(list, file, pattern).map(|place| place.slot)
+    }
+
+    #[inline(always)]
+    fn locate<K: Copy, T>(
+        &self,
+        list: &List<K, T>,
+        file: impl Fn(K) -> Pattern,
+        pattern: Pattern,
+    ) -> Option<Place> {
+        let bucket = self.bucket(pattern);
+        let (mut before, mut slot) = (NIL, *self.buckets.get(bucket)?);
         while slot != NIL {
             step();
             if file(list.key(slot)) == pattern {
-                return Some(slot);
+                return Some(Place {
+                    bucket,
+                    before,
+                    slot,
+                });
             }
-            slot = self.links[slot as usize].chain;
+            (before, slot) = (slot, self.links[slot as usize].chain);
         }
         None
     }
@@ -167,7 +189,7 @@ impl Index {
             return Ok(());
         }
         let mut larger = Vec::new();
-        grow(&mut larger, list.len().next_power_of_two().max(RUN), NIL)?;
+        grow(&mut larger, list.len().next_power_of_two(), NIL)?;
         for mut slot in std::mem::replace(&mut self.buckets, larger) {
             while slot != NIL {
                 step();
@@ -179,46 +201,59 @@ impl Index {
         Ok(())
     }
 
-    /// Forgets an entry that is about to leave the list. Returns whether it was indexed.
-    #[inline]
+    /// [`leader`](Self::leader) and [`remove`](Self::remove) in one lookup.
+    #[inline(always)]
+    pub fn remove_leader<K: Copy, T>(
+        &mut self,
+        list: &List<K, T>,
+        file: impl Fn(K) -> Pattern,
+        pattern: Pattern,
+    ) -> Option<u32> {
+        let Place {
+            bucket,
+            before,
+            slot,
+        } = self.locate(list, file, pattern)?;
+        let Link { younger, chain, .. } = self.leave_ring(list, slot);
+        let mut successor = chain;
+        if younger != slot {
+            self.links[younger as usize].chain = chain;
+            successor = younger;
+        }
+        match self.links.get_mut(before as usize) {
+            Some(link) => link.chain = successor,
+            None => self.buckets[bucket] = successor,
+        }
+        Some(slot)
+    }
+
+    /// Forgets an entry that is about to leave the list, if it is indexed.
     pub fn remove<K: Copy, T>(
         &mut self,
         list: &List<K, T>,
         file: impl Fn(K) -> Pattern,
         slot: u32,
-    ) -> bool {
-        let Some(link) = self.links.get_mut(slot as usize) else {
-            return false;
-        };
-        let (older, younger) = (link.older, link.younger);
-        let chain = std::mem::replace(&mut link.chain, ABSENT);
-        if chain == ABSENT {
-            return false;
+    ) {
+        match self.links.get(slot as usize).map(|link| link.chain) {
+            None | Some(ABSENT) => {}
+            Some(FOLLOWER) => _ = self.leave_ring(list, slot),
+            Some(_) => _ = self.remove_leader(list, &file, file(list.key(slot))),
         }
+    }
+
+    /// Marks an indexed entry absent, and returns the link that it had.
+    #[inline(always)]
+    fn leave_ring<K: Copy, T>(&mut self, list: &List<K, T>, slot: u32) -> Link {
+        let link = self.links[slot as usize];
+        self.links[slot as usize].chain = ABSENT;
         if slot == self.last {
             self.last = list.prev(slot);
         }
-        let alone = younger == slot;
-        if !alone {
-            self.links[older as usize].younger = younger;
-            self.links[younger as usize].older = older;
+        if link.younger != slot {
+            self.links[link.older as usize].younger = link.younger;
+            self.links[link.younger as usize].older = link.older;
         }
-        if chain != FOLLOWER {
-            let mut successor = chain;
-            if !alone {
-                self.links[younger as usize].chain = chain;
-                successor = younger;
-            }
-            let bucket = self.bucket(file(list.key(slot)));
-            let mut place = &mut self.buckets[bucket];
-            while *place != slot {
-                step();
-                let next = *place as usize;
-                place = &mut self.links[next].chain;
-            }
-            *place = successor;
-        }
-        true
+        link
     }
 }
 
@@ -231,4 +266,14 @@ pub(super) fn grow<T: Copy>(
     vector.try_reserve(len - vector.len())?;
     vector.resize(len, fill);
     Ok(())
+}
+
+/// The positions in `MASKS` of the bits of `set`.
+#[inline]
+pub(super) fn kinds(mut set: u8) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let kind = (set != 0).then(|| set.trailing_zeros() as usize % MASKS.len())?;
+        set &= set - 1;
+        Some(kind)
+    })
 }

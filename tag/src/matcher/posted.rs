@@ -4,7 +4,7 @@ use std::collections::TryReserveError;
 use std::convert::identity;
 
 use super::Ticket;
-use super::index::{Index, Scan, grow};
+use super::index::{Index, Scan, grow, kinds};
 use super::list::List;
 use crate::packed::MASKS;
 use crate::{PackedTag, Pattern};
@@ -15,8 +15,8 @@ pub struct Posted<T> {
     list: List<Pattern, T>,
     /// Files each receive under its own pattern. A message can match one pattern for each mask.
     index: Index,
-    /// How many indexed receives have each mask, so that unused masks cost no lookup.
-    indexed: [u32; MASKS.len()],
+    /// Bit `n` is set if mask `n` was indexed since the index was last empty. Others cost no lookup.
+    masks: u8,
     /// By slot, the posting number of each indexed receive. It decides between masks.
     numbers: Vec<u64>,
     next_number: u64,
@@ -28,7 +28,7 @@ impl<T> Posted<T> {
         Self {
             list: List::new(),
             index: Index::new(),
-            indexed: [0; MASKS.len()],
+            masks: 0,
             numbers: Vec::new(),
             next_number: 0,
         }
@@ -86,16 +86,31 @@ impl<T> Posted<T> {
         slots.filter_map(|slot| self.unlink(slot)).collect()
     }
 
-    #[inline(always)]
+    #[inline]
     fn unlink(&mut self, slot: u32) -> Option<T> {
-        if self.index.remove(&self.list, identity, slot) {
-            self.indexed[self.list.key(slot).kind()] -= 1;
+        if !self.index.is_empty() {
+            self.index.remove(&self.list, identity, slot);
         }
         self.list.remove(slot).map(|(_, value)| value)
     }
 
     #[inline(never)]
     fn take_deep(&mut self, tag: PackedTag) -> Option<T> {
+        // Deep queues mostly use one mask, and then the first receive found is the oldest.
+        if !self.index.is_empty() && self.masks.is_power_of_two() {
+            let pattern = Pattern::masked(tag, MASKS[kinds(self.masks).next()?]);
+            if let Some(slot) = self.index.remove_leader(&self.list, identity, pattern) {
+                return self.list.remove(slot).map(|(_, value)| value);
+            }
+        }
+        self.search(tag)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, tag: PackedTag) -> Option<T> {
+        if self.index.is_empty() {
+            self.masks = 0;
+        }
         // Whatever the index holds is older than whatever it does not.
         let slot = match self.oldest_indexed(tag) {
             Some(slot) => slot,
@@ -110,26 +125,17 @@ impl<T> Posted<T> {
 
     #[inline(always)]
     fn oldest_indexed(&self, tag: PackedTag) -> Option<u32> {
-        let mut oldest: Option<u32> = None;
-        for (mask, &count) in MASKS.into_iter().zip(&self.indexed) {
-            if count == 0 {
-                continue;
-            }
-            let pattern = Pattern::masked(tag, mask);
-            if let Some(slot) = self.index.leader(&self.list, identity, pattern)
-                && oldest.is_none_or(|o| self.numbers[slot as usize] < self.numbers[o as usize])
-            {
-                oldest = Some(slot);
-            }
-        }
-        oldest
+        let patterns = kinds(self.masks).map(|kind| Pattern::masked(tag, MASKS[kind]));
+        patterns
+            .filter_map(|pattern| self.index.leader(&self.list, identity, pattern))
+            .min_by_key(|&slot| self.numbers[slot as usize])
     }
 
     #[cold]
     fn index_and_search(&mut self, tag: PackedTag) -> Option<u32> {
         let extended = grow(&mut self.numbers, self.list.slots(), 0).and_then(|()| {
             self.index.extend(&self.list, identity, |slot, pattern| {
-                self.indexed[pattern.kind()] += 1;
+                self.masks |= 1 << pattern.kind();
                 self.numbers[slot as usize] = self.next_number;
                 self.next_number += 1;
             })

@@ -3,7 +3,7 @@
 use std::collections::TryReserveError;
 
 use super::Ticket;
-use super::index::{Index, Scan};
+use super::index::{Index, Scan, kinds};
 use super::list::List;
 use crate::packed::MASKS;
 use crate::{PackedTag, Pattern};
@@ -70,8 +70,13 @@ impl<T> Unexpected<T> {
     /// Removes the oldest message that `pattern` accepts.
     #[inline]
     pub fn take(&mut self, pattern: Pattern) -> Option<(PackedTag, T)> {
-        let slot = self.oldest(pattern)?;
-        self.unlink(slot)
+        let (head, tag) = self.list.head()?;
+        let slot = if pattern.matches(tag) && self.in_use == 0 {
+            head
+        } else {
+            self.find_and_unindex(pattern)?
+        };
+        self.list.remove(slot)
     }
 
     /// The message that a ticket names.
@@ -126,20 +131,33 @@ impl<T> Unexpected<T> {
         self.search(pattern)
     }
 
-    #[inline]
     fn unlink(&mut self, slot: u32) -> Option<(PackedTag, T)> {
-        if self.in_use != 0 {
-            self.unindex(slot);
-        }
+        self.unindex(slot);
         self.list.remove(slot)
     }
 
     #[inline(never)]
+    fn find_and_unindex(&mut self, pattern: Pattern) -> Option<u32> {
+        // Deep queues are mostly searched with one mask, and then one lookup does both jobs.
+        let index = &mut self.indexes[pattern.kind()];
+        if self.in_use == 1 << pattern.kind()
+            && let Some(slot) = index.remove_leader(&self.list, under(pattern.mask), pattern)
+        {
+            if index.is_empty() {
+                self.in_use = 0;
+            }
+            return Some(slot);
+        }
+        let slot = self.oldest(pattern)?;
+        if self.in_use != 0 {
+            self.unindex(slot);
+        }
+        Some(slot)
+    }
+
+    #[inline(never)]
     fn unindex(&mut self, slot: u32) {
-        let mut left = self.in_use;
-        while left != 0 {
-            let kind = left.trailing_zeros() as usize % MASKS.len();
-            left &= left - 1;
+        for kind in kinds(self.in_use) {
             let index = &mut self.indexes[kind];
             index.remove(&self.list, under(MASKS[kind]), slot);
             if index.is_empty() {
