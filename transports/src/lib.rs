@@ -12,6 +12,7 @@ mod error;
 mod interface;
 mod loopback;
 mod memory;
+mod nic;
 mod ofi;
 mod shm;
 pub mod sim;

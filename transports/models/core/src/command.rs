@@ -1,0 +1,116 @@
+//! What a model posts, and how it hears of the outcome.
+
+use bytemuck::{Pod, Zeroable};
+
+/// A port anywhere on the host.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Address {
+    /// Its process: a number of 24 bits.
+    pub node: u32,
+    /// Its number in that process.
+    pub port: u32,
+}
+
+/// A byte of registered memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Place {
+    /// Which region of its port.
+    pub key: u64,
+    /// Where, counted as in [`Region::origin`](crate::Region::origin).
+    pub at: u64,
+}
+
+/// The origin's side of a command.
+#[derive(Debug)]
+pub enum Local {
+    /// A put of these bytes.
+    Inline(Vec<u8>),
+    /// A put from this address, which need not be registered.
+    Unregistered(usize),
+    /// A put from registered memory.
+    Source(Place),
+    /// A get into registered memory.
+    Destination(Place),
+}
+
+/// A put or a get.
+#[derive(Debug)]
+pub struct Command {
+    /// The port that posts it.
+    pub port: u32,
+    /// The port that it goes to.
+    pub target: Address,
+    /// Its route. Nothing is ordered between routes.
+    pub path: u8,
+    /// The origin's memory.
+    pub local: Local,
+    /// The target's memory.
+    pub remote: Place,
+    /// How many bytes.
+    pub len: usize,
+    /// Where in the remote region to write a word after the bytes, and the word.
+    pub flag: Option<(u64, u64)>,
+    /// It lands after the earlier commands of its ports and path, and its last line lands last.
+    pub ordered: bool,
+    /// What to hand to [`Port::notify`] at the target.
+    pub notice: Option<u64>,
+    /// The model's own.
+    pub context: [u64; 3],
+}
+
+impl Command {
+    /// Whether it is a get.
+    pub fn is_get(&self) -> bool {
+        matches!(self.local, Local::Destination(_))
+    }
+}
+
+/// Why a command failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The target port does not exist, or no longer does.
+    Peer = 1,
+    /// No region has that key.
+    Unregistered,
+    /// The range leaves its region.
+    Range,
+    /// The region may not be written.
+    ReadOnly,
+    /// The settings asked for it, or an earlier command on its path failed.
+    Broken,
+}
+
+impl Fault {
+    pub(crate) fn from_code(code: u8) -> Result<(), Self> {
+        match code {
+            0 => Ok(()),
+            1 => Err(Self::Peer),
+            2 => Err(Self::Unregistered),
+            3 => Err(Self::Range),
+            4 => Err(Self::ReadOnly),
+            _ => Err(Self::Broken),
+        }
+    }
+}
+
+/// A model's state for one port. Its methods run under the fabric's lock, on any thread.
+pub trait Port: Send + 'static {
+    /// Whether a notice may show before the bytes that it announces.
+    const EARLY_NOTICES: bool;
+    /// Whether a failed command also fails the ordered ones that follow it on its path.
+    const ERRORS_BREAK_PATHS: bool;
+
+    /// The unit in which the device writes memory.
+    fn line(&self) -> usize;
+
+    /// A command has left, or has failed for good on this side.
+    fn sent(&mut self, command: &Command, result: Result<(), Fault>);
+
+    /// A command that left has taken effect, or has failed.
+    fn finished(&mut self, command: &Command, result: Result<(), Fault>);
+
+    /// Another port's command has used this port's memory, up to `end`. Returning false fails it.
+    fn notify(&mut self, from: Address, get: bool, end: Place, notice: u64) -> bool;
+}

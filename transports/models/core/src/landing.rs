@@ -1,0 +1,144 @@
+//! The target's half of a command: holding it back, tearing it, and answering.
+#![allow(unsafe_code)]
+
+use std::collections::HashSet;
+
+use crate::memory::{self, Shuffle, resolve};
+use crate::wire::{self, Header};
+use crate::{Address, Fabric, Fault, Place, Port};
+
+/// The origin, the target port and the route: the unit of ordering.
+pub(crate) type Path = (Address, u32, u8);
+
+/// A command that has reached its target and has not finished landing.
+pub(crate) struct Arrival {
+    wire: u64,
+    header: Header,
+    payload: Vec<u8>,
+    /// Rounds until its first line lands.
+    hold: u8,
+    /// It is to stop for a round part of the way through.
+    tear: bool,
+    notified: bool,
+    shuffle: Option<Shuffle>,
+}
+
+impl<P: Port> Fabric<P> {
+    pub(crate) fn arrive(&mut self, wire: u64, header: Header, payload: Vec<u8>) {
+        // A torn ordered command holds up its whole path, so that is rarer.
+        let odds = if header.ordered == 0 { 2 } else { 8 };
+        self.arrivals.push(Arrival {
+            wire,
+            header,
+            payload,
+            hold: self.rng.u8(..12).saturating_sub(8),
+            tear: self.rng.u8(..odds) == 0,
+            notified: header.has_notice == 0,
+            shuffle: None,
+        });
+    }
+
+    /// Lands part of what has arrived.
+    pub(crate) fn land(&mut self) {
+        let mut unfinished = HashSet::new();
+        let mut arrivals = std::mem::take(&mut self.arrivals);
+        arrivals.retain_mut(|arrival| {
+            let header = arrival.header;
+            let path = (header.from, header.port, header.path);
+            let ordered = header.ordered != 0;
+            let outcome = if arrival.hold > 0 || (ordered && unfinished.contains(&path)) {
+                arrival.hold = arrival.hold.saturating_sub(1);
+                Ok(false)
+            } else if ordered && self.broken.contains(&path) {
+                Err(Fault::Broken)
+            } else {
+                self.advance(arrival)
+            };
+            match outcome {
+                Ok(false) => drop(unfinished.insert(path)),
+                Ok(true) => {}
+                Err(fault) => {
+                    if P::ERRORS_BREAK_PATHS && fault != Fault::Peer {
+                        self.broken.insert(path);
+                    }
+                    self.answer(arrival, fault as u8, 0, 0);
+                }
+            }
+            outcome == Ok(false)
+        });
+        self.arrivals = arrivals;
+    }
+
+    /// Takes a command one step on, and says whether it is done.
+    fn advance(&mut self, arrival: &mut Arrival) -> Result<bool, Fault> {
+        let header = arrival.header;
+        let (get, len) = (header.kind == wire::GET, header.len as usize);
+        let state = self.ports.get_mut(&header.port).ok_or(Fault::Peer)?;
+        Fault::from_code(header.fault)?;
+        // The region is looked up at every step, since it may have been deregistered meanwhile.
+        let address = resolve(&state.regions, header.remote, len, !get)?;
+        let place = |at| Place {
+            at,
+            ..header.remote
+        };
+        let flag = (header.has_flag != 0)
+            .then(|| resolve(&state.regions, place(header.flag_at), 8, true))
+            .transpose()?;
+        let line = state.model.line();
+        let mut notify = |arrival: &mut Arrival| {
+            let end = place(header.remote.at + header.len);
+            let done = std::mem::replace(&mut arrival.notified, true)
+                || state.model.notify(header.from, get, end, header.notice);
+            if done { Ok(()) } else { Err(Fault::Broken) }
+        };
+        if get {
+            notify(arrival)?;
+            self.answer(arrival, 0, address, len);
+            return Ok(true);
+        }
+
+        let bytes = arrival.payload.get(..len).ok_or(Fault::Range)?;
+        let ordered = header.ordered != 0;
+        let shuffle = (arrival.shuffle)
+            .get_or_insert_with(|| Shuffle::new(address, len, line, ordered, &mut self.rng));
+        let tear = std::mem::take(&mut arrival.tear);
+        // A put with a flag may stop with all its lines written.
+        let stops = shuffle.remaining() + usize::from(flag.is_some());
+        let count = if tear {
+            self.rng.usize(..stops.max(1))
+        } else {
+            usize::MAX
+        };
+        // SAFETY: the range was just found in a writable region.
+        unsafe { shuffle.write(address, bytes, count) };
+        if tear {
+            if P::EARLY_NOTICES {
+                notify(arrival)?;
+            }
+            return Ok(false);
+        }
+        if let Some(flag) = flag {
+            // SAFETY: the word was just found in a writable region.
+            unsafe { memory::write_line(flag, &header.flag_value.to_ne_bytes()) };
+        }
+        notify(arrival)?;
+        self.answer(arrival, 0, 0, 0);
+        Ok(true)
+    }
+
+    /// Answers a command, with the `len` bytes at `address` that `advance` found for a get.
+    fn answer(&mut self, arrival: &Arrival, fault: u8, address: usize, len: usize) {
+        let header = Header {
+            kind: wire::ANSWER,
+            payload: len as u64,
+            fault,
+            ..arrival.header
+        };
+        if let Some(wire) = self.wires.get_mut(&arrival.wire) {
+            // SAFETY: the range is empty, or was found in a region under the lock still held.
+            wire.push(&header, |bytes| unsafe {
+                memory::read(address, len, bytes)
+            });
+        }
+    }
+}

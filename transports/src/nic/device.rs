@@ -1,0 +1,147 @@
+//! What a back end supplies: registration, one command at a time, and notices.
+#![allow(unsafe_code)]
+
+use crate::{Access, Capabilities, Error, Peer, Rail, Result};
+
+/// A place in registered memory: the device's key for the region, and an offset into it.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub key: &'a [u64],
+    pub offset: usize,
+}
+
+/// The bytes of an operation that have yet to be posted.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes<'a> {
+    pub local: Place<'a>,
+    /// The address of `local`.
+    pub pointer: *mut u8,
+    pub remote: Place<'a>,
+    /// At least 1.
+    pub len: usize,
+}
+
+/// The word that follows the bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Word<'a> {
+    pub remote: Place<'a>,
+    pub value: u64,
+    /// It ends the line after the bytes, in their region, and the source holds it too.
+    pub trailing: bool,
+}
+
+/// What is left of an operation. The parts are posted in the order bytes, word, bell.
+pub(crate) struct Work<'a> {
+    /// Its name in [`Notice::Finished`].
+    pub task: usize,
+    pub get: bool,
+    pub rail: Option<Rail>,
+    pub bytes: Option<Bytes<'a>>,
+    pub word: Option<Word<'a>>,
+    /// The target is to get a [`Notice::Mail`]. This is a word that nobody reads, for a device
+    /// that needs a write of its own to cause one.
+    pub bell: Option<Place<'a>>,
+    /// The length of the whole operation.
+    pub total: usize,
+    /// How many of its commands were posted.
+    pub posted: usize,
+    /// How many of those have not finished.
+    pub in_flight: usize,
+}
+
+/// What became of an attempt to post the next command.
+pub(crate) enum Step {
+    /// One command took this many bytes, and perhaps the word and the bell.
+    Posted { len: usize, word: bool, bell: bool },
+    /// A queue is full.
+    Busy,
+    /// The word has to wait until the commands before it have finished.
+    Wait,
+}
+
+impl Step {
+    /// `Posted` if the device took the command, and otherwise `Busy`.
+    pub fn of(taken: bool, len: usize, word: bool, bell: bool) -> Self {
+        match taken {
+            true => Self::Posted { len, word, bell },
+            false => Self::Busy,
+        }
+    }
+}
+
+/// Something that a poll found.
+pub(crate) enum Notice {
+    /// A command of this task has taken effect at its destination, or has failed.
+    Finished(usize, Result<()>),
+    /// The mailboxes of ranks `first`, `first + step` and so on may have changed.
+    Mail { first: Peer, step: usize },
+}
+
+/// What memory is registered for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The mailboxes, which are the only target of bells.
+    Mailboxes,
+    /// Memory of our own, which may hold signals.
+    Allocation,
+    /// The caller's memory.
+    Caller(Access),
+}
+
+/// A NIC behind its vendor's library. Dropping it closes the NIC.
+pub(crate) trait Device: Send {
+    /// What it keeps for a connected peer.
+    type Link: Send;
+
+    const NAME: &'static str;
+    /// How many registrations of the caller's memory may be open at once.
+    const CALLER_REGISTRATIONS: usize;
+
+    fn describe(&self) -> String;
+
+    fn capabilities(&self) -> Capabilities;
+
+    /// The most words in a key of this rank, or of any rank on a node like this one.
+    fn max_key_words(&self) -> usize;
+
+    fn address(&self) -> Vec<u64>;
+
+    /// Checks a peer's address, and says how many words that peer's keys have.
+    fn reach(&self, address: &[u64]) -> Result<usize>;
+
+    /// Opens a link to an address that `reach` accepted.
+    fn connect(&mut self, peer: Peer, address: &[u64]) -> Result<Self::Link>;
+
+    /// Closes a link. Commands still in flight on it are given up and never reported.
+    fn disconnect(&mut self, link: Self::Link);
+
+    /// Registers memory and appends its key to an empty vector.
+    ///
+    /// # Safety
+    /// The memory must stay valid for the purpose until it is deregistered.
+    unsafe fn register(
+        &mut self,
+        base: *mut u8,
+        len: usize,
+        purpose: Purpose,
+        key: &mut Vec<u64>,
+    ) -> Result<()>;
+
+    fn deregister(&mut self, key: &[u64]);
+
+    /// Posts the next command of an operation.
+    ///
+    /// # Safety
+    /// The local range must stay registered and untouched until the command has finished.
+    unsafe fn post(&mut self, link: &mut Self::Link, work: &Work<'_>) -> Result<Step>;
+
+    /// Drains the device's queues.
+    fn poll(&mut self, notices: &mut Vec<Notice>);
+}
+
+/// The error for a vendor library that did not load.
+pub(crate) fn missing_library(library: &str, setting: &str, cause: &libloading::Error) -> Error {
+    Error::Unavailable(format!(
+        "cannot load {library} ({cause}); set {setting} to its path"
+    ))
+}

@@ -1,0 +1,347 @@
+//! Greetings, doorbells, farewells and probes, through one registered region per rank.
+//!
+//! ```text
+//! mailboxes  per rank: state word, note   written by that rank's NIC
+//! sink       one word                     written by bells, read by nobody
+//! receipts   per rank: one word           written by our CPU, read by that rank's probes
+//! cells      a few notes and answers      sources and landing places of our own errands
+//! ```
+//!
+//! No line is written by both a NIC and the CPU. A sender has one errand in flight per peer, so its state word only
+//! moves forward. It sends each new word with a notice, and once that has arrived sends it again,
+//! because a notice may show before its word does. Notices only say where to look, so that an
+//! idle poll reads no mailbox, and stray ones do no harm.
+//!
+//! A receipt is the last state word that its owner acted on. A sender that has spent its notices
+//! gets more only when the receipt moves, so it cannot overflow the queue of a rank that makes no
+//! calls. Reading the receipt is also the probe: it fails when the peer is dead, and shows `CUT`
+//! when the peer has given up on us.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use super::Nic;
+use super::device::Device;
+use super::tasks::{Owner, Task};
+use crate::{Error, Event, Peer, Region, Remote, Result, Signal, Transfer};
+
+/// The state word's field for one more than the note's length.
+const NOTE: u64 = 0xffff;
+/// The sender has shut down.
+const LEFT: u64 = 1 << 16;
+/// In a receipt only: the mailbox is no longer read.
+const CUT: u64 = 1 << 17;
+/// The state word counts rings from this bit up.
+const RING: u64 = 1 << 18;
+
+/// The longest line of any device.
+const LINE: usize = 256;
+/// How many greetings and probes may be in flight at once; more wait their turn.
+const CELLS: usize = 32;
+/// Notices that a peer may have unread. With uTofu's default queue of 131,072 entries, that
+/// leaves room for 8,192 peers.
+const NOTICES: u8 = 16;
+/// Mailboxes read per `check_peers` in case a notice was lost: a few microseconds' worth.
+const SWEEP: u32 = 256;
+
+/// Where things are in the region. It is the same on all ranks that can reach each other.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub ranks: u32,
+    /// The longest note, a multiple of 8.
+    pub note: usize,
+}
+
+impl Layout {
+    fn mailbox(self, rank: Peer) -> usize {
+        rank as usize * (8 + self.note)
+    }
+
+    pub fn sink(self) -> usize {
+        self.mailbox(self.ranks)
+    }
+
+    fn receipt(self, rank: Peer) -> usize {
+        (self.sink() + 8).next_multiple_of(LINE) + rank as usize * 8
+    }
+
+    /// Where a note waits to be sent. The line before it takes a probe's answer.
+    fn cell(self, cell: usize) -> usize {
+        let stride = LINE + self.note.next_multiple_of(LINE);
+        self.receipt(self.ranks).next_multiple_of(LINE) + cell * stride + LINE
+    }
+
+    pub fn len(self) -> usize {
+        self.cell(CELLS) - LINE
+    }
+}
+
+/// This rank's region.
+pub(super) struct Mail {
+    pub region: Region,
+    pub layout: Layout,
+    free_cells: Vec<usize>,
+    /// Peers with an errand that could not start.
+    waiting: Vec<Peer>,
+    swept: Peer,
+}
+
+impl Mail {
+    pub fn new(region: Region, layout: Layout) -> Self {
+        Self {
+            region,
+            layout,
+            free_cells: (0..CELLS).collect(),
+            waiting: Vec::new(),
+            swept: 0,
+        }
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset < self.region.len);
+        // SAFETY: the word is aligned and inside the region, which outlives every use of `Mail`.
+        unsafe { AtomicU64::from_ptr(self.region.base.add(offset).cast()) }
+    }
+
+    /// Stops reading a peer's mailbox, and says whether it was still being read.
+    pub fn close(&self, peer: Peer) -> bool {
+        let receipt = self.word(self.layout.receipt(peer));
+        receipt.fetch_or(CUT, Ordering::Relaxed) & CUT == 0
+    }
+
+    pub fn is_closed(&self, peer: Peer) -> bool {
+        self.word(self.layout.receipt(peer)).load(Ordering::Relaxed) & CUT != 0
+    }
+}
+
+/// What is in flight to a peer's region.
+#[derive(Clone, Copy)]
+pub(super) enum Errand {
+    /// A new state word, after the note in this cell if there is one.
+    Tell(Option<usize>),
+    /// The same word again, for the sake of its notice.
+    Echo,
+    /// A read of the receipt into this cell.
+    Probe(usize),
+}
+
+/// What this rank has to tell one peer.
+pub(super) struct Outbox {
+    remote: Remote,
+    note: Option<Vec<u8>>,
+    state: u64,
+    told: u64,
+    receipt: u64,
+    notices: u8,
+    echo: bool,
+    pub probe: bool,
+    busy: bool,
+    waiting: bool,
+}
+
+impl Outbox {
+    pub fn new(remote: Remote) -> Self {
+        Self {
+            remote,
+            note: None,
+            state: 0,
+            told: 0,
+            receipt: 0,
+            notices: NOTICES,
+            echo: false,
+            probe: false,
+            busy: false,
+            waiting: false,
+        }
+    }
+
+    pub fn ring(&mut self) {
+        self.state = self.state.wrapping_add(RING);
+    }
+
+    /// Adds the farewell, and says whether that is news.
+    pub fn leave(&mut self) -> bool {
+        let news = self.state & LEFT == 0;
+        self.state |= LEFT;
+        news
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.busy && self.state == self.told
+    }
+}
+
+impl<D: Device> Nic<D> {
+    pub(super) fn send_greeting(&mut self, peer: Peer, note: &[u8]) -> Result<()> {
+        let (len, limit) = (note.len(), self.mail.layout.note);
+        if len > limit {
+            return Err(Error::Invalid(format!(
+                "a greeting of {len} bytes is longer than {limit}"
+            )));
+        }
+        let outbox = &mut self.links.connected(peer)?.outbox;
+        if outbox.state & NOTE != 0 {
+            return Err(Error::Invalid("the peer was greeted already".into()));
+        }
+        outbox.state |= len as u64 + 1;
+        outbox.note = (len > 0).then(|| note.to_vec());
+        self.send_mail(peer);
+        Ok(())
+    }
+
+    /// Starts a peer's next errand, if it has one and none is in flight.
+    pub(super) fn send_mail(&mut self, peer: Peer) {
+        let link = &self.links[peer];
+        let outbox = &link.outbox;
+        let due = outbox.state != outbox.told || outbox.echo || outbox.probe;
+        if due && !outbox.busy && link.failure.is_none() && !self.start_errand(peer) {
+            let outbox = &mut self.links[peer].outbox;
+            if !std::mem::replace(&mut outbox.waiting, true) {
+                self.mail.waiting.push(peer);
+            }
+        }
+    }
+
+    pub(super) fn retry_mail(&mut self) {
+        let count = self.mail.waiting.len();
+        for position in 0..count {
+            let peer = self.mail.waiting[position];
+            self.links[peer].outbox.waiting = false;
+            self.send_mail(peer);
+        }
+        self.mail.waiting.drain(..count);
+    }
+
+    fn start_errand(&mut self, peer: Peer) -> bool {
+        let (outbox, layout) = (&self.links[peer].outbox, self.mail.layout);
+        let (state, remote) = (outbox.state, outbox.remote);
+        let cell = self.mail.free_cells.last().copied();
+        // A spent sender probes before it tells more, so that ceaseless ringing cannot put off
+        // the probe that would bring it new notices.
+        let probe = outbox.probe || (outbox.echo && outbox.notices == 0);
+        let errand = match cell {
+            Some(cell) if probe && state & LEFT == 0 => Errand::Probe(cell),
+            Some(cell) if outbox.note.is_some() => Errand::Tell(Some(cell)),
+            None if outbox.note.is_some() => return false,
+            _ if state != outbox.told => Errand::Tell(None),
+            _ if state & LEFT != 0 => return true,
+            _ if outbox.echo && outbox.notices > 0 => Errand::Echo,
+            _ => return false,
+        };
+        let mut task = Task::new(peer, Owner::Mail(errand));
+        let transfer = |local_offset, remote_offset, len| Transfer {
+            local: self.mail.region,
+            local_offset,
+            remote,
+            remote_offset,
+            len,
+        };
+        let offset = layout.mailbox(self.rank);
+        if let Errand::Probe(cell) = errand {
+            let receipt = layout.receipt(self.rank);
+            task.transfer = Some(transfer(layout.cell(cell) - LINE, receipt, 8));
+            task.get = true;
+        } else {
+            task.bell = outbox.notices > 0 || state & LEFT != 0;
+            task.signal = Some(Signal {
+                remote,
+                offset,
+                value: state,
+                trailing: false,
+            });
+        }
+        if let (Errand::Tell(Some(cell)), Some(note)) = (errand, &outbox.note) {
+            // SAFETY: the cell is inside the region, holds the longest note, and is free.
+            unsafe {
+                let source = self.mail.region.base.add(layout.cell(cell));
+                source.copy_from_nonoverlapping(note.as_ptr(), note.len());
+            }
+            task.transfer = Some(transfer(layout.cell(cell), offset + 8, note.len()));
+        }
+        let (notify, takes_cell) = (task.bell, task.transfer.is_some());
+        // SAFETY: both regions last as long as the transport, and the cell is taken below.
+        if !unsafe { self.start(task) } {
+            return false;
+        }
+        if takes_cell {
+            self.mail.free_cells.pop();
+        }
+        let outbox = &mut self.links[peer].outbox;
+        outbox.busy = true;
+        outbox.notices = outbox.notices.saturating_sub(notify.into());
+        match errand {
+            Errand::Tell(_) => (outbox.told, outbox.note, outbox.echo) = (state, None, true),
+            Errand::Echo => outbox.echo = false,
+            Errand::Probe(_) => outbox.probe = false,
+        }
+        true
+    }
+
+    pub(super) fn handle_errand(&mut self, peer: Peer, errand: Errand, failed: bool) {
+        let outbox = &mut self.links[peer].outbox;
+        outbox.busy = false;
+        if let Errand::Tell(Some(cell)) | Errand::Probe(cell) = errand {
+            self.mail.free_cells.push(cell);
+        }
+        if let (Errand::Probe(cell), false) = (errand, failed) {
+            let answer = self.mail.word(self.mail.layout.cell(cell) - LINE);
+            let receipt = answer.load(Ordering::Acquire);
+            if std::mem::replace(&mut outbox.receipt, receipt) != receipt {
+                outbox.notices = NOTICES;
+            }
+            // With no notices left, the peer has unread ones that will lead it to the new word.
+            outbox.echo &= outbox.notices > 0 && receipt != outbox.told;
+            if receipt & CUT != 0 {
+                let cause = "it gave up on this rank after an error";
+                self.fail(peer, Error::Failed(cause.into()));
+            }
+        }
+        self.send_mail(peer);
+    }
+
+    /// Reports whatever is new in one mailbox.
+    pub(super) fn read_mailbox(&mut self, peer: Peer) {
+        let layout = self.mail.layout;
+        loop {
+            let receipt = self.mail.word(layout.receipt(peer));
+            let old = receipt.load(Ordering::Relaxed);
+            // Acquire pairs with the device's ordering of the word after the note.
+            let new = self.mail.word(layout.mailbox(peer)).load(Ordering::Acquire) & !CUT;
+            if new == old || old & CUT != 0 {
+                return;
+            }
+            receipt.store(new, Ordering::Relaxed);
+            // Either the sender's probe sees this receipt, or the next turn sees its newer word.
+            fence(Ordering::SeqCst);
+            if old & NOTE == 0 && new & NOTE != 0 {
+                let len = (new & NOTE) as usize - 1;
+                if len > layout.note {
+                    let cause = format!("it sent a greeting of {len} bytes, which is too long");
+                    return self.cut(peer, Error::Failed(cause));
+                }
+                let words = (1..=len.div_ceil(8)).map(|i| layout.mailbox(peer) + 8 * i);
+                let bytes = words.flat_map(|at| {
+                    let word = self.mail.word(at).load(Ordering::Relaxed);
+                    word.to_ne_bytes()
+                });
+                let note = bytes.take(len).collect();
+                self.events.push(Event::Greeting(peer, note));
+            }
+            if new / RING != old / RING {
+                self.events.push(Event::Doorbell(peer));
+            }
+            if new & LEFT != 0 {
+                return self.cut(peer, Error::Left);
+            }
+        }
+    }
+
+    /// Reads the next few mailboxes, whether or not a notice pointed at them.
+    pub(super) fn sweep_mailboxes(&mut self) {
+        let ranks = self.mail.layout.ranks;
+        for _ in 0..SWEEP.min(ranks) {
+            self.mail.swept = (self.mail.swept + 1) % ranks;
+            self.read_mailbox(self.mail.swept);
+        }
+    }
+}

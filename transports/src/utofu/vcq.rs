@@ -1,0 +1,251 @@
+//! One virtual control queue and the commands in flight on it.
+//!
+//! A command asks for two notices. The TCQ's says that it has left, and carries its callback
+//! data. The MRQ's says that it has taken effect, and carries only `edata`, of which Tofu-D keeps
+//! one byte. So a queue has 256 slots, and a slot's number is its command's `edata`. Nothing
+//! depends on the order of notices, or on the addresses and queue ids in them.
+//!
+//! A bell's `edata` is the low byte of the sender's rank, which tells the target where to look.
+//! That slot is never used, so a notice about a bell is never taken for another command's.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_ulong, c_void};
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use utofu_sys::{self as sys, Api, MrqNotice, TniId, VcqHdl, VcqId};
+
+use crate::nic::Notice;
+use crate::{Error, Peer, Result};
+
+/// How many values `edata` can take.
+const SLOTS: usize = 256;
+/// The most slots that one peer may hold, so that a silent peer leaves some for the rest. At a
+/// round trip of 2 microseconds it still allows 30 million commands a second.
+const PEER_SLOTS: u8 = 64;
+/// Notices taken from one MRQ in one poll, so that a flood cannot hold the caller for ever.
+const BATCH: usize = 4096;
+/// How long the slot of a command that was given up stays unused, in case its notice comes.
+const QUARANTINE: Duration = Duration::from_secs(60);
+
+/// The last three arguments of a post.
+pub(super) struct Tail {
+    pub edata: u64,
+    pub flags: c_ulong,
+    pub cbdata: *mut c_void,
+}
+
+/// Whose command it is.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub task: usize,
+    /// The link's number, from [`Vcq::open_account`].
+    pub account: usize,
+    pub bell: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Command {
+    origin: Origin,
+    cbdata: usize,
+    left: bool,
+    /// The code of a failed MRQ notice that came before the TCQ's.
+    failure: Option<c_int>,
+}
+
+pub(super) struct Vcq {
+    api: Api,
+    pub tni: TniId,
+    pub handle: VcqHdl,
+    pub id: VcqId,
+    bell: u8,
+    slots: Box<[Option<Command>; SLOTS]>,
+    /// Oldest first, so that an `edata` comes round as late as can be.
+    free: VecDeque<u8>,
+    quarantined: VecDeque<(u8, Instant)>,
+    /// Slots held, by account.
+    held: Vec<u8>,
+    posted: usize,
+    /// TCQ notices still to come.
+    unsent: usize,
+}
+
+pub(super) fn failure(call: &str, code: c_int) -> String {
+    format!("{call} gave {}", sys::code_name(code))
+}
+
+impl Vcq {
+    pub fn create(api: Api, tni: TniId, rank: Peer) -> std::result::Result<Self, String> {
+        let mut handle = 0;
+        // SAFETY: `handle` is a valid place for the result.
+        match unsafe { (api.create_vcq)(tni, 0, &mut handle) } {
+            sys::SUCCESS => {}
+            code => return Err(failure("utofu_create_vcq", code)),
+        }
+        let bell = rank as u8;
+        let mut vcq = Self {
+            api,
+            tni,
+            handle,
+            id: 0,
+            bell,
+            slots: Box::new([None; SLOTS]),
+            // Slot 0 stays empty, so that a blank notice matches nothing.
+            free: (1..=u8::MAX).filter(|&slot| slot != bell).collect(),
+            quarantined: VecDeque::new(),
+            held: Vec::new(),
+            posted: 0,
+            unsent: 0,
+        };
+        // SAFETY: the queue is open, and `id` is a valid place for the result.
+        match unsafe { (api.query_vcq_id)(handle, &mut vcq.id) } {
+            sys::SUCCESS => Ok(vcq),
+            code => Err(failure("utofu_query_vcq_id", code)),
+        }
+    }
+
+    /// Makes room for the count of one more link, and gives its number.
+    pub fn open_account(&mut self) -> usize {
+        self.held.push(0);
+        self.held.len() - 1
+    }
+
+    /// Gives up a link's commands.
+    pub fn close_account(&mut self, account: usize) {
+        for (slot, entry) in (0..=u8::MAX).zip(self.slots.iter_mut()) {
+            if entry.take_if(|c| c.origin.account == account).is_some() {
+                self.quarantined.push_back((slot, Instant::now()));
+            }
+        }
+    }
+
+    /// Posts one command through `call`, or returns false if there is no room for it.
+    pub fn post(&mut self, origin: Origin, call: impl FnOnce(Tail) -> c_int) -> Result<bool> {
+        if self.free.is_empty() {
+            self.end_quarantine();
+        }
+        let room = self.held[origin.account] < PEER_SLOTS;
+        let Some(&slot) = self.free.front().filter(|_| room) else {
+            return Ok(false);
+        };
+        // The count tells a late TCQ notice from that of the slot's next command.
+        let cbdata = self.posted.wrapping_mul(SLOTS) + usize::from(slot);
+        let (edata, notice) = match origin.bell {
+            true => (self.bell, sys::FLAG_REMOTE_MRQ_NOTICE),
+            false => (slot, sys::FLAG_LOCAL_MRQ_NOTICE),
+        };
+        match call(Tail {
+            edata: edata.into(),
+            flags: sys::FLAG_TCQ_NOTICE | notice,
+            cbdata: ptr::without_provenance_mut(cbdata),
+        }) {
+            sys::SUCCESS => {}
+            sys::ERR_BUSY => return Ok(false),
+            code => return Err(Error::Failed(failure("posting a command", code))),
+        }
+        self.free.pop_front();
+        self.slots[usize::from(slot)] = Some(Command {
+            origin,
+            cbdata,
+            left: false,
+            failure: None,
+        });
+        self.held[origin.account] += 1;
+        self.posted += 1;
+        self.unsent += 1;
+        Ok(true)
+    }
+
+    #[cold]
+    fn end_quarantine(&mut self) {
+        while let Some(&(slot, since)) = self.quarantined.front()
+            && since.elapsed() > QUARANTINE
+        {
+            self.quarantined.pop_front();
+            self.free.push_back(slot);
+        }
+    }
+
+    pub fn poll(&mut self, notices: &mut Vec<Notice>) {
+        self.poll_tcq(notices);
+        self.poll_mrq(notices);
+    }
+
+    fn poll_tcq(&mut self, notices: &mut Vec<Notice>) {
+        while self.unsent > 0 {
+            let mut cbdata = ptr::null_mut();
+            // SAFETY: the queue is open, and `cbdata` is a valid place for the result.
+            let code = unsafe { (self.api.poll_tcq)(self.handle, 0, &mut cbdata) };
+            if code == sys::ERR_NOT_FOUND || cbdata.is_null() {
+                return;
+            }
+            self.unsent -= 1;
+            let slot = cbdata.addr() as u8;
+            let entry = self.slots[usize::from(slot)].as_mut();
+            let Some(command) = entry.filter(|c| c.cbdata == cbdata.addr()) else {
+                continue;
+            };
+            command.left = true;
+            let code = command.failure.unwrap_or(code);
+            if code != sys::SUCCESS || command.origin.bell {
+                self.finish(slot, code, notices);
+            }
+        }
+    }
+
+    /// The MRQ is drained whether or not anything is due: notices may come unasked, and a full
+    /// MRQ is fatal.
+    fn poll_mrq(&mut self, notices: &mut Vec<Notice>) {
+        let mut rung = [0_u64; SLOTS / 64];
+        for _ in 0..BATCH {
+            let mut notice = MrqNotice::default();
+            // SAFETY: the queue is open, and `notice` is a valid place for the result.
+            let code = unsafe { (self.api.poll_mrq)(self.handle, 0, &mut notice) };
+            if code == sys::ERR_NOT_FOUND {
+                return;
+            }
+            let slot = notice.edata as u8;
+            let index = usize::from(slot);
+            match (notice.notice_type, &mut self.slots[index]) {
+                (sys::MRQ_TYPE_RMT_PUT, _) if rung[index / 64] >> (index % 64) & 1 == 0 => {
+                    rung[index / 64] |= 1 << (index % 64);
+                    let (first, step) = (slot.into(), SLOTS);
+                    notices.push(Notice::Mail { first, step });
+                }
+                (sys::MRQ_TYPE_LCL_PUT | sys::MRQ_TYPE_LCL_GET, Some(command)) => {
+                    // After an error the device may still be reading the rest of the source.
+                    if code == sys::SUCCESS || command.left {
+                        self.finish(slot, code, notices);
+                    } else {
+                        command.failure = Some(code);
+                    }
+                }
+                // An error that names no command shows as a peer's silence.
+                _ if code != sys::SUCCESS => return,
+                _ => {}
+            }
+        }
+    }
+
+    fn finish(&mut self, slot: u8, code: c_int, notices: &mut Vec<Notice>) {
+        if let Some(Command { origin, .. }) = self.slots[usize::from(slot)].take() {
+            self.held[origin.account] -= 1;
+            self.free.push_back(slot);
+            let result = match code {
+                sys::SUCCESS => Ok(()),
+                code => Err(Error::Failed(failure("a command", code))),
+            };
+            notices.push(Notice::Finished(origin.task, result));
+        }
+    }
+}
+
+impl Drop for Vcq {
+    fn drop(&mut self) {
+        // A queue is freed with no notice unread, in case the library minds.
+        self.poll(&mut Vec::new());
+        // SAFETY: the queue is open, and nothing uses its handle after this.
+        unsafe { (self.api.free_vcq)(self.handle) };
+    }
+}
