@@ -1,0 +1,197 @@
+//! How peers are found to be gone and reported, and how this rank leaves.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use super::lifeline::{self, Lifeline};
+use super::link::{Ending, Health, Link};
+use super::transport::Ofi;
+use super::wire::Note;
+use crate::{Error, Event, Peer};
+
+/// How long a dead peer must be silent before it is reported. Its lifeline and its last notes
+/// travel separately; this allows for one of TCP's shortest retransmissions between them.
+const SILENCE: Duration = Duration::from_millis(250);
+
+/// How long the provider gets to fail a dead peer's operations. Some never do.
+const ABANDON: Duration = Duration::from_secs(1);
+
+/// How long closing waits for a peer to take operations that it has no room for yet.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// How long closing then waits to hear that they arrived. A peer that is making calls answers
+/// well within it; for another, the bytes wait in its kernel or NIC.
+const CONFIRM: Duration = Duration::from_millis(250);
+
+impl Ofi {
+    /// Starts a peer's end. With `last`, no more of its notes are wanted.
+    #[cold]
+    pub fn end(&mut self, peer: Peer, error: Error, last: bool) {
+        let link = self.links.entry(peer).or_default();
+        match &mut link.health {
+            Health::Good => {
+                link.health = Health::Ending(Ending {
+                    error,
+                    since: Instant::now(),
+                    silent: last,
+                });
+                self.ending.push(peer);
+            }
+            Health::Ending(ending) if last && !ending.silent => {
+                (ending.error, ending.silent) = (error, true);
+            }
+            _ => {}
+        }
+    }
+
+    /// The endpoint itself has failed.
+    #[cold]
+    pub fn end_all(&mut self, why: &str) {
+        for peer in self.peers(Link::is_good) {
+            self.end(peer, Error::Failed(why.into()), false);
+        }
+    }
+
+    /// Gives up on a peer that broke the protocol, and tells it why if that is possible at once.
+    #[cold]
+    pub fn reject(&mut self, peer: Peer, why: &Error) {
+        let (link, why) = (self.link(peer), why.to_string());
+        if link.is_good() && link.route.is_some() {
+            let text = &why.as_bytes()[..why.len().min(256)];
+            let _ = self.post_note(peer, None, Note::Rejected, text);
+        }
+        self.end(
+            peer,
+            Error::Failed(format!("it sent bad data: {why}")),
+            true,
+        );
+    }
+
+    fn peers(&self, wanted: impl Fn(&Link) -> bool) -> Vec<Peer> {
+        let links = self.links.iter().filter(|(_, link)| wanted(link));
+        links.map(|(&peer, _)| peer).collect()
+    }
+
+    /// Polls the lifelines, and probes the peers that have none.
+    pub fn watch_peers(&mut self) {
+        if let Some(anchor) = &mut self.anchor {
+            anchor.accept();
+        }
+        let probe = self.probed.elapsed() >= self.peer_timeout / 4;
+        if probe {
+            self.probed = Instant::now();
+        }
+        let mut next = 0;
+        while let Some((&peer, link)) = self.links.range(next..).next() {
+            next = peer + 1;
+            if link.lifeline.is_some() {
+                self.poll_lifeline(peer);
+            } else if probe && link.connected && link.is_good() && link.slots == 0 {
+                self.post_or_end(peer, Note::Probe);
+            }
+        }
+    }
+
+    fn poll_lifeline(&mut self, peer: Peer) {
+        let link = self.link(peer);
+        let Some(snapped) = link.lifeline.as_ref().and_then(Lifeline::poll) else {
+            return;
+        };
+        link.lifeline = None;
+        match &mut link.health {
+            // It knows the cause better than an operation that failed.
+            Health::Ending(ending) if !ending.silent => ending.error = snapped.error,
+            _ => self.end(peer, snapped.error, false),
+        }
+        if let (Some(ours), Some(theirs)) = (self.socket, snapped.cut)
+            && self.endpoint.profile.is_tcp()
+        {
+            self.drain();
+            lifeline::sever(ours, theirs);
+        }
+    }
+
+    /// Reports the peers from which nothing more can come.
+    #[cold]
+    pub fn report_ends(&mut self) {
+        for peer in self.ending.clone() {
+            if !self.is_over(peer) {
+                continue;
+            }
+            // The wait may have passed with no calls, and its last notes may be unread.
+            self.drain();
+            self.poll_lifeline(peer);
+            if self.is_over(peer) {
+                self.report_end(peer);
+            }
+        }
+    }
+
+    fn is_over(&self, peer: Peer) -> bool {
+        let link = &self.links[&peer];
+        let Health::Ending(ending) = &link.health else {
+            return false;
+        };
+        let held = link.slots > link.backlog.len()
+            || (link.backlog.iter()).any(|&slot| self.slots[slot].posted != [false; 2]);
+        // The shm provider fails nothing, and does nothing more for a peer that has stopped.
+        match (held && !self.endpoint.profile.is_shm(), ending.silent) {
+            (true, _) => ending.since.elapsed() >= ABANDON,
+            (false, false) => ending.since.elapsed() >= SILENCE,
+            (false, true) => true,
+        }
+    }
+
+    fn report_end(&mut self, peer: Peer) {
+        self.ending.retain(|&other| other != peer);
+        let link = self.link(peer);
+        let Health::Ending(Ending { error, .. }) = mem::take(&mut link.health) else {
+            return;
+        };
+        link.health = Health::Gone(error.clone());
+        link.lifeline = None;
+        link.backlog.clear();
+        let mut tokens = mem::take(&mut link.failed);
+        tokens.extend(link.flushes.drain(..).flatten());
+        for slot in 0..self.slots.len() {
+            if self.slots[slot].peer == Some(peer) {
+                // A slot that the provider still holds stays out of use.
+                tokens.extend(self.slots[slot].token.take());
+                self.slots[slot].queued = false;
+                self.finish(slot, peer);
+            }
+        }
+        let failed = |token| Event::Completed(token, Err(error.clone()));
+        self.events.extend(tokens.into_iter().map(failed));
+        self.events.push(Event::PeerGone(peer, error));
+    }
+
+    /// Says goodbye, and gives what was accepted a bounded time to get out.
+    pub fn linger(&mut self) {
+        self.catch_up();
+        // What is in a peer's shared queue is as good as delivered.
+        let confirm = !self.endpoint.profile.is_shm();
+        // A peer that we never sent to learns from its lifeline, with no connection made for it.
+        for peer in self.peers(|link| link.is_good() && (link.used || link.slots > 0)) {
+            if confirm && self.link(peer).dirty {
+                let _ = self.post_flush(peer, None);
+            }
+            self.post_or_end(peer, Note::Goodbye);
+        }
+        self.wait_while(LINGER.min(self.peer_timeout), |link| link.slots > 0);
+        if confirm {
+            self.wait_while(CONFIRM, |link| !link.flushes.is_empty());
+        }
+    }
+
+    fn wait_while(&mut self, limit: Duration, busy: impl Fn(&Link) -> bool) {
+        let start = Instant::now();
+        while start.elapsed() < limit && self.links.values().any(|l| l.is_good() && busy(l)) {
+            if !self.drive() {
+                self.watch_peers();
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            self.events.clear();
+        }
+    }
+}
