@@ -169,8 +169,10 @@ pub enum Event {
 pub enum Readiness {
     /// There is work: call [`Transport::progress`].
     Busy,
-    /// [`Transport::descriptor`] becomes readable at the next event, and when anything lands by a
-    /// way other than a store to mapped memory.
+    /// [`Transport::descriptor`] becomes readable at the next event, and when a put or signal
+    /// lands. A plain store to mapped memory wakes nobody. Look at memory once more before
+    /// sleeping, for what landed just before the call. Loopback has no descriptor, as nothing can
+    /// happen to it during a sleep.
     Armed,
     /// The device cannot wake a sleeper, so sleep only briefly.
     Unarmed,

@@ -157,7 +157,8 @@ impl Shm {
         if let Some(denied) = &link.denied {
             return Err(denied.clone());
         }
-        let witness = link.header.as_ref().ok_or(Error::Left)?.witness();
+        let header = link.header.as_ref().ok_or(Error::Left)?;
+        let witness = header.witness();
         let target = Target {
             pid: process.pid,
             witness,
@@ -167,7 +168,9 @@ impl Shm {
         // one is inside a region that the peer registered for it.
         let result = unsafe {
             match direction {
-                Direction::Put => target.write(local, remote, len),
+                Direction::Put => header
+                    .while_open(self.address.rank, || target.write(local, remote, len))
+                    .ok_or(Error::Left)?,
                 Direction::Get => target.read(local, remote, len),
             }
         };

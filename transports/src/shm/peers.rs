@@ -1,6 +1,7 @@
 //! What a rank knows of its peers: connecting, waking, noticing their end and announcing its own.
 
 use std::fs::File;
+use std::time::{Duration, Instant};
 
 use super::address::Locator;
 use super::doorbell::{NOTICE, RUNG};
@@ -13,6 +14,10 @@ use crate::{Error, Event, Peer, Readiness, Region, Remote, Result};
 /// One call of `check` in this many reads a peer's start time as well, which costs five times as
 /// much as looking at its descriptor. Only a dead rank's descendant with its id needs that.
 const THOROUGH_EVERY: usize = 8;
+
+/// How long closing waits for a peer's write: several times what the longest one takes. A peer
+/// that is stopped for longer finds the witness gone, unless it had just looked at it.
+const WRITER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How a peer ended.
 #[derive(Clone, Copy)]
@@ -306,9 +311,24 @@ impl Peers {
         }
     }
 
+    /// Lets kernel writes that began before the close end, as the caller may now free its memory.
+    fn outwait_writers(&mut self) {
+        let began = Instant::now();
+        for peer in 0..self.slots.len() as Peer {
+            while self.header.is_written_by(peer) && began.elapsed() < WRITER_PATIENCE {
+                self.examine(peer);
+                if self.get(peer).is_ok_and(|known| known.end.is_some()) {
+                    break;
+                }
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+
     /// Tells every peer that this rank has closed. One that cannot be told finds out by `check`.
     pub fn leave(&mut self) {
         self.header.close();
+        self.outwait_writers();
         for known in self.known.iter_mut().filter(|known| known.end.is_none()) {
             let (header, mut waker) = match known.link.take() {
                 Some(link) => (link.header, link.waker),

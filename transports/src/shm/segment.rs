@@ -6,7 +6,7 @@
 //!    128  anyone        summary of the doorbell
 //!    256  owner, waker  sleeping flag
 //!    384  owner         closed flag
-//!    512  peers         doorbell bitmap, then farewell bitmap: a bit for each rank in each
+//!    512  peers         three bitmaps by rank: doorbells, farewells, kernel writes under way
 //!  pages  each peer     an inbox for each rank, backed when either end connects
 //!  pages  anyone        allocations, at offsets that are never reused
 //! ```
@@ -15,7 +15,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
 use super::address::{Locator, MAGIC};
-use super::atomic::{AtomicU64, Ordering};
+use super::atomic::{AtomicU64, Ordering, fence};
 use super::doorbell::Doorbell;
 use super::os::{self, Mapping};
 use super::process::{Fate, Handle};
@@ -54,7 +54,7 @@ impl Layout {
         } = *config;
         let page = os::page_size();
         let bitmap_words = (size as usize).div_ceil(64).next_multiple_of(LINE);
-        let header_bytes = ((BITMAPS + 2 * bitmap_words) * 8).next_multiple_of(page);
+        let header_bytes = ((BITMAPS + 3 * bitmap_words) * 8).next_multiple_of(page);
         let layout = || {
             let inbox_stride = inbox_bytes.checked_next_multiple_of(page)? as u64;
             let heap = inbox_stride
@@ -181,6 +181,8 @@ impl Header {
     /// Publishes all that the owner ever wrote to `is_closed`.
     pub fn close(&self) {
         self.word(CLOSED).store(1, Ordering::Release);
+        // Pairs with the fence in `while_open`.
+        fence(Ordering::SeqCst);
     }
 
     pub fn is_closed(&self) -> bool {
@@ -196,6 +198,26 @@ impl Header {
 
     pub fn has_farewell(&self, peer: Peer) -> bool {
         self.farewells(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
+    }
+
+    /// Runs a write by `peer` to the owner's private memory, unless the owner has closed. Either
+    /// this sees the closed flag, or the owner sees `is_written_by` and waits.
+    pub fn while_open<T>(&self, peer: Peer, write: impl FnOnce() -> T) -> Option<T> {
+        let bit = 1 << (peer % 64);
+        self.writers(peer).fetch_or(bit, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        let result = (!self.is_closed()).then(write);
+        // Publishes the end of the write to `is_written_by`.
+        self.writers(peer).fetch_and(!bit, Ordering::Release);
+        result
+    }
+
+    pub fn is_written_by(&self, peer: Peer) -> bool {
+        self.writers(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
+    }
+
+    fn writers(&self, peer: Peer) -> &AtomicU64 {
+        self.word(BITMAPS + 2 * self.bitmap_words + peer as usize / 64)
     }
 
     fn farewells(&self, peer: Peer) -> &AtomicU64 {

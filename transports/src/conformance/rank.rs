@@ -1,0 +1,566 @@
+//! One rank's side of one check: its transport, its books, and its meetings with the others.
+//!
+//! Each meeting is one all-gather whose first byte says whether the rank goes on. A rank that
+//! stops says so at its next meeting, which is then the last for everybody. So ranks never
+//! disagree on the number of all-gathers, wherever one of them fails.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::buffer::Buffer;
+use super::{AllGather, Open, Verdict};
+use crate::{
+    Access, Capabilities, Config, Error, Event, MAX_KEY, Op, Outcome, Pages, Peer, Rail, Region,
+    Remote, Result, Signal, Token, Transfer, Transport,
+};
+
+/// Why a check ends early.
+pub enum Stop {
+    Failed(String),
+    Skipped(String),
+    /// A failure, except in the checks of registered memory.
+    Denied(String),
+    /// The last meeting has been held.
+    Agreed(Verdict),
+}
+
+pub type Step<T = ()> = std::result::Result<T, Stop>;
+
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::conformance::rank::Stop::Failed(format!($($message)+)));
+        }
+    };
+}
+pub(super) use ensure;
+
+impl Stop {
+    pub fn panicked(panic: &(dyn Any + Send)) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied());
+        Self::Failed(format!("panic: {}", text.unwrap_or("no message")))
+    }
+}
+
+/// Names the call that an error came from.
+pub fn during<T>(call: &str, result: Result<T>) -> Step<T> {
+    result.map_err(|error| match error {
+        Error::Denied(why) => Stop::Denied(format!("{call} was denied: {why}")),
+        other => Stop::Failed(format!("{call} failed: {other:?}")),
+    })
+}
+
+pub fn skip_if(condition: bool, why: &str) -> Step {
+    if condition {
+        Err(Stop::Skipped(why.into()))
+    } else {
+        Ok(())
+    }
+}
+
+// The first byte at a meeting.
+const GOING_ON: u8 = 0;
+const PASSED: u8 = 1;
+const SKIPPED: u8 = 2;
+const FAILED: u8 = 3;
+
+/// An operation, to be posted.
+#[derive(Clone, Copy, Debug)]
+pub enum Post {
+    Put(Transfer),
+    Get(Transfer),
+    Signal(Option<Transfer>, Signal),
+    Flush,
+}
+
+/// What the transport has accepted and reported.
+#[derive(Default)]
+pub struct Books {
+    /// How many operations are pending under each token.
+    pub pending: BTreeMap<Token, usize>,
+    pub greetings: BTreeMap<Peer, Vec<u8>>,
+    pub doorbells: BTreeSet<Peer>,
+    pub gone: BTreeMap<Peer, Error>,
+    /// Whether peers may go, and operations fail, without that failing the check.
+    pub expects_loss: bool,
+}
+
+impl Books {
+    fn record(&mut self, event: Event) -> Step {
+        match event {
+            Event::Completed(token, result) => {
+                let count = self.pending.remove(&token).unwrap_or(0);
+                ensure!(
+                    count > 0,
+                    "token {token} completed, but nothing was pending under it"
+                );
+                if count > 1 {
+                    self.pending.insert(token, count - 1);
+                }
+                if !self.expects_loss {
+                    during("a pending operation", result)?;
+                }
+            }
+            Event::Greeting(peer, _) | Event::Doorbell(peer) | Event::PeerGone(peer, _)
+                if self.gone.contains_key(&peer) =>
+            {
+                return Err(Stop::Failed(format!(
+                    "{event:?} came after that peer's PeerGone"
+                )));
+            }
+            Event::Greeting(peer, note) => {
+                let first = self.greetings.insert(peer, note).is_none();
+                ensure!(first, "the greeting of rank {peer} came twice");
+            }
+            Event::Doorbell(peer) => drop(self.doorbells.insert(peer)),
+            Event::PeerGone(peer, error) => {
+                ensure!(
+                    self.expects_loss,
+                    "rank {peer} is alive but was reported gone: {error}"
+                );
+                self.gone.insert(peer, error);
+            }
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, transport: &mut dyn Transport) -> Step {
+        // `progress` must append, so it is handed a list that has something in it.
+        let marker = Event::Doorbell(Peer::MAX);
+        let mut events = vec![marker.clone()];
+        transport.progress(&mut events);
+        ensure!(
+            events.first() == Some(&marker),
+            "progress removed an earlier event"
+        );
+        events
+            .into_iter()
+            .skip(1)
+            .try_for_each(|event| self.record(event))
+    }
+}
+
+pub struct Rank<'a> {
+    pub me: Peer,
+    pub size: u32,
+    /// Ranks form a ring: each acts on the next, and is acted on by the previous.
+    pub next: Peer,
+    pub previous: Peer,
+    pub config: Config,
+    pub patience: Duration,
+    pub books: Books,
+    pub addresses: Vec<Vec<u8>>,
+    transport: Option<Box<dyn Transport>>,
+    /// Memory lent to the transport. It is declared after it, so that it is dropped after it.
+    pages: Vec<Pages>,
+    connected: BTreeSet<Peer>,
+    next_token: Token,
+    open: &'a mut Open<'a>,
+    all_gather: &'a mut AllGather<'a>,
+}
+
+impl<'a> Rank<'a> {
+    pub fn new(
+        config: Config,
+        patience: Duration,
+        open: &'a mut Open<'a>,
+        all_gather: &'a mut AllGather<'a>,
+    ) -> Self {
+        let (me, size) = (config.rank, config.size.max(1));
+        Self {
+            me,
+            size,
+            next: (me + 1) % size,
+            previous: (me + size - 1) % size,
+            config,
+            patience,
+            books: Books::default(),
+            addresses: Vec::new(),
+            transport: None,
+            pages: Vec::new(),
+            connected: BTreeSet::new(),
+            next_token: 1,
+            open,
+            all_gather,
+        }
+    }
+
+    pub fn transport(&mut self) -> &mut dyn Transport {
+        self.transport
+            .as_deref_mut()
+            .expect("the check has an open transport")
+    }
+
+    /// Opens the transport and swaps addresses.
+    pub fn open(&mut self) -> Step<Capabilities> {
+        self.transport = Some(during("open", (self.open)(&self.config))?);
+        let address = self.transport().address();
+        self.addresses = self.gather(&address)?;
+        Ok(self.transport().capabilities())
+    }
+
+    /// The other ranks, or this one if it is alone.
+    pub fn peers(&self) -> Vec<Peer> {
+        (0..self.size)
+            .filter(|&peer| peer != self.me || self.size == 1)
+            .collect()
+    }
+
+    /// Opens the transport and reaches every peer, but connects to none.
+    pub fn open_and_reach(&mut self) -> Step<Capabilities> {
+        let capabilities = self.open()?;
+        self.peers()
+            .into_iter()
+            .try_for_each(|peer| self.reach(peer))?;
+        Ok(capabilities)
+    }
+
+    /// Opens the transport and connects to both neighbours.
+    pub fn start(&mut self) -> Step<Capabilities> {
+        let capabilities = self.open_and_reach()?;
+        self.connect(self.next)?;
+        self.connect(self.previous)?;
+        Ok(capabilities)
+    }
+
+    pub fn reach(&mut self, peer: Peer) -> Step {
+        let address = self.addresses[peer as usize].clone();
+        during("reach", self.transport().reach(peer, &address))
+    }
+
+    pub fn connect(&mut self, peer: Peer) -> Step {
+        if !self.connected.insert(peer) {
+            return Ok(());
+        }
+        let address = self.addresses[peer as usize].clone();
+        during("connect", self.transport().connect(peer, &address))
+    }
+
+    /// Drops the transport, and with it every allocated buffer.
+    pub fn close(&mut self) -> Step {
+        let began = Instant::now();
+        self.books.pending.clear();
+        self.transport = None;
+        ensure!(
+            began.elapsed() < self.patience,
+            "closing took {:?}",
+            began.elapsed()
+        );
+        Ok(())
+    }
+
+    pub fn allocate(&mut self, len: usize) -> Step<Buffer> {
+        let region = during("allocate", self.transport().allocate(len))?;
+        ensure!(
+            region.len == len,
+            "asked for {len} bytes and got {}",
+            region.len
+        );
+        Ok(Buffer(region))
+    }
+
+    /// Plain memory that outlives the transport.
+    pub fn pages(&mut self, len: usize) -> Step<Buffer> {
+        let pages = during("mmap", Pages::new(len))?;
+        let base = pages.base();
+        self.pages.push(pages);
+        Ok(Buffer(Region { id: 0, base, len }))
+    }
+
+    /// Registers a range of what [`Self::pages`] gave.
+    pub fn register(
+        &mut self,
+        pages: Buffer,
+        offset: usize,
+        len: usize,
+        access: Access,
+    ) -> Step<Buffer> {
+        assert!(
+            offset + len <= pages.0.len,
+            "a check went outside its pages"
+        );
+        let base = pages.0.base.wrapping_add(offset);
+        // SAFETY: the range is inside pages that stay mapped until the transport is dropped.
+        let region = during("register", unsafe {
+            self.transport().register(base, len, access)
+        })?;
+        ensure!(
+            (region.base, region.len) == (base, len),
+            "register changed the range"
+        );
+        Ok(Buffer(region))
+    }
+
+    /// Releases a buffer with which every rank has finished.
+    pub fn release(&mut self, buffer: Buffer) {
+        // SAFETY: checks call this once, after all ranks' operations on the buffer have ended.
+        unsafe { self.transport().release(buffer.0) };
+    }
+
+    pub fn forget(&mut self, remote: Remote) {
+        // SAFETY: checks call this once, after their last use of the handle.
+        unsafe { self.transport().forget(remote) };
+    }
+
+    pub fn export(&mut self, buffer: Buffer) -> Step<Vec<u8>> {
+        let mut key = vec![0x5a];
+        during("export", self.transport().export(buffer.0, &mut key))?;
+        ensure!(key.first() == Some(&0x5a), "export did not append");
+        ensure!(
+            key.len() - 1 <= MAX_KEY,
+            "a key has {} bytes",
+            key.len() - 1
+        );
+        Ok(key.split_off(1))
+    }
+
+    /// Offers a buffer to everybody and imports the one of `owner`, which is as long. Whatever any
+    /// rank wrote to its buffer before is in place when this returns.
+    pub fn share_with(&mut self, buffer: Buffer, owner: Peer) -> Step<Remote> {
+        let key = self.export(buffer)?;
+        let keys = self.gather(&key)?;
+        let remote = during(
+            "import",
+            self.transport().import(owner, &keys[owner as usize]),
+        )?;
+        ensure!(
+            remote.len == buffer.0.len,
+            "{} bytes were imported as {}",
+            buffer.0.len,
+            remote.len
+        );
+        Ok(remote)
+    }
+
+    pub fn share(&mut self, buffer: Buffer) -> Step<Remote> {
+        self.share_with(buffer, self.next)
+    }
+
+    /// An operation to the next rank, with a token of its own.
+    pub fn op(&mut self, rail: Option<Rail>) -> Op {
+        self.next_token += 1;
+        Op {
+            peer: self.next,
+            token: self.next_token,
+            rail,
+        }
+    }
+
+    /// Posts once.
+    pub fn try_post(&mut self, op: Op, post: Post) -> Result<Outcome> {
+        let transport = self.transport();
+        // SAFETY: checks post live handles only, and leave the ranges alone until completion.
+        let outcome = unsafe {
+            match post {
+                Post::Put(transfer) => transport.put(op, transfer),
+                Post::Get(transfer) => transport.get(op, transfer),
+                Post::Signal(transfer, signal) => transport.put_signal(op, transfer, signal),
+                Post::Flush => transport.flush(op.peer, op.token),
+            }
+        }?;
+        if outcome == Outcome::Pending {
+            *self.books.pending.entry(op.token).or_default() += 1;
+        }
+        Ok(outcome)
+    }
+
+    /// Posts until the transport accepts or refuses for good.
+    pub fn insist(&mut self, op: Op, post: Post) -> Step<Result<Outcome>> {
+        let mut answer = Ok(Outcome::Retry);
+        self.wait("room in the queue", |rank| {
+            answer = rank.try_post(op, post);
+            Ok(answer != Ok(Outcome::Retry))
+        })?;
+        Ok(answer)
+    }
+
+    pub fn post_as(&mut self, op: Op, post: Post) -> Step {
+        let call = match post {
+            Post::Put(_) => "put",
+            Post::Get(_) => "get",
+            Post::Signal(..) => "put_signal",
+            Post::Flush => "flush",
+        };
+        during(call, self.insist(op, post)?).map(drop)
+    }
+
+    pub fn post(&mut self, post: Post) -> Step {
+        let op = self.op(None);
+        self.post_as(op, post)
+    }
+
+    pub fn progress(&mut self) -> Step {
+        match self.transport.as_deref_mut() {
+            Some(transport) => self.books.poll(transport),
+            None => Ok(()),
+        }
+    }
+
+    /// Tries something until it holds. Nothing else calls the transport meanwhile.
+    pub fn repeat(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> Step<bool>) -> Step {
+        let began = Instant::now();
+        while !holds(self)? {
+            let waited = began.elapsed();
+            ensure!(
+                waited < self.patience,
+                "waited {:?} for {what}",
+                self.patience
+            );
+            pause(waited);
+        }
+        Ok(())
+    }
+
+    /// Drives the transport until something holds.
+    pub fn wait(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> Step<bool>) -> Step {
+        self.repeat(what, |rank| {
+            Ok(holds(rank)? || rank.progress().and_then(|()| holds(rank))?)
+        })
+    }
+
+    /// Drives the transport for a while, looking for dead peers as a waiting caller does.
+    pub fn linger(&mut self, time: Duration) -> Step {
+        let began = Instant::now();
+        while began.elapsed() < time {
+            self.transport().check_peers();
+            self.progress()?;
+            thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    pub fn drain(&mut self) -> Step {
+        self.wait("operations to complete", |rank| {
+            Ok(rank.books.pending.is_empty())
+        })
+    }
+
+    /// Returns when every rank's puts to its next have landed.
+    pub fn flush_all(&mut self) -> Step {
+        self.post(Post::Flush)?;
+        self.drain()?;
+        self.barrier()
+    }
+
+    pub fn barrier(&mut self) -> Step {
+        self.gather(&[]).map(drop)
+    }
+
+    /// Meets the others without one call on the transport.
+    pub fn barrier_unattended(&mut self) -> Step {
+        let transport = self.transport.take();
+        let met = self.barrier();
+        self.transport = transport;
+        met
+    }
+
+    pub fn gather(&mut self, bytes: &[u8]) -> Step<Vec<Vec<u8>>> {
+        self.meet(GOING_ON, bytes)
+    }
+
+    fn meet(&mut self, state: u8, bytes: &[u8]) -> Step<Vec<Vec<u8>>> {
+        let over = AtomicBool::new(false);
+        let (books, transport) = (&mut self.books, self.transport.as_deref_mut());
+        let (all, driven) = thread::scope(|scope| {
+            let drive = |transport: &mut dyn Transport, books: &mut Books| {
+                let (began, mut result) = (Instant::now(), Ok(()));
+                while !over.load(Ordering::Relaxed) {
+                    // Peers may still depend on this rank after it has found a fault.
+                    result = result.and(books.poll(transport));
+                    pause(began.elapsed());
+                }
+                result
+            };
+            let driver = transport.map(|transport| scope.spawn(move || drive(transport, books)));
+            let all = catch_unwind(AssertUnwindSafe(|| {
+                (self.all_gather)(&[&[state], bytes].concat())
+            }));
+            over.store(true, Ordering::Relaxed);
+            let driven = driver.map_or(Ok(Ok(())), |driver| driver.join());
+            (
+                all,
+                driven.unwrap_or_else(|panic| Err(Stop::panicked(&*panic))),
+            )
+        });
+        let broken =
+            |why: &str| Stop::Agreed(Verdict::Failed(format!("the all-gather failed: {why}")));
+        let mut all = all
+            .map_err(|_| broken("it panicked"))?
+            .map_err(|why| broken(&why))?;
+        if all.len() != self.size as usize || all.iter().any(Vec::is_empty) {
+            return Err(broken("it lost a rank's bytes"));
+        }
+        if let Some(verdict) = verdict(&all) {
+            return Err(Stop::Agreed(verdict));
+        }
+        all.iter_mut().for_each(|bytes| _ = bytes.remove(0));
+        driven.map(|()| all)
+    }
+
+    /// Ends a check that went well so far: nothing is left pending, and nothing more turns up.
+    pub fn settle(&mut self) -> Step {
+        self.drain()?;
+        self.barrier()?;
+        self.progress()
+    }
+
+    /// Holds the last meeting, unless that has happened, and closes the transport.
+    pub fn conclude(mut self, ending: Step) -> Verdict {
+        let last = match ending {
+            Ok(()) => self.meet(PASSED, &[]),
+            Err(Stop::Skipped(why)) => self.meet(SKIPPED, why.as_bytes()),
+            Err(Stop::Failed(why) | Stop::Denied(why)) => self.meet(FAILED, why.as_bytes()),
+            Err(agreed) => Err(agreed),
+        };
+        match (
+            last,
+            catch_unwind(AssertUnwindSafe(|| self.transport = None)),
+        ) {
+            (_, Err(_)) => Verdict::Failed("the transport panicked when dropped".into()),
+            (Err(Stop::Agreed(verdict)), _) => verdict,
+            _ => Verdict::Failed("the all-gather changed this rank's bytes".into()),
+        }
+    }
+}
+
+/// The verdict of a meeting at which some rank has stopped.
+fn verdict(all: &[Vec<u8>]) -> Option<Verdict> {
+    let saying = |state| {
+        let ranks = all
+            .iter()
+            .enumerate()
+            .filter(move |(_, bytes)| bytes[0] == state);
+        ranks.map(|(rank, bytes)| (rank, String::from_utf8_lossy(&bytes[1..])))
+    };
+    // A large job would repeat one fault thousands of times.
+    let faults: Vec<_> = saying(FAILED)
+        .take(4)
+        .map(|(rank, why)| format!("rank {rank}: {why}"))
+        .collect();
+    if !faults.is_empty() {
+        return Some(Verdict::Failed(faults.join("; ")));
+    }
+    if let Some((_, why)) = saying(SKIPPED).next() {
+        return Some(Verdict::Skipped(why.into()));
+    }
+    match saying(PASSED).count() {
+        0 => None,
+        count if count == all.len() => Some(Verdict::Passed),
+        _ => Some(Verdict::Failed("the ranks fell out of step".into())),
+    }
+}
+
+/// Lets other ranks run. A short wait stays alert, so as to catch a signal ahead of its bytes.
+fn pause(waited: Duration) {
+    if waited < Duration::from_millis(20) {
+        thread::yield_now();
+    } else {
+        thread::sleep(Duration::from_micros(50));
+    }
+}
