@@ -1,0 +1,110 @@
+//! Where a request's bytes are: in one run, or behind a packer.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+use crate::bytes::copy;
+use crate::{Bytes, Space};
+
+/// Moves pieces of a message between scattered memory and a contiguous range.
+///
+/// Offsets count packed bytes. They usually rise with no gap, but may go back to zero.
+pub trait Packer {
+    /// Fills all of `to` from the packed bytes at `offset`.
+    ///
+    /// # Safety
+    /// `base` must be the one given to [`Buffer::packed`], and the piece must lie in its length.
+    unsafe fn pack(&self, base: *mut u8, offset: usize, to: Space<'_>);
+
+    /// Stores all of `from` as the packed bytes at `offset`.
+    ///
+    /// # Safety
+    /// As for [`pack`](Self::pack), and the memory must be writable.
+    unsafe fn unpack(&self, base: *mut u8, offset: usize, from: Bytes<'_>);
+}
+
+/// A request's memory. Making one is the unsafe step, so that the engine that uses it is safe code.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    base: *mut u8,
+    len: usize,
+    packer: Option<NonNull<dyn Packer>>,
+}
+
+// SAFETY: whoever made the buffer vouched for it on every thread that drives its request.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    /// No bytes.
+    pub const EMPTY: Self = Self {
+        base: ptr::null_mut(),
+        len: 0,
+        packer: None,
+    };
+
+    /// One run of memory.
+    ///
+    /// # Safety
+    /// Whenever a request that has this buffer is active, the memory must be valid, readable and
+    /// unchanged for a send, and writable and otherwise unused for a receive.
+    #[inline]
+    pub unsafe fn contiguous(base: *mut u8, len: usize) -> Self {
+        let packer = None;
+        Self { base, len, packer }
+    }
+
+    /// `len` packed bytes that `packer` finds from `base`.
+    ///
+    /// # Safety
+    /// As for [`contiguous`](Self::contiguous), for the packer itself and for all that it touches.
+    #[inline]
+    pub unsafe fn packed(base: *mut u8, len: usize, packer: NonNull<dyn Packer>) -> Self {
+        let packer = Some(packer);
+        Self { base, len, packer }
+    }
+
+    /// The length in packed bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte, if the memory is one run.
+    #[inline]
+    pub fn as_ptr(&self) -> Option<*mut u8> {
+        self.packer.is_none().then_some(self.base)
+    }
+
+    /// Fills `to` from the bytes at `offset`. Panics if they run past the end.
+    #[inline(always)]
+    pub fn read(&self, offset: usize, to: Space<'_>) {
+        assert!(offset <= self.len && to.len() <= self.len - offset);
+        // SAFETY: the piece is in bounds, and the memory is valid by the constructor's contract.
+        unsafe {
+            match self.packer {
+                None => copy(self.base.wrapping_add(offset), to.as_ptr(), to.len()),
+                Some(packer) => packer.as_ref().pack(self.base, offset, to),
+            }
+        }
+    }
+
+    /// Stores `from` at `offset` of a receive buffer, and drops what does not fit.
+    #[inline(always)]
+    pub fn write(&self, offset: usize, from: Bytes<'_>) {
+        let from = from.first(self.len.saturating_sub(offset));
+        // SAFETY: the piece is in bounds, and the memory is valid by the constructor's contract.
+        unsafe {
+            match self.packer {
+                None => copy(from.as_ptr(), self.base.wrapping_add(offset), from.len()),
+                Some(_) if from.is_empty() => {}
+                Some(packer) => packer.as_ref().unpack(self.base, offset, from),
+            }
+        }
+    }
+}

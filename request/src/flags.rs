@@ -1,0 +1,26 @@
+//! The state bits of a request.
+
+bitflags::bitflags! {
+    /// What a request is and how far it has come.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u16 {
+        /// It has started and not completed, so its buffer is in use.
+        const ACTIVE = 1 << 0;
+        /// It can be started again after it completes.
+        const PERSISTENT = 1 << 1;
+        /// Its last run was withdrawn before it matched.
+        const CANCELLED = 1 << 2;
+        /// Its owner has asked for it to be withdrawn.
+        const CANCELLING = 1 << 3;
+        /// Its owner has freed it, so it leaves the table when it completes.
+        const DETACHED = 1 << 4;
+        /// Its completion is queued for its owner, who does not poll it.
+        const NOTIFY = 1 << 5;
+        /// Its buffer is a copy that the engine made and must free.
+        const COPIED = 1 << 6;
+        /// It is an abandoned receive, whose message goes to the next eligible one.
+        const RETURNED = 1 << 7;
+        /// It is a receive that completes after several empty messages.
+        const COUNTED = 1 << 8;
+    }
+}

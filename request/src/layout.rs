@@ -1,0 +1,176 @@
+//! Strided and gathered memory, packed piece by piece with no staging copy.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use crate::bytes::copy;
+use crate::{Bytes, Packer, Space};
+
+/// Runs of bytes at offsets from a base address, in message order.
+#[derive(Clone, Debug)]
+pub struct Runs {
+    shape: Shape,
+    len: usize,
+    extent: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Shape {
+    Strided {
+        start: usize,
+        block: usize,
+        stride: usize,
+    },
+    /// The end of each run in memory and in the message.
+    Listed(Vec<(usize, usize)>),
+}
+
+impl Runs {
+    /// `count` runs of `block` bytes, `stride` apart, from `start`. `None` on overflow.
+    pub fn strided(start: usize, count: usize, block: usize, stride: usize) -> Option<Self> {
+        let len = count.checked_mul(block)?;
+        let extent = match len {
+            0 => 0,
+            _ => (count - 1).checked_mul(stride)?.checked_add(start)?.checked_add(block)?,
+        };
+        let shape = Shape::Strided {
+            start,
+            block,
+            stride,
+        };
+        Some(Self { shape, len, extent })
+    }
+
+    /// The given runs, each an offset and a length. `None` on overflow.
+    pub fn listed(runs: impl IntoIterator<Item = (usize, usize)>) -> Option<Self> {
+        let (mut ends, mut len, mut extent) = (Vec::new(), 0usize, 0);
+        for (start, run) in runs.into_iter().filter(|&(_, run)| run > 0) {
+            let end = start.checked_add(run)?;
+            len = len.checked_add(run)?;
+            extent = extent.max(end);
+            ends.push((end, len));
+        }
+        let shape = Shape::Listed(ends);
+        Some(Self { shape, len, extent })
+    }
+
+    /// The bytes in all runs together.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the runs hold no byte.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The offset just past the last byte that any run touches.
+    pub fn extent(&self) -> usize {
+        self.extent
+    }
+
+    /// Visits the memory behind `len` packed bytes at `offset`, giving each run's address, its
+    /// place in the piece and its length. Addresses are sums of integers, since runs from a null
+    /// base may lie in separate allocations.
+    fn walk(&self, base: *mut u8, offset: usize, len: usize, visit: impl Fn(*mut u8, usize, usize)) {
+        if len == 0 {
+            return;
+        }
+        let base = base.expose_provenance();
+        let mut done = 0;
+        let mut step = |at: usize, left_in_run: usize| {
+            let run = left_in_run.min(len - done);
+            visit(ptr::with_exposed_provenance_mut(base + at), done, run);
+            done += run;
+            done < len
+        };
+        match self.shape {
+            Shape::Strided {
+                start,
+                block,
+                stride,
+            } => {
+                let (mut at, mut skip) = (start + offset / block * stride, offset % block);
+                while step(at + skip, block - skip) {
+                    (at, skip) = (at + stride, 0);
+                }
+            }
+            Shape::Listed(ref ends) => {
+                let mut position = offset;
+                for &(end, packed_end) in &ends[ends.partition_point(|run| run.1 <= offset)..] {
+                    let left = packed_end - position;
+                    if !step(end - left, left) {
+                        break;
+                    }
+                    position = packed_end;
+                }
+            }
+        }
+    }
+}
+
+impl Packer for Runs {
+    unsafe fn pack(&self, base: *mut u8, offset: usize, to: Space<'_>) {
+        self.walk(base, offset, to.len(), |memory, at, len| {
+            // SAFETY: the run is valid by the caller's contract, and `walk` stays inside `to`.
+            unsafe { copy(memory, to.as_ptr().add(at), len) }
+        });
+    }
+
+    unsafe fn unpack(&self, base: *mut u8, offset: usize, from: Bytes<'_>) {
+        self.walk(base, offset, from.len(), |memory, at, len| {
+            // SAFETY: the run is valid by the caller's contract, and `walk` stays inside `from`.
+            unsafe { copy(from.as_ptr().add(at), memory, len) }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::NonNull;
+
+    use super::*;
+    use crate::Buffer;
+
+    /// Packs and unpacks in pieces of every size, and compares with the plain list of offsets.
+    fn check(runs: &Runs, offsets: &[usize]) {
+        assert_eq!(runs.len(), offsets.len());
+        assert_eq!(runs.extent(), offsets.iter().max().unwrap() + 1);
+        let describe = |memory: &mut [u8]| {
+            // SAFETY: each array below outlives its buffer and covers the extent.
+            unsafe { Buffer::packed(memory.as_mut_ptr(), runs.len(), NonNull::from(runs)) }
+        };
+        for piece in 1..=runs.len() {
+            let mut source: [u8; 64] = std::array::from_fn(|at| at as u8);
+            let mut target = [255u8; 64];
+            let mut packed = vec![0u8; runs.len()];
+            let (from, to) = (describe(&mut source), describe(&mut target));
+            for (n, chunk) in packed.chunks_mut(piece).enumerate() {
+                from.read(n * piece, (&mut *chunk).into());
+                to.write(n * piece, (&*chunk).into());
+            }
+            assert!(packed.iter().map(|&b| b as usize).eq(offsets.iter().copied()));
+            for (at, &byte) in target.iter().enumerate() {
+                assert_eq!(byte, if offsets.contains(&at) { at as u8 } else { 255 });
+            }
+        }
+    }
+
+    #[test]
+    fn strided_runs_move_in_any_pieces() {
+        let runs = Runs::strided(2, 3, 3, 10).unwrap();
+        check(&runs, &[2, 3, 4, 12, 13, 14, 22, 23, 24]);
+    }
+
+    #[test]
+    fn listed_runs_move_in_any_pieces() {
+        let runs = Runs::listed([(40, 2), (9, 0), (0, 1), (5, 4)]).unwrap();
+        check(&runs, &[40, 41, 0, 5, 6, 7, 8]);
+    }
+
+    #[test]
+    fn overflow_is_refused() {
+        assert!(Runs::strided(1, 3, 1, usize::MAX / 2).is_none());
+        assert!(Runs::listed([(usize::MAX, 1)]).is_none());
+    }
+}

@@ -1,0 +1,199 @@
+//! A slab whose handles go stale instead of naming a newer entry.
+
+use std::collections::TryReserveError;
+use std::num::NonZeroU64;
+use std::ops::{Index, IndexMut};
+
+/// The handle of an entry: its generation in the high half and its slot in the low half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Id(NonZeroU64);
+
+impl Id {
+    /// The handle as a number, never zero.
+    #[inline]
+    pub fn bits(self) -> u64 {
+        self.0.get()
+    }
+
+    /// Any nonzero number as a handle. A table checks it on each use.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        NonZeroU64::new(bits).map(Self)
+    }
+
+    #[inline]
+    fn slot(self) -> usize {
+        self.bits() as u32 as usize
+    }
+
+    /// The next handle of the same slot. Generation zero is skipped, to keep handles nonzero.
+    #[inline]
+    fn successor(self) -> Self {
+        let next = self.bits().checked_add(FIRST_GENERATION.get());
+        next.and_then(Self::from_bits)
+            .unwrap_or(Self(FIRST_GENERATION | self.slot() as u64))
+    }
+}
+
+const FIRST_GENERATION: NonZeroU64 = NonZeroU64::new(1 << 32).unwrap();
+const NO_SLOT: u32 = u32::MAX;
+
+#[derive(Debug)]
+struct Slot<T> {
+    /// The handle of the present entry, or of the next one if the slot is free.
+    id: Id,
+    next_free: u32,
+    value: Option<T>,
+}
+
+/// Entries by [`Id`]. Freed slots are reused last first, so a warm table allocates nothing.
+#[derive(Debug)]
+pub struct Table<T> {
+    slots: Vec<Slot<T>>,
+    free: u32,
+    len: u32,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self {
+            slots: Vec::new(),
+            free: NO_SLOT,
+            len: 0,
+        }
+    }
+}
+
+impl<T> Table<T> {
+    /// Adds the entry that `make` gives, building it in place.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Result<Id, TryReserveError> {
+        if self.free as usize >= self.slots.len() {
+            self.grow()?;
+        }
+        let slot = &mut self.slots[self.free as usize];
+        self.free = slot.next_free;
+        self.len += 1;
+        // A free slot holds `None`, so there is nothing to drop.
+        std::mem::forget(slot.value.replace(make()));
+        Ok(slot.id)
+    }
+
+    /// Adds an entry.
+    #[inline]
+    pub fn insert(&mut self, value: T) -> Result<Id, TryReserveError> {
+        self.insert_with(|| value)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Result<(), TryReserveError> {
+        let full = self.slots.len() >= NO_SLOT as usize;
+        self.slots.try_reserve(if full { usize::MAX } else { 1 })?;
+        self.free = self.slots.len() as u32;
+        self.slots.push(Slot {
+            id: Id(FIRST_GENERATION | u64::from(self.free)),
+            next_free: NO_SLOT,
+            value: None,
+        });
+        Ok(())
+    }
+
+    /// The entry, unless the handle is stale.
+    #[inline]
+    pub fn get(&self, id: Id) -> Option<&T> {
+        let slot = self.slots.get(id.slot())?;
+        slot.value.as_ref().filter(|_| slot.id == id)
+    }
+
+    /// The entry, unless the handle is stale.
+    #[inline]
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
+        let slot = self.slots.get_mut(id.slot())?;
+        slot.value.as_mut().filter(|_| slot.id == id)
+    }
+
+    /// Takes the entry out and makes its handle stale.
+    #[inline(always)]
+    pub fn remove(&mut self, id: Id) -> Option<T> {
+        let slot = self.slots.get_mut(id.slot()).filter(|s| s.id == id)?;
+        let value = slot.value.take()?;
+        slot.id = id.successor();
+        slot.next_free = self.free;
+        self.free = id.slot() as u32;
+        self.len -= 1;
+        Some(value)
+    }
+
+    /// How many entries there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether there is no entry.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Every entry, in no set order.
+    pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
+        let slots = self.slots.iter();
+        slots.filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
+    }
+}
+
+/// For handles that the caller knows to be live. A stale one is the caller's bug, and panics.
+impl<T> Index<Id> for Table<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: Id) -> &T {
+        self.get(id).expect("the handle is live")
+    }
+}
+
+impl<T> IndexMut<Id> for Table<T> {
+    #[inline]
+    fn index_mut(&mut self, id: Id) -> &mut T {
+        self.get_mut(id).expect("the handle is live")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_handle_never_names_the_next_entry() {
+        let mut table = Table::default();
+        let old = table.insert("old").unwrap();
+        assert_eq!(table.remove(old), Some("old"));
+        let new = table.insert("new").unwrap();
+        assert_eq!(old.slot(), new.slot());
+        assert_eq!(table.get(old), None);
+        assert_eq!(table.remove(old), None);
+        assert_eq!(table[new], "new");
+        assert_eq!(table.len(), 1);
+    }
+
+    #[test]
+    fn made_up_handles_find_nothing() {
+        let mut table = Table::default();
+        let id = table.insert(1).unwrap();
+        table.remove(id);
+        for bits in [1, u64::MAX, id.successor().bits()] {
+            let guess = Id::from_bits(bits).unwrap();
+            assert_eq!(table.get(guess), None);
+            assert_eq!(table.remove(guess), None);
+        }
+        assert!(table.is_empty());
+    }
+
+    #[test]
+    fn generations_wrap_past_zero() {
+        let last = Id::from_bits(u64::from(u32::MAX) << 32).unwrap();
+        assert_eq!(last.successor().bits(), 1 << 32);
+    }
+}
