@@ -1,0 +1,170 @@
+//! Which devices UCX has, and the UCX settings that we change for them.
+
+use std::time::Duration;
+
+use super::library::hooks_wanted;
+
+/// The largest message that UCX's TCP sends in one piece. Its default, 8 KiB, costs a system
+/// call at each end per 8 KiB. On loopback 16 MiB moved fastest with 256 KiB pieces.
+const TCP_SEGMENT: usize = 256 << 10;
+
+/// Room in a segment for the headers of UCX and ours.
+pub(super) const HEADROOM: usize = 192;
+
+/// A family of UCX transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Medium {
+    Tcp,
+    Shared,
+    Rdma,
+}
+
+impl Medium {
+    /// The family of a `transport/device` pair; none if it cannot carry messages between ranks.
+    fn of(resource: &str) -> Option<Self> {
+        let (transport, _) = resource.split_once('/')?;
+        let local = ["self", "cma", "knem", "cuda", "gdr", "rocm", "ze_"];
+        match transport {
+            "tcp" => Some(Self::Tcp),
+            "sysv" | "posix" | "xpmem" => Some(Self::Shared),
+            _ if local.iter().any(|name| transport.starts_with(name)) => None,
+            _ => Some(Self::Rdma),
+        }
+    }
+
+    /// The medium of an endpoint's messages, from `ucp_ep_print_info`. UCX 1.13 has no query.
+    pub fn of_endpoint(info: &str) -> Option<Self> {
+        let mut lanes = info.lines().filter_map(|line| line.split_once("lane["));
+        let (_, lane) = lanes.find(|(_, lane)| lane.split(' ').any(|word| word == "am"))?;
+        Self::of(lane.split(':').nth(2)?)
+    }
+}
+
+/// The `transport/device` pairs of a context.
+#[derive(Debug)]
+pub(super) struct Devices(Vec<String>);
+
+impl Devices {
+    /// Reads the output of `ucp_context_print_info`.
+    pub fn parse(info: &str) -> Self {
+        let resources = info.lines().filter(|line| line.contains(" resource "));
+        let names = resources.filter_map(|line| line.split(' ').find(|word| word.contains('/')));
+        Self(names.map(str::to_owned).collect())
+    }
+
+    pub fn has(&self, medium: Medium) -> bool {
+        self.0.iter().any(|name| Medium::of(name) == Some(medium))
+    }
+
+    /// Whether TCP has an interface that leads out of this network namespace.
+    pub fn has_external_tcp(&self) -> bool {
+        let mut names = self.0.iter();
+        names.any(|name| name.starts_with("tcp/") && name != "tcp/lo")
+    }
+
+    pub fn list(&self) -> String {
+        self.0.join(" ")
+    }
+}
+
+/// A UCX variable, `UCX_<prefix><name>`.
+pub(super) struct Setting {
+    prefix: &'static str,
+    name: &'static str,
+    pub value: String,
+}
+
+impl Setting {
+    /// Its name for `ucp_config_modify`, which wants a device's prefix only from UCX 1.17 on.
+    pub fn key(&self, version: [u32; 3]) -> String {
+        let bare = version < [1, 17, 0] && self.prefix == "TCP_";
+        format!("{}{}", if bare { "" } else { self.prefix }, self.name)
+    }
+}
+
+/// The length of TCP's segments, unless the user chose it.
+pub(super) fn tcp_segment() -> Option<usize> {
+    let chosen = ["TX_SEG_SIZE", "RX_SEG_SIZE"].map(|name| set_by_user("TCP_", name));
+    (chosen == [false; 2]).then_some(TCP_SEGMENT)
+}
+
+fn set_by_user(prefix: &str, name: &str) -> bool {
+    let names = [format!("UCX_{prefix}{name}"), format!("UCX_{name}")];
+    names.iter().any(|name| std::env::var_os(name).is_some())
+}
+
+/// What every context gets, so that even the one that only lists devices installs no hooks.
+pub(super) fn basic() -> Vec<Setting> {
+    let cached = hooks_wanted() || set_by_user("", "RCACHE_ENABLE");
+    let no_cache = Setting {
+        prefix: "",
+        name: "RCACHE_ENABLE",
+        value: "n".into(),
+    };
+    Vec::from_iter((!cached).then_some(no_cache))
+}
+
+/// Our settings, less those that the user made. UCX warns of any that no device takes.
+pub(super) fn tuned(devices: &Devices, peer_timeout: Duration) -> Vec<Setting> {
+    let mut settings = basic();
+    let mut set = |prefix, name, value: String| {
+        if !set_by_user(prefix, name) {
+            settings.push(Setting {
+                prefix,
+                name,
+                value,
+            });
+        }
+    };
+    let interval = (peer_timeout / 4).as_millis().clamp(10, 2000);
+    set("", "KEEPALIVE_INTERVAL", format!("{interval}ms"));
+    if devices.has(Medium::Shared) {
+        // Otherwise an endpoint that reports failures may not use shared memory.
+        set("MM_", "ERROR_HANDLING", "y".into());
+    }
+    if devices.has(Medium::Tcp) {
+        if let Some(segment) = tcp_segment() {
+            set("TCP_", "TX_SEG_SIZE", segment.to_string());
+            set("TCP_", "RX_SEG_SIZE", segment.to_string());
+        }
+        // The kernel answers these probes, so a rank that makes no calls does not look dead.
+        // Linux takes whole seconds, up to 32,767.
+        let quarter = (peer_timeout.as_secs() / 4).clamp(1, 32_767);
+        set("TCP_", "KEEPIDLE", format!("{quarter}s"));
+        set("TCP_", "KEEPINTVL", format!("{quarter}s"));
+        set("TCP_", "KEEPCNT", "3".into());
+        // `sockets` limits the time of each attempt. TCP_SYN_CNT would too, but breaks UCX 1.13.
+        set("TCP_", "CONN_NB", "y".into());
+        set("TCP_", "MAX_CONN_RETRIES", "2".into());
+        if !devices.has(Medium::Rdma) {
+            // A copied send completes while its tail may still wait in UCX for our next call. A
+            // zero-copy one completes only when the kernel has all of it.
+            set("", "ZCOPY_THRESH", "1".into());
+        }
+    }
+    settings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn devices_are_sorted_into_media() {
+        let devices = Devices::parse(
+            "#   md 0  :  component 1  tcp\n\
+             #   resource 0  :  md 0  dev 0  flags -- tcp/lo\n\
+             #   resource 1  :  md 1  dev 1  flags -- cuda_copy/cuda\n",
+        );
+        assert!(devices.has(Medium::Tcp) && !devices.has_external_tcp());
+        assert!(!devices.has(Medium::Rdma) && !devices.has(Medium::Shared));
+    }
+
+    #[test]
+    fn an_endpoint_has_the_medium_of_its_message_lane() {
+        let info = "#  lane[0]:  1:tcp/eth0.0 md[1]  -> md[1]/tcp/sysdev[255] am_bw#0 wireup\n\
+                    #  lane[1]:  4:rc_mlx5/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[2] rma_bw#0 am\n";
+        assert_eq!(Medium::of_endpoint(info), Some(Medium::Rdma));
+        assert_eq!(Medium::of_endpoint("# UCP endpoint\n"), None);
+    }
+}

@@ -1,0 +1,229 @@
+//! The [`Transport`] methods.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::rc::Rc;
+
+use ucx_sys::UCS_ERR_INVALID_ADDR;
+
+use super::Writes;
+use super::outbox::Message;
+use super::regions::{Import, RemoteKey, Route};
+use super::settings::Medium;
+use super::state::State;
+use super::wire::{Header, Key, Kind};
+use crate::{
+    Access, Bulk, Capabilities, Config, Error, Event, MAX_KEY, Op, Outcome, Peer, Readiness,
+    Region, Remote, Result, Signal, Token, Transfer, Transport,
+};
+
+/// On TCP a copy through the ring costs less than the round trip of a rendezvous up to here.
+const TCP_EAGER_LIMIT: usize = 256 << 10;
+
+/// On a NIC each rendezvous also pins its pages, as there is no registration cache. Not measured.
+const RDMA_EAGER_LIMIT: usize = 64 << 10;
+
+pub(super) fn open(config: &Config) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(State::new(config)?))
+}
+
+impl Transport for State {
+    fn name(&self) -> &'static str {
+        super::DRIVER.name
+    }
+
+    fn describe(&self) -> String {
+        let [major, minor, release] = self.worker.library().version;
+        let writes = match self.writes {
+            Writes::Auto if self.devices.has(Medium::Rdma) => "puts on RDMA devices",
+            Writes::Auto if self.devices.has(Medium::Shared) => "messages and mapped memory",
+            Writes::Auto | Writes::Message => "messages",
+            Writes::Put => "puts",
+        };
+        format!(
+            "UCX {major}.{minor}.{release} on {}, writing by {writes}",
+            self.devices.list()
+        )
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let rdma = self.devices.has(Medium::Rdma);
+        Capabilities {
+            max_transfer: 1 << 30,
+            inline_size: 0,
+            line_size: 64,
+            // UCX stripes over NICs by itself.
+            rails: 1,
+            mapped: false,
+            // A put would need a flush, which is one more round trip.
+            bulk: Bulk::Get,
+            eager_limit: if rdma {
+                RDMA_EAGER_LIMIT
+            } else {
+                TCP_EAGER_LIMIT
+            },
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+        self.locate(peer, address).map(drop)
+    }
+
+    fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+        let address = self.locate(peer, address)?;
+        self.catch_up();
+        self.open_link(&address);
+        Ok(())
+    }
+
+    fn greet(&mut self, peer: Peer, note: &[u8]) -> Result<()> {
+        self.catch_up();
+        let link = self.links.connected(peer)?;
+        if link.note.is_some() || note.len() > MAX_KEY + 32 {
+            return Err(Error::Invalid(
+                "a peer takes only one short greeting".into(),
+            ));
+        }
+        let note = link.note.insert(note.into());
+        // SAFETY: the link keeps the note, unchanged, until its endpoint has been closed.
+        link.outbox
+            .push(unsafe { Message::new(Header::of(Kind::Greeting), note.as_ptr(), note.len()) });
+        self.advance(peer);
+        Ok(())
+    }
+
+    fn ring(&mut self, peer: Peer) {
+        self.catch_up();
+        if let Some(link) = self.links.get(peer).filter(|link| link.error().is_none()) {
+            if !link.outbox.ends_with_ring() {
+                link.outbox.push(Message::empty(Header::of(Kind::Ring)));
+            }
+            self.advance(peer);
+        }
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Region> {
+        self.regions.allocate(len)
+    }
+
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.regions.register(base, len, access) }
+    }
+
+    unsafe fn release(&mut self, region: Region) {
+        // Cut off a peer whose get is still being answered from it. A NIC may report a send
+        // after the peer has it all, but then it reads only pages that it has pinned.
+        for index in 0..self.links.busy.len() {
+            if let Some(link) = self.links.get(self.links.busy[index])
+                && link.medium != Some(Medium::Rdma)
+                && link.outbox.lends(region.id)
+            {
+                link.fail_with(self.worker.library(), UCS_ERR_INVALID_ADDR);
+                link.wind_up(&mut self.events);
+            }
+        }
+        self.regions.release(region.id);
+    }
+
+    fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
+        self.regions.export(self.rank, region.id, key)
+    }
+
+    fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
+        let Key {
+            owner,
+            allocated,
+            region,
+            base,
+            len,
+            packed,
+        } = Key::decode(key)?;
+        if owner != peer {
+            return Err(Error::Invalid(format!(
+                "the key is of rank {owner}, not {peer}"
+            )));
+        }
+        let link = self.links.connected(peer)?;
+        let (rma, mappable) = match (self.writes, link.medium) {
+            (Writes::Put, _) | (Writes::Auto, Some(Medium::Rdma) | None) => (true, false),
+            (Writes::Auto, Some(Medium::Shared)) => (false, allocated),
+            _ => (false, false),
+        };
+        let usable = (rma || mappable) && !packed.is_empty() && link.error().is_none();
+        // Messages reach whatever UCX cannot, and show whether the peer is still there.
+        let endpoint = link.endpoint.as_ref().filter(|_| usable);
+        let key = endpoint.and_then(|endpoint| RemoteKey::unpack(endpoint, packed).ok());
+        let mapped = key
+            .as_ref()
+            .filter(|_| mappable)
+            .and_then(|key| key.pointer(base));
+        let route = match (key, mapped) {
+            (Some(key), _) if rma => Route::Rma(Rc::new(key)),
+            (Some(_key), Some(base)) => Route::Mapped { base, _key },
+            _ => Route::Message,
+        };
+        let id = self.imports.insert(Import {
+            peer,
+            region,
+            base,
+            route,
+        }) as u64;
+        Ok(Remote { id, len, mapped })
+    }
+
+    unsafe fn forget(&mut self, remote: Remote) {
+        self.imports.try_remove(remote.id as usize);
+    }
+
+    unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
+        // SAFETY: `post` checks the ranges, and the rest is the caller's promise.
+        self.post(op.peer, op.token, Some(transfer), None, |post| unsafe {
+            post.write()
+        })
+    }
+
+    unsafe fn put_signal(
+        &mut self,
+        op: Op,
+        transfer: Option<Transfer>,
+        signal: Signal,
+    ) -> Result<Outcome> {
+        // SAFETY: as in `put`.
+        self.post(op.peer, op.token, transfer, Some(signal), |post| unsafe {
+            post.write()
+        })
+    }
+
+    unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
+        // SAFETY: as in `put`.
+        self.post(op.peer, op.token, Some(transfer), None, |post| unsafe {
+            post.read()
+        })
+    }
+
+    fn flush(&mut self, peer: Peer, token: Token) -> Result<Outcome> {
+        self.post(peer, token, None, None, |post| post.flush())
+    }
+
+    fn progress(&mut self, events: &mut Vec<Event>) {
+        self.poll();
+        events.append(&mut self.events);
+    }
+
+    fn check_peers(&mut self) {
+        self.check_sockets();
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        self.worker.descriptor
+    }
+
+    fn arm(&mut self) -> Readiness {
+        self.prepare_to_sleep()
+    }
+}
