@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::lifeline::{self, Lifeline};
 use super::link::{Ending, Health, Link};
+use super::slots::Part;
 use super::transport::Ofi;
 use super::wire::Note;
 use crate::{Error, Event, Peer};
@@ -22,6 +23,9 @@ const LINGER: Duration = Duration::from_secs(2);
 /// How long closing then waits to hear that they arrived. A peer that is making calls answers
 /// well within it; for another, the bytes wait in its kernel or NIC.
 const CONFIRM: Duration = Duration::from_millis(250);
+
+/// The first release whose shm provider was seen to go on after a peer died in mid-transfer.
+const SHM_RECOVERS: u32 = ofi_sys::version(2, 6);
 
 impl Ofi {
     /// Starts a peer's end. With `last`, no more of its notes are wanted.
@@ -82,8 +86,9 @@ impl Ofi {
             self.probed = Instant::now();
         }
         let mut next = 0;
-        while let Some((&peer, link)) = self.links.range(next..).next() {
+        while let Some((&peer, link)) = self.links.range_mut(next..).next() {
             next = peer + 1;
+            link.unpin();
             if link.lifeline.is_some() {
                 self.poll_lifeline(peer);
             } else if probe && link.connected && link.is_good() && link.slots == 0 {
@@ -164,6 +169,26 @@ impl Ofi {
         let failed = |token| Event::Completed(token, Err(error.clone()));
         self.events.extend(tokens.into_iter().map(failed));
         self.events.push(Event::PeerGone(peer, error));
+        if self.endpoint.profile.is_shm() && self.endpoint.api.version < SHM_RECOVERS {
+            self.check_for_jam(peer);
+        }
+    }
+
+    /// The old shm provider completes transfers in order across all peers, so one that a dead
+    /// peer never answers holds up every later one. An error is better than that hang.
+    fn check_for_jam(&mut self, dead: Peer) {
+        let slots = (0..self.slots.len()).map(|slot| &self.slots[slot]);
+        let held = slots.filter(|slot| slot.posted[Part::Transfer as usize]);
+        let peers: Vec<Peer> = held.filter_map(|slot| slot.peer).collect();
+        if peers.contains(&dead) {
+            let error = self.jammed.get_or_insert(Error::Failed(format!(
+                "this libfabric's shm provider is stuck on a transfer to rank {dead}, which is gone"
+            )));
+            let error = error.clone();
+            for peer in peers {
+                self.end(peer, error.clone(), false);
+            }
+        }
     }
 
     /// Says goodbye, and gives what was accepted a bounded time to get out.
@@ -182,6 +207,7 @@ impl Ofi {
         if confirm {
             self.wait_while(CONFIRM, |link| !link.flushes.is_empty());
         }
+        self.links.values_mut().for_each(Link::unpin);
     }
 
     fn wait_while(&mut self, limit: Duration, busy: impl Fn(&Link) -> bool) {

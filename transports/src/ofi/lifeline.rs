@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
@@ -108,7 +108,7 @@ pub(super) enum Lifeline {
         /// The peer's endpoint, not its anchor.
         endpoint: SocketAddr,
     },
-    Segment(File, PathBuf),
+    Segment(File),
 }
 
 /// How a lifeline ended.
@@ -139,18 +139,16 @@ impl Lifeline {
         }
     }
 
-    pub fn open(path: PathBuf) -> Result<Self> {
-        let file = segment::open(&path).map_err(hold_error)?;
-        Ok(Self::Segment(file, path))
+    pub fn open(path: &Path) -> Result<Self> {
+        segment::open(path).map(Self::Segment).map_err(hold_error)
     }
 
     /// How the peer ended, if it has.
     pub fn poll(&self) -> Option<Snapped> {
         let (mut socket, endpoint) = match self {
             Self::Socket { socket, endpoint } => (socket, *endpoint),
-            Self::Segment(file, path) => {
+            Self::Segment(file) => {
                 let error = segment::poll(file)?;
-                let _ = fs::remove_file(path);
                 return Some(Snapped { error, cut: None });
             }
         };

@@ -1,6 +1,7 @@
 //! What a rank keeps about a peer that it has connected to or heard from.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use ofi_sys::fi_addr_t;
@@ -49,6 +50,8 @@ pub(super) struct Link {
     /// The cookie that its keys must carry, once it is connected.
     pub cookie: u64,
     pub lifeline: Option<Lifeline>,
+    /// On the shm provider, the file that keeps ours in place until the peer has mapped it.
+    pub pin: Option<PathBuf>,
     pub health: Health,
     /// The sequence number of the next note out.
     pub sent: u32,
@@ -77,6 +80,13 @@ pub(super) struct Link {
 impl Link {
     pub fn is_good(&self) -> bool {
         matches!(self.health, Health::Good)
+    }
+
+    /// Drops the pin once the provider has taken a post, which shows that the peer has answered.
+    pub fn unpin(&mut self) {
+        if let Some(pin) = self.pin.take_if(|_| self.used) {
+            let _ = std::fs::remove_file(pin);
+        }
     }
 }
 

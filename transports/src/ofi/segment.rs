@@ -2,6 +2,10 @@
 //!
 //! We name each endpoint's file, and its owner holds a lock on it, which the kernel drops when
 //! the owner dies. That tells peers of the death, and tells anyone that the file is litter.
+//!
+//! The provider's first message to a peer asks it to map our file, and 1.17 crashes there if the
+//! file has gone. So until a peer has answered, an empty file `OURS+THEIRS` pins ours, and
+//! whichever of the two ends last removes it.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
@@ -21,22 +25,25 @@ pub(super) const DIRECTORY: &str = "/dev/shm";
 const SCHEME: &str = "fi_ns://";
 const PREFIX: &str = "taglane-ofi-";
 
-/// A mode bit that the owner sets as it closes in good order. Peers see it on the open file.
+/// Mode bits that say that the owner closed in good order, or ended without closing. Peers see
+/// them on the open file, even after it is removed.
 const LEFT: u32 = 0o100;
+const DIED: u32 = 0o010;
 
 /// This process's segments.
 struct Local {
     live: Vec<PathBuf>,
     /// Endpoints in one process use each other's memory without mapping it again, so none may
     /// close before the last. These are never driven again.
-    retired: Vec<Endpoint>,
+    retired: Vec<(PathBuf, Endpoint)>,
 }
 
+static LOCAL: Mutex<Local> = Mutex::new(Local {
+    live: Vec::new(),
+    retired: Vec::new(),
+});
+
 fn local() -> MutexGuard<'static, Local> {
-    static LOCAL: Mutex<Local> = Mutex::new(Local {
-        live: Vec::new(),
-        retired: Vec::new(),
-    });
     LOCAL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -71,37 +78,70 @@ fn lock(file: &File, operation: i32) -> bool {
     unsafe { libc::flock(file.as_raw_fd(), operation) == 0 }
 }
 
+fn marks(file: &File) -> u32 {
+    file.metadata().map_or(0, |data| data.permissions().mode()) & (LEFT | DIED)
+}
+
+fn mark(file: &File, how: u32) {
+    let _ = file.set_permissions(Permissions::from_mode(0o600 | how));
+}
+
 /// How the owner of an open segment ended, if it has.
 pub(super) fn poll(file: &File) -> Option<Error> {
     let unlocked = lock(file, libc::LOCK_SH | libc::LOCK_NB);
-    let mode = file.metadata().map_or(0, |data| data.permissions().mode());
-    match mode & LEFT {
-        0 => unlocked.then(|| Error::Failed("its process ended".into())),
-        _ => Some(Error::Left),
+    match marks(file) {
+        LEFT => Some(Error::Left),
+        0 if !unlocked => None,
+        _ => {
+            mark(file, DIED);
+            sweep();
+            Some(Error::Failed("its process ended".into()))
+        }
     }
 }
 
-/// Removes the segments of processes that were killed.
-pub(super) fn sweep() {
+fn has_ended(path: &Path) -> bool {
+    // A process that has only just made its file does not hold the lock yet.
+    let absent = owner(path).is_some_and(|id| !Path::new(&format!("/proc/{id}")).exists());
+    match open(path) {
+        Ok(file) => marks(&file) != 0 || (absent && lock(&file, libc::LOCK_SH | libc::LOCK_NB)),
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    }
+}
+
+fn files() -> impl Iterator<Item = String> {
     let entries = fs::read_dir(DIRECTORY).into_iter().flatten().flatten();
-    for path in entries.map(|entry| entry.path()) {
-        // A process that has only just made its file does not hold the lock yet.
-        if owner(&path).is_some_and(|process| !Path::new(&format!("/proc/{process}")).exists())
-            && open(&path).is_ok_and(|file| lock(&file, libc::LOCK_SH | libc::LOCK_NB))
-        {
-            let _ = fs::remove_file(path);
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    names.filter(|name| name.starts_with(PREFIX))
+}
+
+/// Removes the segments whose owners have ended, unless a live peer may still map them.
+pub(super) fn sweep() {
+    let path = |name: &str| Path::new(DIRECTORY).join(name);
+    let mut litter: Vec<_> = files().map(|name| path(&name)).collect();
+    litter.retain(|path| owner(path).is_some() && has_ended(path));
+    // Listed afresh: an owner makes its pins before it ends.
+    for pin in files() {
+        match pin.split_once('+') {
+            Some((_, peer)) if has_ended(&path(peer)) => _ = fs::remove_file(path(&pin)),
+            Some((pinned, _)) => litter.retain(|file| *file != path(pinned)),
+            None => {}
         }
+    }
+    for file in litter {
+        let _ = fs::remove_file(file);
     }
 }
 
 /// For a process that exits without closing. A forked child must spare its parent's files.
-extern "C" fn remove_at_exit() {
-    let entries = fs::read_dir(DIRECTORY).into_iter().flatten().flatten();
-    for path in entries.map(|entry| entry.path()) {
-        if owner(&path) == Some(std::process::id()) && local().live.contains(&path) {
-            let _ = fs::remove_file(path);
-        }
+extern "C" fn sweep_at_exit() {
+    if let Ok(local) = LOCAL.try_lock() {
+        let ours = local.live.iter();
+        let ours = ours.filter(|path| owner(path) == Some(std::process::id()));
+        ours.flat_map(|path| open(path))
+            .for_each(|file| mark(&file, DIED));
     }
+    sweep();
 }
 
 /// The file of one of this process's endpoints.
@@ -122,27 +162,35 @@ impl Segment {
             return Err(fail(io::Error::last_os_error().to_string()));
         }
         // SAFETY: the handler takes no arguments, and the C library drops it if we are unloaded.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(remove_at_exit) });
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(sweep_at_exit) });
         local().live.push(path.clone());
         Ok(Self { path, file })
     }
 
+    /// Keeps our file for as long as the peer with the file `theirs` lives, or until the path
+    /// that this gives is removed.
+    pub fn pin(&self, theirs: &Path) -> Result<PathBuf> {
+        let mut pin = self.path.clone().into_os_string();
+        pin.push("+");
+        pin.push(theirs.file_name().unwrap_or_default());
+        match File::create_new(&pin) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(Error::Exhausted(
+                format!("cannot make a file in {DIRECTORY}: {error}"),
+            )),
+            _ => Ok(pin.into()),
+        }
+    }
+
     /// Tells peers that we are leaving, and closes the endpoint as soon as that is safe.
     pub fn retire(self, endpoint: Endpoint) {
-        local().retired.push(endpoint);
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        let _ = (self.file).set_permissions(Permissions::from_mode(0o600 | LEFT));
-        let _ = fs::remove_file(&self.path);
+        mark(&self.file, LEFT);
+        sweep();
         let mut local = local();
         local.live.retain(|path| *path != self.path);
+        local.retired.push((self.path, endpoint));
         if local.live.is_empty() {
-            local.retired.clear();
+            // Closing an endpoint removes its file, pinned or not.
+            local.retired.retain(|(path, _)| path.exists());
         }
-        drop(local);
-        sweep();
     }
 }

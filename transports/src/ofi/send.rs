@@ -108,6 +108,9 @@ impl Ofi {
             Direction::Read => self.regions.buffer(transfer, Access::ReadWrite)?,
         };
         let room = self.has_room(peer)?;
+        if let Some(error) = &self.jammed {
+            return Err(error.clone());
+        }
         let Some(route) = self.link(peer).route.filter(|_| room) else {
             return Ok(Outcome::Retry);
         };

@@ -56,6 +56,8 @@ pub(super) struct Ofi {
     pub landed: bool,
     /// The provider refused the last post, and will not say when to try again.
     pub refused: bool,
+    /// Why no transfer can complete any more, if that is so.
+    pub jammed: Option<Error>,
     /// When the provider was last driven, by the coarse clock.
     pub driven: Duration,
     pub probed: Instant,
@@ -119,6 +121,7 @@ impl Ofi {
             events: Vec::new(),
             landed: false,
             refused: false,
+            jammed: None,
             driven: Duration::ZERO,
             probed: Instant::now(),
             anchor,
@@ -180,6 +183,9 @@ impl Ofi {
     pub unsafe fn add_route(&mut self, peer: Peer, address: &Address) -> Result<()> {
         let link = self.links.entry(peer).or_default();
         if link.route.is_none() {
+            if let Some((ours, theirs)) = self.segment.as_ref().zip(segment::path(&address.name)) {
+                link.pin = Some(ours.pin(&theirs)?);
+            }
             link.route = Some(Route {
                 // SAFETY: `check_address` compared the name's form with the provider's.
                 address: unsafe { self.endpoint.insert(&address.name) }?,
@@ -196,7 +202,7 @@ impl Ofi {
             (Some(endpoint), _) if self.watch && address.port != 0 => {
                 Lifeline::connect(endpoint, address.port, self.peer_timeout).map(Some)
             }
-            (_, Some(path)) => Lifeline::open(path).map(Some),
+            (_, Some(path)) => Lifeline::open(&path).map(Some),
             _ => Ok(None),
         }
     }
