@@ -1,0 +1,9 @@
+//! The `ofi` transport on libfabric's `tcp` and `shm` providers. Set `TAGLANE_OFI_LIB` to test
+//! another libfabric than the system's.
+#![allow(unsafe_code)]
+
+mod failure;
+mod host;
+mod process;
+mod rank;
+mod traffic;
