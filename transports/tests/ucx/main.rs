@@ -1,6 +1,7 @@
 //! The UCX transport on the real library. `TAGLANE_UCX_LIB` chooses another than the system's.
 #![allow(unsafe_code)]
 
+mod contract;
 mod failure;
 mod harness;
 mod host;

@@ -1,0 +1,50 @@
+//! The conformance suite, on each route.
+
+use taglane_transports::conformance::{Verdict, run_on_threads};
+use taglane_transports::driver;
+
+use crate::harness::*;
+
+/// Nothing fails, and only these checks and those for mapped transports are skipped.
+fn conform(environment: Env, skipped: &[&str]) {
+    isolated(&[environment], || {
+        let options = config(0, 1).options;
+        let options: Vec<_> = options
+            .iter()
+            .map(|(name, value)| (&**name, &**value))
+            .collect();
+        let report = run_on_threads(driver("ucx").unwrap(), 3, &options);
+        assert!(report.passed(), "{report}");
+        for (name, verdict) in &report.verdicts {
+            let excused = ["inboxes", "late-connect", "largest-transfer"].contains(name)
+                || skipped.contains(name);
+            assert!(excused || *verdict == Verdict::Passed, "{report}");
+        }
+        println!("{report}");
+    });
+}
+
+#[test]
+fn messages_on_tcp() {
+    conform(TCP, &[]);
+}
+
+#[test]
+fn puts_on_tcp() {
+    conform(TCP_PUT, &[]);
+}
+
+#[test]
+fn mapped_memory_on_sm() {
+    conform(SM, &[]);
+}
+
+#[test]
+fn messages_on_sm() {
+    conform(SM_MESSAGE, &[]);
+}
+
+#[test]
+fn puts_on_sm() {
+    conform(SM_PUT, &["wake-up"]);
+}
