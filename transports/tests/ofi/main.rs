@@ -2,6 +2,7 @@
 //! another libfabric than the system's.
 #![allow(unsafe_code)]
 
+mod conformance;
 mod failure;
 mod host;
 mod process;

@@ -1,0 +1,98 @@
+//! The checks that every transport must pass.
+
+use std::process::Command;
+
+use taglane_transports::Error;
+use taglane_transports::conformance::run_on_threads;
+
+use crate::process::alone;
+use crate::rank::{Rank, config, options};
+
+fn conforms(provider: &str, more: &[(&str, &str)]) {
+    let options = options(provider);
+    let options = options.iter().map(|(name, value)| (&**name, &**value));
+    let options: Vec<_> = options.chain(more.iter().copied()).collect();
+    let report = run_on_threads(taglane_transports::driver("ofi").unwrap(), 3, &options);
+    println!("{report}");
+    assert!(report.passed());
+}
+
+#[test]
+fn tcp() {
+    conforms("tcp", &[]);
+}
+
+#[test]
+fn tcp_with_ordered_writes() {
+    conforms("tcp", &[("TAGLANE_OFI_SIGNAL", "ordered")]);
+}
+
+#[test]
+fn tcp_with_delivered_writes() {
+    conforms("tcp", &[("TAGLANE_OFI_SIGNAL", "delivered")]);
+}
+
+#[test]
+fn shm() {
+    conforms("shm", &[]);
+}
+
+#[test]
+fn shm_with_delivered_writes() {
+    conforms("shm", &[("TAGLANE_OFI_SIGNAL", "delivered")]);
+}
+
+#[test]
+fn tcp_with_acknowledged_sends() {
+    // The provider may then hold bytes back, so completions must come from the target.
+    let wrapper = ["env", "FI_TCP_STAGING_SBUF_SIZE=9000"];
+    let test = "conformance::tcp_with_acknowledged_sends";
+    alone(test, &wrapper, || conforms("tcp", &[]));
+}
+
+#[test]
+fn tcp_without_lifelines() {
+    conforms("tcp", &[("TAGLANE_OFI_WATCH", "probe")]);
+}
+
+/// Builds `strict.c`, which makes the demands of hardware providers, and gives its path.
+fn strict_library(provider_keys: bool) -> String {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ofi/strict");
+    let real = std::env::var("TAGLANE_OFI_LIB").unwrap_or("libfabric.so.1".into());
+    let directory = env!("CARGO_TARGET_TMPDIR");
+    let library = format!("{directory}/libfabric_strict_{provider_keys}.so");
+    let status = Command::new("cc")
+        .args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"])
+        .arg(format!("-DREAL={real:?}"))
+        .arg(format!("-DPROVIDER_KEYS={}", u8::from(provider_keys)))
+        .arg(format!("-Wl,--version-script={source}.map"))
+        .args([&format!("{source}.c"), "-ldl", "-o", &library])
+        .status();
+    assert!(status.unwrap().success());
+    library
+}
+
+#[test]
+fn provider_keys_and_no_order() {
+    alone("conformance::provider_keys_and_no_order", &[], || {
+        conforms("tcp", &[("TAGLANE_OFI_LIB", &strict_library(true))]);
+    });
+}
+
+#[test]
+fn keys_of_one_byte() {
+    alone("conformance::keys_of_one_byte", &[], || {
+        let library = strict_library(false);
+        conforms("tcp", &[("TAGLANE_OFI_LIB", &library)]);
+
+        let mut config = config("tcp", 0);
+        config.options.insert("TAGLANE_OFI_LIB".into(), library);
+        let mut transport = Rank::with(&config).transport;
+        let regions: Vec<_> = std::iter::from_fn(|| transport.allocate(8).ok()).collect();
+        assert!((250..256).contains(&regions.len()));
+        assert!(matches!(transport.allocate(8), Err(Error::Exhausted(_))));
+        // SAFETY: nothing uses it.
+        unsafe { transport.release(regions[100]) };
+        transport.allocate(8).unwrap();
+    });
+}
