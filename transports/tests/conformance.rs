@@ -1,6 +1,7 @@
 //! The conformance suite on the transports that need no device.
 
-use taglane_transports::conformance::{Report, Verdict, run_on_threads};
+use taglane_transports::conformance::{Report, Threads, Verdict, run_on_threads};
+use taglane_transports::sim::Fabric;
 use taglane_transports::{LOOPBACK, driver};
 
 /// Nothing failed, and exactly these checks were skipped.
@@ -46,4 +47,44 @@ fn shm_between_threads_without_cma() {
         "address-reuse",
     ];
     expect(&report, &skipped);
+}
+
+#[test]
+fn sim_over_seeds() {
+    let seeds = std::env::var("SIM_SEEDS").map_or(8, |count| count.parse().unwrap());
+    let mut passed = std::collections::BTreeSet::new();
+    for seed in 0..seeds {
+        let size = 2 + seed as u32 % 2;
+        let mut threads = Threads::new(size);
+        // It only waits, and the fabric has no clock.
+        threads
+            .checks
+            .retain(|check| seed == 0 || check.name != "silent-peer");
+        let mut fabrics = Vec::new();
+        let report = threads.run(|check| {
+            let fabric = Fabric::new(seed, size);
+            fabrics.push((check.name, fabric.clone()));
+            move |config| fabric.open(config)
+        });
+        assert!(report.passed(), "{:?}\n{report}", fabrics[0].1);
+        for (name, fabric) in fabrics {
+            let counts = fabric.counts();
+            let left = (
+                counts.violations,
+                counts.allocated,
+                counts.registered,
+                counts.in_flight,
+            );
+            assert_eq!(left, (0, 0, 0, 0), "{name} on {fabric:?}");
+        }
+        let verdicts = report.verdicts.into_iter();
+        passed.extend(
+            verdicts
+                .filter(|entry| entry.1 == Verdict::Passed)
+                .map(|entry| entry.0),
+        );
+    }
+    let names = Threads::new(2).checks.into_iter().map(|check| check.name);
+    let never: Vec<_> = names.filter(|name| !passed.contains(name)).collect();
+    assert_eq!(never, ["inboxes", "late-connect"]);
 }

@@ -11,9 +11,11 @@
 //! assert!(report.passed(), "{report}");
 //! ```
 
+mod books;
 mod buffer;
 mod contact;
 mod endings;
+mod meetings;
 mod rank;
 mod refusals;
 mod signals;

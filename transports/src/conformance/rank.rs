@@ -1,22 +1,17 @@
-//! One rank's side of one check: its transport, its books, and its meetings with the others.
-//!
-//! Each meeting is one all-gather whose first byte says whether the rank goes on. A rank that
-//! stops says so at its next meeting, which is then the last for everybody. So ranks never
-//! disagree on the number of all-gathers, wherever one of them fails.
+//! One rank's side of one check: its transport, its memory and its waits.
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::books::Books;
 use super::buffer::Buffer;
 use super::{AllGather, Open, Verdict};
 use crate::{
-    Access, Capabilities, Config, Error, Event, MAX_KEY, Op, Outcome, Pages, Peer, Rail, Region,
-    Remote, Result, Signal, Token, Transfer, Transport,
+    Access, Capabilities, Config, Error, MAX_KEY, Op, Outcome, Pages, Peer, Rail, Region, Remote,
+    Result, Signal, Token, Transfer, Transport,
 };
 
 /// Why a check ends early.
@@ -64,12 +59,6 @@ pub fn skip_if(condition: bool, why: &str) -> Step {
     }
 }
 
-// The first byte at a meeting.
-const GOING_ON: u8 = 0;
-const PASSED: u8 = 1;
-const SKIPPED: u8 = 2;
-const FAILED: u8 = 3;
-
 /// An operation, to be posted.
 #[derive(Clone, Copy, Debug)]
 pub enum Post {
@@ -77,73 +66,6 @@ pub enum Post {
     Get(Transfer),
     Signal(Option<Transfer>, Signal),
     Flush,
-}
-
-/// What the transport has accepted and reported.
-#[derive(Default)]
-pub struct Books {
-    /// How many operations are pending under each token.
-    pub pending: BTreeMap<Token, usize>,
-    pub greetings: BTreeMap<Peer, Vec<u8>>,
-    pub doorbells: BTreeSet<Peer>,
-    pub gone: BTreeMap<Peer, Error>,
-    /// Whether peers may go, and operations fail, without that failing the check.
-    pub expects_loss: bool,
-}
-
-impl Books {
-    fn record(&mut self, event: Event) -> Step {
-        match event {
-            Event::Completed(token, result) => {
-                let count = self.pending.remove(&token).unwrap_or(0);
-                ensure!(
-                    count > 0,
-                    "token {token} completed, but nothing was pending under it"
-                );
-                if count > 1 {
-                    self.pending.insert(token, count - 1);
-                }
-                if !self.expects_loss {
-                    during("a pending operation", result)?;
-                }
-            }
-            Event::Greeting(peer, _) | Event::Doorbell(peer) | Event::PeerGone(peer, _)
-                if self.gone.contains_key(&peer) =>
-            {
-                return Err(Stop::Failed(format!(
-                    "{event:?} came after that peer's PeerGone"
-                )));
-            }
-            Event::Greeting(peer, note) => {
-                let first = self.greetings.insert(peer, note).is_none();
-                ensure!(first, "the greeting of rank {peer} came twice");
-            }
-            Event::Doorbell(peer) => drop(self.doorbells.insert(peer)),
-            Event::PeerGone(peer, error) => {
-                ensure!(
-                    self.expects_loss,
-                    "rank {peer} is alive but was reported gone: {error}"
-                );
-                self.gone.insert(peer, error);
-            }
-        }
-        Ok(())
-    }
-
-    fn poll(&mut self, transport: &mut dyn Transport) -> Step {
-        // `progress` must append, so it is handed a list that has something in it.
-        let marker = Event::Doorbell(Peer::MAX);
-        let mut events = vec![marker.clone()];
-        transport.progress(&mut events);
-        ensure!(
-            events.first() == Some(&marker),
-            "progress removed an earlier event"
-        );
-        events
-            .into_iter()
-            .skip(1)
-            .try_for_each(|event| self.record(event))
-    }
 }
 
 pub struct Rank<'a> {
@@ -156,13 +78,13 @@ pub struct Rank<'a> {
     pub patience: Duration,
     pub books: Books,
     pub addresses: Vec<Vec<u8>>,
-    transport: Option<Box<dyn Transport>>,
+    pub transport: Option<Box<dyn Transport>>,
     /// Memory lent to the transport. It is declared after it, so that it is dropped after it.
     pages: Vec<Pages>,
     connected: BTreeSet<Peer>,
     next_token: Token,
     open: &'a mut Open<'a>,
-    all_gather: &'a mut AllGather<'a>,
+    pub all_gather: &'a mut AllGather<'a>,
 }
 
 impl<'a> Rank<'a> {
@@ -447,117 +369,10 @@ impl<'a> Rank<'a> {
         self.drain()?;
         self.barrier()
     }
-
-    pub fn barrier(&mut self) -> Step {
-        self.gather(&[]).map(drop)
-    }
-
-    /// Meets the others without one call on the transport.
-    pub fn barrier_unattended(&mut self) -> Step {
-        let transport = self.transport.take();
-        let met = self.barrier();
-        self.transport = transport;
-        met
-    }
-
-    pub fn gather(&mut self, bytes: &[u8]) -> Step<Vec<Vec<u8>>> {
-        self.meet(GOING_ON, bytes)
-    }
-
-    fn meet(&mut self, state: u8, bytes: &[u8]) -> Step<Vec<Vec<u8>>> {
-        let over = AtomicBool::new(false);
-        let (books, transport) = (&mut self.books, self.transport.as_deref_mut());
-        let (all, driven) = thread::scope(|scope| {
-            let drive = |transport: &mut dyn Transport, books: &mut Books| {
-                let (began, mut result) = (Instant::now(), Ok(()));
-                while !over.load(Ordering::Relaxed) {
-                    // Peers may still depend on this rank after it has found a fault.
-                    result = result.and(books.poll(transport));
-                    pause(began.elapsed());
-                }
-                result
-            };
-            let driver = transport.map(|transport| scope.spawn(move || drive(transport, books)));
-            let all = catch_unwind(AssertUnwindSafe(|| {
-                (self.all_gather)(&[&[state], bytes].concat())
-            }));
-            over.store(true, Ordering::Relaxed);
-            let driven = driver.map_or(Ok(Ok(())), |driver| driver.join());
-            (
-                all,
-                driven.unwrap_or_else(|panic| Err(Stop::panicked(&*panic))),
-            )
-        });
-        let broken =
-            |why: &str| Stop::Agreed(Verdict::Failed(format!("the all-gather failed: {why}")));
-        let mut all = all
-            .map_err(|_| broken("it panicked"))?
-            .map_err(|why| broken(&why))?;
-        if all.len() != self.size as usize || all.iter().any(Vec::is_empty) {
-            return Err(broken("it lost a rank's bytes"));
-        }
-        if let Some(verdict) = verdict(&all) {
-            return Err(Stop::Agreed(verdict));
-        }
-        all.iter_mut().for_each(|bytes| _ = bytes.remove(0));
-        driven.map(|()| all)
-    }
-
-    /// Ends a check that went well so far: nothing is left pending, and nothing more turns up.
-    pub fn settle(&mut self) -> Step {
-        self.drain()?;
-        self.barrier()?;
-        self.progress()
-    }
-
-    /// Holds the last meeting, unless that has happened, and closes the transport.
-    pub fn conclude(mut self, ending: Step) -> Verdict {
-        let last = match ending {
-            Ok(()) => self.meet(PASSED, &[]),
-            Err(Stop::Skipped(why)) => self.meet(SKIPPED, why.as_bytes()),
-            Err(Stop::Failed(why) | Stop::Denied(why)) => self.meet(FAILED, why.as_bytes()),
-            Err(agreed) => Err(agreed),
-        };
-        match (
-            last,
-            catch_unwind(AssertUnwindSafe(|| self.transport = None)),
-        ) {
-            (_, Err(_)) => Verdict::Failed("the transport panicked when dropped".into()),
-            (Err(Stop::Agreed(verdict)), _) => verdict,
-            _ => Verdict::Failed("the all-gather changed this rank's bytes".into()),
-        }
-    }
-}
-
-/// The verdict of a meeting at which some rank has stopped.
-fn verdict(all: &[Vec<u8>]) -> Option<Verdict> {
-    let saying = |state| {
-        let ranks = all
-            .iter()
-            .enumerate()
-            .filter(move |(_, bytes)| bytes[0] == state);
-        ranks.map(|(rank, bytes)| (rank, String::from_utf8_lossy(&bytes[1..])))
-    };
-    // A large job would repeat one fault thousands of times.
-    let faults: Vec<_> = saying(FAILED)
-        .take(4)
-        .map(|(rank, why)| format!("rank {rank}: {why}"))
-        .collect();
-    if !faults.is_empty() {
-        return Some(Verdict::Failed(faults.join("; ")));
-    }
-    if let Some((_, why)) = saying(SKIPPED).next() {
-        return Some(Verdict::Skipped(why.into()));
-    }
-    match saying(PASSED).count() {
-        0 => None,
-        count if count == all.len() => Some(Verdict::Passed),
-        _ => Some(Verdict::Failed("the ranks fell out of step".into())),
-    }
 }
 
 /// Lets other ranks run. A short wait stays alert, so as to catch a signal ahead of its bytes.
-fn pause(waited: Duration) {
+pub fn pause(waited: Duration) {
     if waited < Duration::from_millis(20) {
         thread::yield_now();
     } else {

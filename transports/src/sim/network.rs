@@ -1,0 +1,389 @@
+//! How packets move: from a rank's outgoing list to its target's incoming list, then to memory.
+//!
+//! One lock guards it all. Memory is touched only under that lock and only through a live region,
+//! so nothing touches a region after its release, or after its transport is dropped.
+#![allow(unsafe_code)]
+
+use std::mem;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fastrand::Rng;
+
+use super::node::{Cargo, Link, Movement, Node, Packet, Place};
+use super::{Counts, Settings};
+use crate::{Access, Error, Event, Peer, Result, Token};
+
+/// Longer puts are never copied: a real device's bounce buffers are about this size.
+const BUFFER_LIMIT: usize = 16 << 10;
+
+pub struct Network {
+    pub settings: Settings,
+    pub totals: Counts,
+    pub nodes: Vec<Node>,
+    /// By rank: one more than the index in `nodes`, or zero.
+    slots: Vec<u32>,
+    rng: Rng,
+    serial: u64,
+    /// Used copies of sources, kept so that a warm fabric allocates nothing.
+    spare: Vec<Vec<u8>>,
+}
+
+impl Network {
+    pub fn new(seed: u64, size: u32) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self {
+            settings: Settings::draw(&mut rng),
+            totals: Counts::default(),
+            nodes: Vec::new(),
+            slots: vec![0; size as usize],
+            rng,
+            serial: 0,
+            spare: Vec::new(),
+        }
+    }
+
+    pub fn node(&mut self, rank: Peer) -> &mut Node {
+        let slot = &mut self.slots[rank as usize];
+        if *slot == 0 {
+            self.nodes.push(Node {
+                rank,
+                ..Node::default()
+            });
+            *slot = self.nodes.len() as u32;
+        }
+        &mut self.nodes[*slot as usize - 1]
+    }
+
+    /// How a rank ended, if it has. Asking costs an unused rank nothing.
+    pub fn end_of(&self, rank: Peer) -> Option<&Error> {
+        self.nodes[(self.slots[rank as usize] as usize).checked_sub(1)?]
+            .end
+            .as_ref()
+    }
+
+    /// Why nothing more can pass from `rank` to `peer`, if that is so.
+    pub fn breach(&self, rank: Peer, peer: Peer) -> Option<Error> {
+        let cut_off = || {
+            self.end_of(rank)
+                .map(|_| Error::Failed("this rank was killed".into()))
+        };
+        self.end_of(peer).cloned().or_else(cut_off)
+    }
+
+    pub fn chance(&mut self, percent: u8) -> bool {
+        percent > 0 && self.rng.u8(..100) < percent
+    }
+
+    fn delay(&mut self) -> u8 {
+        self.rng.u8(..=self.settings.max_delay)
+    }
+
+    fn packet(&mut self, origin: Peer, target: Peer, token: Option<Token>, cargo: Cargo) -> Packet {
+        self.serial += 1;
+        Packet {
+            origin,
+            target,
+            serial: self.serial,
+            token,
+            delay: self.delay(),
+            cargo,
+        }
+    }
+
+    /// Takes a packet from a rank. With no token, an operation is complete already.
+    pub fn send(&mut self, origin: Peer, target: Peer, token: Option<Token>, cargo: Cargo) {
+        let needs_origin = token.is_some() || !matches!(cargo, Cargo::Put(_));
+        let packet = self.packet(origin, target, token, cargo);
+        if needs_origin && self.chance(50) {
+            let node = self.node(origin);
+            node.outgoing.push(packet);
+            node.stir();
+        } else {
+            self.transmit(packet);
+        }
+    }
+
+    /// Copies a put's source, after which the put may complete.
+    pub fn buffer(&mut self, origin: Peer, put: &mut Movement) -> Result<()> {
+        let mut copy = self.spare.pop().unwrap_or_default();
+        copy.clear();
+        if !put.left.is_empty() {
+            copy.extend_from_slice(self.node(origin).source(put.local, put.left.end)?);
+        }
+        put.copy = Some(copy);
+        Ok(())
+    }
+
+    fn transmit(&mut self, packet: Packet) {
+        if let Some(error) = self.breach(packet.origin, packet.target) {
+            return self.retire(packet, Err(error));
+        }
+        let node = self.node(packet.target);
+        node.incoming.push(packet);
+        node.stir();
+    }
+
+    pub fn complete(&mut self, origin: Peer, token: Token, result: Result<()>) {
+        let node = self.node(origin);
+        node.events.push(Event::Completed(token, result));
+        node.stir();
+    }
+
+    /// Ends a packet's journey, well or badly.
+    fn retire(&mut self, packet: Packet, result: Result<()>) {
+        let Packet {
+            origin,
+            target,
+            token,
+            cargo,
+            ..
+        } = packet;
+        if matches!(result, Err(Error::Invalid(_))) && self.end_of(origin).is_none() {
+            self.totals.violations += 1;
+        }
+        let node = self.node(origin);
+        if let Some(link) = node.links.get_mut(target as usize) {
+            match cargo {
+                Cargo::Put(_) | Cargo::Get(_) | Cargo::Flush => {
+                    link.queued -= 1;
+                    node.stir();
+                }
+                Cargo::Doorbell => link.clear(Link::RINGING),
+                Cargo::Greeting(_) | Cargo::Gone(_) => {}
+            }
+        }
+        if let Some(token) = token {
+            self.complete(origin, token, result);
+        }
+        if let Cargo::Put(Movement {
+            copy: Some(copy), ..
+        }) = cargo
+        {
+            self.spare.push(copy);
+        }
+    }
+
+    pub fn progress(&mut self, rank: Peer, events: &mut Vec<Event>) {
+        if self.node(rank).has_work() {
+            self.drive_outgoing(rank);
+            self.drive_incoming(rank);
+            let node = self.node(rank);
+            node.is_stirred = false;
+            events.append(&mut node.events);
+        }
+    }
+
+    fn drive_outgoing(&mut self, rank: Peer) {
+        let mut packets = mem::take(&mut self.node(rank).outgoing);
+        for at in (0..packets.len()).rev() {
+            if packets[at].delay > 0 {
+                packets[at].delay -= 1;
+                continue;
+            }
+            let mut packet = packets.swap_remove(at);
+            packet.delay = self.delay();
+            if let (Cargo::Put(put), Some(token)) = (&mut packet.cargo, packet.token)
+                && put.left.len() <= BUFFER_LIMIT
+                && self.end_of(packet.target).is_none()
+                && self.chance(self.settings.buffer_chance)
+                && self.buffer(rank, put).is_ok()
+            {
+                packet.token = None;
+                self.complete(rank, token, Ok(()));
+            }
+            self.transmit(packet);
+        }
+        self.node(rank).outgoing = packets;
+    }
+
+    fn drive_incoming(&mut self, rank: Peer) {
+        let mut packets = mem::take(&mut self.node(rank).incoming);
+        // Newest first, so that packets with equal delays overtake each other as well.
+        for at in (0..packets.len()).rev() {
+            if packets[at].delay > 0 {
+                packets[at].delay -= 1;
+            } else if !self.is_held(&packets[at], &packets) {
+                match self.land(&mut packets[at]) {
+                    Ok(false) => packets[at].delay = self.delay(),
+                    ended => self.retire(packets.swap_remove(at), ended.map(drop)),
+                }
+            }
+        }
+        self.node(rank).incoming = packets;
+    }
+
+    /// Whether a packet must wait for others: a flush for earlier puts, an end for everything.
+    fn is_held(&mut self, packet: &Packet, incoming: &[Packet]) -> bool {
+        let same_way =
+            |other: &Packet| (other.origin, other.target) == (packet.origin, packet.target);
+        match packet.cargo {
+            Cargo::Flush => {
+                let mut all = incoming.iter().chain(&self.node(packet.origin).outgoing);
+                all.any(|p| {
+                    same_way(p) && p.serial < packet.serial && matches!(p.cargo, Cargo::Put(_))
+                })
+            }
+            Cargo::Gone(_) => incoming
+                .iter()
+                .any(|p| same_way(p) && p.serial != packet.serial),
+            _ => false,
+        }
+    }
+
+    /// Takes a packet one step, at its target, and says whether that was its last.
+    fn land(&mut self, packet: &mut Packet) -> Result<bool> {
+        let Packet { origin, target, .. } = *packet;
+        let event = match &mut packet.cargo {
+            Cargo::Get(get) => return self.land_get(origin, target, get),
+            Cargo::Flush => return Ok(true),
+            Cargo::Put(put) => {
+                let landed = self.land_put(origin, target, put)?;
+                if !landed || !self.chance(self.settings.spurious_chance) {
+                    return Ok(landed);
+                }
+                Event::Doorbell(origin)
+            }
+            Cargo::Greeting(note) => Event::Greeting(origin, mem::take(note)),
+            Cargo::Doorbell => Event::Doorbell(origin),
+            Cargo::Gone(error) => {
+                self.node(target).links[origin as usize].set(Link::REPORTED);
+                Event::PeerGone(origin, error.clone())
+            }
+        };
+        self.node(target).events.push(event);
+        Ok(true)
+    }
+
+    /// Takes the lines that land next off one end of what is left. `start` is where byte 0 goes.
+    fn next_piece(&mut self, left: &mut Range<usize>, start: usize) -> Range<usize> {
+        let whole = left.clone();
+        if whole.len() > 1 && self.chance(self.settings.tear_chance) {
+            let line = self.settings.capabilities.line_size.max(1);
+            let cut = self.rng.u64(whole.start as u64 + 1..whole.end as u64) as usize;
+            // Lines are whole where there are several. Within one, nothing is promised either.
+            let aligned = ((start + cut) / line * line).saturating_sub(start);
+            let cut = if aligned > whole.start { aligned } else { cut };
+            let (head, tail) = (whole.start..cut, cut..whole.end);
+            let (piece, rest) = if self.chance(75) {
+                (tail, head)
+            } else {
+                (head, tail)
+            };
+            *left = rest;
+            return piece;
+        }
+        left.start = left.end;
+        whole
+    }
+
+    fn land_put(&mut self, origin: Peer, target: Peer, put: &mut Movement) -> Result<bool> {
+        if !put.left.is_empty() {
+            let piece = self.next_piece(&mut put.left, put.remote.offset);
+            let to = self.address(target, put.remote, &piece, Access::ReadWrite)?;
+            let from = match &put.copy {
+                Some(copy) => copy[piece.clone()].as_ptr(),
+                None => self.address(origin, put.local, &piece, Access::Read)?,
+            };
+            // SAFETY: each range is in the copy or in a live region that allows this access.
+            unsafe { ptr::copy(from, to, piece.len()) };
+            let signal_lags = put.signal.is_some() && self.chance(self.settings.tear_chance);
+            if !put.left.is_empty() || signal_lags {
+                return Ok(false);
+            }
+        }
+        if let Some((place, value)) = put.signal {
+            let word = self.node(target).resolve(place, 8, Access::ReadWrite)?;
+            // SAFETY: the word is in live pages, at an offset that was checked to be aligned.
+            let word = unsafe { AtomicU64::from_ptr(word.cast()) };
+            // Publishes the bytes to whoever loads the word with acquire order.
+            word.store(value, Ordering::Release);
+        }
+        Ok(true)
+    }
+
+    fn land_get(&mut self, origin: Peer, target: Peer, get: &mut Movement) -> Result<bool> {
+        let piece = self.next_piece(&mut get.left, get.local.offset);
+        let from = self.address(target, get.remote, &piece, Access::Read)?;
+        let to = self.address(origin, get.local, &piece, Access::ReadWrite)?;
+        // SAFETY: each range is in a live region that allows this access.
+        unsafe { ptr::copy(from, to, piece.len()) };
+        Ok(get.left.is_empty())
+    }
+
+    fn address(
+        &mut self,
+        rank: Peer,
+        start: Place,
+        piece: &Range<usize>,
+        access: Access,
+    ) -> Result<*mut u8> {
+        let place = Place {
+            offset: start.offset + piece.start,
+            ..start
+        };
+        self.node(rank).resolve(place, piece.len(), access)
+    }
+
+    /// Sends `rank` the notice of a peer's end, if one is due.
+    pub fn mourn(&mut self, rank: Peer, peer: Peer) {
+        let Some(error) = self.breach(rank, peer) else {
+            return;
+        };
+        let watched = if self.settings.watch_unconnected {
+            Link::REACHED
+        } else {
+            Link::CONNECTED
+        };
+        let link = self.node(rank).links.get_mut(peer as usize);
+        if link.is_some_and(|link| link.has(watched) && link.set(Link::MOURNED)) {
+            let notice = self.packet(peer, rank, None, Cargo::Gone(error));
+            let node = self.node(rank);
+            node.incoming.push(notice);
+            node.stir();
+        }
+    }
+
+    /// Takes a rank off the network, by death or by closing.
+    pub fn end(&mut self, rank: Peer, how: Error) {
+        if self.end_of(rank).is_some() {
+            return;
+        }
+        let is_orderly = how == Error::Left;
+        self.node(rank).end = Some(how);
+        // Only what the contract has promised still arrives: completed signals, and notices.
+        let survives = |packet: &Packet| match &packet.cargo {
+            Cargo::Put(put) => packet.token.is_none() && put.signal.is_some(),
+            Cargo::Get(_) | Cargo::Flush => false,
+            Cargo::Greeting(_) | Cargo::Doorbell | Cargo::Gone(_) => true,
+        };
+        let mut lost = Vec::new();
+        for packet in mem::take(&mut self.node(rank).outgoing) {
+            if is_orderly && survives(&packet) && self.end_of(packet.target).is_none() {
+                let target = self.node(packet.target);
+                target.incoming.push(packet);
+                target.stir();
+            } else {
+                lost.push(packet);
+            }
+        }
+        for node in &mut self.nodes {
+            let is_lost = |packet: &mut Packet| match packet.cargo {
+                Cargo::Gone(_) => false,
+                _ => packet.target == rank || packet.origin == rank && !survives(packet),
+            };
+            lost.extend(node.incoming.extract_if(.., is_lost));
+        }
+        for packet in lost {
+            let error = self.breach(packet.origin, packet.target);
+            self.retire(packet, error.map_or(Ok(()), Err));
+        }
+        for index in 0..self.nodes.len() {
+            self.mourn(self.nodes[index].rank, rank);
+        }
+        if !is_orderly {
+            (0..self.node(rank).links.len() as Peer).for_each(|peer| self.mourn(rank, peer));
+        }
+    }
+}
