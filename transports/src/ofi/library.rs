@@ -20,6 +20,8 @@ const DEFAULTS: &[&CStr] = &[
     // A staged send completes while its bytes still wait for our next call.
     c"FI_TCP_STAGING_SBUF_SIZE=0",
     c"FI_NET_STAGING_SBUF_SIZE=0",
+    // Over TCP, rxm would otherwise touch 64 MiB of receive buffers.
+    c"FI_OFI_RXM_MSG_RX_SIZE=128",
     // With cross-memory attach, a slow peer can write to our memory after we have closed.
     c"FI_SHM_DISABLE_CMA=1",
 ];

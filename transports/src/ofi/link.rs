@@ -10,7 +10,7 @@ use super::lifeline::Lifeline;
 use crate::{Error, Token};
 
 /// How many operations a peer may have in flight before posts are refused. It bounds the memory
-/// that a stalled peer holds, at 1 MiB of frames.
+/// that a stalled peer holds, at 1 to 4 MiB of frames.
 pub(super) const WINDOW: usize = 64;
 
 /// How far ahead of a missing note another may be. It is several times any provider's queue.

@@ -13,6 +13,9 @@ use crate::{Config, Error, Result};
 /// The longest note: what rxm sends as one packet by default.
 const FRAME: usize = 16 << 10;
 
+/// The longest note on TCP without rxm. Two copies of 64 KiB cost less than a second send.
+const TCP_FRAME: usize = HEADER + (64 << 10);
+
 /// The longest note on the shm provider, which needs the target's help for anything longer.
 const SHM_FRAME: usize = 4 << 10;
 
@@ -263,7 +266,11 @@ fn profile(entry: Entry, order: Order, unstaged: bool, pack: bool) -> Result<Pro
         )));
     }
     let shm = core(&name) == "shm";
-    let frame = if shm { SHM_FRAME } else { FRAME.min(largest) };
+    let frame = largest.min(match name.as_str() {
+        "shm" => SHM_FRAME,
+        "tcp" | "net" => TCP_FRAME,
+        _ => FRAME,
+    });
     // A kernel or a shared queue finishes the job alone, which saves an acknowledgement.
     let completion = match shm || (is_tcp(&name) && unstaged) {
         true => sys::FI_INJECT_COMPLETE,

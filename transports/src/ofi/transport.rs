@@ -25,7 +25,8 @@ use crate::{
     Result, Signal, Token, Transfer, Transport,
 };
 
-/// Above this, a get's extra round trip costs less than two copies and the ring's credits.
+/// The most that one signalled put of the engine carries. A longer message takes several, and then
+/// a get's extra round trip is expected to cost less.
 const EAGER_LIMIT: usize = 64 << 10;
 
 pub(super) struct Ofi {

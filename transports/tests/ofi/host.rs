@@ -58,6 +58,17 @@ fn fi_provider_chooses_too() {
     });
 }
 
+#[test]
+fn with_no_provider_named_a_network_is_chosen() {
+    let test = "host::with_no_provider_named_a_network_is_chosen";
+    alone(test, &["env", "-u", "FI_PROVIDER"], || {
+        let mut config = config("tcp", 0);
+        config.options.remove("TAGLANE_OFI_PROVIDER");
+        let text = open(&config).unwrap().describe();
+        assert!(text.contains("provider tcp"), "{text}");
+    });
+}
+
 fn handlers() -> Vec<libc::sighandler_t> {
     let handler = |signal| {
         // SAFETY: zero is a valid action, and with no new one `sigaction` only reads.

@@ -43,8 +43,8 @@ fn every_way_of_signalling_publishes_its_bytes_and_allocates_nothing_when_warm()
             let mut value = 0;
             let mut round = || {
                 let before = ALLOCATIONS.get();
-                // On each side of the longest put that fits in a note, on both providers.
-                for len in [0, 1, 64, 65, 4032, 4033, 16320, 16321, 1 << 20] {
+                // On each side of the longest put that fits in a note, on each provider.
+                for len in [0, 1, 4032, 4033, 16320, 16321, 65536, 65537, 1 << 20] {
                     value += 1;
                     ranks[0].data()[..len].fill(value as u8);
                     deliver(&mut ranks, len, value);
