@@ -1,6 +1,84 @@
 //! Tagged point-to-point messaging over shared memory and RDMA.
+//!
+//! A [`Worker`] is one rank. Its [`Communicator`]s send and receive in four ways:
+//!
+//! | Call | Buffer | Ends |
+//! |---|---|---|
+//! | [`send`](Communicator::send), [`recv`](Communicator::recv) | borrowed | before it returns |
+//! | [`isend`](Communicator::isend), [`irecv`](Communicator::irecv) | owned by the [`Request`] | when waited for |
+//! | [`send_init`](Communicator::send_init), [`recv_init`](Communicator::recv_init) | owned by the [`Persistent`] | after each start |
+//! | [`scope`](Communicator::scope) | borrowed | before the scope does |
+//!
+//! ```
+//! use taglane::{Worker, start_all, wait_all};
+//!
+//! let worker = Worker::from_env()?;
+//! let world = worker.world();
+//! let right = (world.rank() + 1) % world.size();
+//! let left = (world.rank() + world.size() - 1) % world.size();
+//!
+//! let mut ring = [
+//!     world.recv_init(vec![0.0f64; 512], left, 7)?,
+//!     world.send_init(vec![0.0f64; 512], right, 7)?,
+//! ];
+//! for step in 0..100 {
+//!     ring[1].buffer_mut()?.fill(f64::from(step));
+//!     start_all(&mut ring)?;
+//!     wait_all(&ring)?;
+//!     assert_eq!(ring[0].buffer()?[0], f64::from(step));
+//! }
+//! # Ok::<(), taglane::Error>(())
+//! ```
+//!
+//! Matching is MPI's: the oldest eligible receive takes the oldest eligible message, and messages
+//! between two ranks in one communicator never overtake each other.
 
 pub mod bootstrap;
+mod collective;
+mod communicator;
+mod data;
+mod engine;
+mod error;
+mod handle;
+mod layout;
+mod messages;
+mod probe;
+mod request;
+mod scope;
+mod select;
 mod settings;
+mod wait;
+mod worker;
 
+pub use communicator::Communicator;
+pub use data::{OwnedData, RecvData, SendData};
+pub use engine::{Counters, Mode, Traffic};
+pub use error::{Error, Result};
+pub use handle::Handle;
+pub use layout::{Gather, Layout, Scatter, View};
+pub use probe::Message;
+pub use request::{Failure, Persistent, Request, start_all};
+pub use scope::{Scope, Scoped};
+pub use select::{Any, MAX_TAG, RecvTag, RuntimeTag, SendTag, Source};
 pub use settings::{Setting, Settings, SettingsError};
+pub use taglane_request::{NULL_RANK, Status};
+pub use taglane_tag::RangeError;
+pub use wait::{
+    test_all, test_any, test_some, wait_all, wait_all_timeout, wait_any, wait_any_timeout,
+    wait_some, wait_some_timeout,
+};
+pub use worker::Worker;
+
+/// The pointer-and-length core, for this project's other fronts and its tests. It is not
+/// supported, and changes in any release.
+#[doc(hidden)]
+pub mod raw {
+    pub use taglane_request::{Buffer, Bytes, Id, Packer, Space};
+    pub use taglane_tag::{Context, Tag};
+
+    pub use crate::engine::{
+        Addresses, Directory, Endpoint, Engine, Idle, Members, MessageId, WIRE_VERSION,
+        decode_batch,
+    };
+    pub use crate::worker::{join, worker};
+}

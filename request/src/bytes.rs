@@ -187,7 +187,12 @@ mod tests {
             let mut target = [0u8; 140];
             Space::from(&mut target[3..]).put(source[..len].into());
             assert_eq!(target[3..3 + len], source[..len]);
-            assert!(target[..3].iter().chain(&target[3 + len..]).all(|&b| b == 0));
+            assert!(
+                target[..3]
+                    .iter()
+                    .chain(&target[3 + len..])
+                    .all(|&b| b == 0)
+            );
         }
     }
 

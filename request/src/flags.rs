@@ -16,11 +16,9 @@ bitflags::bitflags! {
         const DETACHED = 1 << 4;
         /// Its completion is queued for its owner, who does not poll it.
         const NOTIFY = 1 << 5;
-        /// Its buffer is a copy that the engine made and must free.
-        const COPIED = 1 << 6;
         /// It is an abandoned receive, whose message goes to the next eligible one.
-        const RETURNED = 1 << 7;
+        const RETURNED = 1 << 6;
         /// It is a receive that completes after several empty messages.
-        const COUNTED = 1 << 8;
+        const COUNTED = 1 << 7;
     }
 }

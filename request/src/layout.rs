@@ -31,7 +31,10 @@ impl Runs {
         let len = count.checked_mul(block)?;
         let extent = match len {
             0 => 0,
-            _ => (count - 1).checked_mul(stride)?.checked_add(start)?.checked_add(block)?,
+            _ => (count - 1)
+                .checked_mul(stride)?
+                .checked_add(start)?
+                .checked_add(block)?,
         };
         let shape = Shape::Strided {
             start,
@@ -72,7 +75,13 @@ impl Runs {
     /// Visits the memory behind `len` packed bytes at `offset`, giving each run's address, its
     /// place in the piece and its length. Addresses are sums of integers, since runs from a null
     /// base may lie in separate allocations.
-    fn walk(&self, base: *mut u8, offset: usize, len: usize, visit: impl Fn(*mut u8, usize, usize)) {
+    fn walk(
+        &self,
+        base: *mut u8,
+        offset: usize,
+        len: usize,
+        visit: impl Fn(*mut u8, usize, usize),
+    ) {
         if len == 0 {
             return;
         }
@@ -149,7 +158,12 @@ mod tests {
                 from.read(n * piece, (&mut *chunk).into());
                 to.write(n * piece, (&*chunk).into());
             }
-            assert!(packed.iter().map(|&b| b as usize).eq(offsets.iter().copied()));
+            assert!(
+                packed
+                    .iter()
+                    .map(|&b| b as usize)
+                    .eq(offsets.iter().copied())
+            );
             for (at, &byte) in target.iter().enumerate() {
                 assert_eq!(byte, if offsets.contains(&at) { at as u8 } else { 255 });
             }

@@ -1,0 +1,186 @@
+//! Contexts: who is in each, and which of its successive users a message belongs to.
+//!
+//! A message may still be on its way when its communicator is freed and the context is reused.
+//! So each pair of ranks counts the communicators that both have freed in a context, which needs
+//! no agreement, and stamps its messages with that epoch. One from an older epoch is dropped.
+
+use std::sync::Arc;
+
+use taglane_request::NULL_RANK;
+use taglane_tag::{Context, PackedTag, Rank, Tag};
+use taglane_transports::Peer;
+
+use super::Engine;
+use super::wire::Envelope;
+use crate::{Error, Result};
+
+/// The job ranks that a context's own ranks stand for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Members {
+    /// The first so many ranks of the job, in order.
+    First(u32),
+    /// These ranks of the job.
+    Listed(Arc<[u32]>),
+}
+
+impl Members {
+    /// The given job ranks, with no list kept if they are the first ones in order.
+    pub fn new(ranks: &[u32]) -> Self {
+        match ranks.iter().copied().eq(0..ranks.len() as u32) {
+            true => Self::First(ranks.len() as u32),
+            false => Self::Listed(ranks.into()),
+        }
+    }
+
+    /// How many there are.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        match self {
+            Self::First(size) => *size,
+            Self::Listed(ranks) => ranks.len() as u32,
+        }
+    }
+
+    /// The job rank of a member.
+    #[inline(always)]
+    pub fn get(&self, rank: u32) -> Option<u32> {
+        match self {
+            Self::First(size) => (rank < *size).then_some(rank),
+            Self::Listed(ranks) => ranks.get(rank as usize).copied(),
+        }
+    }
+
+    /// Every member's job rank.
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        (0..self.size()).filter_map(|rank| self.get(rank))
+    }
+}
+
+pub(super) struct ContextState {
+    /// Empty while the context is closed.
+    members: Members,
+    rank: Rank,
+    /// By job rank. Those past its end are zero.
+    epochs: Vec<u16>,
+    /// A member that is gone, once all but this rank are.
+    pub deserted_by: Option<Peer>,
+}
+
+impl ContextState {
+    const CLOSED: Self = Self {
+        members: Members::First(0),
+        rank: Rank::MAX,
+        epochs: Vec::new(),
+        deserted_by: None,
+    };
+
+    #[inline(always)]
+    fn epoch(&self, peer: Peer) -> u16 {
+        self.epochs.get(peer as usize).copied().unwrap_or(0)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.members.size() != 0
+    }
+}
+
+impl Engine {
+    /// Lets `context` be used to talk to `members`. This rank signs its messages with `rank`,
+    /// which in an intercommunicator counts in another group. Messages may arrive before this.
+    pub fn open_context(&mut self, context: Context, rank: u32, members: Members) -> Result<()> {
+        let (index, size) = (context.get() as usize, self.size());
+        if self.closing {
+            return Err(Error::Closed);
+        }
+        if let Some(rank) = members.iter().find(|&peer| peer >= size) {
+            return Err(Error::NoSuchRank { rank, size });
+        }
+        if index >= self.contexts.len() {
+            self.contexts
+                .resize_with(index + 1, || ContextState::CLOSED);
+        }
+        let state = &mut self.contexts[index];
+        if state.is_open() {
+            return Err(Error::Invalid(format!("context {index} is in use")));
+        }
+        state.rank = Rank::new(rank)?;
+        state.members = members;
+        self.update_deserted(index);
+        Ok(())
+    }
+
+    /// Frees a context, and drops its unreceived messages, also those still on their way. Sends
+    /// carry on, and receives that are still posted are cancelled.
+    pub fn close_context(&mut self, context: Context) {
+        let Some(state) = self.contexts.get_mut(context.get() as usize) else {
+            return;
+        };
+        let members = std::mem::replace(&mut state.members, Members::First(0));
+        state.deserted_by = None;
+        let needed = members.iter().max().map_or(0, |peer| peer as usize + 1);
+        state.epochs.resize(state.epochs.len().max(needed), 0);
+        for peer in members.iter() {
+            state.epochs[peer as usize] = state.epochs[peer as usize].wrapping_add(1);
+        }
+        for id in self
+            .posted
+            .drain_where(|pattern, _| pattern.context() == context)
+        {
+            if self.is_active(id) {
+                self.complete_cancelled(id);
+            }
+        }
+        self.discard_messages(
+            |tag| tag.context() == context,
+            super::wire::Verdict::Delivered,
+        );
+    }
+
+    /// The members of an open context.
+    #[inline(always)]
+    pub(super) fn members(&self, context: Context) -> &Members {
+        const NOBODY: &Members = &Members::First(0);
+        let state = self.contexts.get(context.get() as usize);
+        state.map_or(NOBODY, |state| &state.members)
+    }
+
+    /// The peer that `rank` stands for, and the envelope of a message to it.
+    #[inline(always)]
+    pub(super) fn address_to(
+        &self,
+        context: Context,
+        rank: u32,
+        tag: Tag,
+    ) -> Option<(Peer, Envelope)> {
+        let state = self.contexts.get(context.get() as usize)?;
+        let peer = state.members.get(rank)?;
+        let tag = PackedTag::new(tag, state.rank, context);
+        let epoch = state.epoch(peer);
+        Some((peer, Envelope { tag, epoch }))
+    }
+
+    /// Accepts a rank that stands for no peer only if it is the null rank of an open context.
+    #[cold]
+    pub(crate) fn expect_null(&self, context: Context, rank: u32) -> Result<()> {
+        match self.members(context).size() {
+            0 => Err(Error::Stale),
+            _ if rank == NULL_RANK => Ok(()),
+            size => Err(Error::NoSuchRank { rank, size }),
+        }
+    }
+
+    /// Whether a message belongs to a communicator that this rank has freed.
+    #[inline(always)]
+    pub(super) fn is_outdated(&self, peer: Peer, envelope: Envelope) -> bool {
+        let state = self.contexts.get(envelope.tag.context().get() as usize);
+        state.is_some_and(|state| (envelope.epoch.wrapping_sub(state.epoch(peer)) as i16) < 0)
+    }
+
+    pub(super) fn update_deserted(&mut self, index: usize) {
+        let state = &mut self.contexts[index];
+        let others = || state.members.iter().filter(|&peer| peer != self.rank);
+        let deserted = others().all(|peer| self.gone.contains_key(&peer));
+        let by = others().next().filter(|_| deserted);
+        state.deserted_by = by;
+    }
+}

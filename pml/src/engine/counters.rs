@@ -1,0 +1,160 @@
+//! What a rank has sent and received, and how deep its queues have been.
+
+use std::fmt::Write;
+
+use super::Engine;
+
+/// Messages and bytes over one transport. Bytes are those of payloads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Messages sent by the eager protocol.
+    pub eager_messages: u64,
+    /// Their bytes.
+    pub eager_bytes: u64,
+    /// Messages that have begun to arrive, by either protocol.
+    pub received_messages: u64,
+    /// Their bytes.
+    pub received_bytes: u64,
+    /// Messages announced by the rendezvous protocol.
+    pub rendezvous_messages: u64,
+    /// Their bytes.
+    pub rendezvous_bytes: u64,
+}
+
+#[inline(always)]
+fn count(messages: &mut u64, bytes: &mut u64, len: usize) {
+    *messages = messages.wrapping_add(1);
+    *bytes = bytes.wrapping_add(len as u64);
+}
+
+impl Traffic {
+    #[inline(always)]
+    pub(super) fn count_eager(&mut self, len: usize) {
+        count(&mut self.eager_messages, &mut self.eager_bytes, len);
+    }
+
+    pub(super) fn count_rendezvous(&mut self, len: usize) {
+        count(
+            &mut self.rendezvous_messages,
+            &mut self.rendezvous_bytes,
+            len,
+        );
+    }
+
+    #[inline(always)]
+    pub(super) fn count_received(&mut self, len: usize) {
+        count(&mut self.received_messages, &mut self.received_bytes, len);
+    }
+
+    pub(super) fn has_sent(&self) -> bool {
+        self.eager_messages != 0 || self.rendezvous_messages != 0
+    }
+
+    fn fields(&mut self) -> [(&'static str, &mut u64); 6] {
+        [
+            ("eager_messages", &mut self.eager_messages),
+            ("eager_bytes", &mut self.eager_bytes),
+            ("rendezvous_messages", &mut self.rendezvous_messages),
+            ("rendezvous_bytes", &mut self.rendezvous_bytes),
+            ("received_messages", &mut self.received_messages),
+            ("received_bytes", &mut self.received_bytes),
+        ]
+    }
+
+    fn add(&mut self, mut other: Self) {
+        for ((_, sum), (_, part)) in self.fields().into_iter().zip(other.fields()) {
+            *sum = sum.wrapping_add(*part);
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Peaks {
+    pub posted: usize,
+    pub unexpected: usize,
+}
+
+/// A worker's counters at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// The traffic of each open transport, by name.
+    pub transports: Vec<(&'static str, Traffic)>,
+    /// How many peers have been connected.
+    pub connections: usize,
+    /// How many rings are being polled.
+    pub polled_rings: usize,
+    /// How many receives wait for a message.
+    pub posted: usize,
+    /// The most that ever did.
+    pub posted_peak: usize,
+    /// How many messages wait for a receive.
+    pub unexpected: usize,
+    /// The most that ever did.
+    pub unexpected_peak: usize,
+    /// The bytes that they are charged against the budget.
+    pub unexpected_bytes: usize,
+    /// The most that they ever were.
+    pub unexpected_bytes_peak: usize,
+}
+
+impl Counters {
+    /// The traffic of all transports together.
+    pub fn total(&self) -> Traffic {
+        let mut total = Traffic::default();
+        self.transports
+            .iter()
+            .for_each(|(_, traffic)| total.add(*traffic));
+        total
+    }
+
+    /// The lines that `TAGLANE_STATS` prints: one per transport that was used, then the peaks.
+    pub(super) fn report(&self, rank: u32) -> String {
+        let mut text = String::new();
+        for (name, mut traffic) in self.transports.iter().copied() {
+            if traffic != Traffic::default() {
+                let fields = traffic
+                    .fields()
+                    .map(|(field, value)| format!("{field}={value}"));
+                let _ = writeln!(
+                    text,
+                    "taglane stats: rank={rank} transport={name} {}",
+                    fields.join(" ")
+                );
+            }
+        }
+        let _ = writeln!(
+            text,
+            "taglane stats: rank={rank} connections={} posted_peak={} unexpected_peak={} unexpected_bytes_peak={}",
+            self.connections, self.posted_peak, self.unexpected_peak, self.unexpected_bytes_peak
+        );
+        text
+    }
+}
+
+impl Engine {
+    /// The counters now.
+    pub fn counters(&self) -> Counters {
+        let named = |device: &super::device::Device| (device.transport.name(), Traffic::default());
+        let mut transports: Vec<_> = self.devices.iter().map(named).collect();
+        for link in self
+            .connected
+            .iter()
+            .filter_map(|&peer| self.links[peer as usize].as_ref())
+        {
+            transports[link.device].1.add(link.traffic);
+        }
+        Counters {
+            transports,
+            connections: self.connected.len(),
+            polled_rings: self.active.len(),
+            posted: self.posted.len(),
+            posted_peak: self.peaks.posted,
+            unexpected: self.unexpected.len() + self.returned.len(),
+            unexpected_peak: self.peaks.unexpected,
+            unexpected_bytes: self.store.used(),
+            unexpected_bytes_peak: self.store.peak,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The protocol engine: pointers and lengths in, completions out.
+//!
+//! The Rust API, the C API and the Open MPI component are fronts on this one type. No call blocks
+//! except [`Engine::pause`] and [`Engine::close`], and none calls back into its front, so a front
+//! owns its waiting loops:
+//!
+//! ```text
+//! let mut idle = Idle::default();
+//! loop {
+//!     let busy = engine.advance();
+//!     if !engine.is_active(id) { break }
+//!     if busy { idle.reset() } else { engine.pause(&mut idle) }
+//! }
+//! ```
+
+mod address;
+mod context;
+mod counters;
+mod device;
+mod endpoint;
+mod failure;
+mod idle;
+mod inbound;
+mod link;
+mod operation;
+mod outbound;
+mod progress;
+mod receive;
+mod rendezvous;
+mod request;
+mod returned;
+mod ring;
+mod send;
+mod shutdown;
+mod store;
+mod wire;
+pub(crate) mod word;
+
+use std::collections::HashMap;
+
+use slab::Slab;
+use taglane_request::{Id, Table};
+use taglane_tag::{Posted, Unexpected};
+use taglane_transports::{Event, Peer};
+
+pub use address::{Addresses, Directory};
+pub use context::Members;
+pub use counters::{Counters, Traffic};
+pub use endpoint::Endpoint;
+pub use idle::Idle;
+pub use receive::MessageId;
+pub use send::Mode;
+pub use wire::{WIRE_VERSION, decode_batch};
+
+use crate::{Error, Result, Settings};
+
+/// One rank's queues, links and transports. It may move between threads, and shares nothing.
+pub struct Engine {
+    requests: Table<request::Request>,
+    posted: Posted<Id>,
+    unexpected: Unexpected<store::Arrival>,
+    /// Messages whose receive was abandoned. They are older than any in `unexpected`.
+    returned: Unexpected<Id>,
+    contexts: Vec<context::ContextState>,
+    /// By rank in the job. A peer that was never used costs only its empty entry.
+    links: Vec<Option<Box<link::Link>>>,
+    /// The peers that have a link.
+    connected: Vec<Peer>,
+    /// The peers whose rings are polled.
+    active: Vec<Peer>,
+    /// The peers for which something waits to be written.
+    backlogged: Vec<Peer>,
+    /// The cookies of completed requests that asked for it.
+    notifications: Vec<u64>,
+    /// How many times [`Engine::advance`] has run.
+    polls: u64,
+
+    handshakes: Table<rendezvous::Handshake>,
+    /// Cleared receives that could read from the sender's buffer if it stalls.
+    stealable: Vec<Id>,
+    /// Messages that a matched probe has taken.
+    claimed: Table<receive::Claimed>,
+    store: store::Store,
+    operations: Slab<operation::Operation>,
+    /// Operations that have ended, whose owners have not been told.
+    ended: Vec<(operation::Owner, taglane_transports::Result<()>)>,
+    events: Vec<Event>,
+    /// Room for one key.
+    key: Vec<u8>,
+
+    /// The peers that are gone, and why.
+    gone: HashMap<Peer, Error>,
+    clock: progress::Clock,
+    sleep: idle::Sleep,
+    peaks: counters::Peaks,
+    closing: bool,
+    /// The process that made the engine. A forked copy must not speak for it.
+    process: u32,
+
+    rank: Peer,
+    settings: Settings,
+    geometry: ring::Geometry,
+    directory: Box<dyn Directory>,
+    /// Loopback first, then in order of preference.
+    devices: Vec<device::Device>,
+    /// The transports that could not be opened, and why.
+    unavailable: Vec<String>,
+}
+
+impl Engine {
+    /// Starts the engine of an endpoint whose address the other ranks can look up.
+    pub fn new(endpoint: Endpoint, directory: Box<dyn Directory>) -> Result<Self> {
+        let mut links = Vec::new();
+        let size = endpoint.size as usize;
+        links.try_reserve_exact(size).map_err(Error::no_memory)?;
+        links.resize_with(size, || None);
+        Ok(Self {
+            requests: Table::default(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            returned: Unexpected::default(),
+            contexts: Vec::new(),
+            links,
+            connected: Vec::new(),
+            active: Vec::new(),
+            backlogged: Vec::new(),
+            notifications: Vec::new(),
+            polls: 0,
+            handshakes: Table::default(),
+            stealable: Vec::new(),
+            claimed: Table::default(),
+            store: store::Store::new(endpoint.settings.unexpected_budget),
+            operations: Slab::new(),
+            ended: Vec::new(),
+            events: Vec::new(),
+            key: Vec::with_capacity(taglane_transports::MAX_KEY),
+            gone: HashMap::new(),
+            clock: progress::Clock::default(),
+            sleep: idle::Sleep::default(),
+            peaks: counters::Peaks::default(),
+            closing: false,
+            process: std::process::id(),
+            rank: endpoint.rank,
+            settings: endpoint.settings,
+            geometry: endpoint.geometry,
+            directory,
+            devices: endpoint.devices,
+            unavailable: endpoint.unavailable,
+        })
+    }
+
+    /// This rank's number in the job.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// How many ranks the job has.
+    pub fn size(&self) -> u32 {
+        self.links.len() as u32
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+}

@@ -1,0 +1,314 @@
+//! The life of a request: created, started, completed, perhaps restarted, and freed.
+
+use taglane_request::{Buffer, Flags, Id, Status};
+use taglane_tag::{Pattern, Ticket};
+use taglane_transports::Peer;
+
+use super::Engine;
+use super::device::Pinned;
+use super::send::Mode;
+use super::wire::Envelope;
+use crate::{Error, Result};
+
+/// The peer of a receive from any source.
+pub(super) const ANY_PEER: Peer = Peer::MAX;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Role {
+    Send(Envelope, Mode),
+    Receive(Pattern),
+    /// It completes as soon as it starts.
+    Null,
+    /// Another part of the engine completes it, and it cannot be cancelled.
+    Other,
+}
+
+/// Where an active request is, so that a cancel can find it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Posted(Ticket),
+    /// In its link's queue of sends, with nothing written.
+    Queued,
+    Handshake(Id),
+    /// In a batch, which also completes this other send.
+    Batched(Option<Id>),
+    /// Past the point where it could be withdrawn.
+    Committed,
+}
+
+/// What few requests need, kept apart so that the common ones stay small.
+#[derive(Debug, Default)]
+pub(super) struct Rare {
+    pub error: Option<Error>,
+    /// A persistent request's registration.
+    pub pinned: Option<Pinned>,
+    /// The memory behind the buffer of a buffered send.
+    pub copy: Vec<u8>,
+    /// How many messages a counted receive takes, and how many it still lacks.
+    pub count: (u32, u32),
+    /// The receive that gets the message of a returned one.
+    pub heir: Option<Id>,
+}
+
+#[derive(Debug)]
+pub(super) struct Request {
+    pub flags: Flags,
+    pub peer: Peer,
+    pub role: Role,
+    pub place: Place,
+    pub buffer: Buffer,
+    pub status: Status,
+    pub cookie: u64,
+    pub rare: Option<Box<Rare>>,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(flags: Flags, peer: Peer, role: Role, buffer: Buffer) -> Self {
+        Self {
+            flags,
+            peer,
+            role,
+            place: Place::Committed,
+            buffer,
+            status: Status::EMPTY,
+            cookie: 0,
+            rare: None,
+        }
+    }
+
+    pub fn rare(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
+    }
+
+    #[cold]
+    fn error(&self) -> Option<Error> {
+        let truncated = (self.status.len() > self.buffer.len()).then(|| Error::Truncated {
+            status: self.status,
+            capacity: self.buffer.len(),
+        });
+        self.rare
+            .as_ref()
+            .and_then(|rare| rare.error.clone())
+            .or(truncated)
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn create(
+        &mut self,
+        flags: Flags,
+        peer: Peer,
+        role: Role,
+        buffer: Buffer,
+    ) -> Result<Id> {
+        if self.closing {
+            return Err(Error::Closed);
+        }
+        let make = || Request::new(flags, peer, role, buffer);
+        self.requests.insert_with(make).map_err(Error::no_memory)
+    }
+
+    /// A request that has completed already, having moved nothing.
+    pub fn completed_request(&mut self) -> Result<Id> {
+        self.create(Flags::empty(), ANY_PEER, Role::Null, Buffer::EMPTY)
+    }
+
+    /// Starts a persistent request that is not active. If its peer is gone, it completes with
+    /// that error. Call [`flush_sends`](Self::flush_sends) after a group of starts.
+    #[inline]
+    pub fn start(&mut self, id: Id) -> Result<()> {
+        let request = self.requests.get_mut(id).ok_or(Error::Stale)?;
+        if request.flags & (Flags::PERSISTENT | Flags::ACTIVE) != Flags::PERSISTENT || self.closing
+        {
+            return Err(self.why_not_started(id));
+        }
+        request.flags.remove(Flags::CANCELLED | Flags::CANCELLING);
+        request.flags.insert(Flags::ACTIVE);
+        request.status = Status::EMPTY;
+        if let Some(rare) = &mut request.rare {
+            rare.error = None;
+        }
+        match request.role {
+            Role::Send(envelope, mode) => {
+                let (peer, buffer) = (request.peer, request.buffer);
+                self.start_send(id, peer, envelope, &buffer, mode);
+            }
+            Role::Receive(pattern) if request.flags.contains(Flags::COUNTED) => {
+                self.start_counted(id, pattern);
+            }
+            Role::Receive(pattern) => {
+                let peer = request.peer;
+                self.start_receive(id, peer, pattern);
+            }
+            Role::Null | Role::Other => self.complete(id),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn why_not_started(&self, id: Id) -> Error {
+        match self.requests[id].flags {
+            flags if flags.contains(Flags::ACTIVE) => Error::Active,
+            _ if self.closing => Error::Closed,
+            _ => Error::Invalid("only a persistent request can be started".into()),
+        }
+    }
+
+    /// Whether a request has started and not completed. A stale one has not.
+    #[inline]
+    pub fn is_active(&self, id: Id) -> bool {
+        let request = self.requests.get(id);
+        request.is_some_and(|request| request.flags.contains(Flags::ACTIVE))
+    }
+
+    /// How a request's last run ended.
+    #[inline]
+    pub fn outcome(&self, id: Id) -> Result<Status> {
+        let request = self.requests.get(id).ok_or(Error::Stale)?;
+        if request.flags.contains(Flags::ACTIVE) {
+            return Err(Error::Active);
+        }
+        if (request.rare.is_some() || request.status.len() > request.buffer.len())
+            && let Some(error) = request.error()
+        {
+            return Err(error);
+        }
+        Ok(request.status)
+    }
+
+    /// Has every later completion of a request queue `cookie` for
+    /// [`next_notification`](Self::next_notification). Says whether the request is active; if it
+    /// is not, nothing is queued for the run that has ended.
+    #[inline]
+    pub fn notify(&mut self, id: Id, cookie: u64) -> bool {
+        self.requests.get_mut(id).is_some_and(|request| {
+            request.cookie = cookie;
+            request.flags.insert(Flags::NOTIFY);
+            request.flags.contains(Flags::ACTIVE)
+        })
+    }
+
+    /// The cookie of a completed request, in no set order.
+    #[inline]
+    pub fn next_notification(&mut self) -> Option<u64> {
+        self.notifications.pop()
+    }
+
+    /// Gives up a request's handle. If the request is active the answer is true: it carries on,
+    /// and its buffer is in use until it completes, which [`notify`](Self::notify) can tell.
+    #[inline]
+    pub fn free(&mut self, id: Id) -> bool {
+        let Some(request) = self.requests.get_mut(id) else {
+            return false;
+        };
+        let active = request.flags.contains(Flags::ACTIVE);
+        match active {
+            true => request.flags.insert(Flags::DETACHED),
+            false => self.destroy(id),
+        }
+        active
+    }
+
+    #[inline(always)]
+    pub(super) fn destroy(&mut self, id: Id) {
+        if let Some(Request {
+            peer,
+            rare: Some(rare),
+            ..
+        }) = self.requests.remove(id)
+        {
+            self.destroy_rare(peer, *rare);
+        }
+    }
+
+    #[cold]
+    fn destroy_rare(&mut self, peer: Peer, rare: Rare) {
+        if let Some(pinned) = rare.pinned {
+            let device = self.link(peer).device;
+            self.devices[device].unpin(pinned);
+        }
+        self.store.recycle(rare.copy);
+    }
+
+    /// Asks for a request to be withdrawn. It still has to complete: either cancelled, with
+    /// nothing moved, or as if this had not been called.
+    pub fn cancel(&mut self, id: Id) -> Result<()> {
+        let request = self.requests.get_mut(id).ok_or(Error::Stale)?;
+        if request.flags & (Flags::ACTIVE | Flags::CANCELLING) != Flags::ACTIVE {
+            return Ok(());
+        }
+        request.flags.insert(Flags::CANCELLING);
+        match (request.role, request.place) {
+            (Role::Receive(_), _) if request.flags.contains(Flags::COUNTED) => {
+                self.posted.drain_where(|_, &posted| posted == id);
+                self.complete_cancelled(id);
+            }
+            (Role::Receive(_), Place::Posted(ticket)) => {
+                self.posted.remove(ticket);
+                self.complete_cancelled(id);
+            }
+            (Role::Send(..), Place::Queued) => {
+                let peer = request.peer;
+                let link = self.link(peer);
+                remove_near_an_end(&mut link.sends, id);
+                link.update_direct();
+                self.complete_cancelled(id);
+            }
+            (Role::Send(..), Place::Handshake(handshake)) => {
+                self.request_withdrawal(handshake);
+                self.settle();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn complete(&mut self, id: Id) {
+        let request = &mut self.requests[id];
+        request.flags.remove(Flags::ACTIVE);
+        if request.flags.intersects(Flags::DETACHED | Flags::NOTIFY) {
+            self.announce_completion(id);
+        }
+    }
+
+    pub(super) fn announce_completion(&mut self, id: Id) {
+        let request = &self.requests[id];
+        if request.flags.contains(Flags::RETURNED) {
+            return self.bequeath(id);
+        }
+        if request.flags.contains(Flags::NOTIFY) {
+            self.notifications.push(request.cookie);
+        }
+        if request.flags.contains(Flags::DETACHED) {
+            self.destroy(id);
+        }
+    }
+
+    #[cold]
+    pub(super) fn complete_cancelled(&mut self, id: Id) {
+        let request = &mut self.requests[id];
+        request.flags.insert(Flags::CANCELLED);
+        request.status = Status::CANCELLED;
+        self.complete(id);
+    }
+
+    /// Completes a request with an error. A counted receive may be named more than once.
+    #[cold]
+    pub(super) fn fail(&mut self, id: Id, error: Error) {
+        if self.is_active(id) {
+            self.requests[id].rare().error = Some(error);
+            self.complete(id);
+        }
+    }
+}
+
+/// Removes an id from a queue, quickly if it is near either end.
+pub(super) fn remove_near_an_end(queue: &mut std::collections::VecDeque<Id>, id: Id) {
+    let mut places = (0..queue.len()).flat_map(|n| [n, queue.len() - 1 - n]);
+    if let Some(place) = places.find(|&place| queue[place] == id) {
+        queue.remove(place);
+    }
+}

@@ -1,0 +1,120 @@
+//! Shutting down: deliver what is queued, say goodbye, and return whatever peers do.
+
+use std::time::Instant;
+
+use taglane_request::Flags;
+use taglane_transports::Peer;
+
+use super::operation::{Owner, Work};
+use super::outbound::Control;
+use super::request::Role;
+use super::wire::Verdict;
+use super::{Engine, Idle};
+use crate::{Error, Result};
+
+impl Engine {
+    /// Fails posted receives, refuses further messages, and waits until this rank's own sends
+    /// are delivered, or until nothing has moved for the `linger` setting. Sends that are left
+    /// stay active, so their buffers must outlive the engine. Calling it again does nothing.
+    pub fn close(&mut self) -> Result<()> {
+        if self.closing || self.process != std::process::id() {
+            return Ok(());
+        }
+        self.closing = true;
+        for id in self.posted.drain_where(|_, _| true) {
+            self.fail(id, Error::Closed);
+        }
+        self.discard_messages(|_| true, Verdict::Refused);
+        let claimed: Vec<_> = self.claimed.iter().map(|(id, _)| id).collect();
+        for id in claimed {
+            self.unclaim_message(super::MessageId(id), Default::default());
+        }
+        self.linger();
+        for link in self.links.iter_mut().flatten() {
+            link.whole_limit = 0;
+            link.direct_below = 0;
+        }
+        if self.settings.stats {
+            crate::error::print(&self.counters().report(self.rank));
+        }
+        let mut left = self
+            .requests
+            .iter()
+            .map(|(_, request)| request)
+            .filter(|request| {
+                request.flags.contains(Flags::ACTIVE) && matches!(request.role, Role::Send(..))
+            });
+        match left.next().map(|request| request.peer) {
+            Some(rank) => Err(Error::Undelivered {
+                count: 1 + left.count(),
+                rank,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    fn linger(&mut self) {
+        let patience =
+            |engine: &Self| Idle::until(Instant::now().checked_add(engine.settings.linger));
+        let mut idle = patience(self);
+        let mut outstanding = usize::MAX;
+        loop {
+            let busy = self.advance();
+            if self.take_leave() || idle.is_late() {
+                return;
+            }
+            // Only progress on what this rank owes renews the wait; a flood from a peer does not.
+            let now_outstanding = self.outstanding();
+            if now_outstanding < outstanding {
+                (outstanding, idle) = (now_outstanding, patience(self));
+            } else if busy {
+                idle.reset();
+            } else {
+                self.pause(&mut idle);
+            }
+        }
+    }
+
+    fn outstanding(&self) -> usize {
+        let links = self
+            .connected
+            .iter()
+            .filter_map(|&peer| self.links[peer as usize].as_ref());
+        links.map(|link| link.sends.len()).sum::<usize>() + self.handshakes.len()
+    }
+
+    /// Says goodbye to each peer with which nothing is left to do. True once that is all of them.
+    fn take_leave(&mut self) -> bool {
+        let mut done = true;
+        for index in 0..self.connected.len() {
+            done &= self.take_leave_of(self.connected[index]);
+        }
+        done
+    }
+
+    fn take_leave_of(&mut self, peer: Peer) -> bool {
+        let link = self.link(peer);
+        if link.gone {
+            return true;
+        }
+        let (mapped, greeted) = (link.writer.is_mapped(), link.staged.inbox.is_some());
+        let sending = !(link.sends.is_empty() && link.streams.is_empty());
+        let answering = link.controls.iter().any(|c| !matches!(c, Control::Goodbye));
+        if sending || answering || self.handshakes.iter().any(|(_, h)| h.peer == peer) {
+            return false;
+        }
+        if !std::mem::replace(&mut self.link(peer).staged.said_goodbye, true) && (mapped || greeted)
+        {
+            self.queue_control(peer, Control::Goodbye);
+            self.pump(peer);
+            // Only a flush shows that a network has taken all that was put.
+            if !mapped && self.link(peer).traffic.has_sent() {
+                self.submit(Work::flush(peer), Owner::Farewell);
+            }
+        }
+        !self
+            .operations
+            .iter()
+            .any(|(_, operation)| operation.peer() == peer)
+    }
+}

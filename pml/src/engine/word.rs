@@ -1,0 +1,70 @@
+//! Words that publish data between processes, and the flag that lets a reader stop polling.
+#![allow(unsafe_code)]
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
+
+/// A 64-bit word in memory that a peer or a device shares.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Word<'a>(&'a AtomicU64);
+
+impl Word<'_> {
+    /// # Safety
+    /// The word must be aligned, stay valid while the value is used, and be accessed only as one.
+    #[inline(always)]
+    pub unsafe fn at(base: *mut u8, offset: usize) -> Self {
+        // SAFETY: by the caller's contract.
+        Self(unsafe { AtomicU64::from_ptr(base.add(offset).cast()) })
+    }
+
+    /// Stores `value` so that whoever reads it also sees this thread's earlier writes.
+    #[inline(always)]
+    pub fn publish(self, value: u64) {
+        self.0.store(value, Ordering::Release);
+    }
+
+    /// Loads the word, and with it everything written before it was published.
+    #[inline(always)]
+    pub fn read(self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+}
+
+/// Whether the owner of an inbox is polling it. If not, a writer must ring its doorbell.
+///
+/// The writer publishes and then loads the flag; the owner clears the flag and then looks once
+/// more. One of them must see the other's store, which takes a full fence on both sides. The
+/// writer has only a compiler fence, and the owner pays for both with [`fence_everyone`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Polling<'a>(pub Word<'a>);
+
+impl Polling<'_> {
+    #[inline]
+    pub fn set(self, polling: bool) {
+        self.0.0.store(polling.into(), Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn needs_doorbell(self) -> bool {
+        compiler_fence(Ordering::SeqCst);
+        self.0.0.load(Ordering::Relaxed) == 0
+    }
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointers, and fails harmlessly where it is not allowed.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Lets other ranks' [`fence_everyone`] reach this process. False if the system forbids it.
+pub(super) fn accept_fences() -> bool {
+    static ACCEPTED: OnceLock<bool> = OnceLock::new();
+    *ACCEPTED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
+}
+
+/// Runs a full fence on every running thread of every rank on this host. If the system forbids
+/// it the answer is false, and the caller may sleep only briefly.
+pub(super) fn fence_everyone() -> bool {
+    std::sync::atomic::fence(Ordering::SeqCst);
+    accept_fences() && membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED)
+}

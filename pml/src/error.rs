@@ -1,0 +1,138 @@
+//! The one error type of the library.
+
+use std::collections::TryReserveError;
+
+use taglane_request::Status;
+use taglane_tag::RangeError;
+
+use crate::SettingsError;
+
+/// The result of a call into the library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or a request failed. The worker stays usable after every one of these.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A tag or rank does not fit its field. Nothing was done.
+    #[error(transparent)]
+    Range(#[from] RangeError),
+    /// The communicator has no such rank. Nothing was done.
+    #[error("rank {rank} is not in a communicator of {size} ranks")]
+    #[non_exhaustive]
+    NoSuchRank {
+        /// The rank asked for.
+        rank: u32,
+        /// The communicator's size.
+        size: u32,
+    },
+    /// The message was longer than the buffer, which holds its first bytes. The rest is dropped.
+    #[error(
+        "a message of {} bytes from rank {} with tag {} does not fit a buffer of {capacity} bytes",
+        status.len(), status.source(), status.tag()
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The message's source, tag and whole length.
+        status: Status,
+        /// The buffer's length in bytes.
+        capacity: usize,
+    },
+    /// The peer has died, shut down or broken the protocol. Other peers are unaffected.
+    #[error("rank {rank} is gone: {cause}")]
+    #[non_exhaustive]
+    PeerGone {
+        /// Its rank in the whole job.
+        rank: u32,
+        /// What happened to it.
+        cause: String,
+    },
+    /// No transport has a path to the peer.
+    #[error("rank {rank} is unreachable: {tried}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// Its rank in the whole job.
+        rank: u32,
+        /// Each transport and why it would not do.
+        tried: String,
+    },
+    /// The deadline passed. Requests stay active and can be waited for again.
+    #[error("the deadline passed")]
+    Timeout,
+    /// The request is active, so it cannot be started and its buffer cannot be used. Wait for it.
+    #[error("the request is still active")]
+    Active,
+    /// The handle was freed already, or never existed.
+    #[error("the handle is stale")]
+    Stale,
+    /// Some member has all 65,536 contexts in use. Dropping a communicator makes room.
+    #[error("all 65536 communicator contexts are in use")]
+    NoContext,
+    /// Memory, descriptors or registrations ran out. Free some and try again.
+    #[error("out of resources: {0}")]
+    Exhausted(String),
+    /// An argument is wrong. Nothing was done.
+    #[error("{0}")]
+    Invalid(String),
+    /// A setting is wrong.
+    #[error(transparent)]
+    Settings(#[from] SettingsError),
+    /// The ranks could not form a job.
+    #[error("cannot join the job: {0}")]
+    Bootstrap(String),
+    /// A transport could not be opened, or refused an operation.
+    #[error("transport {name}: {cause}")]
+    #[non_exhaustive]
+    Transport {
+        /// Its name in `TAGLANE_TRANSPORTS`.
+        name: &'static str,
+        /// What it said.
+        cause: String,
+    },
+    /// Shutdown gave up on a peer that did not take its messages within `TAGLANE_LINGER`.
+    #[error("shut down with {count} messages not delivered, some of them to rank {rank}")]
+    #[non_exhaustive]
+    Undelivered {
+        /// How many sends had not completed.
+        count: usize,
+        /// The rank, in the whole job, that one of them was for.
+        rank: u32,
+    },
+    /// The worker has been closed or dropped.
+    #[error("the worker is closed")]
+    Closed,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn no_memory(cause: TryReserveError) -> Self {
+        Self::Exhausted(cause.to_string())
+    }
+
+    /// What a transport's error about a peer means to the user.
+    #[cold]
+    pub(crate) fn from_transport(
+        name: &'static str,
+        rank: u32,
+        error: taglane_transports::Error,
+    ) -> Self {
+        use taglane_transports::Error::{Exhausted, Failed, Left};
+        let cause = error.to_string();
+        match error {
+            Left | Failed(_) => Self::PeerGone { rank, cause },
+            Exhausted(_) => Self::Exhausted(format!("{name}: {cause}")),
+            _ => Self::Transport { name, cause },
+        }
+    }
+}
+
+/// Prints a line for a failure that has no caller to go to. A closed stderr is no reason to panic.
+pub(crate) fn warn(message: std::fmt::Arguments<'_>) {
+    print(&format!("taglane: {message}\n"));
+}
+
+/// Prints whole lines in one write, so that those of different ranks do not mix.
+pub(crate) fn print(lines: &str) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(lines.as_bytes());
+}

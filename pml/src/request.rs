@@ -1,0 +1,377 @@
+//! Nonblocking and persistent requests, which own their buffers.
+//!
+//! Safety never rests on a destructor: forgetting a request leaks its buffer, which the engine may
+//! then use for ever. Dropping an active one moves the buffer to the worker until it completes.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::{Deref, DerefMut};
+
+use taglane_request::Id;
+
+use crate::handle::has_handle;
+use crate::worker::Watcher;
+use crate::{
+    Communicator, Error, Handle, Mode, OwnedData, RecvData, RecvTag, Result, SendData, SendTag,
+    Source, Status,
+};
+
+/// A buffer that the engine may be using. It is in a `MaybeUninit`, though always initialised, so
+/// that moving a `Box` or `&mut` does not claim its memory for the mover alone.
+struct Held<B>(MaybeUninit<B>);
+
+impl<B> Held<B> {
+    fn into_inner(self) -> B {
+        // SAFETY: it is initialised, and is not dropped again.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Held<B> {
+    fn drop(&mut self) {
+        // SAFETY: it is initialised.
+        unsafe { self.0.assume_init_drop() }
+    }
+}
+
+/// A handle and the buffer that it owns, which is there until it is taken or dropped.
+struct Owned<B: 'static> {
+    handle: Handle,
+    buffer: Option<Held<B>>,
+}
+
+impl<B: 'static> Owned<B> {
+    /// Gives `start` the buffer to describe, and keeps it for the request that results.
+    #[inline(always)]
+    fn new(
+        communicator: &Communicator,
+        buffer: B,
+        start: impl FnOnce(&mut B) -> Result<Option<Id>>,
+    ) -> Result<Self, Failure<B>> {
+        // If `start` panics, the engine may have the buffer already, so it is leaked.
+        let mut slot = MaybeUninit::new(buffer);
+        // SAFETY: it was just initialised.
+        let started = start(unsafe { slot.assume_init_mut() });
+        match started {
+            Ok(id) => Ok(Self {
+                handle: Handle::new(communicator, id),
+                buffer: Some(Held(slot)),
+            }),
+            Err(error) => Err(Failure {
+                error,
+                buffer: Held(slot).into_inner(),
+            }),
+        }
+    }
+
+    #[inline]
+    fn idle_buffer(&self) -> Result<&Held<B>> {
+        self.buffer
+            .as_ref()
+            .filter(|_| !self.handle.is_active())
+            .ok_or(Error::Active)
+    }
+
+    /// Frees a request that is not active, with no thought of giving its message back.
+    #[inline]
+    fn take(mut self) -> B {
+        if let Some(id) = self.handle.id.take() {
+            let active = self.handle.communicator.shared().engine().free(id);
+            debug_assert!(!active);
+        }
+        self.buffer
+            .take()
+            .expect("the buffer is taken only here")
+            .into_inner()
+    }
+
+    /// Frees the request. `lose` lets a receive keep its message, or go on waiting for one.
+    fn release(&mut self, lose: bool) {
+        let Some(id) = self.handle.id.take() else {
+            return;
+        };
+        let communicator = &self.handle.communicator;
+        let (shared, buffer) = (communicator.shared(), &mut self.buffer);
+        let mut engine = shared.engine();
+        let orphan = Watcher::Orphan;
+        let mut adopt = || {
+            shared
+                .watchers
+                .borrow_mut()
+                .insert(orphan(Box::new(buffer.take()))) as u64
+        };
+        if !lose {
+            engine.abandon_request(id, communicator.context(), adopt);
+        } else if engine.free(id) {
+            engine.notify(id, adopt());
+        }
+        shared.finish_call(engine);
+    }
+}
+
+impl<B: 'static> Drop for Owned<B> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.handle.id.is_some() {
+            self.release(self.handle.reported.get());
+        }
+    }
+}
+
+/// An error, with the buffer that the call or request owned. `?` turns it into its [`Error`].
+#[non_exhaustive]
+pub struct Failure<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, free for any use.
+    pub buffer: B,
+}
+
+impl<B> From<Failure<B>> for Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}
+
+/// A send or receive under way, which owns its buffer. It dereferences to its [`Handle`].
+///
+/// A send that is dropped is still delivered. A receive that is dropped before a test or wait has
+/// reported it loses nothing: it is withdrawn, or its message goes to the next eligible receive.
+///
+/// The buffer cannot be touched while it is in flight:
+///
+/// ```compile_fail,E0382
+/// # fn f(world: &taglane::Communicator) -> taglane::Result<()> {
+/// let mut data = vec![0u8; 64];
+/// let request = world.isend(data, 1, 0)?;
+/// data[0] = 1;
+/// # Ok(()) }
+/// ```
+///
+/// Nor can it be borrowed, since the request could be forgotten. A [`Scope`](crate::Scope) borrows.
+///
+/// ```compile_fail,E0597
+/// # fn f(world: &taglane::Communicator) -> taglane::Result<()> {
+/// let mut data = [0u8; 64];
+/// std::mem::forget(world.irecv(&mut data[..], 1, 0)?);
+/// # Ok(()) }
+/// ```
+#[must_use = "a receive that is dropped is withdrawn, and a send's error is lost"]
+pub struct Request<B: 'static>(Owned<B>);
+
+has_handle!([B] Request<B>, 0.handle);
+
+impl<B> Request<B> {
+    /// Takes a request that `start` makes on `buffer`.
+    #[inline(always)]
+    pub(crate) fn new(
+        communicator: &Communicator,
+        buffer: B,
+        start: impl FnOnce(&mut B) -> Result<Option<Id>>,
+    ) -> Result<Self, Failure<B>> {
+        Owned::new(communicator, buffer, start).map(Self)
+    }
+
+    /// Waits for completion, and gives the buffer back, on errors too.
+    #[inline]
+    pub fn finish(self) -> Result<(B, Status), Failure<B>> {
+        let outcome = self.wait();
+        let buffer = self.0.take();
+        match outcome {
+            Ok(status) => Ok((buffer, status)),
+            Err(error) => Err(Failure { error, buffer }),
+        }
+    }
+
+    /// Lets the request run on with no handle. A receive still takes a message, and drops it.
+    pub fn detach(mut self) {
+        self.0.release(true);
+    }
+}
+
+/// A send or receive that is set up once and started many times. It owns its buffer for life, and
+/// dereferences to its [`Handle`]. Dropping it is as for a [`Request`].
+///
+/// A borrow of the buffer cannot last over a start:
+///
+/// ```compile_fail,E0499
+/// # fn f(world: &taglane::Communicator) -> taglane::Result<()> {
+/// let mut send = world.send_init(vec![0u8; 64], 1, 0)?;
+/// let data = send.buffer_mut()?;
+/// send.start()?;
+/// data[0] = 1;
+/// # Ok(()) }
+/// ```
+#[must_use = "a persistent request does nothing until it is started"]
+pub struct Persistent<B: 'static>(Owned<B>);
+
+has_handle!([B] Persistent<B>, 0.handle);
+
+impl<B> Persistent<B> {
+    /// Takes a persistent request that `init` makes on `buffer`.
+    pub(crate) fn new(
+        communicator: &Communicator,
+        buffer: B,
+        init: impl FnOnce(&mut B) -> Result<Id>,
+    ) -> Result<Self, Failure<B>> {
+        let owned = Owned::new(communicator, buffer, |buffer| init(buffer).map(Some))?;
+        owned.handle.reported.set(true);
+        Ok(Self(owned))
+    }
+
+    /// Starts it. If it is active already, that is [`Error::Active`].
+    #[inline]
+    pub fn start(&mut self) -> Result<()> {
+        let id = self.id.ok_or(Error::Stale)?;
+        self.communicator.shared().engine().start(id)?;
+        self.reported.set(false);
+        Ok(())
+    }
+
+    /// The buffer, or [`Error::Active`].
+    #[inline]
+    pub fn buffer<T>(&self) -> Result<&[T]>
+    where
+        B: Deref<Target = [T]>,
+    {
+        // SAFETY: it is initialised and idle, and no start can happen while `self` is borrowed.
+        Ok(unsafe { self.0.idle_buffer()?.0.assume_init_ref() })
+    }
+
+    /// The buffer, or [`Error::Active`].
+    #[inline]
+    pub fn buffer_mut<T>(&mut self) -> Result<&mut [T]>
+    where
+        B: DerefMut<Target = [T]>,
+    {
+        self.0.idle_buffer()?;
+        let held = self.0.buffer.as_mut().ok_or(Error::Active)?;
+        // SAFETY: as in `buffer`. Only a slice is lent, so the memory cannot be moved or freed.
+        Ok(unsafe { held.0.assume_init_mut() })
+    }
+
+    /// Waits until it is not active, frees it and gives the buffer back.
+    pub fn into_buffer(self) -> B {
+        // Whoever wants the outcome has waited already.
+        let _ = self.wait();
+        self.0.take()
+    }
+}
+
+/// Starts the requests in order. If one is active, that is [`Error::Active`] and none is started.
+#[inline]
+pub fn start_all<B>(requests: &mut [Persistent<B>]) -> Result<()> {
+    if requests.iter().any(|request| request.is_active()) {
+        return Err(Error::Active);
+    }
+    requests.iter_mut().try_for_each(Persistent::start)?;
+    if let Some(last) = requests.last() {
+        last.communicator.shared().engine().flush_sends();
+    }
+    Ok(())
+}
+
+impl Communicator {
+    /// Starts a send of a buffer that the request owns until it completes.
+    #[inline]
+    pub fn isend<B: SendData + OwnedData>(
+        &self,
+        data: B,
+        to: u32,
+        tag: impl SendTag,
+    ) -> Result<Request<B>, Failure<B>> {
+        self.isend_in(Mode::Standard, data, to, tag)
+    }
+
+    /// As [`isend`](Self::isend), in a chosen mode.
+    #[inline]
+    pub fn isend_in<B: SendData + OwnedData>(
+        &self,
+        mode: Mode,
+        data: B,
+        to: u32,
+        tag: impl SendTag,
+    ) -> Result<Request<B>, Failure<B>> {
+        Request::new(self, data, |data| {
+            // SAFETY: the request owns the data, and gives nobody access while it is active.
+            let buffer = unsafe { data.memory().buffer() }?;
+            self.start_send(mode, &buffer, to, tag.tag()?)
+        })
+    }
+
+    /// Starts a receive into a buffer that the request owns until it completes.
+    #[inline]
+    pub fn irecv<B: RecvData + OwnedData>(
+        &self,
+        buffer: B,
+        from: impl Source,
+        tag: impl RecvTag,
+    ) -> Result<Request<B>, Failure<B>> {
+        Request::new(self, buffer, |buffer| {
+            // SAFETY: the request owns the buffer, and gives nobody access while it is active.
+            let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
+            self.shared()
+                .engine()
+                .irecv(self.context(), from.source(), tag, buffer)
+                .map(Some)
+        })
+    }
+
+    /// Makes a persistent send. Its tag, route and registration are settled now.
+    pub fn send_init<B: SendData + OwnedData>(
+        &self,
+        data: B,
+        to: u32,
+        tag: impl SendTag,
+    ) -> Result<Persistent<B>, Failure<B>> {
+        self.send_init_in(Mode::Standard, data, to, tag)
+    }
+
+    /// As [`send_init`](Self::send_init), in a chosen mode.
+    pub fn send_init_in<B: SendData + OwnedData>(
+        &self,
+        mode: Mode,
+        data: B,
+        to: u32,
+        tag: impl SendTag,
+    ) -> Result<Persistent<B>, Failure<B>> {
+        Persistent::new(self, data, |data| {
+            // SAFETY: the request owns the data, and lends it only while it is not active.
+            let (buffer, tag) = (unsafe { data.memory().buffer() }?, tag.tag()?);
+            self.shared()
+                .engine()
+                .send_init(self.context(), to, tag, buffer, mode)
+        })
+    }
+
+    /// Makes a persistent receive.
+    pub fn recv_init<B: RecvData + OwnedData>(
+        &self,
+        buffer: B,
+        from: impl Source,
+        tag: impl RecvTag,
+    ) -> Result<Persistent<B>, Failure<B>> {
+        Persistent::new(self, buffer, |buffer| {
+            // SAFETY: the request owns the buffer, and lends it only while it is not active.
+            let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
+            self.shared()
+                .engine()
+                .recv_init(self.context(), from.source(), tag, buffer)
+        })
+    }
+}

@@ -1,0 +1,243 @@
+//! A rank: joining the job, driving progress, and leaving.
+
+use std::any::Any;
+use std::cell::{RefCell, RefMut};
+use std::fmt;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use taglane_request::Id;
+use taglane_tag::Context;
+
+use crate::bootstrap::{Alone, Bootstrap, Launched};
+use crate::collective::FreeContexts;
+use crate::engine::{Addresses, Endpoint, Engine, Idle, Members};
+use crate::{Communicator, Counters, Error, Result, Settings};
+
+/// One rank of a job, on one thread. Workers on different threads share nothing.
+///
+/// Nothing moves in the background: messages progress during calls into the library. Dropping the
+/// worker [closes](Self::close) it.
+pub struct Worker {
+    world: Communicator,
+}
+
+/// What a worker's communicators and requests have in common.
+pub(crate) struct Shared {
+    engine: RefCell<Engine>,
+    /// By notification cookie. They are dropped after the engine, which may still use them.
+    pub watchers: RefCell<Slab<Watcher>>,
+    pub free_contexts: RefCell<FreeContexts>,
+    /// The lists of ended scopes, kept so that a warm scope allocates nothing.
+    pub spare_lists: RefCell<Vec<Vec<Id>>>,
+}
+
+/// What waits for a request that no handle polls.
+pub(crate) enum Watcher {
+    /// The buffer of a dropped request.
+    Orphan(#[expect(dead_code, reason = "it is only kept alive")] Box<dyn Any>),
+}
+
+impl Shared {
+    #[inline(always)]
+    pub fn engine(&self) -> RefMut<'_, Engine> {
+        self.engine.borrow_mut()
+    }
+
+    /// Polls once and then runs `check`.
+    pub fn poll<T>(&self, check: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = self.engine();
+        engine.progress();
+        let found = check(&mut engine);
+        self.finish_call(engine);
+        found
+    }
+
+    /// Drives progress until `check` gives a value, or the timeout has passed.
+    #[inline]
+    pub fn wait_for<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut check: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Result<T> {
+        let mut engine = self.engine();
+        let mut found = check(&mut engine);
+        if found.is_none() {
+            let mut idle = Idle::until(timeout.and_then(|time| Instant::now().checked_add(time)));
+            loop {
+                let late = idle.is_late();
+                let busy = if late {
+                    engine.progress()
+                } else {
+                    engine.advance()
+                };
+                found = check(&mut engine);
+                if found.is_some() || late {
+                    break;
+                }
+                if busy {
+                    idle.reset()
+                } else {
+                    engine.pause(&mut idle)
+                }
+            }
+        }
+        self.finish_call(engine);
+        found.ok_or(Error::Timeout)
+    }
+
+    /// Lets go of the engine, and serves the watchers of requests that have completed.
+    #[inline(always)]
+    pub fn finish_call(&self, mut engine: RefMut<'_, Engine>) {
+        if let Some(cookie) = engine.next_notification() {
+            drop(engine);
+            self.serve_watchers(cookie);
+        }
+    }
+
+    #[cold]
+    fn serve_watchers(&self, first: u64) {
+        let rest = std::iter::from_fn(|| self.engine().next_notification());
+        for cookie in std::iter::once(first).chain(rest) {
+            let watcher = self.watchers.borrow_mut().try_remove(cookie as usize);
+            drop(watcher);
+        }
+    }
+}
+
+impl Worker {
+    /// Joins the job that `taglane run` started, or else forms a job of this process alone, with
+    /// the settings in the environment.
+    pub fn from_env() -> Result<Self> {
+        let settings = Settings::from_env()?;
+        match Launched::from_env().map_err(bootstrap_error)? {
+            Some(mut launched) => Self::new(&mut launched, settings),
+            None => Self::new(&mut Alone, settings),
+        }
+    }
+
+    /// Joins a job. Every rank must call this, and none returns before all have.
+    pub fn new(bootstrap: &mut dyn Bootstrap, settings: Settings) -> Result<Self> {
+        worker(join(bootstrap, settings)?)
+    }
+
+    /// The communicator of all ranks.
+    #[inline]
+    pub fn world(&self) -> &Communicator {
+        &self.world
+    }
+
+    /// Does whatever can be done without waiting, and says whether there was anything. Call it
+    /// during long computations to keep large transfers moving.
+    pub fn progress(&self) -> bool {
+        let shared = self.world.shared();
+        let mut engine = shared.engine();
+        let busy = engine.progress();
+        shared.finish_call(engine);
+        busy
+    }
+
+    /// What this rank has sent and received, and how deep its queues are.
+    pub fn counters(&self) -> Counters {
+        self.world.shared().engine().counters()
+    }
+
+    /// The ranks of the job that are known to have died or shut down.
+    pub fn gone_ranks(&self) -> Vec<u32> {
+        self.world.shared().engine().gone_ranks()
+    }
+
+    /// Delivers the sends that are still under way and leaves the job, without waiting for other
+    /// ranks to do the same. Posted receives fail with [`Error::Closed`], as does every later use
+    /// of its communicators.
+    ///
+    /// It gives up with [`Error::Undelivered`] when no send has ended for `TAGLANE_LINGER`.
+    pub fn close(self) -> Result<()> {
+        self.world.shared().engine().close()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // The engine is borrowed only if a panic inside it is unwinding.
+        let Ok(mut engine) = self.world.shared().engine.try_borrow_mut() else {
+            return;
+        };
+        if let Err(error) = engine.close() {
+            crate::error::warn(format_args!("rank {} {error}", engine.rank()));
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(&self.world).finish()
+    }
+}
+
+/// The safe front of an engine that has no context open.
+pub fn worker(engine: Engine) -> Result<Worker> {
+    let (rank, members) = (engine.rank(), Members::First(engine.size()));
+    let shared = Rc::new(Shared {
+        engine: RefCell::new(engine),
+        watchers: RefCell::default(),
+        free_contexts: RefCell::default(),
+        spare_lists: RefCell::default(),
+    });
+    let world = Communicator::open(shared, Context::new(0), rank, members)?;
+    Ok(Worker { world })
+}
+
+fn bootstrap_error(cause: std::io::Error) -> Error {
+    Error::Bootstrap(cause.to_string())
+}
+
+/// Marks what a rank gathers in place of an address when it could not start.
+const FAILED: &[u8] = b"failed: ";
+
+/// Opens this rank's transports and exchanges addresses. Networks are opened only if some peer is
+/// out of reach without them. If any rank fails, all do.
+pub fn join(bootstrap: &mut dyn Bootstrap, settings: Settings) -> Result<Engine> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let (mut endpoint, addresses) = exchange(bootstrap, Endpoint::open(settings, rank, size))?;
+    let mut peers = (0..size).zip(&addresses).filter(|&(peer, _)| peer != rank);
+    let reached = peers.try_fold(true, |all, (peer, address)| {
+        Ok(endpoint.reaches(peer, address)? && all)
+    });
+    let completed = reached.map(|all| {
+        if !all {
+            endpoint.open_networks();
+        }
+        endpoint
+    });
+    let (endpoint, addresses) = exchange(bootstrap, completed)?;
+    Engine::new(endpoint, Box::new(Addresses::new(&addresses)))
+}
+
+fn exchange(
+    bootstrap: &mut dyn Bootstrap,
+    endpoint: Result<Endpoint>,
+) -> Result<(Endpoint, Vec<Vec<u8>>)> {
+    let mine = match &endpoint {
+        Ok(endpoint) => endpoint.address(),
+        Err(error) => [FAILED, error.to_string().as_bytes()].concat(),
+    };
+    let gathered = bootstrap.all_gather(&mine);
+    let (endpoint, all) = (endpoint?, gathered.map_err(bootstrap_error)?);
+    if all.len() != bootstrap.size() as usize {
+        let (found, size) = (all.len(), bootstrap.size());
+        return Err(Error::Bootstrap(format!(
+            "the all-gather gave {found} pieces for {size} ranks"
+        )));
+    }
+    for (rank, address) in all.iter().enumerate() {
+        if let Some(why) = address.strip_prefix(FAILED) {
+            let why = String::from_utf8_lossy(why);
+            return Err(Error::Bootstrap(format!(
+                "rank {rank} could not start: {why}"
+            )));
+        }
+    }
+    Ok((endpoint, all))
+}
