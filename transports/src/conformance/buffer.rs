@@ -26,7 +26,7 @@ impl Pattern {
             Self::Guard => 0xa5,
             Self::Data(seed) => {
                 let mixed =
-                    (((seed as u64) << 32) + index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                    (((seed as u64 + 1) << 32) + index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
                 ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 56) as u8
             }
         }
