@@ -54,13 +54,14 @@ impl Address {
             fs::read(path).map_err(|e| os::failure(&format!("read {path}"), &e, Error::Unavailable))
         };
         // A kernel without some kind of namespace has every process in the same one.
-        let namespace = |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |m| m.ino());
+        let namespace =
+            |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |m| m.ino());
         let (user, group) = os::credentials();
         Ok(Self {
             rank: config.rank,
             locator,
             dumpable: os::is_dumpable(),
-            privileged: is_privileged(&String::from_utf8_lossy(&read("/proc/self/status")?)),
+            privileged: is_privileged(&String::from_utf8_lossy(&read("/proc/thread-self/status")?)),
             setting: [
                 digest(&read("/proc/sys/kernel/random/boot_id")?),
                 digest(&read("/proc/sys/kernel/hostname")?),

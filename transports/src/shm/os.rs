@@ -41,6 +41,13 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// The calling thread. Under `/proc` it shows the process's descriptors even after the first
+/// thread has exited, which the process's own id does not.
+pub fn thread_id() -> u32 {
+    // SAFETY: the call takes no argument and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
 /// The effective user and group.
 pub fn credentials() -> (u32, u32) {
     // SAFETY: neither call takes an argument or fails.

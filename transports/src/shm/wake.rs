@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 
 use super::address::Locator;
 use super::atomic::{AtomicUsize, Ordering};
+use super::os;
 use super::process::Handle;
 use super::segment;
 use crate::Result;
@@ -20,7 +21,7 @@ static KEPT: AtomicUsize = AtomicUsize::new(0);
 pub fn pipe() -> io::Result<File> {
     let (reader, _writer) = io::pipe()?;
     let reader = File::from(OwnedFd::from(reader));
-    Handle::of(&reader)?.open(std::process::id())
+    Handle::of(&reader)?.open(os::thread_id())
 }
 
 /// Makes a pipe readable.

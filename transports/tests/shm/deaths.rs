@@ -119,22 +119,19 @@ fn a_peer_whose_first_thread_has_exited_is_alive() {
     alone(|| {
         let child = fork(|line| {
             thread::spawn(move || {
+                line.receive();
                 let _end = End::reached(1, &line);
                 line.hang();
             });
             // SAFETY: this ends the calling thread only, and the other borrows nothing from it.
             unsafe { libc::syscall(libc::SYS_exit, 0) };
         });
-        let address = child.line.receive();
         let stat = format!("/proc/{}/stat", child.pid);
         eventually("a zombie", || {
             fs::read_to_string(&stat).unwrap().find(") Z ")
         });
-        let mut end = End {
-            transport: crate::support::open(0, 2),
-            peer: 1,
-            address,
-        };
+        child.line.send(b"open");
+        let mut end = End::reached(0, &child.line);
         end.connect().unwrap();
         assert_eq!(end.events(), []);
         child.kill();
@@ -244,8 +241,8 @@ fn no_write_lands_after_its_target_has_closed() {
         let (target, source) = (a.register(LEN, 0), b.register(LEN, 1));
         let remote = b.import(&a.key(target)).unwrap();
         let writer = thread::spawn(move || while b.put(source, remote).is_ok() {});
-        // SAFETY: the byte is in leaked memory, which only the kernel writes.
         eventually("a write", || {
+            // SAFETY: the byte is in leaked memory, which only the kernel writes.
             (unsafe { target.base.read_volatile() } == 1).then_some(())
         });
         drop(a);

@@ -139,10 +139,8 @@ fn a_bad_option_or_layout_is_named() {
 
 fn set_dumpable(dumpable: bool) {
     // SAFETY: this option takes no pointer.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_DUMPABLE, u64::from(dumpable)) },
-        0
-    );
+    let result = unsafe { libc::prctl(libc::PR_SET_DUMPABLE, u64::from(dumpable)) };
+    assert_eq!(result, 0);
 }
 
 #[test]

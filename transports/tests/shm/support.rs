@@ -275,7 +275,7 @@ impl End {
     /// What enough checks to include a thorough one turn up.
     pub fn events(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
-        for _ in 0..20 {
+        for _ in 0..32 {
             self.transport.check_peers();
             self.transport.progress(&mut events);
         }
