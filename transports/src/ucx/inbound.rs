@@ -121,7 +121,7 @@ fn apply(
             events.push(Event::Completed(token, Ok(())));
             link.outbox.awaited.pop_front();
         }
-        Kind::Bye => link.fail(Error::Left, (!link.leaving).then_some(Kind::Bye)),
+        Kind::Bye => link.handle_bye(),
         Kind::Abort => {
             let cause = "it refused an operation of ours, such as a write to a released region";
             link.fail(Error::Failed(cause.into()), None);

@@ -8,11 +8,11 @@ use ucx_sys::{UCS_ERR_INVALID_ADDR, ucs_status_t};
 use super::library::Library;
 use super::outbox::Outbox;
 use super::regions::Regions;
-use super::rma::Operations;
+use super::rma::{Next, Operations};
 use super::settings::Medium;
 use super::wire::Kind;
 use super::worker::{Endpoint, Request};
-use crate::{Error, Event, Peer};
+use crate::{Error, Event, Peer, Token};
 
 /// How many operations a link accepts before it says `Retry`. It only bounds memory.
 pub(super) const DEPTH: usize = 256;
@@ -21,10 +21,16 @@ pub(super) const DEPTH: usize = 256;
 /// for requests that wait for an answer from the peer, which some releases never cancel.
 const CANCEL_TIME: Duration = Duration::from_millis(100);
 
+/// How long closing waits for accepted data to leave and to be confirmed.
+pub(super) const LINGER: Duration = Duration::from_secs(2);
+
 pub(super) enum Phase {
     /// The peer said hello from this worker address, and we have yet to connect back.
     Called(Vec<u8>),
     Open,
+    /// The peer has said `Bye`, and our true puts and gets to it are finishing. Where UCX emulates
+    /// those, it crashes the process if an endpoint closes under them.
+    Parting(Instant),
     /// The link has broken, and its endpoint is still open. `notice` is for the peer.
     Broken {
         error: Error,
@@ -47,6 +53,8 @@ pub(super) struct Link {
     pub medium: Option<Medium>,
     pub outbox: Outbox,
     pub rma: Operations,
+    /// Operations posted after it ended, which fail with the others.
+    pub doomed: Vec<Token>,
     /// The sequence number of the peer's next message.
     pub expected: u16,
     /// The body of our greeting.
@@ -66,6 +74,7 @@ impl Link {
             medium: None,
             outbox,
             rma: Operations::default(),
+            doomed: Vec::new(),
             expected: 0,
             note: None,
             listed: false,
@@ -77,6 +86,7 @@ impl Link {
     pub fn error(&self) -> Option<&Error> {
         match &self.phase {
             Phase::Called(_) | Phase::Open => None,
+            Phase::Parting(_) => Some(&Error::Left),
             Phase::Broken { error, .. } | Phase::Closing { error, .. } | Phase::Gone(error) => {
                 Some(error)
             }
@@ -89,7 +99,7 @@ impl Link {
     }
 
     pub fn is_full(&self) -> bool {
-        self.pending() >= DEPTH
+        self.pending() + self.doomed.len() >= DEPTH
     }
 
     /// Whether it has something to do other than wait for the peer's messages.
@@ -109,9 +119,25 @@ impl Link {
     /// Ends the link. The first cause stands.
     #[cold]
     pub fn fail(&mut self, error: Error, notice: Option<Kind>) {
-        if self.error().is_none() {
-            self.phase = Phase::Broken { error, notice };
+        let error = match self.phase {
+            Phase::Called(_) | Phase::Open => error,
+            Phase::Parting(_) => Error::Left,
+            _ => return,
+        };
+        self.phase = Phase::Broken { error, notice };
+    }
+
+    /// Starts a flush of its true puts that nobody waits for.
+    pub fn settle_puts(&mut self) {
+        if std::mem::take(&mut self.rma.dirty) {
+            self.rma.push(None, None, None, Next::Flush);
         }
+    }
+
+    #[cold]
+    pub fn handle_bye(&mut self) {
+        self.settle_puts();
+        self.phase = Phase::Parting(Instant::now());
     }
 
     #[cold]
@@ -129,7 +155,8 @@ impl Link {
         regions: &Regions,
         events: &mut Vec<Event>,
     ) -> Result<(), ucs_status_t> {
-        let (Phase::Open, Some(endpoint)) = (&self.phase, &self.endpoint) else {
+        let (Phase::Open | Phase::Parting(_), Some(endpoint)) = (&self.phase, &self.endpoint)
+        else {
             return Ok(());
         };
         self.rma.advance(endpoint, &mut self.outbox, events)?;
@@ -143,6 +170,11 @@ impl Link {
     /// pending and reports the peer.
     #[cold]
     pub fn wind_up(&mut self, events: &mut Vec<Event>) {
+        if let Phase::Parting(since) = self.phase
+            && (self.rma.len() == 0 || since.elapsed() > LINGER)
+        {
+            self.fail(Error::Left, Some(Kind::Bye));
+        }
         if let Phase::Broken { error, notice } = &self.phase {
             if let (Some(endpoint), Some(kind)) = (&self.endpoint, notice) {
                 self.outbox.send_last(endpoint, *kind);
@@ -174,6 +206,7 @@ impl Link {
             let mut fail = |token| events.push(Event::Completed(token, Err(error.clone())));
             self.outbox.abandon(&mut fail);
             self.rma.abandon(&mut fail);
+            self.doomed.drain(..).for_each(fail);
             events.push(Event::PeerGone(self.peer, error.clone()));
             self.phase = Phase::Gone(error);
         }

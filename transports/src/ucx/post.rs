@@ -194,8 +194,7 @@ impl State {
             return Ok(Outcome::Retry);
         }
         if link.error().is_some() {
-            // It fails with the others, just before the peer is reported.
-            link.rma.push(Some(token), None, None, Next::Complete);
+            link.doomed.push(token);
             return Ok(Outcome::Pending);
         }
         match queue(Post {
@@ -207,10 +206,7 @@ impl State {
             Ok(Outcome::Pending) => {}
             Ok(outcome) => return Ok(outcome),
             Err(status) => {
-                self.links
-                    .connected(peer)?
-                    .rma
-                    .push(Some(token), None, None, Next::Complete);
+                self.links.connected(peer)?.doomed.push(token);
                 self.fail(peer, status);
                 return Ok(Outcome::Pending);
             }

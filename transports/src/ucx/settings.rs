@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::library::hooks_wanted;
 
 /// The largest message that UCX's TCP sends in one piece. Its default, 8 KiB, costs a system
-/// call at each end per 8 KiB. On loopback 16 MiB moved fastest with 256 KiB pieces.
-const TCP_SEGMENT: usize = 256 << 10;
+/// call at each end per 8 KiB. On loopback, 16 MiB took 17 ms in such pieces, and 4 ms in any
+/// from 128 to 512 KiB.
+const TCP_SEGMENT: usize = (256 << 10) + HEADROOM;
 
 /// Room in a segment for the headers of UCX and ours.
 pub(super) const HEADROOM: usize = 192;
@@ -82,15 +83,37 @@ impl Setting {
     }
 }
 
-/// The length of TCP's segments, unless the user chose it.
-pub(super) fn tcp_segment() -> Option<usize> {
-    let chosen = ["TX_SEG_SIZE", "RX_SEG_SIZE"].map(|name| set_by_user("TCP_", name));
-    (chosen == [false; 2]).then_some(TCP_SEGMENT)
+/// The length of TCP's segments, if the user has a say in it.
+fn chosen_tcp_segment() -> Option<usize> {
+    const UCX_DEFAULT: usize = 8 << 10;
+    let send =
+        user_value("TCP_", "TX_SEG_SIZE").map(|text| parse_size(&text).unwrap_or(UCX_DEFAULT));
+    send.or(set_by_user("TCP_", "RX_SEG_SIZE").then_some(UCX_DEFAULT))
+}
+
+pub(super) fn tcp_segment() -> usize {
+    chosen_tcp_segment().unwrap_or(TCP_SEGMENT)
+}
+
+/// Reads UCX's sizes, such as `64k` or `1MB`.
+fn parse_size(text: &str) -> Option<usize> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(['k', 'm', 'b']);
+    let shift = match text[number.len()..].chars().next() {
+        Some('k') => 10,
+        Some('m') => 20,
+        _ => 0,
+    };
+    number.parse::<usize>().ok()?.checked_mul(1 << shift)
+}
+
+fn user_value(prefix: &str, name: &str) -> Option<String> {
+    let names = [format!("UCX_{prefix}{name}"), format!("UCX_{name}")];
+    names.iter().find_map(|name| std::env::var(name).ok())
 }
 
 fn set_by_user(prefix: &str, name: &str) -> bool {
-    let names = [format!("UCX_{prefix}{name}"), format!("UCX_{name}")];
-    names.iter().any(|name| std::env::var_os(name).is_some())
+    user_value(prefix, name).is_some()
 }
 
 /// What every context gets, so that even the one that only lists devices installs no hooks.
@@ -123,9 +146,9 @@ pub(super) fn tuned(devices: &Devices, peer_timeout: Duration) -> Vec<Setting> {
         set("MM_", "ERROR_HANDLING", "y".into());
     }
     if devices.has(Medium::Tcp) {
-        if let Some(segment) = tcp_segment() {
-            set("TCP_", "TX_SEG_SIZE", segment.to_string());
-            set("TCP_", "RX_SEG_SIZE", segment.to_string());
+        if chosen_tcp_segment().is_none() {
+            set("TCP_", "TX_SEG_SIZE", TCP_SEGMENT.to_string());
+            set("TCP_", "RX_SEG_SIZE", TCP_SEGMENT.to_string());
         }
         // The kernel answers these probes, so a rank that makes no calls does not look dead.
         // Linux takes whole seconds, up to 32,767.
@@ -158,6 +181,12 @@ mod tests {
         );
         assert!(devices.has(Medium::Tcp) && !devices.has_external_tcp());
         assert!(!devices.has(Medium::Rdma) && !devices.has(Medium::Shared));
+    }
+
+    #[test]
+    fn sizes_are_read_as_ucx_writes_them() {
+        let sizes = ["8192", "64k", "1MB", "auto"].map(parse_size);
+        assert_eq!(sizes, [Some(8192), Some(64 << 10), Some(1 << 20), None]);
     }
 
     #[test]

@@ -11,19 +11,15 @@ use ucx_sys::UCS_ERR_BUSY;
 
 use super::inbound::Inbound;
 use super::library::Library;
-use super::link::{Link, Links, Phase};
+use super::link::{LINGER, Link, Links, Phase};
 use super::outbox::{Message, Outbox};
 use super::regions::{Import, Regions};
-use super::rma::Next;
 use super::settings::{self, Devices, HEADROOM, Medium};
 use super::sockets::Watch;
 use super::wire::{Address, Header, Kind, Place};
 use super::worker::{Context, Worker};
 use super::{LIB, Writes};
 use crate::{Config, Error, Event, Peer, Readiness, Result};
-
-/// How long closing waits for accepted data to leave and to be confirmed.
-const LINGER: Duration = Duration::from_secs(2);
 
 /// How long closing waits for a peer to answer its `Bye`, if nothing else is at stake.
 const FAREWELL: Duration = Duration::from_millis(200);
@@ -164,8 +160,10 @@ impl State {
             }
         };
         link.medium = Medium::of_endpoint(&endpoint.info());
-        let tcp = settings::tcp_segment().filter(|_| link.medium == Some(Medium::Tcp));
-        let segment = tcp.unwrap_or(self.worker.segment);
+        let segment = match link.medium {
+            Some(Medium::Tcp) => settings::tcp_segment(),
+            _ => self.worker.segment,
+        };
         link.outbox.piece = segment.saturating_sub(HEADROOM).max(HEADROOM);
         self.silent_puts |= match link.medium {
             Some(Medium::Tcp) => false,
@@ -338,18 +336,22 @@ impl Drop for State {
     /// Says goodbye to every peer. An answer proves that the peer has all that we sent.
     fn drop(&mut self) {
         self.drain();
-        self.for_each_link(|link| {
-            if link.rma.dirty && link.error().is_none() {
-                link.rma.push(None, None, None, Next::Flush);
-            }
-        });
+        self.for_each_link(Link::settle_puts);
+        // A peer that puts has to flush them through us before it answers.
+        let patience = if self.writes == Writes::Put {
+            LINGER
+        } else {
+            FAREWELL
+        };
         let start = Instant::now();
         self.poll_until(LINGER, |links| {
             say_goodbye(links);
-            let impatient = start.elapsed() > FAREWELL;
-            links
-                .iter()
-                .all(|link| link.error().is_some() || impatient && !link.has_data_at_stake())
+            let impatient = start.elapsed() > patience;
+            links.iter().all(|link| match link.phase {
+                Phase::Called(_) | Phase::Open => impatient && !link.has_data_at_stake(),
+                Phase::Parting(_) => false,
+                _ => true,
+            })
         });
         self.for_each_link(|link| link.fail(Error::Left, None));
         self.poll_until(FAREWELL, |links| links.busy.is_empty());

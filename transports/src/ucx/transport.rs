@@ -17,8 +17,8 @@ use crate::{
     Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
-/// On TCP a copy through the ring costs less than the round trip of a rendezvous up to here.
-const TCP_EAGER_LIMIT: usize = 256 << 10;
+/// On loopback TCP, copying took 35 µs at 128 KiB against 48 µs for a get, and lost at 256 KiB.
+const TCP_EAGER_LIMIT: usize = 128 << 10;
 
 /// On a NIC each rendezvous also pins its pages, as there is no registration cache. Not measured.
 const RDMA_EAGER_LIMIT: usize = 64 << 10;
@@ -149,22 +149,26 @@ impl Transport for State {
             )));
         }
         let link = self.links.connected(peer)?;
-        let (rma, mappable) = match (self.writes, link.medium) {
-            (Writes::Put, _) | (Writes::Auto, Some(Medium::Rdma) | None) => (true, false),
-            (Writes::Auto, Some(Medium::Shared)) => (false, allocated),
-            _ => (false, false),
+        let shared = link.medium == Some(Medium::Shared);
+        let direct = match self.writes {
+            Writes::Message => false,
+            Writes::Auto => link.medium != Some(Medium::Tcp),
+            Writes::Put => true,
         };
-        let usable = (rma || mappable) && !packed.is_empty() && link.error().is_none();
+        // On shared memory UCX would only emulate puts to memory that it did not allocate.
+        let usable =
+            direct && (allocated || !shared) && !packed.is_empty() && link.error().is_none();
         // Messages reach whatever UCX cannot, and show whether the peer is still there.
         let endpoint = link.endpoint.as_ref().filter(|_| usable);
         let key = endpoint.and_then(|endpoint| RemoteKey::unpack(endpoint, packed).ok());
-        let mapped = key
+        let pointer = key
             .as_ref()
-            .filter(|_| mappable)
+            .filter(|_| shared)
             .and_then(|key| key.pointer(base));
+        let mapped = pointer.filter(|_| self.writes == Writes::Auto);
         let route = match (key, mapped) {
-            (Some(key), _) if rma => Route::Rma(Rc::new(key)),
             (Some(_key), Some(base)) => Route::Mapped { base, _key },
+            (Some(key), None) if pointer.is_some() || !shared => Route::Rma(Rc::new(key)),
             _ => Route::Message,
         };
         let id = self.imports.insert(Import {

@@ -213,3 +213,36 @@ fn closing_is_bounded_when_the_peer_never_reads() {
         b.progress();
     });
 }
+
+#[test]
+fn connecting_to_a_peer_that_is_gone_reports_it() {
+    // UCX rightly logs an error here.
+    let quiet = ("UCX_LOG_LEVEL", "fatal");
+    isolated(&[&[TCP[0], quiet], &[SM[0], quiet]], || {
+        let [mut a, b] = [0, 1].map(|rank| Rank::new(rank, TIMEOUT));
+        let address = b.transport.address();
+        drop(b);
+        a.transport.connect(1, &address).unwrap();
+        a.transport.greet(1, b"anybody there?").unwrap();
+        a.run_until("the failure", |a| a.gone().is_some());
+        assert!(matches!(a.gone(), Some(Error::Failed(_))));
+    });
+}
+
+#[test]
+fn leaving_while_the_peer_is_still_putting_harms_neither() {
+    isolated(&[TCP_PUT, SM_PUT], || {
+        for _ in 0..20 {
+            let [a, mut b] = Rank::pair();
+            let transport = a.transport;
+            let closer = std::thread::spawn(move || drop(transport));
+            wait_until("the peer to leave", || {
+                (0..64).for_each(|token| _ = b.put_signal(4096, 1, token));
+                b.progress();
+                b.gone().is_some()
+            });
+            assert_eq!((b.gone(), b.completed()), (Some(&Error::Left), b.pending));
+            closer.join().unwrap();
+        }
+    });
+}
