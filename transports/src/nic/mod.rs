@@ -29,6 +29,8 @@ use crate::{
 
 /// The version of addresses, keys and mailboxes.
 const VERSION: u8 = 1;
+/// A key is its region's length, the device's words and a checksum.
+const KEY_EXTRA: usize = 16;
 /// How much longer than a key a greeting may be.
 const NOTE_EXTRA: usize = 32;
 
@@ -68,7 +70,7 @@ impl<D: Device + 'static> Nic<D> {
     pub fn open(mut device: D, config: &Config) -> Result<Box<dyn Transport>> {
         let layout = Layout {
             ranks: config.size,
-            note: 8 + 8 * device.max_key_words() + NOTE_EXTRA,
+            note: KEY_EXTRA + 8 * device.max_key_words() + NOTE_EXTRA,
         };
         let mut locals = Locals::default();
         let region = locals
@@ -97,6 +99,15 @@ impl<D: Device> Nic<D> {
     fn magic() -> u64 {
         let bytes = D::NAME.bytes().chain([VERSION]);
         bytes.fold(0, |magic, byte| magic << 8 | u64::from(byte))
+    }
+
+    /// Any bytes could be a device's key, and a wrong one fails the link or hits a stranger's
+    /// memory. This catches a damaged key, or another rank's, before it is used.
+    fn checksum(owner: Peer, key: &[u8]) -> [u8; 8] {
+        let mix =
+            |sum: u64, word: u64| (sum.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let sum = words(key).fold(mix(Self::magic(), owner.into()), mix);
+        sum.to_le_bytes()
     }
 
     fn parse(&self, peer: Peer, address: &[u8]) -> Result<Address> {
@@ -245,20 +256,26 @@ impl<D: Device> Transport for Nic<D> {
     }
 
     fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
+        let start = key.len();
         key.extend((region.len as u64).to_le_bytes());
         let words = &self.locals.table[region.id].key;
         key.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+        key.extend(Self::checksum(self.rank, &key[start..]));
         Ok(())
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
-        let expected = 8 + 8 * self.links.connected(peer)?.key_words;
-        let mut words = words(key);
-        match words.next().map(|len| len as usize) {
-            Some(len) if key.len() == expected && (1..=isize::MAX as usize).contains(&len) => {
-                Ok(self.imports.import(peer, len, words))
-            }
-            _ => Err(Error::Invalid(format!("that is not a {} key", D::NAME))),
+        let expected = KEY_EXTRA + 8 * self.links.connected(peer)?.key_words;
+        let checked = key.split_last_chunk().filter(|(body, checksum)| {
+            key.len() == expected && Self::checksum(peer, body) == **checksum
+        });
+        let mut words = words(checked.map_or(&[], |(body, _)| body));
+        match words.next() {
+            Some(len) => Ok(self.imports.import(peer, len as usize, words)),
+            None => Err(Error::Invalid(format!(
+                "that is not a {} key of rank {peer}",
+                D::NAME
+            ))),
         }
     }
 

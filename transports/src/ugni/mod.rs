@@ -1,10 +1,249 @@
-//! The `ugni` transport.
+//! The `ugni` transport, for Cray's Aries and Gemini interconnects. It has never run on hardware;
+//! `docs/ugni.md` lists what it assumes.
+//!
+//! A key is a region's address and the two words of its memory handle.
+#![allow(unsafe_code)]
 
-use crate::{Driver, Error, Span};
+mod credentials;
+mod domain;
+mod plan;
+mod posts;
+
+use std::ptr;
+
+use ugni_sys::{self as sys, Api, Handle, MemHandle};
+
+use self::credentials::Credentials;
+use self::domain::{Domain, check};
+use self::posts::{BOUNCE_BYTES, Posts, SLOTS};
+use crate::nic::{Device, Nic, Notice, Purpose, Step, Work, missing_library};
+use crate::{Access, Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Result, Span};
+
+const LIB: DriverOption = DriverOption {
+    name: "TAGLANE_UGNI_LIB",
+    choices: &[],
+    help: "Path of libugni.so",
+};
 
 pub(crate) const DRIVER: Driver = Driver {
-    name: "ugni",
+    name: Ugni::NAME,
     span: Span::Network,
-    options: &[],
-    open: |_| Err(Error::Unavailable("it is not written yet".into())),
+    options: &[LIB],
+    open: |config| Nic::open(Ugni::open(config)?, config),
 };
+
+/// Entries in the queue of bells. An overrun costs only a scan of all mailboxes.
+const BELLS: u32 = 4096;
+const KEY_WORDS: usize = 3;
+/// The host order that production codes poll sync flags under.
+const WRITABLE: u32 = sys::MEM_STRICT_PI_ORDERING | sys::MEM_PI_FLUSH;
+
+struct Endpoint {
+    /// Null once it is destroyed.
+    handle: Handle,
+    /// Its descriptors in flight, and how many of them hold bounce memory.
+    posts: usize,
+    bounces: usize,
+    /// Its link is closed, and it waits for its descriptors to come back.
+    closed: bool,
+}
+
+struct Ugni {
+    /// Dropped before `posts`, whose descriptors the library may point to until then.
+    domain: Domain,
+    posts: Posts,
+    bounce_handle: MemHandle,
+    endpoints: Vec<Endpoint>,
+    credentials: Credentials,
+    rank: Peer,
+    library: String,
+}
+
+// SAFETY: uGNI's handles are tied to no thread, and `&mut self` keeps its calls apart.
+unsafe impl Send for Ugni {}
+
+impl Ugni {
+    fn open(config: &Config) -> Result<Self> {
+        let library = config.option(&LIB).unwrap_or(sys::LIBRARY).to_owned();
+        // SAFETY: the library is the system's uGNI, or the one that the user named as such.
+        let api = unsafe { Api::load(library.as_ref()) }
+            .map_err(|cause| missing_library(sys::LIBRARY, LIB.name, &cause))?;
+        let credentials = Credentials::read(|name| std::env::var(name).ok())?;
+        let unavailable = |error: Error| Error::Unavailable(error.to_string());
+        let posts = Posts::new().map_err(unavailable)?;
+        // With room for twice the posts in flight, the queue of completions cannot overrun.
+        let domain = Domain::open(api, credentials, 2 * SLOTS as u32, BELLS)?;
+        // SAFETY: the bounce memory is deregistered when this value is dropped, before `posts`.
+        let bounce_handle =
+            unsafe { domain.register(posts.bounce(0), BOUNCE_BYTES, ptr::null_mut(), WRITABLE) };
+        Ok(Self {
+            bounce_handle: bounce_handle.map_err(unavailable)?,
+            domain,
+            posts,
+            endpoints: Vec::new(),
+            credentials,
+            rank: config.rank,
+            library,
+        })
+    }
+
+    fn destroy(&mut self, endpoint: usize) {
+        let handle = std::mem::replace(&mut self.endpoints[endpoint].handle, ptr::null_mut());
+        if !handle.is_null() {
+            // SAFETY: the endpoint is open, and nothing uses its handle after this.
+            unsafe {
+                (self.domain.api.ep_unbind)(handle);
+                (self.domain.api.ep_destroy)(handle);
+            }
+        }
+    }
+
+    fn poll_bells(&mut self, notices: &mut Vec<Notice>) {
+        let (api, mut lost) = (&self.domain.api, false);
+        for _ in 0..BELLS {
+            let mut entry = 0;
+            // SAFETY: the queue is open, `entry` is a valid place, and decoding takes any value.
+            unsafe {
+                match (api.cq_get_event)(self.domain.bells, &mut entry) {
+                    sys::RC_NOT_DONE => break,
+                    sys::RC_SUCCESS if (api.cq_rem_overrun)(entry) == 0 => {
+                        let (first, step) = ((api.cq_get_rem_inst_id)(entry) as Peer, usize::MAX);
+                        notices.push(Notice::Mail { first, step });
+                    }
+                    _ => lost = true,
+                }
+            }
+        }
+        if lost {
+            notices.push(Notice::Mail { first: 0, step: 1 });
+        }
+    }
+}
+
+impl Drop for Ugni {
+    fn drop(&mut self) {
+        (0..self.endpoints.len()).for_each(|endpoint| self.destroy(endpoint));
+        self.domain.deregister(self.bounce_handle);
+    }
+}
+
+impl Device for Ugni {
+    /// A position in `endpoints`.
+    type Link = usize;
+
+    const NAME: &'static str = "ugni";
+    /// A node has about 4,000 registrations for all its ranks.
+    const CALLER_REGISTRATIONS: usize = 512;
+
+    fn describe(&self) -> String {
+        let (library, address) = (&self.library, self.domain.address);
+        let Credentials { device, ptag, .. } = self.credentials;
+        format!("uGNI from {library}, device {device}, NIC {address:#x}, protection tag {ptag}")
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_transfer: 1 << 40,
+            inline_size: plan::FMA,
+            line_size: 64,
+            rails: 1,
+            mapped: false,
+            bulk: Bulk::Get,
+            eager_limit: plan::FMA,
+        }
+    }
+
+    fn max_key_words(&self) -> usize {
+        KEY_WORDS
+    }
+
+    fn address(&self) -> Vec<u64> {
+        let words = [
+            self.domain.address,
+            self.domain.instance,
+            self.credentials.cookie,
+        ];
+        words.map(u64::from).into()
+    }
+
+    fn reach(&self, address: &[u64]) -> Result<usize> {
+        match *address {
+            [nic, instance, cookie] if (nic | instance | cookie) >> 32 == 0 => {
+                // Protection tags may differ between nodes, but the cookie is the job's.
+                if cookie != u64::from(self.credentials.cookie) {
+                    return Err(Error::Unreachable("its PMI_GNI_COOKIE differs".into()));
+                }
+                Ok(KEY_WORDS)
+            }
+            _ => Err(Error::Invalid("that is not a ugni address".into())),
+        }
+    }
+
+    fn connect(&mut self, _peer: Peer, address: &[u64]) -> Result<usize> {
+        let Domain {
+            api, nic, posts, ..
+        } = self.domain;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the NIC and the queue are open, and `handle` is a valid place for the result.
+        let code = unsafe { (api.ep_create)(nic, posts, &mut handle) };
+        check("GNI_EpCreate", code, Error::Failed)?;
+        self.endpoints.push(Endpoint {
+            handle,
+            posts: 0,
+            bounces: 0,
+            closed: false,
+        });
+        let endpoint = self.endpoints.len() - 1;
+        // SAFETY: the endpoint is open.
+        let code = unsafe { (api.ep_bind)(handle, address[0] as u32, address[1] as u32) };
+        let ready = check("GNI_EpBind", code, Error::Unreachable).and_then(|()| {
+            // SAFETY: the endpoint is open.
+            let code = unsafe { (api.ep_set_event_data)(handle, 0, self.rank) };
+            check("GNI_EpSetEventData", code, Error::Failed)
+        });
+        ready.inspect_err(|_| self.destroy(endpoint))?;
+        Ok(endpoint)
+    }
+
+    fn disconnect(&mut self, endpoint: usize) {
+        self.endpoints[endpoint].closed = true;
+        if self.endpoints[endpoint].posts == 0 {
+            self.destroy(endpoint);
+        }
+    }
+
+    unsafe fn register(
+        &mut self,
+        base: *mut u8,
+        len: usize,
+        purpose: Purpose,
+        key: &mut Vec<u64>,
+    ) -> Result<()> {
+        let (queue, flags) = match purpose {
+            Purpose::Mailboxes => (self.domain.bells, WRITABLE),
+            Purpose::Caller(Access::Read) => (ptr::null_mut(), sys::MEM_READ_ONLY),
+            _ => (ptr::null_mut(), WRITABLE),
+        };
+        // SAFETY: the caller keeps the memory valid, and the queue is null or ours.
+        let [first, second] = unsafe { self.domain.register(base, len, queue, flags) }?;
+        key.extend([base.addr() as u64, first, second]);
+        Ok(())
+    }
+
+    fn deregister(&mut self, key: &[u64]) {
+        self.domain.deregister([key[1], key[2]]);
+    }
+
+    unsafe fn post(&mut self, endpoint: &mut usize, work: &Work<'_>) -> Result<Step> {
+        match plan::next(work) {
+            // SAFETY: the caller keeps the local range registered and untouched.
+            Some(plan) => unsafe { self.post_plan(*endpoint, work.task, plan) },
+            None => Ok(Step::Wait),
+        }
+    }
+
+    fn poll(&mut self, notices: &mut Vec<Notice>) {
+        self.poll_posts(notices);
+        self.poll_bells(notices);
+    }
+}

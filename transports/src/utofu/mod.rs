@@ -41,7 +41,7 @@ pub(crate) const DRIVER: Driver = Driver {
 };
 
 /// The most TNIs in use. It keeps a key within `MAX_KEY`.
-const MAX_RAILS: usize = 127;
+const MAX_RAILS: usize = 126;
 /// The longest command. The length field has 24 bits, and the library does not always refuse more.
 const MAX_PIECE: usize = 8 << 20;
 

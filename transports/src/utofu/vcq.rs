@@ -79,9 +79,15 @@ impl Vcq {
     pub fn create(api: Api, tni: TniId, rank: Peer) -> std::result::Result<Self, String> {
         let mut handle = 0;
         // SAFETY: `handle` is a valid place for the result.
-        match unsafe { (api.create_vcq)(tni, 0, &mut handle) } {
-            sys::SUCCESS => {}
-            code => return Err(failure("utofu_create_vcq", code)),
+        let mut create = |flags| unsafe { (api.create_vcq)(tni, flags, &mut handle) };
+        // One thread at a time uses this VCQ, but its hardware queue may be shared with VCQs that
+        // other threads of the process use.
+        let code = match create(sys::VCQ_FLAG_THREAD_SAFE) {
+            sys::ERR_NOT_SUPPORTED | sys::ERR_INVALID_FLAGS => create(0),
+            code => code,
+        };
+        if code != sys::SUCCESS {
+            return Err(failure("utofu_create_vcq", code));
         }
         let bell = rank as u8;
         let mut vcq = Self {

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixListener;
 use bytemuck::Zeroable;
 
 use crate::landing::{Arrival, Path};
-use crate::memory::{self, Shuffle, resolve};
+use crate::memory::{self, Shuffle, can_pin, resolve};
 use crate::wire::{self, Header, Wire};
 use crate::{Address, Command, Failure, Fault, Local, Place, Port, Region, Settings};
 
@@ -226,7 +226,10 @@ impl<P: Port> Fabric<P> {
         let source = match command.local {
             _ if failure == Some(Failure::Origin) => Err(Fault::Broken),
             Local::Inline(ref bytes) => Ok(bytes.as_ptr().expose_provenance()),
-            Local::Unregistered(address) => Ok(address),
+            Local::Unregistered(at) if command.len == 0 || can_pin(at, command.len, false) => {
+                Ok(at)
+            }
+            Local::Unregistered(_) => Err(Fault::Unregistered),
             Local::Source(at) => self.resolve(command.port, at, command.len, false),
             Local::Destination(at) => self.resolve(command.port, at, command.len, true),
         };

@@ -1,0 +1,64 @@
+//! The contract of every transport, over many seeds and kinds of device.
+
+use taglane_transports::conformance::Threads;
+use taglane_transports::driver;
+
+use crate::rig::{UGNI, UTOFU, Vendor};
+
+type Pairs<'a> = &'a [(&'a str, &'a str)];
+
+/// Each variant is the model's settings and the transport's options. `MODEL_TEST_SEEDS` asks for
+/// more seeds than there are variants.
+fn conform(vendor: &Vendor, variants: &[(Pairs, Pairs)]) {
+    let seeds = std::env::var("MODEL_TEST_SEEDS").map_or(variants.len(), |n| n.parse().unwrap());
+    for (seed, (settings, options)) in (1..=seeds).zip(variants.iter().cycle()) {
+        let text = seed.to_string();
+        vendor.with(&[&[("SEED", &*text)], *settings].concat(), || {
+            let ranks = 2 + seed as u32 % 2;
+            let mut threads = Threads::new(ranks);
+            threads.config = vendor.config(0, ranks);
+            let options = options.iter().map(|&(k, v)| (k.into(), v.into()));
+            threads.config.options.extend(options);
+            // These two take most of the time, and vary little with the seed.
+            let slow = ["silent-peer", "largest-transfer"];
+            (threads.checks).retain(|check| seed == 1 || !slow.contains(&check.name));
+            let open = driver(vendor.name).unwrap().open;
+            let report = threads.run(|_| open);
+            assert!(report.passed(), "{report}");
+        });
+    }
+}
+
+#[test]
+fn utofu_conforms() {
+    let small = [("LINE", "64"), ("MAX_PUT", "5000"), ("PIGGYBACK", "8")];
+    conform(
+        &UTOFU,
+        &[
+            (&[], &[]),
+            (&[("TNIS", "9")], &[]),
+            (&[("TNIS", "5,3,40,41,42,43,44,45,46,47")], &[]),
+            (&[("UNASKED_NOTICES", "1")], &[]),
+            (&[("TOQ", "3"), ("BUSY", "40")], &[]),
+            (&small, &[]),
+            (&[], &[("TAGLANE_UTOFU_SIGNAL", "ordered")]),
+            (&[], &[("TAGLANE_UTOFU_SIGNAL", "confirmed")]),
+            (&[("VCQS", "1")], &[("TAGLANE_UTOFU_RAILS", "2")]),
+        ],
+    );
+}
+
+#[test]
+fn ugni_conforms() {
+    conform(
+        &UGNI,
+        &[
+            (&[], &[]),
+            (&[("BUSY", "0"), ("POSTS", "4096")], &[]),
+            (&[("POSTS", "3"), ("BUSY", "40")], &[]),
+            (&[("EVENTS", "1")], &[]),
+            (&[("EVENTS", "0")], &[]),
+            (&[], &[]),
+        ],
+    );
+}

@@ -1,0 +1,185 @@
+//! Each device's limits, and what the transports may spend.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use model_core::harness::wait_until;
+use taglane_transports::*;
+
+use crate::rig::*;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+/// Counts this thread's allocations. A model is a library with an allocator of its own.
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the pointer came from `System` with this layout.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn warm_operations_allocate_nothing() {
+    for vendor in [UTOFU, UGNI] {
+        vendor.with(&[], || {
+            let [mut a, mut b] = vendor.pair(PATIENT);
+            let (local, pages) = (a.patterned(4096), Pages::new(4096).unwrap());
+            let mut key = Vec::new();
+            b.doorbells.reserve(1000);
+            let mut rounds = |count| {
+                let before = ALLOCATIONS.get();
+                for _ in 0..count {
+                    // SAFETY: the pages outlive the round, at whose end nothing is pending.
+                    unsafe {
+                        let region = b
+                            .net
+                            .register(pages.base(), 4096, Access::ReadWrite)
+                            .unwrap();
+                        key.clear();
+                        b.net.export(region, &mut key).unwrap();
+                        let remote = a.net.import(1, &key).unwrap();
+                        a.send(1, (local, remote), (8, 1000), (0, 1)).unwrap();
+                        let odd = transfer((local, 2049), (remote, 2050), 999);
+                        a.post(|net| net.get(op(1), odd)).unwrap();
+                        a.post(|net| net.flush(1, 0)).unwrap();
+                        a.net.ring(1);
+                        a.net.forget(remote);
+                        a.drain();
+                        b.poll();
+                        b.net.release(region);
+                    }
+                }
+                ALLOCATIONS.get() - before
+            };
+            rounds(100);
+            // A queue may still grow when the model first bunches its notices, but only so often.
+            assert!((0..5).any(|_| rounds(100) == 0));
+        });
+    }
+}
+
+#[test]
+fn a_transfer_past_the_longest_command_is_signalled_after_all_of_it() {
+    const LEN: usize = (40 << 20) + 24;
+    for (vendor, settings) in [(UTOFU, &[][..]), (UTOFU, &[("TNIS", "0")]), (UGNI, &[])] {
+        vendor.with(settings, || {
+            let [mut a, mut b] = vendor.pair(PATIENT);
+            let (source, target) = (a.patterned(LEN), b.net.allocate(LEN).unwrap());
+            let remote = a.net.import(1, &b.key(target)).unwrap();
+            a.send(1, (source, remote), (8, LEN - 8), (0, 1)).unwrap();
+            wait_until("the signal", || {
+                a.poll();
+                word(target, 0) == 1
+            });
+            assert!(bytes(target, 8, LEN - 8) == bytes(source, 8, LEN - 8));
+        });
+    }
+}
+
+#[test]
+fn ugni_gets_any_range_and_writes_nothing_around_it() {
+    UGNI.with(&[], || {
+        let [mut a, mut b] = UGNI.pair(PATIENT);
+        let source = b.patterned(200_000);
+        let remote = a.net.import(1, &b.key(source)).unwrap();
+        for len in [1, 2, 3, 4, 5, 8191, 8193, 8196, 32_767, 170_001] {
+            for (from, to) in (0..16).map(|n| (n / 4, 4 + n % 4)) {
+                let local = a.net.allocate(len + 16).unwrap();
+                let range = transfer((local, to), (remote, from), len);
+                // SAFETY: both handles are live, and nothing else uses the new region.
+                a.post(|net| unsafe { net.get(op(1), range) }).unwrap();
+                a.drain();
+                let expected = [vec![0; to], bytes(source, from, len), vec![0; 16 - to]];
+                assert!(
+                    bytes(local, 0, len + 16) == expected.concat(),
+                    "{len} {from} {to}"
+                );
+                // SAFETY: nothing is pending on it, and no peer has its key.
+                unsafe { a.net.release(local) };
+            }
+        }
+    });
+}
+
+#[test]
+fn registering_until_exhaustion_leaves_room_to_allocate() {
+    for vendor in [UTOFU, UGNI] {
+        for limit in ["24", "100000"] {
+            vendor.with(&[("REGISTRATIONS", limit)], || {
+                let pages = Pages::new(64).unwrap();
+                let mut net = vendor.open(&vendor.config(0, 2)).unwrap();
+                // SAFETY: the pages outlive the transport.
+                let mut register = || unsafe { net.register(pages.base(), 64, Access::Read) };
+                assert!(register().is_ok());
+                let refusal = (0..5000).find_map(|_| register().err());
+                assert!(matches!(refusal, Some(Error::Exhausted(_))), "{refusal:?}");
+                for _ in 0..8 {
+                    net.allocate(4096).unwrap();
+                }
+            });
+        }
+    }
+}
+
+/// The model counts an overflow of an MRQ, and `with` fails on that.
+#[test]
+fn ringing_cannot_overflow_a_rank_that_makes_no_calls() {
+    UTOFU.with(&[("MRQ", "40")], || {
+        let [mut a, mut b] = UTOFU.pair(PATIENT);
+        let (local, region) = (a.patterned(64), b.net.allocate(64).unwrap());
+        let remote = a.net.import(1, &b.key(region)).unwrap();
+        for _ in 0..3 {
+            for _ in 0..200 {
+                a.net.ring(1);
+                a.send(1, (local, remote), (8, 8), (0, 1)).unwrap();
+                a.drain();
+            }
+            // Only a notice can bring each of these, since nothing calls `check_peers`.
+            for _ in 0..3 {
+                b.doorbells.clear();
+                a.net.ring(1);
+                wait_until("a doorbell", || {
+                    a.poll();
+                    b.poll();
+                    !b.doorbells.is_empty()
+                });
+            }
+        }
+        assert!(a.gone.is_none());
+    });
+}
+
+#[test]
+fn greetings_reach_a_rank_of_a_large_job_even_when_events_are_lost() {
+    const SIZE: u32 = 100_000;
+    for (vendor, settings) in [(UTOFU, &[][..]), (UGNI, &[]), (UGNI, &[("EVENTS", "2")])] {
+        vendor.with(settings, || {
+            let open = |rank| Rank::new(vendor.open(&vendor.config(rank, SIZE)).unwrap());
+            // Some of these share the low byte, which is all that a uTofu notice carries.
+            let peers = [1, 255, 256, 257, 65_537, SIZE - 1];
+            let (mut root, mut others) = (open(0), peers.map(open));
+            for (peer, rank) in peers.iter().zip(&mut others) {
+                rank.net.connect(0, &root.net.address()).unwrap();
+                rank.net.greet(0, &peer.to_le_bytes()).unwrap();
+            }
+            wait_until("the greetings", || {
+                others.iter_mut().for_each(Rank::poll);
+                root.poll();
+                root.greetings.len() == peers.len()
+            });
+            assert!(peers.iter().all(|p| root.greetings[p] == p.to_le_bytes()));
+        });
+    }
+}
