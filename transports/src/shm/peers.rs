@@ -11,9 +11,9 @@ use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
 use crate::{Error, Event, Peer, Readiness, Region, Remote, Result};
 
-/// One call of `check` in this many reads a peer's start time as well, which costs far
-/// more than looking at its descriptor. Only a dead rank's descendant with its id needs that.
-const THOROUGH_EVERY: usize = 32;
+/// One call of `check` in this many reads a peer's start time as well as its descriptor. Only a
+/// dead rank's descendant that got its id needs that. At ten calls a second it shows within one.
+const THOROUGH_EVERY: usize = 8;
 
 /// How long closing waits for a peer's write: several times what the longest one takes. A peer
 /// that is stopped for longer finds the witness gone, unless it had just looked at it.
