@@ -1,5 +1,6 @@
 //! The `taglane` command.
 
+mod bench;
 mod info;
 mod run;
 
@@ -17,6 +18,8 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 enum Command {
     /// Start the ranks of a job on this host
     Run(run::Args),
+    /// Time checked exchanges between ranks, in a job of its own or the one that launched it
+    Bench(bench::Args),
     /// Show each transport, the limits, and every setting with its value
     Info(info::Args),
 }
@@ -24,6 +27,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(&args),
+        Command::Bench(args) => bench::main(&args),
         Command::Info(args) => info::main(&args),
     };
     outcome.unwrap_or_else(|error| {

@@ -13,6 +13,13 @@ pub(super) fn cpus() -> io::Result<Vec<usize>> {
     }))
 }
 
+/// Keeps the jobs that this process starts on the first `count` CPUs that ranks would take.
+pub fn keep_to_cores(count: usize) -> io::Result<()> {
+    let mut cpus = cpus()?;
+    cpus.truncate(count);
+    os::allow_only(&cpus)
+}
+
 /// Puts one hardware thread of every core before the second of any.
 fn spread(cpus: Vec<usize>, core_of: impl Fn(usize) -> String) -> Vec<usize> {
     let mut seen = HashMap::new();

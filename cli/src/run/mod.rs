@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use taglane_tag::Rank;
 
+pub use bind::keep_to_cores;
 use os::Signals;
 
 /// A job to start. Other subcommands launch their ranks by filling one in.

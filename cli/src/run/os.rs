@@ -112,11 +112,6 @@ pub(super) fn adopt_orphans_and_watch_parent() -> io::Result<()> {
 pub(super) fn prepare_rank(command: &mut Command, cpu: Option<usize>) {
     let supervisor = std::process::id() as libc::pid_t;
     let nothing = signal_set([]);
-    let mask = cpu.map(|cpu| {
-        let mut mask: CpuMask = [0; MAX_CPUS / WORD];
-        mask[cpu / WORD] = 1 << (cpu % WORD);
-        mask
-    });
     // SAFETY: the closure allocates nothing, takes no lock and makes only plain system calls, with
     // pointers to values that it owns.
     unsafe {
@@ -125,12 +120,8 @@ pub(super) fn prepare_rank(command: &mut Command, cpu: Option<usize>) {
             if libc::getppid() != supervisor {
                 return Err(io::Error::from_raw_os_error(libc::ESRCH));
             }
-            if let Some(mask) = &mask {
-                checked(libc::sched_setaffinity(
-                    0,
-                    size_of_val(mask),
-                    mask.as_ptr().cast(),
-                ))?;
+            if let Some(cpu) = cpu {
+                allow_only(&[cpu])?;
             }
             checked(libc::sigprocmask(
                 libc::SIG_SETMASK,
@@ -147,6 +138,16 @@ pub(super) fn allowed_cpus() -> io::Result<Vec<usize>> {
     checked(unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) })?;
     let allowed = |cpu: &usize| (mask[cpu / WORD] >> (cpu % WORD)) & 1 == 1;
     Ok((0..MAX_CPUS).filter(allowed).collect())
+}
+
+/// Keeps this thread, and the processes that it starts, on some of the [`allowed_cpus`].
+pub(super) fn allow_only(cpus: &[usize]) -> io::Result<()> {
+    let mut mask: CpuMask = [0; MAX_CPUS / WORD];
+    for cpu in cpus {
+        mask[cpu / WORD] |= 1 << (cpu % WORD);
+    }
+    // SAFETY: the length passed is that of `mask`.
+    checked(unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) })
 }
 
 pub(super) enum Reaped {
