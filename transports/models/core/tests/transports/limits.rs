@@ -183,3 +183,48 @@ fn greetings_reach_a_rank_of_a_large_job_even_when_events_are_lost() {
         });
     }
 }
+
+/// An operation takes `commands` commands if an error in the last fails it, and one in the next
+/// does not.
+#[test]
+fn operations_take_the_commands_that_the_manual_says() {
+    for (vendor, mode, len, commands) in [
+        (UTOFU, "trailing", 1016, 1),
+        (UTOFU, "ordered", 1016, 2),
+        // The word does not end a line.
+        (UTOFU, "trailing", 1000, 2),
+        // A stripe on each of six TNIs, and then the word.
+        (UTOFU, "trailing", (1 << 20) - 8, 7),
+        (UGNI, "", 16 << 10, 1),
+        (UGNI, "", 1 << 20, 2),
+    ] {
+        for fail_at in [commands, commands + 1] {
+            // The model ignores the second setting, which tells the cases apart.
+            let (at, name) = (fail_at.to_string(), format!("{mode}-{len}"));
+            vendor.with(&[("FAIL_AT", &at), ("CASE", &name)], || {
+                let mut config = vendor.config(0, 2);
+                config
+                    .options
+                    .insert("TAGLANE_UTOFU_SIGNAL".into(), mode.into());
+                let mut a = Rank::new(vendor.open(&config).unwrap());
+                let mut b = Rank::new(vendor.open(&vendor.config(1, 2)).unwrap());
+                a.net.connect(1, &b.net.address()).unwrap();
+                let (source, target) = (a.patterned(len + 8), b.net.allocate(len + 8).unwrap());
+                let remote = a.net.import(1, &b.key(target)).unwrap();
+                let signal = Signal {
+                    remote,
+                    offset: len,
+                    value: word(source, len),
+                    trailing: true,
+                };
+                let all = Some(transfer((source, 0), (remote, 0), len));
+                // SAFETY: both handles are live, and nothing writes to the source.
+                a.post(|net| unsafe { net.put_signal(op(1), all, signal) })
+                    .unwrap();
+                a.drain();
+                assert_eq!(a.failed, usize::from(fail_at == commands));
+                assert_eq!(word(target, len) == signal.value, a.failed == 0);
+            });
+        }
+    }
+}
