@@ -39,8 +39,9 @@ lint-shell:
 
 suites: test-rust
 
+# Without the `mpi` feature, which would link every test with MPI. It has a target of its own.
 test-rust:
-	$(LOOPBACK) $(CARGO) test --locked --workspace --all-features --no-fail-fast
+	$(LOOPBACK) $(CARGO) test --locked --workspace --no-fail-fast
 
 models:
 	$(CARGO) build --locked --release --manifest-path transports/models/utofu/Cargo.toml

@@ -1,6 +1,7 @@
 //! The `taglane` command.
 
 mod bench;
+mod check;
 mod info;
 mod run;
 
@@ -22,6 +23,8 @@ enum Command {
     Bench(bench::Args),
     /// Show each transport, the limits, and every setting with its value
     Info(info::Args),
+    /// Run the conformance checks on the transports of this host, or of the job that started it
+    Check(check::Args),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Info(args) => info::main(&args),
+        Command::Check(args) => check::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         complain(error);

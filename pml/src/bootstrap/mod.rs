@@ -2,10 +2,13 @@
 //!
 //! A worker needs three things from whatever started it: its rank, the size of the job, and a way
 //! to swap addresses. Implement [`Bootstrap`] to embed taglane in a runtime of your own, or use
-//! [`Launched`] under `taglane run`, [`Threads`] within one process, or [`Alone`].
+//! [`Launched`] under `taglane run`, [`Threads`] within one process, or [`Alone`]. The `mpi`
+//! feature adds `Mpi`, for jobs that `mpirun` or `srun` starts.
 
 mod hub;
 mod launched;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod socket;
 mod threads;
 
@@ -14,6 +17,8 @@ use std::io;
 #[doc(hidden)]
 pub use hub::Hub;
 pub use launched::Launched;
+#[cfg(feature = "mpi")]
+pub use mpi::Mpi;
 pub use threads::Threads;
 
 const RANK_VARIABLE: &str = "TAGLANE_RANK";

@@ -1,0 +1,7 @@
+.PHONY: test-mpi
+
+suites: test-mpi
+
+test-mpi:
+	$(CARGO) build --locked -p taglane --features mpi --example with_mpi
+	$(LOOPBACK) $(CARGO) test --locked -p taglane --features mpi --test mpi
