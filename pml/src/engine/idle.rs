@@ -69,6 +69,12 @@ impl Idle {
         (self.polls, self.since, self.yielding) = (0, None, false);
     }
 
+    /// Whether the wait has stopped spinning, so that each pause gives up the core.
+    #[inline]
+    pub fn is_yielding(&self) -> bool {
+        self.yielding
+    }
+
     /// Whether the deadline has passed.
     #[inline]
     pub fn is_late(&self) -> bool {

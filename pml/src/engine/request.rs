@@ -190,10 +190,16 @@ impl Engine {
         })
     }
 
-    /// The cookie of a completed request, in no set order.
+    /// The cookie of a completed request, newest first.
     #[inline]
     pub fn next_notification(&mut self) -> Option<u64> {
         self.notifications.pop()
+    }
+
+    /// Whether [`next_notification`](Self::next_notification) has a cookie to give.
+    #[inline]
+    pub fn has_notification(&self) -> bool {
+        !self.notifications.is_empty()
     }
 
     /// Gives up a request's handle. If the request is active the answer is true: it carries on,

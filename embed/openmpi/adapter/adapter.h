@@ -1,0 +1,174 @@
+/* What the files of the adapter share. The inline functions are the hot path. */
+#ifndef TAGLANE_ADAPTER_H
+#define TAGLANE_ADAPTER_H
+
+#include "ompi_config.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/coll/base/coll_tags.h"
+#include "ompi/mca/pml/pml.h"
+#include "ompi/request/request.h"
+
+#include "core.h"
+
+#if OMPI_MAJOR_VERSION != 4 || OMPI_MINOR_VERSION != 1
+#error "taglane's component supports Open MPI 4.1 only"
+#endif
+
+_Static_assert(MPI_ANY_SOURCE == -1 && MPI_PROC_NULL == -2, "see operation.rs");
+_Static_assert(MPI_ANY_TAG == -1 && MCA_COLL_BASE_TAG_NEIGHBOR_BASE == 1 - (1 << 30),
+               "see tags.rs");
+
+#pragma GCC visibility push(hidden)
+
+#define HOT static inline __attribute__((always_inline))
+
+struct request {
+    ompi_request_t super;
+    struct tl_op op;
+    /* One for its owner and one for each run that has not been completed. The last recycles it. */
+    int32_t holders;
+    /* Some field below, or the error, or `persistent`, is set and must be cleared for reuse. */
+    bool unusual;
+    bool sends, buffered; /* of a persistent request */
+    bool spared;          /* see request_free */
+    void *attached;       /* its piece of the buffer of MPI_Buffer_attach */
+    struct scatter *scatter;
+    struct request *next_free;
+};
+
+struct adapter {
+    struct tl_rank *rank;
+    struct request *free_requests;
+    bool threaded;
+    /* A request of another component has completed, so that component has work to do. */
+    volatile bool others_have_work;
+    /* How many requests have failed for a reason other than truncation. */
+    volatile int32_t failures;
+};
+extern struct adapter adapter;
+
+/* datatype.c */
+bool scatter_prepare(struct request *, const void *buffer, size_t count, ompi_datatype_t *,
+                     bool sends);
+void scatter_release(struct request *);
+void scatter_pack(void *scatter, size_t offset, uint8_t *to, size_t len);
+void scatter_unpack(void *scatter, size_t offset, const uint8_t *from, size_t len);
+
+/* request.c */
+struct request *request_take_slowly(void);
+void request_recycle_slowly(struct request *);
+int request_free(ompi_request_t **);
+void request_complete_slowly(struct request *);
+void requests_destroy(void);
+int mpi_error(enum tl_code);
+void release_after_error(ompi_communicator_t *);
+
+/* messages.c */
+void install_messaging(mca_pml_base_module_t *);
+int start_requests(size_t count, ompi_request_t **);
+
+/* completion.c */
+extern const ompi_request_fns_t completion_functions;
+void let_others_progress(struct tl_wait *);
+
+/* onesided.c */
+void allow_osc_pt2pt(void);
+bool windows_need_polling(void);
+
+/* Where the bytes of `count` elements are, if they are one run. */
+HOT bool is_one_run(const void *buffer, size_t count, const ompi_datatype_t *type, void **base,
+                    size_t *len) {
+    const opal_datatype_t *layout = &type->super;
+    const unsigned dense = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
+    /* In integers, because the buffer may be MPI_BOTTOM. */
+    *base = (void *)((uintptr_t)buffer + (uintptr_t)layout->true_lb);
+    *len = count * layout->size;
+    return OPAL_LIKELY((layout->flags & dense) == dense) || *len == 0 ||
+           (count == 1 && (layout->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
+}
+
+/* MPI_ERROR is left alone, as the standard asks of calls that complete one thing. */
+HOT void set_status(ompi_status_public_t *status, const struct tl_result *result) {
+    status->MPI_SOURCE = result->source;
+    status->MPI_TAG = result->tag;
+    status->_ucount = result->len;
+    status->_cancelled = result->code == TL_CANCELLED;
+}
+
+HOT int32_t add_to(volatile int32_t *counter, int32_t change) {
+    if (OPAL_UNLIKELY(adapter.threaded))
+        return __atomic_add_fetch(counter, change, __ATOMIC_ACQ_REL);
+    return *(int32_t *)counter += change;
+}
+
+HOT struct request *request_take(void) {
+    if (OPAL_UNLIKELY(adapter.threaded || !adapter.free_requests)) return request_take_slowly();
+    struct request *request = adapter.free_requests;
+    adapter.free_requests = request->next_free;
+    return request;
+}
+
+/* A request keeps its communicator, and so its context, until it is recycled. */
+HOT void request_drop(struct request *request) {
+    if (add_to(&request->holders, -1) != 0) return;
+    opal_object_t *comm = (opal_object_t *)request->super.req_mpi_object.comm;
+    if (OPAL_UNLIKELY(adapter.threaded || request->unusual || comm->obj_reference_count == 1 ||
+                      request->super.req_f_to_c_index != MPI_UNDEFINED)) {
+        request_recycle_slowly(request);
+        return;
+    }
+    comm->obj_reference_count--;
+    request->next_free = adapter.free_requests;
+    adapter.free_requests = request;
+}
+
+/* Ends one run of a request whose result is set. */
+HOT void request_complete(struct request *request) {
+    ompi_request_t *super = &request->super;
+    set_status(&super->req_status, &request->op.result);
+    if (OPAL_UNLIKELY(adapter.threaded || request->op.result.code != TL_OK ||
+                      request->op.tag <= MCA_COLL_BASE_TAG_NONBLOCKING_BASE ||
+                      super->req_complete_cb || super->req_complete != REQUEST_PENDING)) {
+        request_complete_slowly(request);
+        return;
+    }
+    super->req_complete = REQUEST_COMPLETED;
+    request_drop(request);
+}
+
+HOT void complete_all(struct tl_op *ended) {
+    while (ended) {
+        struct request *request = (void *)((char *)ended - offsetof(struct request, op));
+        ended = ended->next;
+        request_complete(request);
+    }
+}
+
+HOT void wait_begin(struct tl_wait *wait) {
+    wait->started = wait->alert = wait->quiet = false;
+}
+
+/* One step of a blocking call, which checks its condition between steps. A step is the engine's
+ * turn or the other components', never both, so that no sleep follows an unseen completion. */
+HOT void wait_step(struct tl_wait *wait) {
+    if (OPAL_UNLIKELY(wait->quiet || adapter.others_have_work))
+        let_others_progress(wait);
+    else
+        complete_all(tl_turn(adapter.rank, wait));
+}
+
+HOT bool is_complete(ompi_request_t *request) {
+    return __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
+}
+
+HOT void wait_for(ompi_request_t *request) {
+    struct tl_wait wait;
+    wait_begin(&wait);
+    while (!is_complete(request)) wait_step(&wait);
+}
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,205 @@
+/* MPI_Wait, MPI_Test and their kin, for the requests of every component. Open MPI's own versions
+ * spin on opal_progress; these drive the engine directly, and so can sleep.
+ *
+ * As Open MPI expects, a request that failed is left in place for its error handler to find. */
+#include "adapter.h"
+
+#include "ompi/request/grequest.h"
+
+void let_others_progress(struct tl_wait *wait) {
+    wait->quiet = adapter.others_have_work = false;
+    wait->alert = windows_need_polling();
+    opal_progress();
+}
+
+/* The null request is inactive too. */
+HOT bool is_inactive(const ompi_request_t *request) {
+    return request->req_state == OMPI_REQUEST_INACTIVE;
+}
+
+HOT bool is_pending(ompi_request_t *request) {
+    return !is_complete(request) && !is_inactive(request);
+}
+
+static int retire_slowly(ompi_request_t **handle, ompi_status_public_t *status, bool one_of_many) {
+    ompi_request_t *request = *handle;
+    if (is_inactive(request)) {
+        if (status) *status = ompi_status_empty;
+        return MPI_SUCCESS;
+    }
+    if (request->req_type == OMPI_REQUEST_GEN)
+        ompi_grequest_invoke_query(request, &request->req_status);
+    if (status) OMPI_COPY_STATUS(status, request->req_status, one_of_many);
+    int error = request->req_status.MPI_ERROR;
+    if (request->req_persistent) {
+        request->req_state = OMPI_REQUEST_INACTIVE;
+        if (error != MPI_SUCCESS && request->req_free == request_free)
+            ((struct request *)request)->spared = true;
+    } else if (error == MPI_SUCCESS) {
+        error = ompi_request_free(handle);
+        if (error != MPI_SUCCESS && status && one_of_many) status->MPI_ERROR = error;
+    }
+    return error;
+}
+
+/* Reports on a request that is not pending, and frees it or makes it inactive. */
+HOT int retire(ompi_request_t **handle, ompi_status_public_t *status, bool one_of_many) {
+    ompi_request_t *request = *handle;
+    bool ours = request->req_free == request_free;
+    if (OPAL_UNLIKELY(!(ours || request == &ompi_request_empty) || is_inactive(request) ||
+                      request->req_status.MPI_ERROR != MPI_SUCCESS))
+        return retire_slowly(handle, status, one_of_many);
+    if (status) OMPI_COPY_STATUS(status, request->req_status, one_of_many);
+    if (request->req_persistent) {
+        request->req_state = OMPI_REQUEST_INACTIVE;
+    } else {
+        *handle = MPI_REQUEST_NULL;
+        if (ours) request_drop((struct request *)request);
+    }
+    return MPI_SUCCESS;
+}
+
+static int wait_one(ompi_request_t **handle, ompi_status_public_t *status) {
+    struct tl_wait wait;
+    wait_begin(&wait);
+    /* Another component's request moves only in that component's turn, so that comes first. */
+    wait.quiet = (*handle)->req_free != request_free;
+    while (is_pending(*handle)) wait_step(&wait);
+    return retire(handle, status, false);
+}
+
+static int test_one(ompi_request_t **handle, int *done, ompi_status_public_t *status) {
+    if (is_pending(*handle)) opal_progress();
+    *done = !is_pending(*handle);
+    return *done ? retire(handle, status, false) : MPI_SUCCESS;
+}
+
+static bool any_has_failed(size_t count, ompi_request_t **requests) {
+    for (size_t i = 0; i < count; i++) {
+        if (!is_complete(requests[i]) || is_inactive(requests[i])) continue;
+        int error = requests[i]->req_status.MPI_ERROR;
+        if (error != MPI_SUCCESS && error != MPI_ERR_TRUNCATE) return true;
+    }
+    return false;
+}
+
+/* It returns early only if a peer has failed, when the other requests may never complete. */
+static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_t *statuses) {
+    struct tl_wait wait;
+    wait_begin(&wait);
+    int32_t failures = 0;
+    int result = MPI_SUCCESS;
+    bool given_up = false;
+    for (size_t i = 0; i < count; i++) {
+        ompi_status_public_t *status = statuses ? &statuses[i] : NULL;
+        bool pending;
+        while ((pending = is_pending(requests[i])) && !given_up) {
+            if (OPAL_UNLIKELY(failures != adapter.failures)) {
+                failures = adapter.failures;
+                given_up = any_has_failed(count, requests);
+            } else {
+                wait_step(&wait);
+            }
+        }
+        if (OPAL_UNLIKELY(pending)) {
+            if (status) status->MPI_ERROR = MPI_ERR_PENDING;
+        } else if (OPAL_UNLIKELY(retire(&requests[i], status, true) != MPI_SUCCESS)) {
+            result = MPI_ERR_IN_STATUS;
+            given_up = given_up || requests[i]->req_status.MPI_ERROR != MPI_ERR_TRUNCATE;
+        }
+    }
+    return result;
+}
+
+static bool any_is_pending(size_t count, ompi_request_t **requests) {
+    for (size_t i = 0; i < count; i++)
+        if (is_pending(requests[i])) return true;
+    return false;
+}
+
+static int test_all(size_t count, ompi_request_t **requests, int *done,
+                    ompi_status_public_t *statuses) {
+    if (any_is_pending(count, requests)) opal_progress();
+    *done = !any_is_pending(count, requests);
+    return *done ? wait_all(count, requests, statuses) : MPI_SUCCESS;
+}
+
+enum { NONE_COMPLETE = -1, NONE_ACTIVE = -2 };
+
+static int first_complete(size_t count, ompi_request_t **requests) {
+    int found = NONE_ACTIVE;
+    for (size_t i = 0; i < count; i++) {
+        if (is_inactive(requests[i])) continue;
+        if (is_complete(requests[i])) return (int)i;
+        found = NONE_COMPLETE;
+    }
+    return found;
+}
+
+static int poll_for_one(size_t count, ompi_request_t **requests) {
+    int found = first_complete(count, requests);
+    if (found != NONE_COMPLETE) return found;
+    opal_progress();
+    return first_complete(count, requests);
+}
+
+static int block_for_one(size_t count, ompi_request_t **requests) {
+    struct tl_wait wait;
+    wait_begin(&wait);
+    int found;
+    while ((found = first_complete(count, requests)) == NONE_COMPLETE) wait_step(&wait);
+    return found;
+}
+
+static int retire_any(int found, ompi_request_t **requests, int *index,
+                      ompi_status_public_t *status) {
+    *index = found < 0 ? MPI_UNDEFINED : found;
+    if (found == NONE_ACTIVE && status) *status = ompi_status_empty;
+    return found < 0 ? MPI_SUCCESS : retire(&requests[found], status, false);
+}
+
+static int wait_any(size_t count, ompi_request_t **requests, int *index,
+                    ompi_status_public_t *status) {
+    return retire_any(block_for_one(count, requests), requests, index, status);
+}
+
+static int test_any(size_t count, ompi_request_t **requests, int *index, int *done,
+                    ompi_status_public_t *status) {
+    int found = poll_for_one(count, requests);
+    *done = found != NONE_COMPLETE;
+    return retire_any(found, requests, index, status);
+}
+
+static int retire_some(int first, size_t count, ompi_request_t **requests, int *retired,
+                       int *indices, ompi_status_public_t *statuses) {
+    int result = MPI_SUCCESS;
+    *retired = first == NONE_ACTIVE ? MPI_UNDEFINED : 0;
+    for (size_t i = first < 0 ? count : (size_t)first; i < count; i++) {
+        if (is_inactive(requests[i]) || !is_complete(requests[i])) continue;
+        if (retire(&requests[i], statuses ? &statuses[*retired] : NULL, true) != MPI_SUCCESS)
+            result = MPI_ERR_IN_STATUS;
+        indices[(*retired)++] = (int)i;
+    }
+    return result;
+}
+
+static int wait_some(size_t count, ompi_request_t **requests, int *retired, int *indices,
+                     ompi_status_public_t *statuses) {
+    return retire_some(block_for_one(count, requests), count, requests, retired, indices, statuses);
+}
+
+static int test_some(size_t count, ompi_request_t **requests, int *retired, int *indices,
+                     ompi_status_public_t *statuses) {
+    return retire_some(poll_for_one(count, requests), count, requests, retired, indices, statuses);
+}
+
+const ompi_request_fns_t completion_functions = {
+    .req_wait = wait_one,
+    .req_wait_any = wait_any,
+    .req_wait_all = wait_all,
+    .req_wait_some = wait_some,
+    .req_test = test_one,
+    .req_test_any = test_any,
+    .req_test_all = test_all,
+    .req_test_some = test_some,
+};

@@ -1,0 +1,179 @@
+/* Selection, start-up, communicators and shutdown. */
+#include "adapter.h"
+
+#include "ompi/mca/pml/base/base.h"
+#include "ompi/runtime/mpiruntime.h"
+#include "opal/mca/pmix/pmix.h"
+
+/* The limits of the engine's packed tag. */
+enum { MAX_TAG = (1 << 23) - 1, MAX_CONTEXT = (1 << 16) - 1 };
+
+/* Open MPI considers this component only when it is named, and then it should beat the others. */
+static int priority = 100;
+static const char ADDRESS_KEY[] = "pml.taglane.address";
+
+struct adapter adapter;
+static ompi_request_fns_t replaced_functions;
+/* MPI_Finalize has begun to destroy communicators, whatever requests still refer to them. */
+static bool finalizing;
+
+static bool publish(const uint8_t *address, size_t len) {
+    int error;
+    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, (char *)ADDRESS_KEY, address, (int32_t)len);
+    return error == OPAL_SUCCESS;
+}
+
+static uint8_t *look_up(uint32_t rank, size_t *len) {
+    opal_process_name_t name = {.jobid = OMPI_PROC_MY_NAME->jobid, .vpid = rank};
+    uint8_t *address = NULL;
+    int error;
+    OPAL_MODEX_RECV_STRING(error, ADDRESS_KEY, &name, &address, len);
+    return error == OPAL_SUCCESS ? address : NULL;
+}
+
+static void abort_job(void) {
+    ompi_mpi_abort(MPI_COMM_WORLD, MPI_ERR_INTERN);
+}
+
+static bool is_in_this_job(opal_process_name_t name) {
+    if (name.jobid == OMPI_PROC_MY_NAME->jobid) return true;
+    fputs("taglane: processes of different jobs cannot communicate, so MPI_Comm_spawn, "
+          "MPI_Comm_connect, MPI_Comm_accept and MPI_Comm_join are not supported; "
+          "run this program with --mca pml ob1\n",
+          stderr);
+    return false;
+}
+
+/* Peers connect on first use, so there is only something to check. */
+static int add_procs(ompi_proc_t **procs, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!is_in_this_job(procs[i]->super.proc_name)) return OMPI_ERR_NOT_SUPPORTED;
+    return mca_pml_base_pml_check_selected("taglane", procs, count);
+}
+
+static int del_procs(ompi_proc_t **procs, size_t count) {
+    (void)procs, (void)count;
+    return OMPI_SUCCESS;
+}
+
+/* Only the component that was selected gets here. */
+static int enable(bool on) {
+    if (on && !replaced_functions.req_wait) {
+        replaced_functions = ompi_request_functions;
+        ompi_request_functions = completion_functions;
+    }
+    return OMPI_SUCCESS;
+}
+
+static int progress(void) {
+    bool busy = false;
+    if (OPAL_UNLIKELY(finalizing)) return 0;
+    struct tl_op *ended = tl_progress(adapter.rank, &busy);
+    complete_all(ended);
+    return busy || ended;
+}
+
+static int add_comm(ompi_communicator_t *comm) {
+    ompi_group_t *group = comm->c_remote_group;
+    int size = group->grp_proc_count, error = OMPI_SUCCESS;
+    if (comm->c_contextid > MAX_CONTEXT) return OMPI_ERR_OUT_OF_RESOURCE;
+    /* A process that is left out of a new communicator frees it unused. */
+    if (comm->c_my_rank < 0 || size == 0) return OMPI_SUCCESS;
+
+    uint32_t *members = NULL;
+    if (group != ompi_mpi_comm_world.comm.c_remote_group) {
+        members = malloc((size_t)size * sizeof *members);
+        if (!members) return OMPI_ERR_OUT_OF_RESOURCE;
+        for (int i = 0; i < size && error == OMPI_SUCCESS; i++) {
+            opal_process_name_t name = ompi_group_get_proc_name(group, i);
+            members[i] = name.vpid;
+            if (!is_in_this_job(name)) error = OMPI_ERR_NOT_SUPPORTED;
+        }
+    }
+    if (error == OMPI_SUCCESS && !tl_open_context(adapter.rank, (uint16_t)comm->c_contextid,
+                                                  (uint32_t)comm->c_my_rank, members, (uint32_t)size))
+        error = OMPI_ERROR;
+    free(members);
+    return error;
+}
+
+/* Requests hold their communicator, so by now it has none, unless MPI is being finalized. */
+static int del_comm(ompi_communicator_t *comm) {
+    if (OMPI_COMM_IS_INTRINSIC(comm)) finalizing = true;
+    if (comm->c_contextid <= MAX_CONTEXT)
+        tl_close_context(adapter.rank, (uint16_t)comm->c_contextid);
+    return OMPI_SUCCESS;
+}
+
+static int dump(ompi_communicator_t *comm, int verbose) {
+    (void)verbose;
+    fprintf(stderr, "taglane: communicator \"%s\" has context %u, and this is its rank %d\n",
+            comm->c_name, comm->c_contextid, comm->c_my_rank);
+    tl_dump(adapter.rank);
+    return OMPI_SUCCESS;
+}
+
+static mca_pml_base_module_t module = {
+    .pml_add_procs = add_procs,
+    .pml_del_procs = del_procs,
+    .pml_enable = enable,
+    .pml_progress = progress,
+    .pml_add_comm = add_comm,
+    .pml_del_comm = del_comm,
+    .pml_dump = dump,
+    .pml_max_contextid = MAX_CONTEXT,
+    .pml_max_tag = MAX_TAG,
+};
+
+static int component_register(void);
+
+static int component_open(void) {
+    const char *selection = ompi_pml_base_framework.framework_selection;
+    if (selection && selection[0] != '^' && strstr(selection, "taglane")) allow_osc_pt2pt();
+    return OMPI_SUCCESS;
+}
+
+static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bool mpi_threads) {
+    static const struct tl_host host = {publish, look_up, scatter_pack, scatter_unpack, abort_job};
+    uint32_t size = ompi_process_info.num_procs;
+    bool spans_hosts = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
+    adapter.threaded = progress_threads || mpi_threads || opal_using_threads();
+    adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, spans_hosts, adapter.threaded);
+    if (!adapter.rank) return NULL;
+    install_messaging(&module);
+    *bid = priority;
+    return &module;
+}
+
+static int component_finalize(void) {
+    if (!adapter.rank) return OMPI_SUCCESS;
+    finalizing = true;
+    if (replaced_functions.req_wait) ompi_request_functions = replaced_functions;
+    tl_close(adapter.rank);
+    adapter.rank = NULL;
+    requests_destroy();
+    return OMPI_SUCCESS;
+}
+
+__attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_taglane_component = {
+    .pmlm_version =
+        {
+            MCA_PML_BASE_VERSION_2_0_0,
+            .mca_component_name = "taglane",
+            MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
+                                  OMPI_RELEASE_VERSION),
+            .mca_open_component = component_open,
+            .mca_register_component_params = component_register,
+        },
+    .pmlm_data = {.param_field = MCA_BASE_METADATA_PARAM_NONE},
+    .pmlm_init = component_init,
+    .pmlm_finalize = component_finalize,
+};
+
+static int component_register(void) {
+    mca_base_component_var_register(&mca_pml_taglane_component.pmlm_version, "priority",
+                                    "Priority of the taglane component", MCA_BASE_VAR_TYPE_INT,
+                                    NULL, 0, 0, OPAL_INFO_LVL_3, MCA_BASE_VAR_SCOPE_READONLY,
+                                    &priority);
+    return OMPI_SUCCESS;
+}

@@ -1,0 +1,91 @@
+/* The Rust half of the component (../src/exports.rs). Ranks and tags are MPI's own. */
+#ifndef TAGLANE_CORE_H
+#define TAGLANE_CORE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#pragma GCC visibility push(hidden)
+
+struct tl_rank;
+
+/* Called with the engine held, so none of these may call opal_progress or a tl_ function. */
+struct tl_host {
+    bool (*publish)(const uint8_t *address, size_t len);
+    uint8_t *(*look_up)(uint32_t rank, size_t *len);
+    void (*pack)(void *scatter, size_t offset, uint8_t *to, size_t len);
+    void (*unpack)(void *scatter, size_t offset, const uint8_t *from, size_t len);
+    void (*abort)(void);
+};
+
+enum tl_code { TL_OK, TL_CANCELLED, TL_TRUNCATED, TL_TAG, TL_RANK, TL_NO_MEMORY, TL_OTHER };
+
+struct tl_result {
+    size_t len;
+    int32_t source, tag;
+    uint32_t code;
+};
+
+/* The caller fills in the fields up to `persistent`. A started operation belongs to the engine
+ * until a call hands it back, in a list linked by `next`, with its result set. */
+struct tl_op {
+    void *base; /* the bytes, or if `packed` the first argument of pack and unpack */
+    size_t len;
+    int32_t peer, tag;
+    uint16_t context;
+    bool packed, synchronous, persistent;
+    uint64_t id;
+    struct tl_op *next;
+    struct tl_result result;
+};
+_Static_assert(sizeof(struct tl_op) == 72, "see Operation in operation.rs");
+
+struct tl_wait {
+    bool started; /* false before the first turn */
+    bool alert;   /* in: keep the turn short, and do not sleep */
+    bool quiet;   /* out: nothing happened */
+    uint64_t private[23];
+};
+
+/* Null after printing why not. */
+struct tl_rank *tl_open(const struct tl_host *, uint32_t rank, uint32_t size, bool networks,
+                        bool threaded);
+/* Delivers what it can. Operations that are left are never handed back. */
+void tl_close(struct tl_rank *);
+
+/* `members` are ranks of the job. Null stands for the first `size` of them. */
+bool tl_open_context(struct tl_rank *, uint16_t context, uint32_t own_rank,
+                     const uint32_t *members, uint32_t size);
+void tl_close_context(struct tl_rank *, uint16_t context);
+
+/* Move a short message with no operation. False means that nothing was done. */
+bool tl_try_send(struct tl_rank *, uint16_t context, int32_t to, int32_t tag, const void *base,
+                 size_t len);
+bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t tag, void *base,
+                    size_t len, struct tl_result *);
+
+/* Start an operation, or only prepare it if it is persistent. True means that it has ended or
+ * was refused: its result is set, and it will not be handed back. */
+bool tl_send(struct tl_rank *, struct tl_op *);
+bool tl_receive(struct tl_rank *, struct tl_op *);
+bool tl_receive_message(struct tl_rank *, struct tl_op *, uint64_t message);
+bool tl_start(struct tl_rank *, struct tl_op *);
+/* Frees a persistent operation that is not active. */
+void tl_free(struct tl_rank *, uint64_t id);
+
+/* True if the result is set, to a message or an error. With `message`, it takes the message. */
+bool tl_probe(struct tl_rank *, uint16_t context, int32_t from, int32_t tag, uint64_t *message,
+              struct tl_result *);
+
+/* Each of these hands back the operations that have ended, oldest first. */
+struct tl_op *tl_cancel(struct tl_rank *, struct tl_op *);
+struct tl_op *tl_flush(struct tl_rank *);
+struct tl_op *tl_progress(struct tl_rank *, bool *busy);
+struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
+
+void tl_dump(struct tl_rank *);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,319 @@
+/* Sends, receives and probes. */
+#include "adapter.h"
+
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+#include "ompi/message/message.h"
+
+/* Each failure to find room in the attached buffer polls once, which may free some. */
+enum { BSEND_ATTEMPTS = 64 };
+
+/* The arguments that every send and receive has. */
+#define MESSAGE size_t count, ompi_datatype_t *type, int peer, int tag
+
+/* A pending request for one run of bytes, held by its owner and by its first run. */
+HOT struct request *request_for(void *base, size_t len, int peer, int tag,
+                                ompi_communicator_t *comm) {
+    struct request *request = request_take();
+    if (OPAL_UNLIKELY(!request)) return NULL;
+    add_to(&((opal_object_t *)comm)->obj_reference_count, 1);
+    request->super.req_mpi_object.comm = comm;
+    request->super.req_complete = REQUEST_PENDING;
+    request->holders = 2;
+    request->op.base = base;
+    request->op.len = len;
+    request->op.peer = peer;
+    request->op.tag = tag;
+    request->op.context = (uint16_t)comm->c_contextid;
+    return request;
+}
+
+static void request_discard(struct request *request) {
+    request->holders = 1;
+    request_drop(request);
+}
+
+/* As request_for, with any datatype. */
+HOT struct request *describe(const void *buffer, MESSAGE, ompi_communicator_t *comm, bool sends) {
+    void *base;
+    size_t len;
+    bool one_run = is_one_run(buffer, count, type, &base, &len);
+    struct request *request = request_for(base, len, peer, tag, comm);
+    if (OPAL_LIKELY(one_run) || !request || scatter_prepare(request, buffer, count, type, sends))
+        return request;
+    request_discard(request);
+    return NULL;
+}
+
+/* Gives a request that the engine has just seen to its owner, unless the engine refused it. */
+HOT int hand_over(struct request *request, bool ended, ompi_request_t **handle) {
+    if (ended) {
+        enum tl_code code = request->op.result.code;
+        if (OPAL_UNLIKELY(code > TL_TRUNCATED)) {
+            request_discard(request);
+            return mpi_error(code);
+        }
+        request_complete(request);
+    }
+    *handle = &request->super;
+    return OMPI_SUCCESS;
+}
+
+/* Turns a nonblocking call into a blocking one. */
+static int finish(ompi_request_t *request, ompi_status_public_t *status) {
+    wait_for(request);
+    int error = request->req_status.MPI_ERROR;
+    if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, request->req_status, false);
+    request_drop((struct request *)request);
+    return error;
+}
+
+/* Sends a copy of what `original` describes, from the attached buffer. */
+static int send_copy(const struct request *original) {
+    const struct tl_op *op = &original->op;
+    void *copy = NULL;
+    if (op->len > 0) {
+        for (int attempt = 0; !copy && attempt < BSEND_ATTEMPTS; attempt++)
+            copy = mca_pml_base_bsend_request_alloc_buf(op->len);
+        if (!copy) return MPI_ERR_BUFFER;
+        if (op->packed)
+            scatter_pack(op->base, 0, copy, op->len);
+        else
+            memcpy(copy, op->base, op->len);
+    }
+    ompi_communicator_t *comm = original->super.req_mpi_object.comm;
+    struct request *request = request_for(copy, op->len, op->peer, op->tag, comm);
+    if (!request) {
+        if (copy) mca_pml_base_bsend_request_free(copy);
+        return MPI_ERR_NO_MEM;
+    }
+    request->attached = copy;
+    request->unusual = true;
+    request->op.synchronous = false;
+    ompi_request_t *handle;
+    int error = hand_over(request, tl_send(adapter.rank, &request->op), &handle);
+    if (error == OMPI_SUCCESS) request_drop(request);
+    /* Nobody waits for it, so it must not be left for the next poll. */
+    complete_all(tl_flush(adapter.rank));
+    return error;
+}
+
+HOT bool try_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                  ompi_communicator_t *comm) {
+    void *base;
+    size_t len;
+    return (mode == MCA_PML_BASE_SEND_STANDARD || mode == MCA_PML_BASE_SEND_READY) &&
+           is_one_run(buffer, count, type, &base, &len) &&
+           tl_try_send(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len);
+}
+
+static int start_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                      ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct request *request = describe(buffer, count, type, peer, tag, comm, true);
+    if (!request) return MPI_ERR_NO_MEM;
+    if (mode == MCA_PML_BASE_SEND_BUFFERED) {
+        int error = send_copy(request);
+        request_discard(request);
+        *handle = error == OMPI_SUCCESS ? &ompi_request_empty : MPI_REQUEST_NULL;
+        return error;
+    }
+    request->op.synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    return hand_over(request, tl_send(adapter.rank, &request->op), handle);
+}
+
+static int pml_isend(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                     ompi_communicator_t *comm, ompi_request_t **handle) {
+    /* Nonblocking collectives may set a callback, which threads cannot do on a shared request. */
+    bool may_share = tag > MCA_COLL_BASE_TAG_NONBLOCKING_BASE || !adapter.threaded;
+    if (OPAL_LIKELY(may_share && try_send(buffer, count, type, peer, tag, mode, comm))) {
+        *handle = &ompi_request_empty;
+        return OMPI_SUCCESS;
+    }
+    return start_send(buffer, count, type, peer, tag, mode, comm, handle);
+}
+
+static int pml_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                    ompi_communicator_t *comm) {
+    if (OPAL_LIKELY(try_send(buffer, count, type, peer, tag, mode, comm))) return OMPI_SUCCESS;
+    ompi_request_t *request;
+    int error = start_send(buffer, count, type, peer, tag, mode, comm, &request);
+    if (error != OMPI_SUCCESS || request == &ompi_request_empty) return error;
+    return finish(request, MPI_STATUS_IGNORE);
+}
+
+static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct request *request = describe(buffer, count, type, peer, tag, comm, false);
+    if (OPAL_UNLIKELY(!request)) return MPI_ERR_NO_MEM;
+    return hand_over(request, tl_receive(adapter.rank, &request->op), handle);
+}
+
+static int pml_recv(void *buffer, MESSAGE, ompi_communicator_t *comm,
+                    ompi_status_public_t *status) {
+    void *base;
+    size_t len;
+    struct tl_result result;
+    if (is_one_run(buffer, count, type, &base, &len) &&
+        tl_try_receive(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len, &result)) {
+        if (status != MPI_STATUS_IGNORE) set_status(status, &result);
+        return OMPI_SUCCESS;
+    }
+    ompi_request_t *request;
+    int error = pml_irecv(buffer, count, type, peer, tag, comm, &request);
+    return error == OMPI_SUCCESS ? finish(request, status) : error;
+}
+
+static int make_persistent(struct request *request, ompi_request_t **handle) {
+    OMPI_REQUEST_INIT(&request->super, true);
+    request->super.req_status = ompi_status_empty;
+    request->op.persistent = request->unusual = true;
+    request->op.id = 0;
+    request->holders = 1;
+    bool refused = !request->buffered &&
+                   (request->sends ? tl_send : tl_receive)(adapter.rank, &request->op);
+    return hand_over(request, refused, handle);
+}
+
+static int pml_isend_init(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                          ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct request *request = describe(buffer, count, type, peer, tag, comm, true);
+    if (!request) return MPI_ERR_NO_MEM;
+    request->sends = true;
+    request->buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
+    request->op.synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    return make_persistent(request, handle);
+}
+
+static int pml_irecv_init(void *buffer, MESSAGE, ompi_communicator_t *comm,
+                          ompi_request_t **handle) {
+    struct request *request = describe(buffer, count, type, peer, tag, comm, false);
+    return request ? make_persistent(request, handle) : MPI_ERR_NO_MEM;
+}
+
+/* A start that fails also completes its request with the error, since MPI_Startall drops it. */
+HOT int start_request(struct request *request) {
+    static const struct tl_result sent = {0, MPI_PROC_NULL, MPI_ANY_TAG, TL_OK};
+    struct tl_op *op = &request->op;
+    int error = OMPI_SUCCESS;
+    request->super.req_state = OMPI_REQUEST_ACTIVE;
+    request->super.req_complete = REQUEST_PENDING;
+    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+    request->spared = false;
+    add_to(&request->holders, 1);
+    if (OPAL_UNLIKELY(request->buffered)) {
+        op->result = sent;
+        request->super.req_status.MPI_ERROR = error = send_copy(request);
+    } else if (request->sends && !op->packed && !op->synchronous &&
+               tl_try_send(adapter.rank, op->context, op->peer, op->tag, op->base, op->len)) {
+        op->result = sent;
+    } else if (OPAL_LIKELY(!tl_start(adapter.rank, op))) {
+        return OMPI_SUCCESS;
+    } else {
+        error = mpi_error(op->result.code);
+    }
+    request_complete(request);
+    return error;
+}
+
+int start_requests(size_t count, ompi_request_t **requests) {
+    int first_error = OMPI_SUCCESS;
+    for (size_t i = 0; i < count; i++) {
+        if (OPAL_UNLIKELY(!requests[i] || requests[i]->req_start != start_requests)) continue;
+        int error = start_request((struct request *)requests[i]);
+        if (OPAL_UNLIKELY(error != OMPI_SUCCESS) && first_error == OMPI_SUCCESS)
+            first_error = error;
+    }
+    complete_all(tl_flush(adapter.rank));
+    return first_error;
+}
+
+/* All four probes. With `message` it takes what it finds, and without `found` it blocks. */
+static int probe(int peer, int tag, ompi_communicator_t *comm, int *found,
+                 ompi_message_t **message, ompi_status_public_t *status) {
+    uint16_t context = (uint16_t)comm->c_contextid;
+    uint64_t id, *claim = message ? &id : NULL;
+    /* Taken first, because a message that is claimed cannot be put back. */
+    ompi_message_t *handle = message ? ompi_message_alloc() : NULL;
+    if (message && !handle) return MPI_ERR_NO_MEM;
+
+    struct tl_result result;
+    struct tl_wait wait;
+    wait_begin(&wait);
+    bool seen = tl_probe(adapter.rank, context, peer, tag, claim, &result);
+    while (!seen) {
+        if (found)
+            opal_progress();
+        else
+            wait_step(&wait);
+        seen = tl_probe(adapter.rank, context, peer, tag, claim, &result);
+        if (found) break;
+    }
+    int error = seen ? mpi_error(result.code) : MPI_SUCCESS;
+    seen = seen && error == MPI_SUCCESS;
+    if (found) *found = seen;
+    if (seen && status != MPI_STATUS_IGNORE) set_status(status, &result);
+    if (message && seen) {
+        OBJ_RETAIN(comm);
+        handle->comm = comm;
+        handle->req_ptr = (void *)(uintptr_t)id;
+        handle->peer = result.source;
+        handle->count = result.len;
+        *message = handle;
+    } else if (message) {
+        ompi_message_return(handle);
+        *message = MPI_MESSAGE_NULL;
+    }
+    return error;
+}
+
+static int pml_iprobe(int peer, int tag, ompi_communicator_t *comm, int *found,
+                      ompi_status_public_t *status) {
+    return probe(peer, tag, comm, found, NULL, status);
+}
+
+static int pml_probe(int peer, int tag, ompi_communicator_t *comm, ompi_status_public_t *status) {
+    return probe(peer, tag, comm, NULL, NULL, status);
+}
+
+static int pml_mprobe(int peer, int tag, ompi_communicator_t *comm, ompi_message_t **message,
+                      ompi_status_public_t *status) {
+    return probe(peer, tag, comm, NULL, message, status);
+}
+
+static int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+                      ompi_request_t **handle) {
+    ompi_communicator_t *comm = (*message)->comm;
+    uint64_t id = (uintptr_t)(*message)->req_ptr;
+    struct request *request =
+        describe(buffer, count, type, (*message)->peer, MPI_ANY_TAG, comm, false);
+    if (!request) return MPI_ERR_NO_MEM;
+    ompi_message_return(*message);
+    *message = MPI_MESSAGE_NULL;
+    int error = hand_over(request, tl_receive_message(adapter.rank, &request->op, id), handle);
+    if (error == OMPI_SUCCESS)
+        OBJ_RELEASE(comm);
+    else
+        release_after_error(comm);
+    return error;
+}
+
+static int pml_mrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+                     ompi_status_public_t *status) {
+    ompi_request_t *request;
+    int error = pml_imrecv(buffer, count, type, message, &request);
+    return error == OMPI_SUCCESS ? finish(request, status) : error;
+}
+
+void install_messaging(mca_pml_base_module_t *module) {
+    module->pml_send = pml_send;
+    module->pml_isend = pml_isend;
+    module->pml_isend_init = pml_isend_init;
+    module->pml_recv = pml_recv;
+    module->pml_irecv = pml_irecv;
+    module->pml_irecv_init = pml_irecv_init;
+    module->pml_start = start_requests;
+    module->pml_probe = pml_probe;
+    module->pml_iprobe = pml_iprobe;
+    module->pml_mprobe = pml_mprobe;
+    module->pml_improbe = probe;
+    module->pml_mrecv = pml_mrecv;
+    module->pml_imrecv = pml_imrecv;
+}

@@ -1,0 +1,142 @@
+/* The pool of requests, and the uncommon ways in which one ends. */
+#include "adapter.h"
+
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+
+enum { REQUESTS_PER_SLAB = 128 };
+
+struct slab {
+    struct slab *next;
+    struct request requests[REQUESTS_PER_SLAB];
+};
+
+static struct slab *slabs;
+static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_pool(void) {
+    if (adapter.threaded) pthread_mutex_lock(&pool_lock);
+}
+
+static void unlock_pool(void) {
+    if (adapter.threaded) pthread_mutex_unlock(&pool_lock);
+}
+
+int mpi_error(enum tl_code code) {
+    switch (code) {
+    case TL_OK:
+    case TL_CANCELLED: return MPI_SUCCESS;
+    case TL_TRUNCATED: return MPI_ERR_TRUNCATE;
+    case TL_TAG: return MPI_ERR_TAG;
+    case TL_RANK: return MPI_ERR_RANK;
+    case TL_NO_MEMORY: return MPI_ERR_NO_MEM;
+    default: return MPI_ERR_OTHER;
+    }
+}
+
+/* Open MPI frees a failed request and only then calls its communicator's error handler. If the
+ * user has freed the communicator, it must live a little longer: until the next such error. */
+void release_after_error(ompi_communicator_t *comm) {
+    static ompi_communicator_t *kept;
+    if (OMPI_COMM_IS_FREED(comm) || ((opal_object_t *)comm)->obj_reference_count == 1)
+        comm = __atomic_exchange_n(&kept, comm, __ATOMIC_ACQ_REL);
+    if (comm) OBJ_RELEASE(comm);
+}
+
+int request_free(ompi_request_t **handle) {
+    struct request *request = (struct request *)*handle;
+    if (OPAL_UNLIKELY(request->spared)) {
+        /* This call is Open MPI's, which frees every request whose error it reports. The standard
+         * lets a persistent one be started again. */
+        request->spared = false;
+        request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+        return OMPI_SUCCESS;
+    }
+    *handle = MPI_REQUEST_NULL;
+    request_drop(request);
+    return OMPI_SUCCESS;
+}
+
+static int request_cancel(ompi_request_t *super, int unused) {
+    (void)unused;
+    if (!is_complete(super)) complete_all(tl_cancel(adapter.rank, &((struct request *)super)->op));
+    return OMPI_SUCCESS;
+}
+
+static void grow_pool(void) {
+    struct slab *slab = calloc(1, sizeof *slab);
+    if (!slab) return;
+    slab->next = slabs;
+    slabs = slab;
+    for (int i = REQUESTS_PER_SLAB; i-- > 0;) {
+        struct request *request = &slab->requests[i];
+        OBJ_CONSTRUCT(&request->super, ompi_request_t);
+        request->super.req_type = OMPI_REQUEST_PML;
+        request->super.req_state = OMPI_REQUEST_ACTIVE;
+        request->super.req_start = start_requests;
+        request->super.req_free = request_free;
+        request->super.req_cancel = request_cancel;
+        request->next_free = adapter.free_requests;
+        adapter.free_requests = request;
+    }
+}
+
+struct request *request_take_slowly(void) {
+    lock_pool();
+    if (!adapter.free_requests) grow_pool();
+    struct request *request = adapter.free_requests;
+    if (request) adapter.free_requests = request->next_free;
+    unlock_pool();
+    return request;
+}
+
+void request_recycle_slowly(struct request *request) {
+    ompi_request_t *super = &request->super;
+    ompi_communicator_t *comm = super->req_mpi_object.comm;
+    bool failed = super->req_status.MPI_ERROR != MPI_SUCCESS;
+    if (request->op.persistent && request->op.id) tl_free(adapter.rank, request->op.id);
+    if (request->scatter) scatter_release(request);
+    if (request->attached) mca_pml_base_bsend_request_free(request->attached);
+    OMPI_REQUEST_FINI(super);
+    super->req_state = OMPI_REQUEST_ACTIVE;
+    super->req_status.MPI_ERROR = MPI_SUCCESS;
+    super->req_complete_cb = NULL;
+    super->req_persistent = request->op.persistent = request->op.packed = false;
+    request->unusual = request->sends = request->buffered = false;
+    request->attached = NULL;
+
+    lock_pool();
+    request->next_free = adapter.free_requests;
+    adapter.free_requests = request;
+    unlock_pool();
+    if (failed)
+        release_after_error(comm);
+    else
+        OBJ_RELEASE(comm);
+}
+
+void request_complete_slowly(struct request *request) {
+    ompi_request_t *super = &request->super;
+    int error = mpi_error(request->op.result.code);
+    if (error != MPI_SUCCESS) {
+        super->req_status.MPI_ERROR = error;
+        request->unusual = true;
+    }
+    if (super->req_complete_cb || request->op.tag <= MCA_COLL_BASE_TAG_NONBLOCKING_BASE)
+        adapter.others_have_work = true;
+    /* The callback may free or restart the request. This run's hold keeps it valid meanwhile. */
+    opal_atomic_wmb();
+    ompi_request_complete(super, true);
+    if (error != MPI_SUCCESS && error != MPI_ERR_TRUNCATE) add_to(&adapter.failures, 1);
+    request_drop(request);
+}
+
+void requests_destroy(void) {
+    while (slabs) {
+        struct slab *slab = slabs;
+        slabs = slab->next;
+        for (int i = 0; i < REQUESTS_PER_SLAB; i++)
+            if (slab->requests[i].scatter) scatter_release(&slab->requests[i]);
+        free(slab);
+    }
+    adapter.free_requests = NULL;
+}

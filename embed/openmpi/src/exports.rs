@@ -1,0 +1,276 @@
+//! The functions of `adapter/core.h`, which documents them.
+#![allow(unsafe_code)]
+
+use taglane::raw::{Buffer, Context, Id, Members, MessageId};
+use taglane::{Error, Result};
+
+use crate::host::{Host, complain};
+use crate::operation::{Operation, Outcome, collect, destination, source};
+use crate::rank::{Rank, State};
+use crate::tags;
+use crate::wait::Wait;
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_open(
+    host: &Host,
+    rank: u32,
+    size: u32,
+    networks: bool,
+    threaded: bool,
+) -> Option<Box<Rank>> {
+    host.guard(|| {
+        Rank::open(*host, rank, size, networks, threaded)
+            .map_err(|error| complain(format_args!("rank {rank} cannot start: {error}")))
+            .map(Box::new)
+            .ok()
+    })
+}
+
+/// # Safety
+/// `rank` must come from `tl_open`, and is freed.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_close(rank: *mut Rank) {
+    // SAFETY: the rank is live. Buffers point into it, so it is not made a box again just yet.
+    let host = unsafe {
+        (*rank).with(|state| state.engine.close().unwrap_or_else(|e| state.report(e)));
+        (*rank).host
+    };
+    // SAFETY: it came from a box, and nothing uses it after this.
+    host.guard(|| drop(unsafe { Box::from_raw(rank) }));
+}
+
+/// # Safety
+/// `members` must be null or hold `size` ranks.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_open_context(
+    rank: &Rank,
+    context: u16,
+    own_rank: u32,
+    members: *const u32,
+    size: u32,
+) -> bool {
+    rank.with(|state| {
+        let members = match members.is_null() {
+            true => Members::First(size),
+            // SAFETY: by the contract.
+            false => Members::new(unsafe { std::slice::from_raw_parts(members, size as usize) }),
+        };
+        let context = Context::new(context);
+        let opened = state.engine.open_context(context, own_rank, members);
+        opened.map_err(|error| state.report(error)).is_ok()
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_close_context(rank: &Rank, context: u16) {
+    rank.with(|state| state.engine.close_context(Context::new(context)));
+}
+
+/// # Safety
+/// `base` must have `len` readable bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_try_send(
+    rank: &Rank,
+    context: u16,
+    to: i32,
+    tag: i32,
+    base: *mut u8,
+    len: usize,
+) -> bool {
+    let Ok(tag) = tags::fold(tag) else {
+        return false;
+    };
+    rank.with(move |state| {
+        // SAFETY: by the contract; the buffer is not kept.
+        let buffer = unsafe { Buffer::contiguous(base, len) };
+        (state.engine).try_send(Context::new(context), to as u32, tag, &buffer)
+    })
+}
+
+/// # Safety
+/// `base` must have `len` writable bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_try_receive(
+    rank: &Rank,
+    context: u16,
+    from: i32,
+    wanted: i32,
+    base: *mut u8,
+    len: usize,
+    outcome: *mut Outcome,
+) -> bool {
+    // It spins, which it must not do with the lock.
+    let (false, Ok(tag), Ok(from)) = (rank.threaded, tags::select(wanted), from.try_into()) else {
+        return false;
+    };
+    rank.with(move |state| {
+        // SAFETY: by the contract; the buffer is not kept.
+        let buffer = unsafe { Buffer::contiguous(base, len) };
+        let status = (state.engine).try_receive(Context::new(context), from, tag, &buffer);
+        // SAFETY: the adapter passes a local.
+        let stored = status.map(|status| unsafe { outcome.write(Outcome::of(status, wanted)) });
+        stored.is_some()
+    })
+}
+
+/// Runs `work` on an operation. The reference exists only under the lock, because another thread
+/// may end the operation as soon as that is released.
+///
+/// # Safety
+/// The operation must be live, and filled in as `adapter/core.h` says.
+#[inline(always)]
+unsafe fn with_operation<T>(
+    rank: &Rank,
+    operation: *mut Operation,
+    work: impl FnOnce(&mut State, &mut Operation) -> T,
+) -> T {
+    // SAFETY: by the contract.
+    rank.with(move |state| work(state, unsafe { &mut *operation }))
+}
+
+/// # Safety
+/// As for [`with_operation`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_send(rank: &Rank, operation: *mut Operation) -> bool {
+    let work = |state: &mut State, op: &mut Operation| {
+        let (context, to, buffer) = (op.context(), destination(op.peer), op.buffer(&rank.host));
+        let tag = tags::fold(op.tag).map_err(Error::from);
+        let made = tag.and_then(|tag| match op.persistent {
+            true => state.engine.send_init(context, to, tag, buffer, op.mode()),
+            false => state.engine.isend(context, to, tag, buffer, op.mode()),
+        });
+        op.adopt(state, made)
+    };
+    // SAFETY: by the contract.
+    unsafe { with_operation(rank, operation, work) }
+}
+
+/// # Safety
+/// As for [`with_operation`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_receive(rank: &Rank, operation: *mut Operation) -> bool {
+    let work = |state: &mut State, op: &mut Operation| {
+        let (context, from, buffer) = (op.context(), source(op.peer), op.buffer(&rank.host));
+        let tag = tags::select(op.tag).map_err(Error::from);
+        let made = tag.and_then(|tag| match op.persistent {
+            true => state.engine.recv_init(context, from, tag, buffer),
+            false => state.engine.irecv(context, from, tag, buffer),
+        });
+        op.adopt(state, made)
+    };
+    // SAFETY: by the contract.
+    unsafe { with_operation(rank, operation, work) }
+}
+
+/// # Safety
+/// As for [`with_operation`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_receive_message(
+    rank: &Rank,
+    operation: *mut Operation,
+    message: Option<Id>,
+) -> bool {
+    let work = |state: &mut State, op: &mut Operation| {
+        let (message, buffer) = (message.ok_or(Error::Stale), op.buffer(&rank.host));
+        let made = message.and_then(|id| state.engine.receive_message(MessageId(id), buffer));
+        op.adopt(state, made)
+    };
+    // SAFETY: by the contract.
+    unsafe { with_operation(rank, operation, work) }
+}
+
+/// # Safety
+/// As for [`with_operation`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_start(rank: &Rank, operation: *mut Operation) -> bool {
+    let work = |state: &mut State, op: &mut Operation| {
+        let started = op.id.map_or(Err(Error::Stale), |id| state.engine.start(id));
+        started.map_err(|error| op.fail(state, error)).is_err()
+    };
+    // SAFETY: by the contract.
+    unsafe { with_operation(rank, operation, work) }
+}
+
+/// # Safety
+/// As for [`with_operation`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_cancel(rank: &Rank, operation: *mut Operation) -> *mut Operation {
+    rank.with(|state| {
+        // SAFETY: by the contract, and the id changes only under the lock.
+        if let Some(id) = unsafe { (*operation).id } {
+            // The one error is a stale handle, which means that it is too late.
+            let _ = state.engine.cancel(id);
+        }
+        collect(state)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_free(rank: &Rank, id: Option<Id>) {
+    rank.with(|state| id.map(|id| state.engine.free(id)));
+}
+
+/// # Safety
+/// `outcome` must be writable.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_probe(
+    rank: &Rank,
+    context: u16,
+    from: i32,
+    wanted: i32,
+    message: Option<&mut u64>,
+    outcome: *mut Outcome,
+) -> bool {
+    let (context, from) = (Context::new(context), source(from));
+    let look = move |state: &mut State| -> Result<_> {
+        let tag = tags::select(wanted)?;
+        let Some(message) = message else {
+            return state.engine.peek(context, from, tag);
+        };
+        let claimed = state.engine.claim_message(context, from, tag)?;
+        Ok(claimed.map(|(id, status)| {
+            *message = id.0.bits();
+            status
+        }))
+    };
+    let found = rank.with(|state| match look(state) {
+        Ok(status) => status.map(|status| Outcome::of(status, wanted)),
+        Err(error) => Some(Outcome::failed(state, error, wanted)),
+    });
+    // SAFETY: by the contract.
+    found.map(|found| unsafe { outcome.write(found) }).is_some()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_flush(rank: &Rank) -> *mut Operation {
+    rank.with(|state| {
+        state.engine.flush_sends();
+        collect(state)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_progress(rank: &Rank, busy: &mut bool) -> *mut Operation {
+    rank.stand_back();
+    rank.with(|state| {
+        *busy = state.engine.progress();
+        state.activity += u64::from(*busy);
+        collect(state)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_turn(rank: &Rank, wait: &mut Wait) -> *mut Operation {
+    rank.host.guard(|| wait.turn(rank))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_dump(rank: &Rank) {
+    rank.with(|State { engine, .. }| {
+        complain(format_args!(
+            "rank {}: {:?}",
+            engine.rank(),
+            engine.counters()
+        ));
+    });
+}

@@ -1,0 +1,210 @@
+//! One send or receive as the adapter describes it, and how it ended.
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+use taglane::raw::{Buffer, Context, Id};
+use taglane::{Error, Mode, NULL_RANK, RangeError, Result, Status};
+
+use crate::host::Host;
+use crate::rank::State;
+use crate::tags::ANY_TAG;
+
+/// `MPI_ANY_SOURCE`.
+const ANY_SOURCE: i32 = -1;
+/// `MPI_PROC_NULL`.
+const PROC_NULL: i32 = -2;
+
+/// `enum tl_code`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Code {
+    Ok,
+    Cancelled,
+    Truncated,
+    Tag,
+    Rank,
+    NoMemory,
+    Other,
+}
+
+/// `struct tl_result`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Outcome {
+    len: usize,
+    source: i32,
+    tag: i32,
+    code: Code,
+}
+
+impl Outcome {
+    const fn empty(code: Code) -> Self {
+        Self {
+            len: 0,
+            source: ANY_SOURCE,
+            tag: ANY_TAG,
+            code,
+        }
+    }
+
+    /// `wanted` is the tag that was asked for. Only it can match if it was folded.
+    #[inline(always)]
+    pub fn of(status: Status, wanted: i32) -> Self {
+        match status.source() {
+            NULL_RANK if status.is_cancelled() => Self::empty(Code::Cancelled),
+            NULL_RANK => Self {
+                source: PROC_NULL,
+                ..Self::empty(Code::Ok)
+            },
+            source => Self {
+                len: status.len(),
+                source: source as i32,
+                tag: if wanted < ANY_TAG {
+                    wanted
+                } else {
+                    status.tag()
+                },
+                code: Code::Ok,
+            },
+        }
+    }
+
+    #[cold]
+    pub fn failed(state: &mut State, error: Error, wanted: i32) -> Self {
+        let code = match error {
+            Error::Truncated {
+                status, capacity, ..
+            } => {
+                return Self {
+                    len: capacity,
+                    code: Code::Truncated,
+                    ..Self::of(status, wanted)
+                };
+            }
+            Error::Range(RangeError::Tag(_) | RangeError::RuntimeTag(_)) => Code::Tag,
+            Error::Range(_) | Error::NoSuchRank { .. } => Code::Rank,
+            Error::Exhausted(_) => Code::NoMemory,
+            _ => Code::Other,
+        };
+        state.report(error);
+        Self::empty(code)
+    }
+}
+
+/// The engine's name for a destination.
+#[inline(always)]
+pub fn destination(rank: i32) -> u32 {
+    match rank {
+        PROC_NULL => NULL_RANK,
+        _ => rank as u32,
+    }
+}
+
+/// The engine's name for a source. `None` is the wildcard.
+#[inline(always)]
+pub fn source(rank: i32) -> Option<u32> {
+    (rank != ANY_SOURCE).then(|| destination(rank))
+}
+
+/// `struct tl_op`. From its start until it is handed back it must not move, its memory must stay
+/// valid, and the adapter must not write to it. Its address is its request's cookie.
+#[repr(C)]
+pub struct Operation {
+    base: *mut u8,
+    len: usize,
+    pub peer: i32,
+    pub tag: i32,
+    context: u16,
+    packed: bool,
+    synchronous: bool,
+    pub persistent: bool,
+    pub id: Option<Id>,
+    next: *mut Operation,
+    outcome: Outcome,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub fn context(&self) -> Context {
+        Context::new(self.context)
+    }
+
+    #[inline(always)]
+    pub fn mode(&self) -> Mode {
+        match self.synchronous {
+            true => Mode::Synchronous,
+            false => Mode::Standard,
+        }
+    }
+
+    /// `host` must be the rank's own, which outlives every request.
+    #[inline(always)]
+    pub fn buffer(&self, host: &Host) -> Buffer {
+        // SAFETY: only the adapter makes operations, and it keeps the contract of this type.
+        unsafe {
+            match self.packed {
+                true => Buffer::packed(self.base, self.len, NonNull::from(host)),
+                false => Buffer::contiguous(self.base, self.len),
+            }
+        }
+    }
+
+    /// Takes charge of a request that was just made. True if the operation has ended already, so
+    /// that it will not be handed back; a persistent one has ended only if it could not be made.
+    #[inline(always)]
+    pub fn adopt(&mut self, state: &mut State, made: Result<Id>) -> bool {
+        match made {
+            Ok(id) => {
+                self.id = Some(id);
+                let cookie = ptr::from_mut(self).expose_provenance() as u64;
+                let ended = !state.engine.notify(id, cookie) && !self.persistent;
+                if ended {
+                    self.end(state);
+                }
+                ended
+            }
+            Err(error) => {
+                self.id = None;
+                self.fail(state, error);
+                true
+            }
+        }
+    }
+
+    #[cold]
+    pub fn fail(&mut self, state: &mut State, error: Error) {
+        self.outcome = Outcome::failed(state, error, self.tag);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, state: &mut State) {
+        let Some(id) = self.id else { return };
+        match state.engine.outcome(id) {
+            Ok(status) => self.outcome = Outcome::of(status, self.tag),
+            Err(error) => self.fail(state, error),
+        }
+        if !self.persistent {
+            state.engine.free(id);
+        }
+    }
+}
+
+/// Links up the operations that have ended, oldest first: osc/pt2pt applies accumulates in the
+/// order in which their receives complete.
+#[inline(always)]
+pub fn collect(state: &mut State) -> *mut Operation {
+    let mut first = ptr::null_mut();
+    // The engine gives the newest first.
+    while let Some(cookie) = state.engine.next_notification() {
+        let ended = ptr::with_exposed_provenance_mut::<Operation>(cookie as usize);
+        // SAFETY: cookies come only from `adopt`, and the operation is ours until handed back.
+        let operation = unsafe { &mut *ended };
+        operation.end(state);
+        operation.next = first;
+        first = ended;
+    }
+    first
+}
+
+const _: () = assert!(size_of::<Operation>() == 72, "see `struct tl_op`");

@@ -1,0 +1,104 @@
+//! This process's engine, and the lock that only `MPI_THREAD_MULTIPLE` pays for.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use taglane::raw::{Endpoint, Engine};
+use taglane::{Error, Result, Settings};
+
+use crate::host::{Host, complain};
+
+/// `struct tl_rank`.
+pub struct Rank {
+    state: UnsafeCell<State>,
+    pub host: Host,
+    pub threaded: bool,
+    lock: Mutex<()>,
+    /// How many threads wait for the lock with something to start. Pollers stand back for them.
+    queued: AtomicU32,
+}
+
+/// What one thread at a time may use.
+pub struct State {
+    pub engine: Engine,
+    /// Counts the polls that found something, so that a waiter can tell that others had some.
+    pub activity: u64,
+    /// The last error printed. One dead peer fails many requests in the same words.
+    reported: Option<Error>,
+}
+
+impl State {
+    /// An MPI error code cannot carry the cause, so it is printed.
+    #[cold]
+    pub fn report(&mut self, error: Error) {
+        if self.reported.as_ref() != Some(&error) {
+            complain(format_args!("rank {}: {error}", self.engine.rank()));
+            self.reported = Some(error);
+        }
+    }
+}
+
+impl Rank {
+    /// Opens the transports and publishes their address.
+    pub fn open(host: Host, rank: u32, size: u32, networks: bool, threaded: bool) -> Result<Self> {
+        let mut endpoint = Endpoint::open(Settings::from_env()?, rank, size)?;
+        if networks {
+            endpoint.open_networks();
+        }
+        let address = endpoint.address();
+        // SAFETY: the callback only reads the given range.
+        if !unsafe { (host.publish)(address.as_ptr(), address.len()) } {
+            let why = "Open MPI did not accept this rank's address";
+            return Err(Error::Bootstrap(why.into()));
+        }
+        let state = State {
+            engine: Engine::new(endpoint, Box::new(host))?,
+            activity: 0,
+            reported: None,
+        };
+        Ok(Self {
+            state: state.into(),
+            host,
+            threaded,
+            lock: Mutex::new(()),
+            queued: AtomicU32::new(0),
+        })
+    }
+
+    /// Runs `work` with the engine to itself. `work` must not call this again.
+    #[inline(always)]
+    pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        match self.threaded {
+            true => self.with_lock(work),
+            // SAFETY: below `MPI_THREAD_MULTIPLE` one thread at a time is inside MPI, and neither
+            // the engine nor the host's callbacks call back into this crate.
+            false => self.host.guard(|| work(unsafe { &mut *self.state.get() })),
+        }
+    }
+
+    #[inline(never)]
+    fn with_lock<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let _held = self.lock.try_lock().unwrap_or_else(|_| self.queue());
+        // SAFETY: with threads, every use of the state holds the lock.
+        self.host.guard(|| work(unsafe { &mut *self.state.get() }))
+    }
+
+    #[cold]
+    fn queue(&self) -> MutexGuard<'_, ()> {
+        self.queued.fetch_add(1, Relaxed);
+        let held = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        self.queued.fetch_sub(1, Relaxed);
+        held
+    }
+
+    /// Lets threads that wait for the lock go first. A loop calls this before each poll, since
+    /// the mutex is not fair and the loop would otherwise always take it back.
+    #[inline(always)]
+    pub fn stand_back(&self) {
+        if self.threaded && self.queued.load(Relaxed) != 0 {
+            std::thread::yield_now();
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! One turn of a blocking call. Between turns the adapter checks its condition and lets the rest
+//! of Open MPI progress.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use taglane::raw::Idle;
+
+use crate::operation::{Operation, collect};
+use crate::rank::{Rank, State};
+
+/// A turn ends after this many empty polls, about a microsecond. `opal_progress` costs about ten.
+const POLLS_PER_TURN: u32 = 256;
+
+/// With threads, a turn polls this often before it lets go of the lock.
+const POLLS_PER_LOCK: u32 = 16;
+
+/// As in the engine's own waits: a thread yields for this long before it sleeps.
+const YIELD_TIME: Duration = Duration::from_millis(2);
+
+/// Nothing wakes a thread whose request another thread or component completes, so it sleeps no
+/// longer than this.
+const NAP: Duration = Duration::from_millis(1);
+
+/// `struct tl_wait`. The adapter clears `started`, and sets `alert` before each turn.
+#[repr(C)]
+pub struct Wait {
+    started: bool,
+    /// Another component needs polling, so the turn must be short and must not sleep.
+    alert: bool,
+    /// The last turn found nothing.
+    quiet: bool,
+    memory: MaybeUninit<Memory>,
+}
+
+const _: () = assert!(size_of::<Wait>() <= 192 && align_of::<Wait>() <= 8);
+
+struct Memory {
+    idle: Idle,
+    /// `State::activity` when this waiter last looked.
+    activity: u64,
+    /// Empty turns in a row, and when the first ended, for the waits that `Idle` does not time.
+    turns: u32,
+    since: Option<Instant>,
+}
+
+impl Wait {
+    /// Polls until something happens or some time has passed. Gives the operations that ended.
+    #[inline(always)]
+    pub fn turn(&mut self, rank: &Rank) -> *mut Operation {
+        if !std::mem::replace(&mut self.started, true) {
+            self.memory.write(Memory {
+                idle: Idle::napping(),
+                activity: 0,
+                turns: 0,
+                since: None,
+            });
+        }
+        // SAFETY: it was written when `started` was set.
+        let memory = unsafe { self.memory.assume_init_mut() };
+        let (busy, ended) = match rank.threaded || self.alert {
+            true => memory.share(rank, self.alert),
+            false => rank.with(|state| (memory.spin(state), collect(state))),
+        };
+        self.quiet = !busy && ended.is_null();
+        ended
+    }
+}
+
+impl Memory {
+    #[inline(always)]
+    fn spin(&mut self, state: &mut State) -> bool {
+        if std::mem::replace(&mut self.activity, state.activity) != state.activity {
+            self.idle.reset();
+        }
+        for _ in 0..POLLS_PER_TURN {
+            // A start or a cancel may have ended other requests, and a pause may too.
+            if state.engine.advance() || state.engine.has_notification() {
+                self.idle.reset();
+                return true;
+            }
+            state.engine.pause(&mut self.idle);
+            if self.idle.is_yielding() {
+                break;
+            }
+        }
+        false
+    }
+
+    /// A turn that yields and sleeps without the engine, which other threads may then use.
+    #[inline(never)]
+    fn share(&mut self, rank: &Rank, alert: bool) -> (bool, *mut Operation) {
+        rank.stand_back();
+        let (busy, ended, spin) = rank.with(|state| {
+            let engine = &mut state.engine;
+            let busy = (0..POLLS_PER_LOCK).any(|_| engine.advance()) || engine.progress();
+            state.activity += u64::from(busy);
+            (busy, collect(state), state.engine.settings().spin)
+        });
+        if busy || !ended.is_null() {
+            (self.turns, self.since) = (0, None);
+            return (true, ended);
+        }
+        self.turns = self.turns.saturating_add(1);
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert(now);
+        if waited >= spin + YIELD_TIME && !alert {
+            return self.sleep(rank, NAP.min(waited / 8));
+        }
+        // The awaited thread may need this core, so some turns yield even while spinning.
+        if waited >= spin || self.turns.is_multiple_of(16) {
+            std::thread::yield_now();
+        }
+        (false, ptr::null_mut())
+    }
+
+    #[cold]
+    fn sleep(&mut self, rank: &Rank, mut time: Duration) -> (bool, *mut Operation) {
+        let mut descriptors = Vec::new();
+        let (busy, ended) = rank.with(|state| {
+            // While other threads drive the engine, asking for wake-ups would only slow them.
+            if std::mem::replace(&mut self.activity, state.activity) != state.activity {
+                return (false, ptr::null_mut());
+            }
+            time = time.min(state.engine.arm());
+            descriptors.extend(state.engine.descriptors().map(|fd| libc::pollfd {
+                fd,
+                events: libc::POLLIN,
+                revents: 0,
+            }));
+            (state.engine.progress(), collect(state))
+        });
+        if busy || !ended.is_null() {
+            (self.turns, self.since) = (0, None);
+            return (true, ended);
+        }
+        let time = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: time.subsec_nanos() as _,
+        };
+        let count = descriptors.len() as _;
+        // SAFETY: the pointers are to locals, with the right count. An early return does no harm.
+        unsafe { libc::ppoll(descriptors.as_mut_ptr(), count, &time, ptr::null()) };
+        (false, ptr::null_mut())
+    }
+}
