@@ -15,6 +15,12 @@ const FINISHED: &str = "the part has finished";
 /// Long enough for a loaded machine. Only a failing test waits this long.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
 
+/// A deadline, stretched or cut by `TAGLANE_TEST_PATIENCE`.
+pub(crate) fn scaled(deadline: Duration) -> Duration {
+    let factor = env::var("TAGLANE_TEST_PATIENCE").map_or(Ok(1.0), |text| text.parse());
+    deadline.mul_f64(factor.expect("TAGLANE_TEST_PATIENCE is a number"))
+}
+
 thread_local! {
     /// The path to the next part.
     static NEXT: RefCell<Vec<u32>> = RefCell::new(vec![0]);
@@ -96,8 +102,8 @@ impl Isolated {
             let _ = reader.read_to_end(&mut bytes);
             String::from_utf8_lossy(&bytes).into_owned()
         });
-        let start = Instant::now();
-        while !output.is_finished() && start.elapsed() < self.deadline {
+        let (start, deadline) = (Instant::now(), scaled(self.deadline));
+        while !output.is_finished() && start.elapsed() < deadline {
             thread::sleep(Duration::from_millis(2).max(start.elapsed() / 50));
         }
         let late = !output.is_finished();
@@ -105,7 +111,7 @@ impl Isolated {
             child.kill().unwrap();
         }
         let (status, output) = (child.wait().unwrap(), output.join().unwrap());
-        assert!(!late, "still running after {:?}:\n{output}", self.deadline);
+        assert!(!late, "still running after {deadline:?}:\n{output}");
         let finished = status.success() && output.contains(FINISHED);
         assert!(finished, "{status}:\n{output}");
         print!("{output}");

@@ -15,6 +15,7 @@
 //! | Variable | Effect |
 //! |---|---|
 //! | `TAGLANE_TEST_SEEDS` | How many seeds the seeded tests try, or a range such as `17..18` |
+//! | `TAGLANE_TEST_PATIENCE` | A factor for every deadline, such as `0.1` or `20` |
 //! | `TAGLANE_UCX_LIB`, `TAGLANE_OFI_LIB` | The libraries to test against |
 //!
 //! `utofu_model` and `ugni_model` run on software devices, never on hardware.

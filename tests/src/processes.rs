@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use taglane::Worker;
 use taglane::bootstrap::{Hub, Launched};
 
-use crate::child::part;
+use crate::child::{part, scaled};
 use crate::{Job, Net};
 
 const ANNOUNCEMENT: &str = "announcing ";
@@ -54,7 +54,7 @@ impl Job {
         };
         Some(Processes {
             ranks: (0..self.ranks).map(start).collect(),
-            deadline: Instant::now() + self.deadline,
+            deadline: Instant::now() + scaled(self.deadline),
             hub,
         })
     }
