@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A message that a matched probe has taken, so that no other receive can. If it is dropped, it
-/// goes back to the front of its queue.
+/// goes back to its place in its queue.
 #[derive(Debug)]
 #[must_use = "a message that is dropped goes back to its queue"]
 pub struct Message {

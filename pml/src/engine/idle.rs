@@ -160,7 +160,12 @@ impl Engine {
         }
         let was_armed = self.sleep.armed;
         let longest = self.arm();
-        if was_armed && !longest.is_zero() {
+        // Arming clears the readiness of a put that a device landed since the last poll.
+        let landed = |&peer: &u32| {
+            let link = self.links[peer as usize].as_ref();
+            link.is_some_and(|link| !link.gone && link.reader.peek().is_some())
+        };
+        if was_armed && !longest.is_zero() && !self.active.iter().any(landed) {
             // A device that cannot wake us is polled in proportion to the time already waited.
             let longest = if longest < TICK {
                 longest.min(waited / 8)

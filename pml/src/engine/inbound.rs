@@ -175,6 +175,8 @@ impl Engine {
         let request = &mut self.requests[id];
         request.status = status_of(envelope.tag, len);
         request.place = Place::Committed;
+        self.arrivals += 1;
+        request.order = self.arrivals;
         Some(id)
     }
 
@@ -218,6 +220,7 @@ impl Engine {
             len,
             sender,
             kept,
+            order: self.arrivals + 1,
         };
         self.enqueue(envelope, arrival)
     }
@@ -232,6 +235,7 @@ impl Engine {
             self.store.release(arrival.kept);
             return Err(Fault::NoMemory);
         } else {
+            self.arrivals = arrival.order;
             self.unexpected.push(envelope.tag, arrival);
             self.peaks.unexpected = self.peaks.unexpected.max(self.unexpected.len());
         }
@@ -320,6 +324,7 @@ impl Engine {
                     len,
                     sender,
                     kept,
+                    order: self.arrivals + 1,
                 },
             ),
         }

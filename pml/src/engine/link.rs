@@ -21,6 +21,8 @@ pub(super) struct Link {
     pub direct_below: usize,
     pub traffic: Traffic,
     pub gone: bool,
+    /// This rank has begun to shut down, so no new message may go straight into the ring.
+    pub closing: bool,
     /// Sends whose first packet or last eager piece is not written yet, oldest first.
     pub sends: VecDeque<Id>,
     /// How much of the first of `sends` is written, once its first packet is.
@@ -72,7 +74,7 @@ impl Link {
     /// Recomputes `direct_below` after a change to what it depends on.
     #[inline]
     pub fn update_direct(&mut self) {
-        let direct = self.writer.is_mapped() && self.sends.is_empty();
+        let direct = self.writer.is_mapped() && self.sends.is_empty() && !self.closing;
         self.direct_below = if direct { self.whole_limit + 1 } else { 0 };
     }
 
@@ -194,6 +196,7 @@ impl Engine {
             direct_below: 0,
             traffic: Traffic::default(),
             gone: false,
+            closing: self.closing,
             sends: VecDeque::new(),
             sending: None,
             streams: VecDeque::new(),

@@ -59,8 +59,12 @@ pub struct Engine {
     requests: Table<request::Request>,
     posted: Posted<Id>,
     unexpected: Unexpected<store::Arrival>,
-    /// Messages whose receive was abandoned. They are older than any in `unexpected`.
+    /// Messages whose receive was abandoned, and whether they must be sorted before a match.
     returned: Unexpected<Id>,
+    returned_unsorted: bool,
+    /// How many messages have been matched or queued. A message that is given back finds its
+    /// place by this number.
+    arrivals: u64,
     contexts: Vec<context::ContextState>,
     /// By rank in the job. A peer that was never used costs only its empty entry.
     links: Vec<Option<Box<link::Link>>>,
@@ -119,6 +123,8 @@ impl Engine {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             returned: Unexpected::default(),
+            returned_unsorted: false,
+            arrivals: 0,
             contexts: Vec::new(),
             links,
             connected: Vec::new(),

@@ -187,7 +187,8 @@ impl Engine {
     #[inline(never)]
     pub(super) fn return_credit(&mut self, peer: Peer) {
         let link = link_of(&mut self.links, peer);
-        if link.reader.owes_credit() && (link.writer.is_mapped() || link.staged.inbox.is_some()) {
+        let open = !link.gone && (link.writer.is_mapped() || link.staged.inbox.is_some());
+        if open && link.reader.owes_credit() {
             let (offset, word) = link.reader.credit(self.store.is_throttling());
             self.put_word(peer, offset, word);
         }
@@ -220,7 +221,13 @@ impl Engine {
             if link.writer.throttled {
                 link.writer.read_credits();
             }
-            if len > link.eager_limit || link.writer.throttled {
+            // A tiny message costs its receiver no more than its announcement would, and sent as
+            // a synchronous one it needs no round trip once it has matched.
+            let mode = match link.writer.throttled {
+                true => Mode::Synchronous,
+                false => mode,
+            };
+            if len > link.eager_limit || link.writer.throttled && len >= super::store::INLINE {
                 return self.write_announce(peer, id, envelope);
             }
             if len <= link.whole_limit && mode != Mode::Synchronous {

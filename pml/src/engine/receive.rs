@@ -218,8 +218,9 @@ impl Engine {
     #[inline(always)]
     fn claim(&mut self, pattern: Pattern) -> Option<Claimed> {
         if !self.returned.is_empty()
-            && let Some((_, holder)) = self.returned.take(pattern)
+            && let Some(holder) = self.oldest_if_returned(pattern)
         {
+            self.returned.take(pattern);
             return Some(Claimed::Returned(holder));
         }
         let (tag, arrival) = self.unexpected.take(pattern)?;
@@ -235,7 +236,7 @@ impl Engine {
             Claimed::Returned(holder) => return self.inherit(id, holder),
             Claimed::Null => return self.complete(id),
         };
-        request.status = status_of(tag, arrival.len);
+        (request.status, request.order) = (status_of(tag, arrival.len), arrival.order);
         let bytes = arrival.kept.as_slice().into();
         if arrival.announced {
             self.accept_announced(id, arrival.peer, arrival.sender, bytes);
@@ -261,7 +262,7 @@ impl Engine {
         let Some((peer, pattern)) = self.select(context, from, tag)? else {
             return Ok(Some(Status::EMPTY));
         };
-        if let Some((_, &holder)) = self.returned.peek(pattern) {
+        if let Some(holder) = self.oldest_if_returned(pattern) {
             return Ok(Some(self.requests[holder].status));
         }
         if let Some((tag, arrival)) = self.unexpected.peek(pattern) {
@@ -297,6 +298,9 @@ impl Engine {
 
     /// Starts the receive of a claimed message, which cannot be cancelled.
     pub fn receive_message(&mut self, message: MessageId, buffer: Buffer) -> Result<Id> {
+        if self.closing {
+            return Err(Error::Closed);
+        }
         self.claimed.get(message.0).ok_or(Error::Stale)?;
         let id = self.create(Flags::ACTIVE, ANY_PEER, Role::Other, buffer)?;
         let claimed = self.claimed.remove(message.0).ok_or(Error::Stale)?;

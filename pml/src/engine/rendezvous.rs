@@ -269,9 +269,14 @@ impl Engine {
             .filter(|(_, h)| matches!(h.stage, Stage::Offered | Stage::Streaming | Stage::Sent))
             .ok_or(Violation("it finished a message that was not offered"))?;
         let request = self.close_handshake(id);
+        let cancelling = self.requests[request].flags.contains(Flags::CANCELLING);
         match verdict {
             Verdict::Delivered => self.complete(request),
-            Verdict::Cancelled => self.complete_cancelled(request),
+            Verdict::Cancelled | Verdict::Refused if cancelling => self.complete_cancelled(request),
+            Verdict::Cancelled => {
+                self.abandon(peer, "it withdrew a message unasked");
+                self.fail(request, self.gone[&peer].clone());
+            }
             Verdict::Refused => self.fail(request, super::failure::has_left(peer)),
         }
         Ok(())

@@ -32,6 +32,8 @@ pub(super) enum Place {
     Handshake(Id),
     /// In a batch, which also completes this other send.
     Batched(Option<Id>),
+    /// It gets its message from this abandoned receive, once that is complete.
+    Inheriting(Id),
     /// Past the point where it could be withdrawn.
     Committed,
 }
@@ -58,6 +60,8 @@ pub(super) struct Request {
     pub place: Place,
     pub buffer: Buffer,
     pub status: Status,
+    /// The number among all arrivals of the message that it has matched.
+    pub order: u64,
     pub cookie: u64,
     pub rare: Option<Box<Rare>>,
 }
@@ -72,6 +76,7 @@ impl Request {
             place: Place::Committed,
             buffer,
             status: Status::EMPTY,
+            order: 0,
             cookie: 0,
             rare: None,
         }

@@ -1,10 +1,11 @@
 //! Giving a message back, when its receive or its matched probe is abandoned.
 //!
 //! The abandoned receive goes on into its own buffer as the message's holder. The next eligible
-//! receive is its heir, and gets a copy once the holder is complete.
+//! receive is its heir, and gets a copy once the holder is complete. Among the messages that still
+//! wait, it has the place in which it arrived, whatever the order in which receives are abandoned.
 
 use taglane_request::{Flags, Id, NULL_RANK};
-use taglane_tag::{Context, PackedTag, Rank, Tag};
+use taglane_tag::{Context, PackedTag, Pattern, Rank, Tag};
 
 use super::Engine;
 use super::receive::{Claimed, MessageId};
@@ -37,9 +38,19 @@ impl Engine {
             && !request.flags.contains(Flags::COUNTED);
         let tag = Tag::new(status.tag()).or(Tag::runtime(status.tag()));
         if let (true, Ok(tag), Ok(source)) = (holds, tag, Rank::new(status.source())) {
+            let tag = PackedTag::new(tag, source, context);
+            if let Place::Inheriting(holder) = request.place
+                && request.flags.contains(Flags::ACTIVE)
+            {
+                // It has nothing yet, so it steps aside and no chain of holders can grow.
+                self.requests[holder].rare().heir = None;
+                self.offer_again(tag, holder);
+                self.complete_cancelled(id);
+                return self.free(id);
+            }
             request.flags.insert(Flags::RETURNED | Flags::DETACHED);
             self.notify(id, cookie());
-            self.offer_again(PackedTag::new(tag, source, context), id);
+            self.offer_again(tag, id);
             return true;
         }
         self.free(id) && self.notify(id, cookie())
@@ -48,11 +59,32 @@ impl Engine {
     fn offer_again(&mut self, tag: PackedTag, holder: Id) {
         match self.posted.take(tag) {
             Some(heir) => self.inherit(heir, holder),
-            None => _ = self.returned.push(tag, holder),
+            None => {
+                self.returned.push(tag, holder);
+                self.returned_unsorted = true;
+            }
         }
     }
 
-    /// Puts a claimed message back at the front of its queue.
+    /// The holder of the oldest eligible message, unless that message is in the unexpected queue.
+    #[inline(never)]
+    pub(super) fn oldest_if_returned(&mut self, pattern: Pattern) -> Option<Id> {
+        if std::mem::take(&mut self.returned_unsorted) {
+            let mut all = self.returned.drain_where(|_, _| true);
+            all.sort_by_key(|&(_, holder)| self.requests[holder].order);
+            for (tag, holder) in all {
+                self.returned.push(tag, holder);
+            }
+        }
+        let (_, &holder) = self.returned.peek(pattern)?;
+        let rival = self.unexpected.peek(pattern);
+        let order = self.requests[holder].order;
+        rival
+            .is_none_or(|(_, arrival)| order < arrival.order)
+            .then_some(holder)
+    }
+
+    /// Puts a claimed message back in its place in its queue.
     pub fn unclaim_message(&mut self, message: MessageId, context: Context) {
         match self.claimed.remove(message.0) {
             Some(Claimed::Arrived(tag, arrival)) if !self.closing => match self.posted.take(tag) {
@@ -60,7 +92,7 @@ impl Engine {
                 None => {
                     let later = self
                         .unexpected
-                        .drain_where(|other, _| other.context() == context);
+                        .drain_where(|_, other| other.order > arrival.order);
                     for (tag, arrival) in [(tag, arrival)].into_iter().chain(later) {
                         self.unexpected.push(tag, arrival);
                     }
@@ -82,9 +114,10 @@ impl Engine {
 
     #[cold]
     pub(super) fn inherit(&mut self, heir: Id, holder: Id) {
-        let status = self.requests[holder].status;
+        let (status, order) = (self.requests[holder].status, self.requests[holder].order);
         let request = &mut self.requests[heir];
-        (request.status, request.place) = (status, Place::Committed);
+        (request.status, request.order) = (status, order);
+        request.place = Place::Inheriting(holder);
         self.requests[holder].rare().heir = Some(heir);
         if !self.is_active(holder) {
             self.bequeath(holder);

@@ -82,7 +82,7 @@ impl Engine {
             self.expect_null(context, to)?;
             return self.completed_request();
         };
-        self.connect(peer)?;
+        self.connect_to_send(peer)?;
         let id = self.create(Flags::ACTIVE, peer, Role::Send(envelope, mode), buffer)?;
         self.start_send(id, peer, envelope, &buffer, mode);
         Ok(id)
@@ -101,12 +101,20 @@ impl Engine {
             self.expect_null(context, to)?;
             return self.create(Flags::PERSISTENT, ANY_PEER, Role::Null, buffer);
         };
-        self.connect(peer)?;
+        self.connect_to_send(peer)?;
         let id = self.create(Flags::PERSISTENT, peer, Role::Send(envelope, mode), buffer)?;
         if mode != Mode::Buffered {
             self.pin_for_life(id, Access::Read);
         }
         Ok(id)
+    }
+
+    #[inline(always)]
+    fn connect_to_send(&mut self, peer: Peer) -> Result<()> {
+        match self.closing {
+            true => Err(Error::Closed),
+            false => self.connect(peer),
+        }
     }
 
     /// Registers the buffer of a persistent request that is long enough for a rendezvous.

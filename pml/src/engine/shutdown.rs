@@ -29,11 +29,10 @@ impl Engine {
         for id in claimed {
             self.unclaim_message(super::MessageId(id), Default::default());
         }
-        self.linger();
         for link in self.links.iter_mut().flatten() {
-            link.whole_limit = 0;
-            link.direct_below = 0;
+            (link.closing, link.direct_below) = (true, 0);
         }
+        self.linger();
         if self.settings.stats {
             crate::error::print(&self.counters().report(self.rank));
         }
@@ -95,7 +94,8 @@ impl Engine {
     fn take_leave_of(&mut self, peer: Peer) -> bool {
         let link = self.link(peer);
         if link.gone {
-            return true;
+            // A put that the peer has taken may still have its completion to come.
+            return !self.has_operations(peer);
         }
         let (mapped, greeted) = (link.writer.is_mapped(), link.staged.inbox.is_some());
         let sending = !(link.sends.is_empty() && link.streams.is_empty());
@@ -112,9 +112,11 @@ impl Engine {
                 self.submit(Work::flush(peer), Owner::Farewell);
             }
         }
-        !self
-            .operations
-            .iter()
-            .any(|(_, operation)| operation.peer() == peer)
+        !self.has_operations(peer)
+    }
+
+    fn has_operations(&self, peer: Peer) -> bool {
+        let mut operations = self.operations.iter();
+        operations.any(|(_, operation)| operation.peer() == peer)
     }
 }

@@ -6,7 +6,7 @@ use taglane_transports::Peer;
 use crate::{Error, Result};
 
 /// Payloads shorter than this lie in the queue's own entry.
-const INLINE: usize = 16;
+pub(super) const INLINE: usize = 16;
 
 /// What the budget is charged for an entry in the queue and its index.
 const ENTRY_COST: usize = 128;
@@ -28,6 +28,8 @@ pub(super) struct Arrival {
     /// The sender's handshake, or zero if it waits for no answer.
     pub sender: u64,
     pub kept: Kept,
+    /// Its number among all arrivals.
+    pub order: u64,
 }
 
 /// A copy of some bytes, charged to the budget until it is given to [`Store::release`].
