@@ -32,7 +32,9 @@ fn dropped_receives_give_their_messages_back_in_order(worker: &Worker) {
         drop((second, first));
     });
     order_survives(worker, |world, len| drop(post(world, len, Some(2))));
-    order_survives(worker, |world, len| drop([(); 6].map(|()| post(world, len, None))));
+    order_survives(worker, |world, len| {
+        drop([(); 6].map(|()| post(world, len, None)))
+    });
 }
 
 fn dropped_messages_go_back_in_order(worker: &Worker) {
@@ -40,7 +42,10 @@ fn dropped_messages_go_back_in_order(worker: &Worker) {
         drop([(); 2].map(|()| world.mprobe(Any, Any).unwrap()));
         drop(world.mprobe(Any, 3).unwrap().irecv(vec![0u8; len]).unwrap());
         drop(world.mprobe(Any, 3).unwrap());
-        assert_says(world.mprobe(Any, 2).unwrap().recv_vec::<[u8; 7]>(), "7-byte");
+        assert_says(
+            world.mprobe(Any, 2).unwrap().recv_vec::<[u8; 7]>(),
+            "7-byte",
+        );
     });
 }
 
@@ -52,7 +57,7 @@ fn a_message_that_was_put_back_can_be_withdrawn(worker: &Worker) {
     send.cancel();
     assert!(send.wait().unwrap().is_cancelled());
     world.barrier().unwrap();
-    assert_eq!(world.iprobe(Any, Any), Ok(None));
+    assert_eq!(worker.counters().unexpected, 0);
 }
 
 fn dropped_sends_arrive_and_detached_receives_consume(worker: &Worker) {
@@ -75,7 +80,9 @@ fn dropped_sends_arrive_and_detached_receives_consume(worker: &Worker) {
 fn a_long_list_of_receives_is_dropped_during_a_transfer(worker: &Worker) {
     let (world, rank, peer) = pair(worker);
     if rank == 0 {
-        return world.send_in(Mode::Synchronous, &pattern(1, 8), peer, 1).unwrap();
+        return world
+            .send_in(Mode::Synchronous, &pattern(1, 8), peer, 1)
+            .unwrap();
     }
     world.probe(peer, 1).unwrap();
     let post = |_| world.irecv(vec![0u8; 8], peer, 1).unwrap();

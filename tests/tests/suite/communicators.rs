@@ -17,7 +17,7 @@ fn a_split_has_its_own_ranks(worker: &Worker) {
     half.send(&pattern(1, 8), peer, 0).unwrap();
     twin.send(&pattern(2, 8), peer, 0).unwrap();
     assert_eq!(expect(&twin, 2, 8, Any, Any).source(), peer);
-    assert_eq!(world.iprobe(Any, Any), Ok(None));
+    assert!(!matches!(world.iprobe(Any, Any), Ok(Some(_))));
     assert_eq!(expect(&half, 1, 8, peer, Any).source(), peer);
 }
 

@@ -6,6 +6,7 @@ mod communicators;
 mod matching;
 mod persistent;
 mod sending;
+mod simulation;
 mod starting;
 mod support;
 mod waiting;

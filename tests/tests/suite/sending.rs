@@ -130,7 +130,9 @@ fn layouts_pack_and_unpack(worker: &Worker) {
         if rank == 0 {
             world.send(&columns.of(&matrix[..]), peer, 1).unwrap();
             world.send(&packed, peer, 2).unwrap();
-            world.send(&Gather::new([head, &[], tail]), peer, 3).unwrap();
+            world
+                .send(&Gather::new([head, &[], tail]), peer, 3)
+                .unwrap();
             let shared: Arc<[u32]> = matrix.into();
             let send = world.isend(columns.of(shared), peer, 4);
             send.unwrap().wait().unwrap();
@@ -160,7 +162,8 @@ fn a_buffer_one_byte_short_truncates(worker: &Worker) {
     let (world, rank, peer) = pair(worker);
     let cases = [1].into_iter().chain(ONE_OF_EACH);
     let cases = cases.flat_map(|len| [(len, Mode::Standard), (len, Mode::Synchronous)]);
-    for (len, mode, early) in cases.flat_map(|(len, mode)| [(len, mode, true), (len, mode, false)]) {
+    for (len, mode, early) in cases.flat_map(|(len, mode)| [(len, mode, true), (len, mode, false)])
+    {
         if rank == 0 {
             world.barrier().unwrap();
             let send = world.isend_in(mode, pattern(1, len), peer, 7).unwrap();
@@ -176,7 +179,10 @@ fn a_buffer_one_byte_short_truncates(worker: &Worker) {
             scope.irecv(&mut buffer[..len - 1], Any, Any)?;
             (0..barriers.1).try_for_each(|_| world.barrier())
         });
-        let Err(Error::Truncated { status, capacity, .. }) = outcome else {
+        let Err(Error::Truncated {
+            status, capacity, ..
+        }) = outcome
+        else {
             panic!("{len} bytes gave {outcome:?}");
         };
         assert_eq!((status.source(), status.tag(), status.len()), (0, 7, len));

@@ -25,10 +25,19 @@ fn each_completion_is_reported_once(worker: &Worker) {
     let start = Instant::now();
     assert_eq!(wait_any_timeout(&receives, BRIEF), Err(Error::Timeout));
     assert_eq!(wait_all_timeout(&receives, BRIEF), Err(Error::Timeout));
-    assert_eq!(wait_some_timeout(&receives, &mut indices, BRIEF), Err(Error::Timeout));
+    assert_eq!(
+        wait_some_timeout(&receives, &mut indices, BRIEF),
+        Err(Error::Timeout)
+    );
     assert!(start.elapsed() >= 3 * BRIEF);
-    assert_eq!(receives[0].wait_timeout(Duration::ZERO), Err(Error::Timeout));
-    assert_eq!((test_any(&receives), test_all(&receives)), (Ok(None), Ok(false)));
+    assert_eq!(
+        receives[0].wait_timeout(Duration::ZERO),
+        Err(Error::Timeout)
+    );
+    assert_eq!(
+        (test_any(&receives), test_all(&receives)),
+        (Ok(None), Ok(false))
+    );
     next_batch();
     assert_eq!(wait_any(&receives), Ok(Some(2)));
     assert_eq!(test_any(&receives), Ok(None));
@@ -40,7 +49,10 @@ fn each_completion_is_reported_once(worker: &Worker) {
     assert_eq!(indices, [3]);
     next_batch();
     assert_eq!(test_any(&receives), Ok(Some(1)));
-    assert_eq!((wait_any(&receives), test_all(&receives)), (Ok(None), Ok(true)));
+    assert_eq!(
+        (wait_any(&receives), test_all(&receives)),
+        (Ok(None), Ok(true))
+    );
     wait_all_timeout(&receives, Duration::MAX).unwrap();
     for (tag, receive) in (0..).zip(receives) {
         assert_eq!(receive.test().unwrap().unwrap().tag(), tag);

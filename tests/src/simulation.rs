@@ -1,0 +1,207 @@
+//! A whole job on the simulated fabric, driven by one thread and checked against a model.
+//!
+//! Ranks send, receive, probe, cancel, poll and die as the choices say. Then the survivors take
+//! all that is left. Every message must be delivered exactly once, whole and in MPI's order, or
+//! else be withdrawn, or have a dead rank to blame.
+
+mod ledger;
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use taglane::{Mode, Request, Settings, Worker, raw};
+use taglane_transports::sim::Fabric;
+
+use self::ledger::{Ledger, MIN_LEN, Wanted};
+use crate::sim_engine;
+
+const LONGEST: usize = 40_000;
+const TAGS: usize = 3;
+/// A job that needs this many rounds of polling to move on is stuck.
+const PATIENCE: u32 = 200_000;
+
+/// Runs the job that a seed stands for. Panics if the engine departs from the model.
+pub fn simulate(seed: u64) {
+    let mut rng = Rng::with_seed(seed);
+    let mut script = vec![0; rng.usize(200..2000)];
+    rng.fill(&mut script);
+    simulate_script(&script);
+}
+
+/// Runs the job that any bytes stand for. The first ten choose the fabric and the settings, and
+/// each five after them one step, so that a fuzzer's small change stays small.
+pub fn simulate_script(script: &[u8]) {
+    let Some((&[seed @ .., size, tuning], steps)) = script.split_first_chunk::<10>() else {
+        return;
+    };
+    let mut job = Simulation::new(u64::from_le_bytes(seed), 2 + u32::from(size) % 15, tuning);
+    for step in steps.as_chunks().0 {
+        job.step(step.map(usize::from));
+    }
+    job.finish();
+}
+
+struct Rank {
+    worker: Worker,
+    sends: Vec<(usize, Request<Vec<u8>>)>,
+    receives: Vec<(Wanted, Request<Vec<u8>>)>,
+}
+
+struct Simulation {
+    /// The dead are `None`.
+    ranks: Vec<Option<Rank>>,
+    fabric: Fabric,
+    ledger: Ledger,
+    mortal: bool,
+}
+
+impl Simulation {
+    fn new(seed: u64, size: u32, tuning: u8) -> Self {
+        let mut settings = Settings::default();
+        settings.ring_size = Some(16 << 10);
+        settings.linger = Duration::ZERO;
+        settings.eager_limit = [None, None, Some(0), Some(30_000)][usize::from(tuning & 3)];
+        settings.unexpected_budget = [64 << 20, 2000][usize::from(tuning >> 2 & 1)];
+        let fabric = Fabric::new(seed, size);
+        let open = |rank| Rank {
+            worker: raw::worker(sim_engine(&fabric, settings.clone(), rank, size)).unwrap(),
+            sends: Vec::new(),
+            receives: Vec::new(),
+        };
+        Self {
+            ranks: (0..size).map(open).map(Some).collect(),
+            fabric,
+            ledger: Ledger::default(),
+            mortal: tuning & 8 != 0,
+        }
+    }
+
+    fn step(&mut self, [action, actor, other, detail, amount]: [usize; 5]) {
+        // Half of all steps are among three ranks, so that queues grow in large jobs too.
+        let among = self.ranks.len().min([3, 16][action >> 7]);
+        let (me, peer) = ((actor % among) as u32, (other % among) as u32);
+        let Some(rank) = &mut self.ranks[me as usize] else {
+            return;
+        };
+        let (world, tag) = (rank.worker.world(), (detail % TAGS) as i32);
+        let from = Some(peer).filter(|_| detail & 0x30 != 0);
+        let filter = Some(tag).filter(|_| detail & 0x40 != 0);
+        match action % 128 {
+            0..40 => {
+                let modes = [
+                    Mode::Standard,
+                    Mode::Synchronous,
+                    Mode::Buffered,
+                    Mode::Ready,
+                ];
+                let len = MIN_LEN + amount * [0, 1, 20, 150][detail >> 4 & 3];
+                let (id, data) = self.ledger.send(me, peer, tag, len, modes[detail >> 6]);
+                match world.isend_in(modes[detail >> 6], data, peer, tag) {
+                    Ok(request) => rank.sends.push((id, request)),
+                    Err(failure) => self.ledger.sent(id, Err(failure.error)),
+                }
+            }
+            40..70 => {
+                let len = if amount < 32 {
+                    MIN_LEN + amount
+                } else {
+                    LONGEST
+                };
+                let request = world.irecv(vec![0u8; len], from, filter).unwrap();
+                rank.receives
+                    .push((self.ledger.post(me, from, filter), request));
+            }
+            70..76 => match world.improbe(from, filter) {
+                Ok(Some(message)) if amount % 2 == 0 => {
+                    let request = message.irecv(vec![0u8; LONGEST]).unwrap();
+                    rank.receives
+                        .push((self.ledger.post(me, from, filter), request));
+                }
+                Ok(_) => {}
+                Err(error) => self.ledger.excuse(&error),
+            },
+            76..82 => _ = recent(&rank.sends, amount).map(|request| request.cancel()),
+            82..86 => _ = recent(&rank.receives, amount).map(|request| request.cancel()),
+            86 if self.mortal => self.kill(me),
+            87..120 => (0..=amount % 8).for_each(|_| _ = rank.worker.progress()),
+            _ => (0..=amount % 16).for_each(|_| _ = self.poll()),
+        }
+    }
+
+    fn kill(&mut self, rank: u32) {
+        self.fabric.kill(rank);
+        self.ledger.died(rank);
+        if let Some(Rank { worker, .. }) = self.ranks[rank as usize].take() {
+            // It fails if it had messages to deliver, which nobody is left to hear of.
+            let _ = worker.close();
+        }
+    }
+
+    /// Polls every rank and records what has completed. Says whether anything has.
+    fn poll(&mut self) -> bool {
+        let mut completed = false;
+        for rank in self.ranks.iter_mut().flatten() {
+            rank.worker.progress();
+            for (id, send) in rank.sends.extract_if(.., |(_, send)| !send.is_active()) {
+                self.ledger.sent(id, send.wait());
+                // A device that read the buffer late would now deliver these zeros.
+                send.finish().map_or_else(|f| f.buffer, |ok| ok.0).fill(0);
+                completed = true;
+            }
+            for (wanted, receive) in rank.receives.extract_if(.., |(_, r)| !r.is_active()) {
+                let outcome = receive.wait();
+                let buffer = receive.finish().map_or_else(|f| f.buffer, |ok| ok.0);
+                self.ledger.received(wanted, outcome, &buffer);
+                completed = true;
+            }
+        }
+        completed
+    }
+
+    /// Withdraws the receives that still wait, and takes whatever each survivor is owed.
+    fn finish(mut self) {
+        for rank in self.ranks.iter().flatten() {
+            rank.receives.iter().rev().for_each(|(_, r)| r.cancel());
+        }
+        let mut idle = 0;
+        while !self.is_settled() {
+            for rank in self.ranks.iter_mut().flatten() {
+                let world = rank.worker.world();
+                while let Ok(Some(message)) = world.improbe(None, None) {
+                    let buffer = vec![0u8; message.status().len()];
+                    let wanted = self.ledger.post(world.rank(), None, None);
+                    rank.receives.push((wanted, message.irecv(buffer).unwrap()));
+                }
+            }
+            idle = if self.poll() { 0 } else { idle + 1 };
+            if idle > PATIENCE / 100 {
+                // A link that broke is given up by the clock.
+                std::thread::sleep(Duration::from_micros(1));
+            }
+            assert!(
+                idle < PATIENCE,
+                "stuck on {:?}: {:?}",
+                self.fabric,
+                self.ledger.owed()
+            );
+        }
+        self.ledger.check_order();
+        assert_eq!(self.fabric.counts().violations, 0, "{:?}", self.fabric);
+        (0..self.ranks.len() as u32).for_each(|rank| self.kill(rank));
+        let counts = self.fabric.counts();
+        let left = (counts.allocated, counts.registered, counts.imported);
+        assert_eq!((counts.violations, left), (0, (0, 0, 0)), "{counts:?}");
+    }
+
+    fn is_settled(&self) -> bool {
+        let mut ranks = self.ranks.iter().flatten();
+        ranks.all(|rank| rank.sends.is_empty() && rank.receives.is_empty())
+            && self.ledger.owed().is_none()
+            && self.fabric.is_idle()
+    }
+}
+
+/// One of the last few requests, which are the likeliest to be in a race.
+fn recent<T>(requests: &[(T, Request<Vec<u8>>)], choice: usize) -> Option<&Request<Vec<u8>>> {
+    requests.iter().rev().nth(choice % 3).map(|entry| &entry.1)
+}
