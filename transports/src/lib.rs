@@ -44,3 +44,12 @@ pub const DRIVERS: &[Driver] = &[
 pub fn driver(name: &str) -> Option<&'static Driver> {
     DRIVERS.iter().chain([LOOPBACK]).find(|d| d.name == name)
 }
+
+/// Each runs a transport's parsers on any bytes, and panics if one accepts what it should not.
+#[cfg(fuzzing)]
+pub const PARSERS: &[fn(&[u8])] = &[
+    shm::fuzz::parse,
+    nic::fuzz::parse,
+    ucx::fuzz::parse,
+    ofi::fuzz::parse,
+];

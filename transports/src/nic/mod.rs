@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 mod device;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod links;
 mod mail;
 mod regions;

@@ -9,6 +9,8 @@
 
 mod endpoint;
 mod failure;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod library;
 mod lifeline;
 mod link;

@@ -9,6 +9,8 @@
 mod address;
 mod direct;
 mod doorbell;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod os;
 mod peers;
 mod process;

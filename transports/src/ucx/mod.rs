@@ -5,6 +5,8 @@
 //! active messages (`outbox`, `inbound`), which is much faster than UCX's own emulation of puts.
 //! `docs/ucx.md` has the user's view.
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod inbound;
 mod library;
 mod link;

@@ -11,8 +11,8 @@ use super::settings::{Devices, Medium};
 use crate::{Error, Peer, Result};
 
 /// The last byte of each is the version of this file's formats.
-const ADDRESS_MAGIC: u64 = u64::from_be_bytes(*b"tl-ucxA1");
-const KEY_MAGIC: u64 = u64::from_be_bytes(*b"tl-ucxK1");
+pub(super) const ADDRESS_MAGIC: u64 = u64::from_be_bytes(*b"tl-ucxA1");
+pub(super) const KEY_MAGIC: u64 = u64::from_be_bytes(*b"tl-ucxK1");
 
 /// FNV-1a.
 fn checksum(bytes: &[u8]) -> u64 {
@@ -27,7 +27,7 @@ fn words<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
 }
 
 /// Appends the magic word, the fields, UCX's bytes and a checksum of them all.
-fn seal(magic: u64, fields: &[u64], opaque: &[u8], out: &mut Vec<u8>) {
+pub(super) fn seal(magic: u64, fields: &[u64], opaque: &[u8], out: &mut Vec<u8>) {
     let start = out.len();
     for word in [magic].iter().chain(fields) {
         out.extend_from_slice(&word.to_ne_bytes());
