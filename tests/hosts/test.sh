@@ -1,0 +1,143 @@
+#!/bin/bash
+# Jobs across two hosts made of namespaces: test.sh BUILD-DIRECTORY [CASE-PREFIX]
+#
+# Everything happens inside one outer set of namespaces with no way out, and ends with it.
+set -euo pipefail
+
+if [[ ${1-} != --inside ]]; then
+    outer=(unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc)
+    probe='mount -t sysfs sysfs /sys && ip link add wire type veth peer name other'
+    type unshare nsenter ip hostname >/dev/null
+    if ! why=$("${outer[@]}" sh -c "$probe" 2>&1); then
+        echo "hosts: SKIPPED, since this user cannot make namespaces joined by veth: $why"
+        exit 0
+    fi
+    exec "${outer[@]}" "$0" --inside "$(realpath "$1")" "${2-}"
+fi
+
+taglane=$2/taglane
+chatter=$2/examples/chatter
+prefix=$3
+# shellcheck source=tests/hosts/hosts.sh
+source "$(dirname "$0")/hosts.sh"
+
+# The hosts choose their own interfaces, as a user's would. A library's path is the caller's choice.
+unset UCX_NET_DEVICES FI_TCP_IFACE
+for name in "${!TAGLANE_@}"; do
+    [[ $name == *_LIB ]] || unset "$name"
+done
+# Each host covers /dev/shm with its own, but both can see this.
+mount -t tmpfs tmpfs /run
+log=/run/log
+
+fail() {
+    printf 'FAILED: %s\n' "$1"
+    cat "$log"
+    exit 1
+}
+
+expect() {
+    grep -Eq -- "$1" "$log" || fail "no line matches: $1"
+}
+
+succeeds() {
+    "$@" >"$log" 2>&1 || fail "exit code $?"
+}
+
+# Every rank used shared memory and this network, and nothing is left in either /dev/shm.
+expect_both() {
+    for rank in 0 1 2 3; do
+        expect "rank=$rank transport=shm "
+        expect "rank=$rank transport=$1 "
+    done
+    [[ -z $(on 0 ls -A /dev/shm)$(on 1 ls -A /dev/shm) ]] || fail 'a file is left in /dev/shm'
+}
+
+# Each case begins with the value of TAGLANE_TRANSPORTS, and the network that it should lead to.
+
+wildcards_span_both_transports() {
+    succeeds across TAGLANE_TRANSPORTS="$1" TAGLANE_STATS=1 "$chatter"
+    expect_both "$2"
+}
+
+one_hostname_is_not_one_host() {
+    make_hosts twin twin
+    wildcards_span_both_transports "$@"
+}
+
+all_are_ready() {
+    [[ $(grep -c ready "$log") == 4 ]]
+}
+
+# The third argument says whether the link is `busy` or `idle` when it is cut.
+a_cut_link_names_the_peer() {
+    : >"$log"
+    across TAGLANE_TRANSPORTS="$1" TAGLANE_PEER_TIMEOUT=2s "$chatter" "$3" >>"$log" 2>&1 &
+    eventually 60 all_are_ready || fail 'the ranks did not start'
+    on 1 ip link set wire down
+    local cut=$SECONDS code=0
+    wait $! || code=$?
+    ((code == 1)) || fail "exit code $code"
+    # Half of the default timeout, which leaves room for a loaded machine.
+    ((SECONDS - cut < 15)) || fail "it took $((SECONDS - cut)) s"
+    for rank in 0 1 2 3; do
+        expect "rank $rank stopped: rank $(((rank + 2) % 4)) is gone"
+    done
+}
+
+no_common_transport_lists_what_was_tried() {
+    # shellcheck disable=SC2016 # Each rank's own shell expands these.
+    local choose='[ "$TAGLANE_RANK" -lt 2 ] && list=shm,ucx || list=shm,ofi
+        TAGLANE_TRANSPORTS=$list exec "$0"'
+    ! across sh -c "$choose" "$chatter" >"$log" 2>&1 || fail 'the job succeeded'
+    expect 'rank 2 is unreachable: shm: .*hostname differs; ucx: it is not open on that rank'
+    expect 'rank 0 is unreachable: ofi: it is not open on that rank; shm: .*hostname differs'
+}
+
+loopback_does_not_reach_another_host() {
+    ! across UCX_NET_DEVICES=lo FI_TCP_IFACE=lo "$chatter" >"$log" 2>&1 || fail 'the job succeeded'
+    expect 'rank 2 is unreachable: shm: .*; ucx: .*; ofi: .*loopback.*; utofu: .*; ugni: '
+}
+
+check_runs_between_hosts() {
+    mkdir -p /run/shared
+    local rank=(timeout 200 env PMI_SIZE=2) check=("$taglane" check --dir /run/shared)
+    on 1 "${rank[@]}" PMI_RANK=1 "${check[@]}" &
+    succeeds on 0 "${rank[@]}" PMI_RANK=0 "${check[@]}"
+    wait $! || fail "rank 1 exited with $?"
+    expect '^shm, not usable: .*hostname differs'
+    expect '^ucx, 2 ranks on 2 hosts: .*wire'
+    expect '^ofi, 2 ranks on 2 hosts: .*wire'
+    expect ' 0 failed$'
+}
+
+ran=0
+failed=0
+run() {
+    [[ $* == "$prefix"* ]] || return 0
+    printf 'hosts: %s ... ' "$*"
+    # Not in a condition, which would turn off `set -e` inside.
+    (
+        make_hosts left right
+        trap 'kill "${holders[@]}"' EXIT
+        "$@"
+        echo ok
+    ) &
+    wait $! || failed=$((failed + 1))
+    ran=$((ran + 1))
+}
+
+for choice in :ucx shm,ucx:ucx shm,ofi:ofi; do
+    run wildcards_span_both_transports "${choice%:*}" "${choice#*:}"
+    run one_hostname_is_not_one_host "${choice%:*}" "${choice#*:}"
+done
+for network in ucx ofi; do
+    run a_cut_link_names_the_peer "shm,$network" "$network" idle
+    run a_cut_link_names_the_peer "shm,$network" "$network" busy
+done
+run no_common_transport_lists_what_was_tried
+run loopback_does_not_reach_another_host
+run check_runs_between_hosts
+
+echo "hosts: $ran cases, $failed failed"
+((ran > 0 && failed == 0))
