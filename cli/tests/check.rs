@@ -116,6 +116,25 @@ fn a_faulty_device_fails_it() {
 }
 
 #[test]
+fn a_library_that_hangs_fails_only_its_own_transport() {
+    // Loading a pipe that nobody writes never returns.
+    let pipe = scratch("hang") + "/libtofucom.so";
+    assert!(
+        Command::new("mkfifo")
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let mut command = bare(&["check", "--json", "--timeout", "1", "utofu", "ugni"]);
+    let end = finish(command.env("TAGLANE_UTOFU_LIB", pipe));
+    let transports = &report(&end, 1)["transports"];
+    assert!(end.stderr.contains("has been stuck"), "{end:?}");
+    assert!(transports[0]["error"].is_string(), "{end:?}");
+    assert_eq!(transports[1]["name"], "ugni");
+}
+
+#[test]
 fn under_mpirun_the_ranks_meet_in_a_directory_and_leave_it_empty() {
     let dir = scratch("mpirun");
     let mut command = Command::new("mpirun");

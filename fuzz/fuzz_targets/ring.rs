@@ -90,7 +90,7 @@ impl Job {
         corrupt.greet(0, &greeting).unwrap();
         let mut job = Self {
             requests: Vec::new(),
-            tested: start(&fabric, 0, if seed % 4 == 0 { 4096 } else { 1 << 20 }),
+            tested: start(&fabric, 0, if seed < 64 { 4096 } else { 1 << 20 }),
             sound: start(&fabric, 2, 1 << 20),
             fabric,
             corrupt,

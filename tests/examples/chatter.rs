@@ -2,8 +2,12 @@
 //!
 //! With no argument it makes a few rounds. With `busy` it says `ready` and goes on until a peer
 //! fails. With `idle` it says `ready` and waits for a message that the opposite rank never sends.
+//! A second argument names a file: it then makes no rounds, and begins once that file exists.
 
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
+use std::{env, thread};
 
 use taglane::{Any, Communicator, Result, Worker, wait_all};
 
@@ -23,13 +27,19 @@ fn main() -> Result<ExitCode> {
 }
 
 fn talk(world: &Communicator) -> Result<()> {
-    (0..3).try_for_each(|tag| round(world, tag))?;
-    let Some(mode) = std::env::args().nth(1) else {
+    let (mode, gate) = (env::args().nth(1), env::args().nth(2));
+    if gate.is_none() {
+        (0..3).try_for_each(|tag| round(world, tag))?;
+    }
+    let Some(mode) = mode else {
         return Ok(());
     };
     let opposite = (world.rank() + world.size() / 2) % world.size();
     let (out, mut back) = (vec![0u32; LENGTHS[2]], vec![0u32; LENGTHS[2]]);
     println!("rank {} ready", world.rank());
+    while gate.as_ref().is_some_and(|gate| !Path::new(gate).exists()) {
+        thread::sleep(Duration::from_millis(10));
+    }
     loop {
         if mode == "busy" {
             world.isend(out.clone(), opposite, 3)?.detach();

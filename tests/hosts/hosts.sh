@@ -56,5 +56,5 @@ across() {
     # shellcheck disable=SC2016 # Each rank's own shell expands these.
     local enter='[ "$TAGLANE_RANK" -lt 2 ] && holder=$1 || holder=$2; shift 2
         exec nsenter --target "$holder" --net --uts --ipc --mount env "$@"'
-    timeout 120 "${taglane:?}" run -n 4 --keep-going -- sh -c "$enter" - "${holders[@]}" "$@"
+    timeout 60 "${taglane:?}" run -n 4 --keep-going -- sh -c "$enter" - "${holders[@]}" "$@"
 }

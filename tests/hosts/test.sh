@@ -69,12 +69,16 @@ all_are_ready() {
     [[ $(grep -c ready "$log") == 4 ]]
 }
 
-# The third argument says whether the link is `busy` or `idle` when it is cut.
+# The third argument says whether the link is `busy` or `idle` when it is cut. With a fourth, it is
+# cut before any rank has used it.
 a_cut_link_names_the_peer() {
     : >"$log"
-    across TAGLANE_TRANSPORTS="$1" TAGLANE_PEER_TIMEOUT=2s "$chatter" "$3" >>"$log" 2>&1 &
+    rm -f /run/cut
+    across TAGLANE_TRANSPORTS="$1" TAGLANE_PEER_TIMEOUT=2s "$chatter" "$3" ${4:+/run/cut} \
+        >>"$log" 2>&1 &
     eventually 60 all_are_ready || fail 'the ranks did not start'
     on 1 ip link set wire down
+    touch /run/cut
     local cut=$SECONDS code=0
     wait $! || code=$?
     ((code == 1)) || fail "exit code $code"
@@ -132,8 +136,10 @@ for choice in :ucx shm,ucx:ucx shm,ofi:ofi; do
     run one_hostname_is_not_one_host "${choice%:*}" "${choice#*:}"
 done
 for network in ucx ofi; do
-    run a_cut_link_names_the_peer "shm,$network" "$network" idle
-    run a_cut_link_names_the_peer "shm,$network" "$network" busy
+    for traffic in idle busy; do
+        run a_cut_link_names_the_peer "shm,$network" "$network" "$traffic"
+        run a_cut_link_names_the_peer "shm,$network" "$network" "$traffic" unused
+    done
 done
 run no_common_transport_lists_what_was_tried
 run loopback_does_not_reach_another_host

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
-use std::{fs, io, process, thread};
+use std::{fs, io, thread};
 
 use taglane::bootstrap::Bootstrap;
 use taglane_transports::conformance::{CHECKS, Job};
@@ -48,13 +48,16 @@ pub fn take_part(
 }
 
 /// Ends the process if no pulse comes in time, since a call into a library cannot be interrupted.
+#[allow(unsafe_code)]
 fn watchdog(rank: u32, limit: Duration) -> io::Result<Sender<()>> {
     let (pulse, pulses) = mpsc::channel();
     thread::Builder::new().spawn(move || {
         let end = std::iter::repeat_with(|| pulses.recv_timeout(limit)).find_map(Result::err);
         if end == Some(RecvTimeoutError::Timeout) {
             crate::complain(format_args!("rank {rank} has been stuck for {limit:?}"));
-            process::exit(1);
+            // SAFETY: it has no precondition. `exit` would run the stuck library's handlers, which
+            // may wait for the same lock.
+            unsafe { libc::_exit(1) };
         }
     })?;
     Ok(pulse)
