@@ -26,6 +26,10 @@ pub(crate) enum LibraryTag {
 
 const LIBRARY_TAGS: i32 = 1024;
 
+pub(crate) fn is_library_tag(tag: i32) -> bool {
+    tag < Tag::MIN_RUNTIME.get() + LIBRARY_TAGS
+}
+
 pub(crate) mod sealed {
     use super::{Result, Tag};
 

@@ -1,7 +1,7 @@
 //! A rank: joining the job, driving progress, and leaving.
 
 use std::any::Any;
-use std::cell::{RefCell, RefMut};
+use std::cell::{OnceCell, RefCell, RefMut};
 use std::fmt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -13,6 +13,8 @@ use taglane_tag::Context;
 use crate::bootstrap::{Alone, Bootstrap, Launched};
 use crate::collective::FreeContexts;
 use crate::engine::{Addresses, Endpoint, Engine, Idle, Members};
+use crate::future::Reactor;
+use crate::shared::Desk;
 use crate::{Communicator, Counters, Error, Result, Settings};
 
 /// One rank of a job, on one thread. Workers on different threads share nothing.
@@ -31,12 +33,34 @@ pub(crate) struct Shared {
     pub free_contexts: RefCell<FreeContexts>,
     /// The lists of ended scopes, kept so that a warm scope allocates nothing.
     pub spare_lists: RefCell<Vec<Vec<Id>>>,
+    pub reactor: Reactor,
+    /// It is there once a communicator has been shared with other threads.
+    pub desk: OnceCell<Desk>,
 }
 
 /// What waits for a request that no handle polls.
 pub(crate) enum Watcher {
     /// The buffer of a dropped request.
     Orphan(#[expect(dead_code, reason = "it is only kept alive")] Box<dyn Any>),
+}
+
+/// The kinds of notification cookie. One with neither bit names a [`Watcher`], and comes once.
+/// The others may come when their owner has gone, so they must never be taken for a watcher's.
+pub(crate) struct Cookie;
+
+impl Cookie {
+    const TASK: u64 = 1 << 63;
+    const THREAD: u64 = 1 << 62;
+
+    /// For the futures of a request. Two that share a cookie are only woken needlessly.
+    pub fn task(bits: u64) -> u64 {
+        Self::TASK | bits
+    }
+
+    /// For a request of another thread.
+    pub fn thread(number: u64) -> u64 {
+        Self::THREAD | number
+    }
 }
 
 impl Shared {
@@ -47,6 +71,7 @@ impl Shared {
 
     /// Polls once and then runs `check`.
     pub fn poll<T>(&self, check: impl FnOnce(&mut Engine) -> T) -> T {
+        self.serve_threads();
         let mut engine = self.engine();
         engine.progress();
         let found = check(&mut engine);
@@ -67,7 +92,7 @@ impl Shared {
             let mut idle = Idle::until(timeout.and_then(|time| Instant::now().checked_add(time)));
             loop {
                 let late = idle.is_late();
-                let busy = if late {
+                let mut busy = if late {
                     engine.progress()
                 } else {
                     engine.advance()
@@ -75,6 +100,11 @@ impl Shared {
                 found = check(&mut engine);
                 if found.is_some() || late {
                     break;
+                }
+                if self.desk.get().is_some() {
+                    drop(engine);
+                    busy |= self.serve_threads();
+                    engine = self.engine();
                 }
                 if busy {
                     idle.reset()
@@ -100,9 +130,34 @@ impl Shared {
     fn serve_watchers(&self, first: u64) {
         let rest = std::iter::from_fn(|| self.engine().next_notification());
         for cookie in std::iter::once(first).chain(rest) {
-            let watcher = self.watchers.borrow_mut().try_remove(cookie as usize);
-            drop(watcher);
+            if cookie & Cookie::TASK != 0 {
+                self.reactor.wake(cookie);
+            } else if cookie & Cookie::THREAD == 0 {
+                let watcher = self.watchers.borrow_mut().try_remove(cookie as usize);
+                drop(watcher);
+            } else if let Some(desk) = self.desk.get() {
+                desk.handle_completion(self, cookie & !Cookie::THREAD);
+            }
         }
+    }
+
+    /// Keeps memory alive until the cookie that this gives is queued.
+    pub fn adopt(&self, memory: Box<dyn Any>) -> u64 {
+        self.watchers.borrow_mut().insert(Watcher::Orphan(memory)) as u64
+    }
+
+    fn close(&self) -> Result<()> {
+        match self.desk.get() {
+            Some(desk) => desk.close(self),
+            None => self.close_engine(),
+        }
+    }
+
+    pub fn close_engine(&self) -> Result<()> {
+        let mut engine = self.engine();
+        let closed = engine.close();
+        self.finish_call(engine);
+        closed
     }
 }
 
@@ -132,10 +187,17 @@ impl Worker {
     /// during long computations to keep large transfers moving.
     pub fn progress(&self) -> bool {
         let shared = self.world.shared();
+        let served = shared.serve_threads();
         let mut engine = shared.engine();
         let busy = engine.progress();
         shared.finish_call(engine);
-        busy
+        busy || served
+    }
+
+    /// Makes progress once, and says what this rank waits for and what nearly matches it, what is
+    /// in its queues, and which peers are gone. The text is for people, and its form may change.
+    pub fn report(&self) -> String {
+        self.world.shared().poll(|engine| engine.report())
     }
 
     /// What this rank has sent and received, and how deep its queues are.
@@ -154,18 +216,19 @@ impl Worker {
     ///
     /// It gives up with [`Error::Undelivered`] when no send has ended for `TAGLANE_LINGER`.
     pub fn close(self) -> Result<()> {
-        self.world.shared().engine().close()
+        self.world.shared().close()
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         // The engine is borrowed only if a panic inside it is unwinding.
-        let Ok(mut engine) = self.world.shared().engine.try_borrow_mut() else {
+        let shared = self.world.shared();
+        if shared.engine.try_borrow_mut().is_err() {
             return;
-        };
-        if let Err(error) = engine.close() {
-            crate::error::warn(format_args!("rank {} {error}", engine.rank()));
+        }
+        if let Err(error) = shared.close() {
+            crate::error::warn(format_args!("rank {} {error}", self.world.rank()));
         }
     }
 }
@@ -184,6 +247,8 @@ pub fn worker(engine: Engine) -> Result<Worker> {
         watchers: RefCell::default(),
         free_contexts: RefCell::default(),
         spare_lists: RefCell::default(),
+        reactor: Reactor::default(),
+        desk: OnceCell::new(),
     });
     let world = Communicator::open(shared, Context::new(0), rank, members)?;
     Ok(Worker { world })

@@ -20,5 +20,7 @@ bitflags::bitflags! {
         const RETURNED = 1 << 6;
         /// It is a receive that completes after several empty messages.
         const COUNTED = 1 << 7;
+        /// Its start is in the timeline, so its completion must be.
+        const TRACED = 1 << 15;
     }
 }

@@ -195,6 +195,9 @@ impl Engine {
             // Its next poll must not be skipped, or it would say `Busy` again.
             self.polls |= 31;
         }
+        if !self.alarms.arm_interrupt() && !self.closing {
+            longest = Duration::ZERO;
+        }
         if newly {
             let shared = self.set_polling(false);
             self.sleep.fenced = !shared || fence_everyone();
@@ -231,6 +234,7 @@ impl Engine {
     #[inline]
     pub(super) fn wake_up(&mut self) {
         if std::mem::take(&mut self.sleep.armed) {
+            self.disturb();
             self.set_polling(true);
             for device in &mut self.devices[1..] {
                 device.transport.disarm();
@@ -243,6 +247,7 @@ impl Engine {
         self.devices
             .iter()
             .filter_map(|device| device.transport.descriptor())
+            .chain(self.alarms.interrupt_descriptor())
     }
 
     #[allow(unsafe_code)]

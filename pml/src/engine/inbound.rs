@@ -9,6 +9,7 @@ use super::link::link_of;
 use super::outbound::Control;
 use super::request::Place;
 use super::store::Arrival;
+use super::trace::Stamp;
 use super::wire::{Envelope, Kind, Packet, Raw, Verdict, Violation};
 use crate::Error;
 
@@ -68,6 +69,7 @@ impl Engine {
                     let tag = PackedTag::from_bits(raw.argument);
                     let epoch = header.epoch();
                     link.traffic.count_received(header.len());
+                    self.arriving = Stamp::new(peer, link.traffic.received_messages);
                     self.handle_eager(peer, Envelope { tag, epoch }, raw.payload)
                 }
                 Ok(raw) => self.handle_raw(peer, raw),
@@ -114,7 +116,7 @@ impl Engine {
     }
 
     fn handle_packet(&mut self, peer: Peer, packet: Packet<'_>) -> Result<(), Fault> {
-        let link = self.link(peer);
+        let link = link_of(&mut self.links, peer);
         let new_message = match packet {
             Packet::Eager(_, bytes) => Some(bytes.len()),
             Packet::First { len, .. } | Packet::Announce { len, .. } => Some(len),
@@ -126,6 +128,7 @@ impl Engine {
             }
             link.traffic.count_received(len);
         }
+        self.arriving = Stamp::new(peer, link.traffic.received_messages);
         match packet {
             Packet::Eager(envelope, bytes) => self.handle_eager(peer, envelope, bytes)?,
             Packet::First {
@@ -177,6 +180,7 @@ impl Engine {
         request.place = Place::Committed;
         self.arrivals += 1;
         request.order = self.arrivals;
+        request.stamp = self.arriving;
         Some(id)
     }
 
@@ -221,6 +225,7 @@ impl Engine {
             sender,
             kept,
             order: self.arrivals + 1,
+            stamp: self.arriving,
         };
         self.enqueue(envelope, arrival)
     }
@@ -325,6 +330,7 @@ impl Engine {
                     sender,
                     kept,
                     order: self.arrivals + 1,
+                    stamp: self.arriving,
                 },
             ),
         }

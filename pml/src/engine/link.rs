@@ -23,6 +23,8 @@ pub(super) struct Link {
     pub gone: bool,
     /// This rank has begun to shut down, so no new message may go straight into the ring.
     pub closing: bool,
+    /// Every message must take the general path, which records it.
+    pub traced: bool,
     /// Sends whose first packet or last eager piece is not written yet, oldest first.
     pub sends: VecDeque<Id>,
     /// How much of the first of `sends` is written, once its first packet is.
@@ -74,7 +76,8 @@ impl Link {
     /// Recomputes `direct_below` after a change to what it depends on.
     #[inline]
     pub fn update_direct(&mut self) {
-        let direct = self.writer.is_mapped() && self.sends.is_empty() && !self.closing;
+        let direct =
+            self.writer.is_mapped() && self.sends.is_empty() && !(self.closing | self.traced);
         self.direct_below = if direct { self.whole_limit + 1 } else { 0 };
     }
 
@@ -197,6 +200,7 @@ impl Engine {
             traffic: Traffic::default(),
             gone: false,
             closing: self.closing,
+            traced: self.trace.is_some(),
             sends: VecDeque::new(),
             sending: None,
             streams: VecDeque::new(),

@@ -14,6 +14,7 @@
 //! ```
 
 mod address;
+mod alarm;
 mod context;
 mod counters;
 mod device;
@@ -27,16 +28,19 @@ mod outbound;
 mod progress;
 mod receive;
 mod rendezvous;
+mod report;
 mod request;
 mod returned;
 mod ring;
 mod send;
 mod shutdown;
 mod store;
+mod trace;
 mod wire;
 pub(crate) mod word;
 
 use std::collections::HashMap;
+use std::sync::atomic;
 
 use slab::Slab;
 use taglane_request::{Id, Table};
@@ -44,6 +48,7 @@ use taglane_tag::{Posted, Unexpected};
 use taglane_transports::{Event, Peer};
 
 pub use address::{Addresses, Directory};
+pub(crate) use alarm::{Alarm, Interrupt, Sleeper};
 pub use context::Members;
 pub use counters::{Counters, Traffic};
 pub use endpoint::Endpoint;
@@ -65,6 +70,10 @@ pub struct Engine {
     /// How many messages have been matched or queued. A message that is given back finds its
     /// place by this number.
     arrivals: u64,
+    /// The message whose packet is being handled.
+    arriving: trace::Stamp,
+    alarms: alarm::Alarms,
+    trace: Option<Box<trace::Trace>>,
     contexts: Vec<context::ContextState>,
     /// By rank in the job. A peer that was never used costs only its empty entry.
     links: Vec<Option<Box<link::Link>>>,
@@ -97,6 +106,7 @@ pub struct Engine {
     clock: progress::Clock,
     sleep: idle::Sleep,
     peaks: counters::Peaks,
+    stall: report::Stall,
     closing: bool,
     /// The process that made the engine. A forked copy must not speak for it.
     process: u32,
@@ -125,6 +135,12 @@ impl Engine {
             returned: Unexpected::default(),
             returned_unsorted: false,
             arrivals: 0,
+            arriving: trace::Stamp::default(),
+            alarms: alarm::Alarms::default(),
+            trace: (endpoint.settings.trace.as_deref())
+                .map(|directory| trace::Trace::open(directory, endpoint.rank, endpoint.size))
+                .transpose()?,
+            stall: report::Stall::default(),
             contexts: Vec::new(),
             links,
             connected: Vec::new(),

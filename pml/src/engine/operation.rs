@@ -141,6 +141,7 @@ impl Engine {
     /// Starts an operation on a connected peer. Its owner is told by the next `settle` or later.
     /// Operations on one peer are posted in order, so a flush covers all before it.
     pub(crate) fn submit(&mut self, work: Work, owner: Owner) {
+        self.disturb();
         let index = self.operations.insert(Operation {
             work,
             owner,

@@ -44,6 +44,7 @@ impl Engine {
         if !link.backlogged && link.has_backlog() {
             link.backlogged = true;
             self.backlogged.push(peer);
+            self.disturb();
         }
     }
 
@@ -65,7 +66,7 @@ impl Engine {
             self.link(peer).controls.pop_front();
         }
         while let Some(&id) = self.link(peer).sends.front()
-            && self.write_send(peer, id)
+            && self.write_traced_send(peer, id)
         {
             self.link(peer).sends.pop_front();
         }
@@ -211,7 +212,7 @@ impl Engine {
     }
 
     /// Writes the oldest queued send. Says whether all that it needs in this queue is written.
-    fn write_send(&mut self, peer: Peer, id: Id) -> bool {
+    pub(super) fn write_send(&mut self, peer: Peer, id: Id) -> bool {
         let (request, link) = (&self.requests[id], link_of(&mut self.links, peer));
         let Role::Send(envelope, mode) = request.role else {
             unreachable!("only sends are queued")

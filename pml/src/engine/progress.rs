@@ -72,6 +72,7 @@ impl Engine {
         busy |= self.settle();
         if busy {
             self.sleep.idle_polls = 0;
+            self.disturb();
         }
         busy
     }
@@ -159,6 +160,8 @@ impl Engine {
             return None;
         }
         self.clock.next_tick = now + TICK;
+        self.flush_trace();
+        self.watch_for_stall(now);
         Some(self.tick())
     }
 

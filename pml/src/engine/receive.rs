@@ -191,6 +191,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn start_receive(&mut self, id: Id, peer: Peer, pattern: Pattern) {
+        self.trace_start(id);
         if !(self.unexpected.is_empty() && self.returned.is_empty())
             && self.match_waiting(id, pattern)
         {
@@ -237,6 +238,7 @@ impl Engine {
             Claimed::Null => return self.complete(id),
         };
         (request.status, request.order) = (status_of(tag, arrival.len), arrival.order);
+        request.stamp = arrival.stamp;
         let bytes = arrival.kept.as_slice().into();
         if arrival.announced {
             self.accept_announced(id, arrival.peer, arrival.sender, bytes);
@@ -262,6 +264,7 @@ impl Engine {
         let Some((peer, pattern)) = self.select(context, from, tag)? else {
             return Ok(Some(Status::EMPTY));
         };
+        self.stall.forget_probe(pattern);
         if let Some(holder) = self.oldest_if_returned(pattern) {
             return Ok(Some(self.requests[holder].status));
         }
@@ -273,6 +276,7 @@ impl Engine {
             ANY_PEER => self.check_deserted(context)?,
             _ => self.connect(peer)?,
         }
+        self.stall.note_probe(pattern, peer);
         Ok(None)
     }
 
@@ -304,6 +308,7 @@ impl Engine {
         self.claimed.get(message.0).ok_or(Error::Stale)?;
         let id = self.create(Flags::ACTIVE, ANY_PEER, Role::Other, buffer)?;
         let claimed = self.claimed.remove(message.0).ok_or(Error::Stale)?;
+        self.trace_start(id);
         self.deliver(id, claimed);
         Ok(id)
     }

@@ -7,6 +7,7 @@ use taglane_transports::Peer;
 use super::Engine;
 use super::device::Pinned;
 use super::send::Mode;
+use super::trace::Stamp;
 use super::wire::Envelope;
 use crate::{Error, Result};
 
@@ -62,6 +63,7 @@ pub(super) struct Request {
     pub status: Status,
     /// The number among all arrivals of the message that it has matched.
     pub order: u64,
+    pub stamp: Stamp,
     pub cookie: u64,
     pub rare: Option<Box<Rare>>,
 }
@@ -77,6 +79,7 @@ impl Request {
             buffer,
             status: Status::EMPTY,
             order: 0,
+            stamp: Stamp::default(),
             cookie: 0,
             rare: None,
         }
@@ -280,12 +283,19 @@ impl Engine {
     pub(super) fn complete(&mut self, id: Id) {
         let request = &mut self.requests[id];
         request.flags.remove(Flags::ACTIVE);
-        if request.flags.intersects(Flags::DETACHED | Flags::NOTIFY) {
+        if request
+            .flags
+            .intersects(Flags::DETACHED | Flags::NOTIFY | Flags::TRACED)
+        {
             self.announce_completion(id);
         }
     }
 
     pub(super) fn announce_completion(&mut self, id: Id) {
+        if self.requests[id].flags.contains(Flags::TRACED) {
+            self.trace_completion(id);
+        }
+        self.disturb();
         let request = &self.requests[id];
         if request.flags.contains(Flags::RETURNED) {
             return self.bequeath(id);

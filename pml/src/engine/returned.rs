@@ -57,6 +57,7 @@ impl Engine {
     }
 
     fn offer_again(&mut self, tag: PackedTag, holder: Id) {
+        self.disturb();
         match self.posted.take(tag) {
             Some(heir) => self.inherit(heir, holder),
             None => {
@@ -90,6 +91,7 @@ impl Engine {
             Some(Claimed::Arrived(tag, arrival)) if !self.closing => match self.posted.take(tag) {
                 Some(id) => self.deliver(id, Claimed::Arrived(tag, arrival)),
                 None => {
+                    self.disturb();
                     let later = self
                         .unexpected
                         .drain_where(|_, other| other.order > arrival.order);
@@ -115,6 +117,7 @@ impl Engine {
     #[cold]
     pub(super) fn inherit(&mut self, heir: Id, holder: Id) {
         let (status, order) = (self.requests[holder].status, self.requests[holder].order);
+        self.requests[heir].stamp = self.requests[holder].stamp;
         let request = &mut self.requests[heir];
         (request.status, request.order) = (status, order);
         request.place = Place::Inheriting(holder);

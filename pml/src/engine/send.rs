@@ -67,6 +67,9 @@ impl Engine {
     pub(crate) fn ring(&mut self, peer: Peer) {
         let device = self.link(peer).device;
         self.devices[device].transport.ring(peer);
+        if peer == self.rank {
+            self.disturb();
+        }
     }
 
     /// Starts a send. `to` counts in the context, and may be the null rank.
@@ -144,6 +147,7 @@ impl Engine {
 
     #[inline(never)]
     fn start_slow_send(&mut self, id: Id, peer: Peer, envelope: Envelope, mode: Mode) {
+        self.trace_start(id);
         let started = self.connect(peer).and_then(|()| match mode {
             Mode::Buffered => self.send_copy(id, peer, envelope),
             _ => {

@@ -33,6 +33,8 @@ impl Engine {
             (link.closing, link.direct_below) = (true, 0);
         }
         self.linger();
+        self.flush_trace();
+        self.disturb();
         if self.settings.stats {
             crate::error::print(&self.counters().report(self.rank));
         }

@@ -30,6 +30,7 @@ pub(super) struct Arrival {
     pub kept: Kept,
     /// Its number among all arrivals.
     pub order: u64,
+    pub stamp: super::trace::Stamp,
 }
 
 /// A copy of some bytes, charged to the budget until it is given to [`Store::release`].

@@ -1,8 +1,11 @@
 //! Words that publish data between processes, and the flag that lets a reader stop polling.
+//!
+//! The atomics come from the parent module, so that a model checker can supply its own.
 #![allow(unsafe_code)]
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
+
+use super::atomic::{AtomicU64, Ordering, compiler_fence, fence};
 
 /// A 64-bit word in memory that a peer or a device shares.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +68,6 @@ pub(super) fn accept_fences() -> bool {
 /// Runs a full fence on every running thread of every rank on this host. If the system forbids
 /// it the answer is false, and the caller may sleep only briefly.
 pub(super) fn fence_everyone() -> bool {
-    std::sync::atomic::fence(Ordering::SeqCst);
+    fence(Ordering::SeqCst);
     accept_fences() && membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED)
 }

@@ -1,0 +1,239 @@
+//! Sleeping outside the engine: one descriptor to sleep on, and a way for other threads to end
+//! any sleep.
+//!
+//! A sleeper that set an alarm does not hold the engine, so other calls may take the very event
+//! that it waits for, or start work that no descriptor announces. They sound the alarm instead.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use super::Engine;
+use crate::{Error, Result};
+
+/// Who sleeps. Each has an alarm of its own, so that neither clears the other's readiness.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Sleeper {
+    /// The program's own event loop.
+    Program,
+    /// The thread that wakes futures.
+    Watcher,
+}
+
+/// An epoll descriptor over the engine's descriptors and a timer.
+#[derive(Debug)]
+pub(crate) struct Alarm {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+}
+
+/// # Safety
+/// `fd` must be what a call that creates a descriptor has just returned.
+unsafe fn created(fd: RawFd) -> io::Result<OwnedFd> {
+    match fd {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: it is open and has no other owner, by the caller's contract.
+        _ => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+    }
+}
+
+fn exhausted(cause: io::Error) -> Error {
+    Error::Exhausted(format!("cannot make a descriptor to sleep on: {cause}"))
+}
+
+impl Alarm {
+    fn new(descriptors: impl Iterator<Item = RawFd>) -> io::Result<Self> {
+        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
+        // SAFETY: both calls take no pointers and create a descriptor.
+        let alarm = unsafe {
+            Self {
+                epoll: created(libc::epoll_create1(libc::EPOLL_CLOEXEC))?,
+                timer: created(libc::timerfd_create(libc::CLOCK_MONOTONIC, flags))?,
+            }
+        };
+        for fd in descriptors.chain([alarm.timer.as_raw_fd()]) {
+            alarm.add(fd)?;
+        }
+        Ok(alarm)
+    }
+
+    fn add(&self, fd: RawFd) -> io::Result<()> {
+        let mut event = libc::epoll_event {
+            events: libc::EPOLLIN as u32,
+            u64: 0,
+        };
+        // SAFETY: the pointer is to a local, which the call only reads.
+        match unsafe { libc::epoll_ctl(self.descriptor(), libc::EPOLL_CTL_ADD, fd, &mut event) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+
+    /// Clears the timer's readiness until `time`, which is not zero, has passed.
+    fn sound_after(&self, time: Duration) {
+        let timespec = |time: Duration| libc::timespec {
+            tv_sec: time.as_secs() as _,
+            tv_nsec: time.subsec_nanos() as _,
+        };
+        let setting = libc::itimerspec {
+            it_interval: timespec(Duration::ZERO),
+            it_value: timespec(time),
+        };
+        // SAFETY: the pointer is to a local. With a timer and a valid time it cannot fail.
+        unsafe { libc::timerfd_settime(self.timer.as_raw_fd(), 0, &setting, std::ptr::null_mut()) };
+    }
+
+    /// Makes the descriptor readable.
+    pub fn sound(&self) {
+        self.sound_after(Duration::from_nanos(1));
+    }
+
+    /// Sleeps until the descriptor is readable, or a little less.
+    pub fn sleep(&self) {
+        let mut event = libc::epoll_event { events: 0, u64: 0 };
+        // SAFETY: there is room for the one event asked for.
+        unsafe { libc::epoll_wait(self.descriptor(), &mut event, 1, -1) };
+    }
+}
+
+const AWAKE: u8 = 0;
+const ASLEEP: u8 = 1;
+const RAISED: u8 = 2;
+
+/// Lets any thread end the engine's sleep. It costs a system call only if there is one to end.
+///
+/// Every change of the state is a read-modify-write, so of a raise and an arming, the later one
+/// sees the earlier.
+#[derive(Debug)]
+pub(crate) struct Interrupt {
+    state: AtomicU8,
+    event: File,
+}
+
+impl Interrupt {
+    pub fn raise(&self) {
+        // Publishes the caller's work to the swap in `take`.
+        if self.state.swap(RAISED, Ordering::AcqRel) == ASLEEP {
+            // It never blocks, and fails only when it is readable already.
+            let _ = (&self.event).write(&1u64.to_ne_bytes());
+        }
+    }
+
+    /// Whether it was raised. If so, the caller must look for work after this.
+    #[inline]
+    pub fn take(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == RAISED
+            && self.state.swap(AWAKE, Ordering::AcqRel) == RAISED
+    }
+
+    /// Says whether a sleep may begin.
+    fn arm(&self) -> bool {
+        let _ = (&self.event).read(&mut [0; 8]);
+        let sleep = |state| (state != RAISED).then_some(ASLEEP);
+        self.state
+            .fetch_update(Ordering::AcqRel, Ordering::Acquire, sleep)
+            .is_ok()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Alarms {
+    /// A bit for each sleeper that trusts its alarm to tell it of everything.
+    set: u8,
+    by_sleeper: [Option<Arc<Alarm>>; 2],
+    interrupt: Option<Arc<Interrupt>>,
+}
+
+impl Alarms {
+    pub fn interrupt_descriptor(&self) -> Option<RawFd> {
+        Some(self.interrupt.as_ref()?.event.as_raw_fd())
+    }
+
+    /// False if another thread has work for this one.
+    pub fn arm_interrupt(&self) -> bool {
+        self.interrupt.as_deref().is_none_or(Interrupt::arm)
+    }
+
+    #[cold]
+    fn sound(&mut self) {
+        let set = std::mem::take(&mut self.set);
+        for (index, alarm) in self.by_sleeper.iter().enumerate() {
+            if let Some(alarm) = alarm.as_ref().filter(|_| set & 1 << index != 0) {
+                alarm.sound();
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// A sleeper's alarm, which is made on first use and lasts as long as the engine.
+    pub(crate) fn alarm(&mut self, sleeper: Sleeper) -> Result<&Arc<Alarm>> {
+        let alarm = match self.alarms.by_sleeper[sleeper as usize].take() {
+            Some(alarm) => alarm,
+            None => Arc::new(Alarm::new(self.descriptors()).map_err(exhausted)?),
+        };
+        Ok(self.alarms.by_sleeper[sleeper as usize].insert(alarm))
+    }
+
+    /// Makes the engine's one interrupt.
+    pub(crate) fn open_interrupt(&mut self) -> Result<Arc<Interrupt>> {
+        if self.closing {
+            return Err(Error::Closed);
+        }
+        // SAFETY: the call takes no pointers and creates a descriptor.
+        let event = unsafe { created(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) };
+        let event = File::from(event.map_err(exhausted)?);
+        for alarm in self.alarms.by_sleeper.iter().flatten() {
+            alarm.add(event.as_raw_fd()).map_err(exhausted)?;
+        }
+        // Whoever sleeps now has not armed it.
+        self.disturb();
+        let state = AtomicU8::new(AWAKE);
+        let interrupt = Arc::new(Interrupt { state, event });
+        Ok(Arc::clone(self.alarms.interrupt.insert(interrupt)))
+    }
+
+    /// Makes progress, and has the sleeper's alarm become readable at whatever happens next. If
+    /// something happened just now, it is readable at once.
+    pub(crate) fn set_alarm(&mut self, sleeper: Sleeper) -> Result<()> {
+        let alarm = Arc::clone(self.alarm(sleeper)?);
+        self.clear_alarm(sleeper);
+        let longest = match self.progress() || self.steal() {
+            true => Duration::ZERO,
+            false => self.arm(),
+        };
+        if longest.is_zero() || self.advance() || !self.sleep.armed {
+            alarm.sound();
+        } else {
+            alarm.sound_after(longest);
+            self.alarms.set |= 1 << sleeper as u8;
+        }
+        Ok(())
+    }
+
+    /// Whether no call has done anything since the alarm was set.
+    pub(crate) fn is_alarm_set(&self, sleeper: Sleeper) -> bool {
+        self.alarms.set & 1 << sleeper as u8 != 0
+    }
+
+    /// Notes that a sleeper is awake, and need not be told of anything.
+    pub(crate) fn clear_alarm(&mut self, sleeper: Sleeper) {
+        self.alarms.set &= !(1 << sleeper as u8);
+    }
+
+    /// Wakes those who set an alarm, because this call has done what no descriptor tells them.
+    #[inline(always)]
+    pub(crate) fn disturb(&mut self) {
+        if self.alarms.set != 0 {
+            self.alarms.sound();
+        }
+    }
+}

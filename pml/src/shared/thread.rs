@@ -1,0 +1,121 @@
+//! A worker on a thread of its own.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::thread::JoinHandle;
+
+use super::SharedCommunicator;
+use crate::future::spawn_without_signals;
+use crate::{Error, Result, Worker};
+
+type Call = Box<dyn FnOnce(&Worker) + Send>;
+
+/// A worker on a thread of its own, which carries out the calls of its [`SharedCommunicator`]s
+/// and keeps transfers moving. The thread sleeps when idle. Dropping this closes the worker.
+///
+/// ```
+/// use taglane::{ProgressThread, Worker};
+///
+/// let progress = ProgressThread::spawn(Worker::from_env)?;
+/// let private = progress.run(|worker| worker.world().duplicate()?.share())?;
+/// let receive = private.irecv(vec![0u8; 5], 0, 7);
+/// private.send("hello", 0, 7)?;
+/// assert_eq!(receive.finish()?.0, b"hello");
+/// progress.close()?;
+/// # Ok::<(), taglane::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ProgressThread {
+    world: SharedCommunicator,
+    running: Option<(Sender<Call>, JoinHandle<Result<()>>)>,
+}
+
+impl ProgressThread {
+    /// Starts the thread, and waits until `join` has made the worker there.
+    pub fn spawn(join: impl FnOnce() -> Result<Worker> + Send + 'static) -> Result<Self> {
+        let (calls, called) = mpsc::channel();
+        let (started, start) = mpsc::channel();
+        let thread = spawn_without_signals("taglane-worker", move || {
+            let worker = join()?;
+            // The spawning thread is waiting for it.
+            let _ = started.send(worker.world().share()?);
+            serve(&worker, &called);
+            worker.close()
+        })?;
+        match start.recv() {
+            Ok(world) => Ok(Self {
+                world,
+                running: Some((calls, thread)),
+            }),
+            Err(_) => (thread.join())
+                .unwrap_or_else(|panic| resume_unwind(panic))
+                .and(Err(Error::Closed)),
+        }
+    }
+
+    /// The communicator of all ranks.
+    pub fn world(&self) -> &SharedCommunicator {
+        &self.world
+    }
+
+    /// Runs `call` on the worker's thread and waits for it: to duplicate, split and share
+    /// communicators, or to read counters. Such calls run one at a time, and other threads are
+    /// served whenever one waits. A panic in it is passed on to the caller.
+    pub fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Worker) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mailbox = &self.world.0.mailbox;
+        mailbox.may_block()?;
+        let (calls, _) = self.running.as_ref().ok_or(Error::Closed)?;
+        let (done, outcome) = mpsc::channel();
+        let call: Call = Box::new(move |worker| {
+            // The caller is waiting for it.
+            let _ = done.send(catch_unwind(AssertUnwindSafe(|| call(worker))));
+        });
+        calls.send(call).or(Err(Error::Closed))?;
+        mailbox.interrupt.raise();
+        let outcome = outcome.recv().or(Err(Error::Closed))?;
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// [Closes](Worker::close) the worker and ends the thread. Sends that were started before
+    /// this are delivered, and what else is pending fails with [`Error::Closed`].
+    pub fn close(mut self) -> Result<()> {
+        self.stop()
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        let Some((calls, thread)) = self.running.take() else {
+            return Ok(());
+        };
+        drop(calls);
+        self.world.0.mailbox.interrupt.raise();
+        // A waker or a call on the thread itself may hold the last reference to this.
+        if thread.thread().id() == std::thread::current().id() {
+            return Ok(());
+        }
+        thread.join().unwrap_or(Err(Error::Closed))
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop() {
+            crate::error::warn(format_args!("rank {} {error}", self.world.rank()));
+        }
+    }
+}
+
+fn serve(worker: &Worker, calls: &Receiver<Call>) {
+    let shared = worker.world().shared();
+    let next = || match calls.try_recv() {
+        Err(TryRecvError::Empty) => None,
+        call => Some(call.ok()),
+    };
+    while let Ok(Some(call)) = shared.wait_for(None, |_| next()) {
+        // What the caller started before comes first.
+        shared.serve_threads();
+        call(worker);
+    }
+}
