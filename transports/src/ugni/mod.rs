@@ -136,9 +136,9 @@ impl Device for Ugni {
     const CALLER_REGISTRATIONS: usize = 512;
 
     fn describe(&self) -> String {
-        let (library, address) = (&self.library, self.domain.address);
+        let library = &self.library;
         let Credentials { device, ptag, .. } = self.credentials;
-        format!("uGNI from {library}, device {device}, NIC {address:#x}, protection tag {ptag}")
+        format!("uGNI from {library}, device {device}, protection tag {ptag}")
     }
 
     fn capabilities(&self) -> Capabilities {

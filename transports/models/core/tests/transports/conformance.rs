@@ -19,9 +19,8 @@ fn conform(vendor: &Vendor, variants: &[(Pairs, Pairs)]) {
             threads.config = vendor.config(0, ranks);
             let options = options.iter().map(|&(k, v)| (k.into(), v.into()));
             threads.config.options.extend(options);
-            // These two take most of the time, and vary little with the seed.
-            let slow = ["silent-peer", "largest-transfer"];
-            (threads.checks).retain(|check| seed == 1 || !slow.contains(&check.name));
+            // This one only waits, and varies little with the seed.
+            (threads.checks).retain(|check| seed == 1 || check.name != "silent-peer");
             let open = driver(vendor.name).unwrap().open;
             let report = threads.run(|_| open);
             assert!(report.passed(), "{report}");
