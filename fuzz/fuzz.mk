@@ -33,7 +33,7 @@ fuzz: $(FUZZERS:%=fuzz-%)
 fuzz-%: export ASAN_OPTIONS ?= allocator_may_return_null=1
 fuzz-%: build-fuzz
 	@mkdir -p fuzz/corpus/$* fuzz/artifacts/$*
-	@$(FUZZ_DIR)/$(FUZZ_HOST)/release/$* -max_total_time=$(SECONDS) -timeout=60 -len_control=20 \
+	@$(FUZZ_DIR)/$(FUZZ_HOST)/release/$* -max_total_time=$(SECONDS) -timeout=60 -len_control=0 \
 		-malloc_limit_mb=2147483647 -artifact_prefix=fuzz/artifacts/$*/ \
 		$(FUZZ_OPTIONS) fuzz/corpus/$* 2>$(FUZZ_DIR)/$*.log \
 		|| { echo 'fuzz $*: FAILED'; tail -n 100 $(FUZZ_DIR)/$*.log; false; }
