@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod info;
+mod mpirun;
 mod run;
 
 use std::io::Write;
@@ -25,6 +26,8 @@ enum Command {
     Info(info::Args),
     /// Run the conformance checks on the transports of this host, or of the job that started it
     Check(check::Args),
+    /// Run an MPI program over taglane, with Open MPI's mpirun
+    Mpirun(mpirun::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(&args),
         Command::Info(args) => info::main(&args),
         Command::Check(args) => check::main(&args),
+        Command::Mpirun(args) => mpirun::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         complain(error);

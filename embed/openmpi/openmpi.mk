@@ -32,3 +32,18 @@ $(OPENMPI_COMPONENT): $(OPENMPI_ARCHIVE) $(OPENMPI_ADAPTER) embed/openmpi/openmp
 
 install-openmpi: openmpi
 	install -D -t $(DESTDIR)$(PREFIX)/lib/taglane $(OPENMPI_COMPONENT)
+
+OPENMPI_CASES := target/openmpi-tests/cases
+
+.PHONY: test-openmpi
+
+suites: test-openmpi
+
+$(OPENMPI_CASES): $(wildcard embed/openmpi/tests/*.[ch])
+	@mkdir -p $(@D)
+	$(MPICC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -o $@ $(filter %.c,$^)
+
+# ONLY="PREFIX..." chooses some of the tests.
+test-openmpi: openmpi models $(OPENMPI_CASES)
+	$(CARGO) build --locked -p taglane-cli
+	python3 embed/openmpi/tests/run.py $(CARGO_TARGET_DIR)/debug/taglane $(ONLY)

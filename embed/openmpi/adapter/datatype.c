@@ -7,9 +7,13 @@ struct scatter {
     opal_convertor_t convertor;
     ompi_datatype_t *type;
     /* The convertor packs whole basic elements only, and a piece may end inside one. These are
-     * the bytes that it has packed past the end of the last piece. */
+     * the bytes that it has packed past the end of the last piece. With a scout, they are the
+     * bytes of the last piece that are not unpacked yet. */
     uint8_t ahead[64];
     size_t ahead_start, ahead_end;
+    /* Open MPI overflows a 16-byte buffer when it unpacks a part of a longer basic element. For a
+     * type that has one, this packs the receive buffer, only to find where elements end. */
+    opal_convertor_t *scout;
 };
 
 bool scatter_prepare(struct request *request, const void *buffer, size_t count,
@@ -22,6 +26,11 @@ bool scatter_prepare(struct request *request, const void *buffer, size_t count,
         opal_convertor_copy_and_prepare_for_send(model, &type->super, count, buffer, 0, convertor);
     else
         opal_convertor_copy_and_prepare_for_recv(model, &type->super, count, buffer, 0, convertor);
+    scatter->scout = NULL;
+    if (!sends && type->super.bdt_used >> opal_datatype_long_double_complex.id & 1) {
+        scatter->scout = opal_convertor_create(opal_local_arch, 0);
+        opal_convertor_prepare_for_send(scatter->scout, &type->super, count, buffer);
+    }
     OBJ_RETAIN(type);
     scatter->type = type;
     scatter->ahead_start = scatter->ahead_end = 0;
@@ -32,15 +41,16 @@ bool scatter_prepare(struct request *request, const void *buffer, size_t count,
 
 void scatter_release(struct request *request) {
     OBJ_DESTRUCT(&request->scatter->convertor);
+    if (request->scatter->scout) OBJ_RELEASE(request->scatter->scout);
     OBJ_RELEASE(request->scatter->type);
     free(request->scatter);
     request->scatter = NULL;
 }
 
-static size_t pack_elements(struct scatter *scatter, uint8_t *to, size_t len) {
+static size_t pack_elements(opal_convertor_t *convertor, uint8_t *to, size_t len) {
     struct iovec piece = {to, len};
     uint32_t pieces = 1;
-    opal_convertor_pack(&scatter->convertor, &piece, &pieces, &len);
+    opal_convertor_pack(convertor, &piece, &pieces, &len);
     return len;
 }
 
@@ -48,7 +58,8 @@ static size_t pack_elements(struct scatter *scatter, uint8_t *to, size_t len) {
 static size_t take_ahead(struct scatter *scatter, uint8_t *to, size_t len) {
     if (scatter->ahead_start == scatter->ahead_end) {
         scatter->ahead_start = 0;
-        scatter->ahead_end = pack_elements(scatter, scatter->ahead, sizeof scatter->ahead);
+        scatter->ahead_end =
+            pack_elements(&scatter->convertor, scatter->ahead, sizeof scatter->ahead);
     }
     size_t ready = scatter->ahead_end - scatter->ahead_start;
     if (len > ready) len = ready;
@@ -68,15 +79,41 @@ void scatter_pack(void *opaque, size_t offset, uint8_t *to, size_t len) {
         if (position < offset) ready = take_ahead(scatter, NULL, offset - position);
     }
     size_t done = ready ? take_ahead(scatter, to, len) : 0;
-    if (done < len) done += pack_elements(scatter, to + done, len - done);
+    if (done < len) done += pack_elements(&scatter->convertor, to + done, len - done);
     for (size_t taken = 1; done < len && taken; done += taken)
         taken = take_ahead(scatter, to + done, len - done);
 }
 
-void scatter_unpack(void *opaque, size_t offset, const uint8_t *from, size_t len) {
-    struct scatter *scatter = opaque;
+static void unpack_bytes(opal_convertor_t *convertor, const uint8_t *from, size_t len) {
     struct iovec piece = {(void *)from, len};
     uint32_t pieces = 1;
-    opal_convertor_set_position(&scatter->convertor, &offset);
-    opal_convertor_unpack(&scatter->convertor, &piece, &pieces, &len);
+    opal_convertor_unpack(convertor, &piece, &pieces, &len);
+}
+
+static void unpack_whole_elements(struct scatter *scatter, const uint8_t *from, size_t len) {
+    uint8_t stage[2048], ignored[sizeof stage];
+    while (len > 0) {
+        size_t held = scatter->ahead_end;
+        size_t taken = len < sizeof stage - held ? len : sizeof stage - held;
+        memcpy(stage, scatter->ahead, held);
+        memcpy(stage + held, from, taken);
+        size_t whole = pack_elements(scatter->scout, ignored, held + taken);
+        if (whole > 0) unpack_bytes(&scatter->convertor, stage, whole);
+        scatter->ahead_end = held + taken - whole;
+        memcpy(scatter->ahead, stage + whole, scatter->ahead_end);
+        from += taken, len -= taken;
+    }
+}
+
+void scatter_unpack(void *opaque, size_t offset, const uint8_t *from, size_t len) {
+    struct scatter *scatter = opaque;
+    if (offset != scatter->convertor.bConverted + scatter->ahead_end) {
+        opal_convertor_set_position(&scatter->convertor, &offset);
+        if (scatter->scout) opal_convertor_set_position(scatter->scout, &offset);
+        scatter->ahead_end = 0;
+    }
+    if (scatter->scout)
+        unpack_whole_elements(scatter, from, len);
+    else
+        unpack_bytes(&scatter->convertor, from, len);
 }

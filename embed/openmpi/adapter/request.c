@@ -5,6 +5,9 @@
 
 enum { REQUESTS_PER_SLAB = 128 };
 
+/* A withdrawal takes two polls when nothing is queued ahead of it. */
+enum { CANCEL_POLLS = 64 };
+
 struct slab {
     struct slab *next;
     struct request requests[REQUESTS_PER_SLAB];
@@ -57,8 +60,13 @@ int request_free(ompi_request_t **handle) {
 }
 
 static int request_cancel(ompi_request_t *super, int unused) {
+    struct tl_op *op = &((struct request *)super)->op;
+    bool to_itself = op->peer == super->req_mpi_object.comm->c_my_rank, busy;
     (void)unused;
-    if (!is_complete(super)) complete_all(tl_cancel(adapter.rank, &((struct request *)super)->op));
+    if (!is_complete(super)) complete_all(tl_cancel(adapter.rank, op));
+    /* A send is withdrawn by its receiver. When that is this rank, programs expect it at once. */
+    for (int polls = 0; to_itself && polls < CANCEL_POLLS && !is_complete(super); polls++)
+        complete_all(tl_progress(adapter.rank, &busy));
     return OMPI_SUCCESS;
 }
 

@@ -1,0 +1,154 @@
+/* Derived datatypes on two ranks. MPI_Pack and MPI_Unpack say what should arrive. */
+#include "harness.h"
+
+/* Sends `count` elements as the type and as packed bytes, each received both ways, and twice
+ * through the same persistent requests. */
+static void check_transfers(MPI_Datatype type, int count) {
+    MPI_Aint lower, extent, true_lower, true_extent;
+    int element, position = 0;
+    MPI_Type_commit(&type);
+    MPI_Type_size(type, &element);
+    MPI_Type_get_extent(type, &lower, &extent);
+    MPI_Type_get_true_extent(type, &true_lower, &true_extent);
+    size_t span = true_lower + true_extent + extent * count + 64;
+    int len = element * count;
+    uint8_t *out = pattern(span, count), *packed = malloc(len + 1), *expected = calloc(span, 1);
+    uint8_t *in = malloc(span + len);
+    MPI_Pack(out, count, type, packed, len, &position, WORLD);
+    position = 0;
+    if (len) MPI_Unpack(packed, len, &position, expected, count, type, WORLD);
+    for (int way = 0; way < 3; way++) {
+        MPI_Request requests[2];
+        MPI_Status statuses[2];
+        bool sends_packed = way == 1, receives_packed = way == 2;
+        MPI_Recv_init(in, receives_packed ? len : count, receives_packed ? MPI_PACKED : type, peer,
+                      way, WORLD, &requests[0]);
+        MPI_Send_init(sends_packed ? packed : out, sends_packed ? len : count,
+                      sends_packed ? MPI_PACKED : type, peer, way, WORLD, &requests[1]);
+        for (int round = 0; round < 2; round++) {
+            memset(in, 0, span + len);
+            MPI_Startall(2, requests);
+            MPI_Waitall(2, requests, statuses);
+            CHECK(count_of(statuses, MPI_BYTE) == len);
+            CHECK(receives_packed ? !memcmp(in, packed, len) : !memcmp(in, expected, span));
+        }
+        MPI_Request_free(&requests[0]);
+        MPI_Request_free(&requests[1]);
+    }
+    free(out), free(packed), free(expected), free(in);
+}
+
+static void check_counts(MPI_Datatype type) {
+    const int counts[] = {0, 1, 2, 333, 5003, 40001};
+    for (int i = 0; i < LENGTH(counts); i++) check_transfers(type, counts[i]);
+    MPI_Type_free(&type);
+}
+
+CASE(resized_type) {
+    MPI_Datatype shifted, resized;
+    MPI_Type_create_hindexed_block(1, 3, (MPI_Aint[]){24}, MPI_INT, &shifted);
+    for (int extent = 12; extent <= 64; extent += 52) {
+        MPI_Type_create_resized(shifted, 0, extent, &resized);
+        MPI_Type_commit(&resized);
+        int out[16], in[16] = {0};
+        for (int i = 0; i < 16; i++) out[i] = 100 + i;
+        MPI_Send(out, 1, resized, peer, 1, WORLD);
+        MPI_Recv(in, 1, resized, peer, 1, WORLD, MPI_STATUS_IGNORE);
+        for (int i = 0; i < 16; i++) CHECK(in[i] == (i >= 6 && i < 9 ? 100 + i : 0));
+        check_counts(resized);
+    }
+    check_counts(shifted);
+}
+
+/* Their odd sizes make pieces end inside basic elements. */
+CASE(scattered_types) {
+    MPI_Datatype type, inner;
+    MPI_Type_vector(3, 2, 5, MPI_DOUBLE, &type);
+    check_counts(type);
+    MPI_Type_indexed(2, (int[]){1, 1}, (int[]){1, 0}, MPI_INT, &type);
+    check_counts(type);
+    MPI_Type_dup(MPI_SHORT_INT, &type);
+    check_counts(type);
+    MPI_Type_create_struct(3, (int[]){1, 2, 1}, (MPI_Aint[]){0, 8, 32},
+                           (MPI_Datatype[]){MPI_CHAR, MPI_DOUBLE, MPI_C_LONG_DOUBLE_COMPLEX},
+                           &inner);
+    MPI_Type_vector(2, 1, 2, inner, &type);
+    check_counts(type);
+    check_counts(inner);
+    MPI_Type_contiguous(0, MPI_INT, &type);
+    check_counts(type);
+    check_transfers(MPI_DOUBLE_INT, 10007);
+}
+
+CASE(random_types) {
+    const MPI_Datatype basic[] = {
+        MPI_CHAR, MPI_SHORT, MPI_INT, MPI_DOUBLE, MPI_C_DOUBLE_COMPLEX, MPI_C_LONG_DOUBLE_COMPLEX};
+    uint64_t state = 1;
+    for (int round = 0; round < 60; round++) {
+        int fields = 1 + next_random(&state) % 5, lengths[5], bytes;
+        MPI_Aint offsets[5], end = 0;
+        MPI_Datatype types[5], inner, outer;
+        for (int f = 0; f < fields; f++) {
+            types[f] = basic[next_random(&state) % LENGTH(basic)];
+            lengths[f] = 1 + next_random(&state) % 4;
+            offsets[f] = end + next_random(&state) % 3;
+            MPI_Type_size(types[f], &bytes);
+            end = offsets[f] + bytes * lengths[f];
+        }
+        MPI_Type_create_struct(fields, lengths, offsets, types, &inner);
+        MPI_Type_vector(1 + next_random(&state) % 3, 1 + round % 2, 2, inner, &outer);
+        check_transfers(outer, next_random(&state) % 1500);
+        MPI_Type_free(&inner);
+        MPI_Type_free(&outer);
+    }
+}
+
+CASE(bottom) {
+    static double far;
+    int near;
+    for (int fields = 1; fields <= 2; fields++) {
+        MPI_Aint addresses[2];
+        MPI_Datatype type;
+        near = rank ? 0 : 7, far = rank ? 0 : 2.5;
+        MPI_Get_address(&near, &addresses[0]);
+        MPI_Get_address(&far, &addresses[1]);
+        MPI_Type_create_struct(fields, (int[]){1, 1}, addresses,
+                               (MPI_Datatype[]){MPI_INT, MPI_DOUBLE}, &type);
+        MPI_Type_commit(&type);
+        if (rank == 0)
+            MPI_Send(MPI_BOTTOM, 1, type, 1, 1, WORLD);
+        else
+            MPI_Recv(MPI_BOTTOM, 1, type, 0, 1, WORLD, MPI_STATUS_IGNORE);
+        CHECK(near == 7 && (fields == 1 || far == 2.5));
+        MPI_Type_free(&type);
+    }
+}
+
+/* The type, the communicator and the send's own request are all freed before any data moves. */
+CASE(freed_while_pending) {
+    enum { COUNT = 200000 };
+    int *values = calloc(2 * COUNT, sizeof *values);
+    MPI_Comm comm = forgiving_world();
+    MPI_Datatype type;
+    MPI_Request request;
+    MPI_Type_vector(COUNT, 1, 2, MPI_INT, &type);
+    MPI_Type_commit(&type);
+    for (int i = 0; rank == 0 && i < 2 * COUNT; i++) values[i] = i;
+    if (rank == 0)
+        MPI_Send_init(values, 1, type, 1, 1, comm, &request);
+    else
+        MPI_Irecv(values, 1, type, 0, 1, comm, &request);
+    MPI_Type_free(&type);
+    MPI_Comm_free(&comm);
+    comm = forgiving_world();
+    if (rank == 0) {
+        MPI_Start(&request);
+        MPI_Request_free(&request);
+    } else {
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        for (int i = 0; i < 2 * COUNT; i++) CHECK(values[i] == (i % 2 ? 0 : i));
+    }
+    MPI_Barrier(comm);
+    MPI_Comm_free(&comm);
+    free(values);
+}

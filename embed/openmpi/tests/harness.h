@@ -1,0 +1,45 @@
+/* The cases of one MPI test program, which runs those named on its command line. */
+#ifndef HARNESS_H
+#define HARNESS_H
+
+#include <mpi.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define WORLD MPI_COMM_WORLD
+#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
+
+#define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
+#define CHECK_CLASS(call, expected) CHECK(class_of(call) == (expected))
+
+#define CASE(name)                                                                                 \
+    static void name(void);                                                                        \
+    __attribute__((constructor)) static void add_##name(void) { add_case(#name, name); }           \
+    static void name(void)
+
+/* `peer` is the other of ranks 0 and 1. */
+extern int rank, size, peer;
+
+/* Lengths on both sides of every change of protocol. */
+enum { LARGE = 3 << 20 };
+extern const int LENGTHS[12];
+
+void add_case(const char *name, void (*run)(void));
+_Noreturn void fail(const char *file, int line, const char *condition);
+int class_of(int error);
+int count_of(const MPI_Status *, MPI_Datatype);
+
+/* `len` bytes that depend on `seed`, and a check for them. */
+uint8_t *pattern(size_t len, unsigned seed);
+bool has_pattern(const uint8_t *bytes, size_t len, unsigned seed);
+
+/* A duplicate of the world that returns its errors. */
+MPI_Comm forgiving_world(void);
+
+uint32_t next_random(uint64_t *state);
+
+#endif

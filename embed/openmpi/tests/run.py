@@ -1,0 +1,241 @@
+"""Run MPI programs over the component: run.py TAGLANE [TEST-PREFIX...]
+
+TAGLANE is the command's executable. `make test-openmpi` builds what this needs and runs it.
+"""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+TARGET = HERE.parents[2] / "target"
+COMPONENT = TARGET / "openmpi/mca_pml_taglane.so"
+CASES = TARGET / "openmpi-tests/cases"
+TAGLANE = Path(sys.argv[1]).resolve()
+# Debian's python3-mpi4py is installed for this interpreter only.
+PYTHON = "/usr/bin/python3"
+DEADLINE = int(os.environ.get("TAGLANE_TEST_DEADLINE", "400"))
+
+ENV = {name: value for name, value in os.environ.items() if not name.startswith("TAGLANE_")} | {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "UCX_NET_DEVICES": "lo",
+    "FI_TCP_IFACE": "lo",
+    "TAGLANE_STATS": "1",
+}
+TRANSPORTS = {
+    "shm": {},
+    "ucx": {"TAGLANE_TRANSPORTS": "ucx", "UCX_TLS": "tcp,self"},
+    "ofi": {"TAGLANE_TRANSPORTS": "ofi", "TAGLANE_OFI_PROVIDER": "tcp"},
+    "utofu": {"TAGLANE_TRANSPORTS": "utofu", "TAGLANE_UTOFU_LIB": f"{TARGET}/models/libtofucom.so"},
+    "ugni": {"TAGLANE_TRANSPORTS": "ugni", "TAGLANE_UGNI_LIB": f"{TARGET}/models/libugni.so"},
+}
+NO_BTL = ["--mca", "btl", "self"]
+
+MESSAGES = """send_modes synchronous_sends_wait persistent_modes bsend_accounting probes cancel_sends
+    cancel_receives null_process completion_calls fortran_handles to_itself""".split()
+ERRORS = "truncation truncated_persistent_receives_restart error_handlers largest_tag".split()
+DATATYPES = "resized_type scattered_types random_types bottom freed_while_pending".split()
+PAIRS = MESSAGES + ERRORS + DATATYPES
+RUNTIME = """wildcard_beside_neighbors blocking_calls_drive_collectives collectives
+    intercommunicators contexts_are_reused files""".split()
+THREADS = ["threads_exchange", "pollers_starve_no_sender"]
+
+
+def execute(command, env=None):
+    """The exit code and all output of a command, run in an empty folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            env=ENV | (env or {}),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        try:
+            output = process.communicate(timeout=DEADLINE)[0]
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGTERM)
+            raise AssertionError(f"timed out\n{process.communicate(timeout=30)[0]}") from None
+    return process.returncode, output
+
+
+def assert_carried(output, ranks, transport):
+    for rank in range(ranks):
+        line = rf"taglane stats: rank={rank} transport={transport} .*received_messages=[1-9]"
+        assert re.search(line, output), f"rank {rank} received nothing over {transport}\n{output}"
+
+
+def mpirun(ranks, command, transport="shm", env=None):
+    """The output of a job that must succeed, with its messages carried by the transport."""
+    env = TRANSPORTS[transport] | (env or {})
+    code, output = execute([TAGLANE, "mpirun", "-n", ranks, *command], env)
+    assert code == 0, f"exit code {code}\n{output}"
+    assert_carried(output, ranks, transport)
+    return output
+
+
+def cases(ranks, names, transport="shm", flags=NO_BTL, env=None):
+    output = mpirun(ranks, [*flags, CASES, *names], transport, env)
+    for name in names:
+        assert name == "--threads" or f"finished {name}\n" in output, output
+    return output
+
+
+def refused(command, *complaints, env=None):
+    code, output = execute(command, env)
+    assert code != 0 and all(complaint in output for complaint in complaints), output
+
+
+def by_hand():
+    """The variables that select the component without `taglane mpirun`."""
+    folder = execute(["ompi_info", "--parsable", "--path", "pkglibdir"])[1].strip().split(":")[-1]
+    path = f"{COMPONENT.parent}:{folder}"
+    return {"OMPI_MCA_mca_base_component_path": path, "OMPI_MCA_pml": "taglane"}
+
+
+def random_programs(ranks, transport):
+    ours = cases(ranks, ["random_programs"], transport)
+    code, theirs = execute(["mpirun", "-n", ranks, "--mca", "pml", "ob1", CASES, "random_programs"])
+    assert code == 0 and "taglane stats" not in theirs, theirs
+    digests = [re.findall(r"seed \d+ digest \w+", output) for output in (ours, theirs)]
+    assert len(digests[0]) == 25 and digests[0] == digests[1], f"{ours}\n{theirs}"
+
+
+def mpi4py_tests():
+    downloads = TARGET / "downloads"
+    runner = downloads / "mpi4py-3.1.4/test/runtests.py"
+    if not runner.exists():
+        pip = [PYTHON, "-m", "pip", "download", "--no-deps", "--no-binary", ":all:"]
+        code, output = execute([*pip, "--no-build-isolation", "-d", downloads, "mpi4py==3.1.4"])
+        assert code == 0, output
+        with tarfile.open(downloads / "mpi4py-3.1.4.tar.gz") as archive:
+            archive.extractall(downloads)
+    return runner
+
+
+def mpi4py(ranks, transport, pattern="p2p_|request|status|threads|cco_|comm", least=614):
+    command = [*NO_BTL, PYTHON, mpi4py_tests(), "--no-builddir", "-i", f"^test_({pattern})"]
+    output = mpirun(ranks, command, transport)
+    counts = [int(count) for count in re.findall(r"Ran (\d+) tests", output)]
+    assert len(counts) == ranks and min(counts) >= least, output
+
+
+def netpipe(*flags):
+    output = mpirun(2, [*NO_BTL, "NPopenmpi", "-i", "-n", "5", "-u", "4194304", *flags])
+    assert output.count("Integrity check passed") > 30 and "failed" not in output, output
+
+
+def singleton():
+    code, output = execute([CASES, "to_itself", "null_process", "collectives"], by_hand())
+    assert code == 0 and "finished collectives" in output, output
+    assert_carried(output, 1, "self")
+
+
+def bad_setting():
+    env = by_hand() | {"TAGLANE_RING_SIZE": "3k"}
+    complaint = 'TAGLANE_RING_SIZE="3k" is not valid'
+    refused(["mpirun", "-n", 2, CASES], "cannot start", complaint, env=env)
+    refused([TAGLANE, "mpirun", "-n", 2, CASES], complaint, env={"TAGLANE_RING_SIZE": "3k"})
+
+
+def installed_copy():
+    with tempfile.TemporaryDirectory() as prefix:
+        for folder in ("bin", "lib/taglane"):
+            Path(prefix, folder).mkdir(parents=True)
+        command = [shutil.copy(TAGLANE, f"{prefix}/bin"), "mpirun", "-n", 2, CASES, "collectives"]
+        refused(command, f"{prefix}/lib/taglane", "make openmpi")
+        shutil.copy(COMPONENT, f"{prefix}/lib/taglane")
+        code, output = execute(command)
+        assert code == 0, output
+        assert_carried(output, 2, "shm")
+
+
+def other_versions():
+    with tempfile.TemporaryDirectory() as folder:
+        mpicc = Path(folder, "mpicc")
+        mpicc.write_text("#!/bin/sh\necho 'mpicc: Open MPI 5.0.7 (Language: C)'\n")
+        mpicc.chmod(0o755)
+        refused([HERE.parent / "check-version.sh", mpicc], "Open MPI 5.0.7 is not supported")
+
+
+def one_export():
+    symbols = execute(["nm", "--dynamic", "--defined-only", COMPONENT])[1].split()[2::3]
+    assert symbols == ["mca_pml_taglane_component"], symbols
+
+
+ADAPT = [*NO_BTL, "--mca", "coll_adapt_priority", "100"]
+UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
+TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
+JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
+
+TESTS = {
+    **{f"pairs-{name}": partial(cases, 2, [*PAIRS, "leftovers"], name) for name in TRANSPORTS},
+    "pairs-locked": partial(cases, 2, ["--threads", *PAIRS, "leftovers"]),
+    "pairs-small-rings": partial(cases, 2, ["send_modes", "truncation", *DATATYPES], env=TIGHT),
+    "unchecked-arguments": partial(cases, 2, ["largest_tag"], flags=UNCHECKED),
+    "runtime-no-btl": partial(cases, 3, [*RUNTIME, "windows"]),
+    "runtime-default-btls": partial(cases, 4, [*RUNTIME, "windows"], flags=[]),
+    "runtime-ucx": partial(cases, 3, [*RUNTIME, "windows"], "ucx"),
+    "runtime-locked": partial(cases, 3, ["--threads", *RUNTIME]),
+    "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
+    "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),
+    "rolling-tags": partial(cases, 2, ["wildcard_beside_rolling_tags"]),
+    "contexts-run-out": partial(cases, 2, ["contexts_run_out"]),
+    "threads-shm": partial(cases, 2, ["--threads", *THREADS]),
+    "threads-ucx": partial(cases, 2, ["--threads", *THREADS], "ucx"),
+    "sleep": partial(cases, 2, ["blocked_calls_sleep"], flags=[]),
+    "sleep-locked": partial(cases, 2, ["--threads", "blocked_calls_sleep"], flags=[]),
+    "random-2-shm": partial(random_programs, 2, "shm"),
+    "random-5-shm": partial(random_programs, 5, "shm"),
+    "random-3-ofi": partial(random_programs, 3, "ofi"),
+    "netpipe": netpipe,
+    "netpipe-preposted-any-source": partial(netpipe, "-a", "-z"),
+    "mpi4py-2-shm": partial(mpi4py, 2, "shm"),
+    "mpi4py-3-shm": partial(mpi4py, 3, "shm"),
+    "mpi4py-2-ucx": partial(mpi4py, 2, "ucx"),
+    "mpi4py-2-ofi": partial(mpi4py, 2, "ofi"),
+    "mpi4py-2-utofu-model": partial(mpi4py, 2, "utofu", "p2p_", 100),
+    "mpi4py-2-ugni-model": partial(mpi4py, 2, "ugni", "p2p_", 100),
+    "singleton": singleton,
+    "fatal-truncation": partial(refused, [*JOB, "fatal_truncation"], "MPI_ERR_TRUNCATE"),
+    "spawn": partial(refused, [*JOB, "spawn"], "MPI_Comm_spawn", "are not supported"),
+    "bad-setting": bad_setting,
+    "installed-copy": installed_copy,
+    "other-versions": other_versions,
+    "one-export": one_export,
+}
+
+
+def main():
+    chosen = [name for name in TESTS if name.startswith(tuple(sys.argv[2:]) or "")]
+    failed = 0
+    for name in chosen:
+        start, verdict = time.monotonic(), "ok"
+        try:
+            TESTS[name]()
+        except AssertionError as error:
+            failed, verdict = failed + 1, f"FAILED\n{str(error)[-4000:]}"
+        print(f"openmpi {name} ({time.monotonic() - start:.1f} s) ... {verdict}", flush=True)
+    print(f"{len(chosen) - failed} passed, {failed} failed")
+    return 1 if failed or not chosen else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+/* Threads, and what blocked calls cost, on two ranks. */
+#include "harness.h"
+
+#include <pthread.h>
+#include <sys/resource.h>
+
+enum { THREADS = 4, ROUNDS = 300 };
+
+static void run_threads(void *(*work)(void *)) {
+    pthread_t threads[THREADS];
+    for (intptr_t i = 0; i < THREADS; i++) CHECK(!pthread_create(&threads[i], NULL, work, (void *)i));
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+}
+
+static MPI_Comm own_comms[THREADS];
+
+static void *exchange(void *argument) {
+    int tag = (int)(intptr_t)argument;
+    for (int round = 0; round < ROUNDS; round++) {
+        int len = LENGTHS[(round + tag) % (LENGTH(LENGTHS) - 1)], sum;
+        uint8_t *out = pattern(len, round + tag), *in = malloc(len + 1);
+        MPI_Request requests[3];
+        MPI_Message message;
+        (round % 2 ? MPI_Isend : MPI_Issend)(out, len, MPI_BYTE, peer, tag, WORLD, &requests[0]);
+        MPI_Iallreduce(&round, &sum, 1, MPI_INT, MPI_SUM, own_comms[tag], &requests[1]);
+        if (round % 3 == 0) {
+            MPI_Mprobe(MPI_ANY_SOURCE, tag, WORLD, &message, MPI_STATUS_IGNORE);
+            MPI_Imrecv(in, len, MPI_BYTE, &message, &requests[2]);
+        } else {
+            MPI_Irecv(in, len, MPI_BYTE, peer, tag, WORLD, &requests[2]);
+        }
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+        CHECK(sum == 2 * round && has_pattern(in, len, round + tag));
+        free(out), free(in);
+    }
+    return NULL;
+}
+
+CASE(threads_exchange) {
+    for (int i = 0; i < THREADS; i++) MPI_Comm_dup(WORLD, &own_comms[i]);
+    run_threads(exchange);
+    for (int i = 0; i < THREADS; i++) MPI_Comm_free(&own_comms[i]);
+}
+
+/* One thread polls without pause and one is blocked, until the two that send have finished. */
+static void *poll_or_send(void *argument) {
+    enum { MESSAGES = 20000, STOP = 100 };
+    int role = (int)(intptr_t)argument, found = 0, value;
+    if (role == 0)
+        while (!found) MPI_Iprobe(rank, STOP + 2, WORLD, &found, MPI_STATUS_IGNORE);
+    if (role < 2) {
+        MPI_Recv(NULL, 0, MPI_INT, rank, STOP + 2 + role, WORLD, MPI_STATUS_IGNORE);
+        return NULL;
+    }
+    for (int i = 0; i < MESSAGES; i++) MPI_Send(&i, 1, MPI_INT, peer, role, WORLD);
+    for (int i = 0; i < MESSAGES; i++) {
+        MPI_Recv(&value, 1, MPI_INT, peer, role, WORLD, MPI_STATUS_IGNORE);
+        CHECK(value == i);
+    }
+    MPI_Ssend(NULL, 0, MPI_INT, rank, STOP + role, WORLD);
+    return NULL;
+}
+
+CASE(pollers_starve_no_sender) {
+    run_threads(poll_or_send);
+}
+
+static double cpu_seconds(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_utime.tv_sec + usage.ru_stime.tv_sec +
+           (usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) * 1e-6;
+}
+
+CASE(blocked_calls_sleep) {
+    const char *calls[] = {"MPI_Recv", "MPI_Waitall", "MPI_Probe", "MPI_Ssend"};
+    for (int call = 0; call < LENGTH(calls); call++) {
+        MPI_Request request;
+        double start = MPI_Wtime(), cpu = cpu_seconds();
+        if (rank == 0) usleep(1000000);
+        if (rank == 1 && call == 2) MPI_Probe(0, 1, WORLD, MPI_STATUS_IGNORE);
+        if ((rank == 0) == (call < 3)) {
+            MPI_Ssend(NULL, 0, MPI_INT, peer, 1, WORLD);
+        } else if (call == 1) {
+            MPI_Irecv(NULL, 0, MPI_INT, peer, 1, WORLD, &request);
+            MPI_Waitall(1, &request, MPI_STATUSES_IGNORE);
+        } else {
+            MPI_Recv(NULL, 0, MPI_INT, peer, 1, WORLD, MPI_STATUS_IGNORE);
+        }
+        double share = (cpu_seconds() - cpu) / (MPI_Wtime() - start);
+        if (rank == 1) printf("%s used %.1f%% of a core\n", calls[call], 100 * share);
+        CHECK(share < 0.05);
+    }
+}
