@@ -18,7 +18,7 @@ use crate::sim_engine;
 const LONGEST: usize = 40_000;
 const TAGS: usize = 3;
 /// A job that needs this many rounds of polling to move on is stuck.
-const PATIENCE: u32 = 200_000;
+const PATIENCE: u32 = 30_000;
 
 /// Runs the job that a seed stands for. Panics if the engine departs from the model.
 pub fn simulate(seed: u64) {
@@ -178,12 +178,7 @@ impl Simulation {
                 // A link that broke is given up by the clock.
                 std::thread::sleep(Duration::from_micros(1));
             }
-            assert!(
-                idle < PATIENCE,
-                "stuck on {:?}: {:?}",
-                self.fabric,
-                self.ledger.owed()
-            );
+            assert!(idle < PATIENCE, "stuck: {}", self.describe());
         }
         self.ledger.check_order();
         assert_eq!(self.fabric.counts().violations, 0, "{:?}", self.fabric);
@@ -191,6 +186,16 @@ impl Simulation {
         let counts = self.fabric.counts();
         let left = (counts.allocated, counts.registered, counts.imported);
         assert_eq!((counts.violations, left), (0, (0, 0, 0)), "{counts:?}");
+    }
+
+    fn describe(&self) -> String {
+        let ranks = || self.ranks.iter().flatten();
+        let sends = ranks().flat_map(|rank| &rank.sends);
+        let sends: Vec<_> = sends.map(|&(id, _)| self.ledger.message(id)).collect();
+        let receives = ranks().flat_map(|rank| &rank.receives);
+        let receives: Vec<_> = receives.map(|(wanted, _)| wanted).collect();
+        let (owed, dead) = (self.ledger.owed(), self.ledger.dead());
+        format!("owed {owed:?}, dead {dead:?}, active {sends:?} and {receives:?}\n{:?}", self.fabric)
     }
 
     fn is_settled(&self) -> bool {

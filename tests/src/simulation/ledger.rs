@@ -89,6 +89,14 @@ impl Ledger {
         }
     }
 
+    pub fn message(&self, id: usize) -> &Message {
+        &self.messages[id]
+    }
+
+    pub fn dead(&self) -> &[u32] {
+        &self.dead
+    }
+
     pub fn died(&mut self, rank: u32) {
         self.dead.push(rank);
     }
