@@ -8,10 +8,13 @@ use taglane_transports::{Peer, Region, Remote};
 
 use super::counters::Traffic;
 use super::inbound::Incoming;
-use super::outbound::Control;
+use super::outbound::{Batch, Control};
 use super::ring::{Reader, Writer};
 use super::{Engine, address, endpoint};
 use crate::{Error, Result};
+
+/// The greeting of a rank that could not make an inbox.
+const NO_INBOX: &[u8] = b"no inbox";
 
 pub(super) struct Link {
     pub reader: Reader,
@@ -57,6 +60,10 @@ pub(super) struct Staged {
     pub inbox: Option<Remote>,
     /// The last send that the open batch completes. It leads to the others.
     pub batched: Option<Id>,
+    /// The batches whose sends have not completed, oldest first.
+    pub flying: VecDeque<Batch>,
+    /// Why a batch failed, after which no later one can be read.
+    pub lost: Option<Error>,
     /// The poll after which sends last went out one by one, and how many did.
     pub burst: (u64, u8),
     /// Operations that the device had no room for, oldest first.
@@ -173,12 +180,17 @@ impl Engine {
         let (own, theirs) = match device.transport.inboxes(peer)? {
             Some((own, theirs)) => (own, theirs.mapped),
             None => {
-                let own = device.transport.allocate(geometry.inbox_bytes())?;
-                staged.staging = Some(device.transport.allocate(geometry.data_bytes())?);
                 self.key.clear();
-                device.transport.export(own, &mut self.key)?;
-                device.transport.greet(peer, &self.key)?;
-                (own, None)
+                let mut prepare = || {
+                    let own = device.transport.allocate(geometry.inbox_bytes())?;
+                    staged.staging = Some(device.transport.allocate(geometry.data_bytes())?);
+                    device.transport.export(own, &mut self.key).map(|()| own)
+                };
+                let own = prepare();
+                // The peer is greeted in any case, or it would wait for ever.
+                let note = if own.is_ok() { &self.key[..] } else { NO_INBOX };
+                let greeted = device.transport.greet(peer, note);
+                (own.and_then(|own| greeted.map(|()| own))?, None)
             }
         };
         // SAFETY: inboxes have the geometry's length, and last as long as the transport, which
@@ -223,6 +235,10 @@ impl Engine {
     pub(super) fn handle_greeting(&mut self, peer: Peer, key: &[u8]) {
         if !self.accept(peer) {
             return;
+        }
+        if key == NO_INBOX {
+            let cause = "it could not connect, for want of memory or registrations".into();
+            return self.fail_peer(peer, Error::PeerGone { rank: peer, cause });
         }
         let link = link_of(&mut self.links, peer);
         let (Some(staging), None) = (link.staged.staging, link.staged.inbox) else {

@@ -111,8 +111,8 @@ impl Work {
 /// Who is told when an operation ends.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Owner {
-    /// A write to a peer's inbox, and the sends that it completes.
-    Ring(Peer, Option<Id>),
+    /// A write to a peer's inbox, and its position in the ring if it is a batch.
+    Ring(Peer, Option<u32>),
     /// A flush, after which the peer is rung.
     Doorbell(Peer),
     /// A flush that matters only in that shutdown waits for it.
@@ -224,10 +224,7 @@ impl Engine {
 
     pub(super) fn tell_owner(&mut self, owner: Owner, result: Result<()>) {
         match owner {
-            Owner::Ring(peer, sends) => {
-                let error = result.err().map(|cause| self.break_link(peer, cause));
-                self.finish_batch(sends, error.as_ref());
-            }
+            Owner::Ring(peer, batch) => self.handle_ring_put(peer, batch, result),
             Owner::Doorbell(peer) if result.is_ok() && !self.link(peer).gone => self.ring(peer),
             Owner::Doorbell(_) | Owner::Farewell => {}
             Owner::Handshake(id) => self.handle_transfer(id, result),

@@ -23,6 +23,15 @@ pub(super) enum Control {
     Goodbye,
 }
 
+/// A batch that has been given to the device.
+#[derive(Debug)]
+pub(super) struct Batch {
+    position: u32,
+    /// The last send that it completes. It leads to the others.
+    sends: Option<Id>,
+    outcome: Option<crate::Result<()>>,
+}
+
 /// The longest message that goes in one packet. In mapped memory a longer one goes in pieces,
 /// so that the receiver copies out while the sender copies in.
 pub(super) fn whole_limit(geometry: Geometry, mapped: bool) -> usize {
@@ -138,7 +147,12 @@ impl Engine {
         let Some(frame) = link.writer.seal() else {
             return false;
         };
-        let sends = link.staged.batched.take();
+        let position = link.writer.position();
+        link.staged.flying.push_back(Batch {
+            position,
+            sends: link.staged.batched.take(),
+            outcome: None,
+        });
         let wakes = std::mem::take(&mut link.staged.dozing);
         let transfer = Transfer {
             local,
@@ -155,7 +169,7 @@ impl Engine {
         };
         self.submit(
             Work::put(peer, Some(transfer), Some(signal)),
-            Owner::Ring(peer, sends),
+            Owner::Ring(peer, Some(position)),
         );
         if wakes {
             // The first ring may come too early and be swept away. The second cannot.
@@ -298,6 +312,31 @@ impl Engine {
             _ if link.writer.is_mapped() => self.complete(id),
             // It completes with the put, since its owner may make no call after that.
             _ => request.place = Place::Batched(link.staged.batched.replace(id)),
+        }
+    }
+
+    /// A put to a peer's inbox has ended. The peer reads batches in order, so a send is on its
+    /// way only once its own batch and all before it are.
+    pub(super) fn handle_ring_put(
+        &mut self,
+        peer: Peer,
+        position: Option<u32>,
+        result: taglane_transports::Result<()>,
+    ) {
+        let outcome = result.map_err(|cause| self.break_link(peer, cause));
+        let Some(position) = position else {
+            return;
+        };
+        let flying = &mut self.link(peer).staged.flying;
+        let index = position.wrapping_sub(flying[0].position) as usize;
+        flying[index].outcome = Some(outcome);
+        while let staged = &mut self.link(peer).staged
+            && let Some(Some(outcome)) = staged.flying.front_mut().map(|b| b.outcome.take())
+        {
+            let sends = staged.flying.pop_front().and_then(|batch| batch.sends);
+            staged.lost = staged.lost.take().or(outcome.err());
+            let error = staged.lost.clone();
+            self.finish_batch(sends, error.as_ref());
         }
     }
 

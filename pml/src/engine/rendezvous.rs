@@ -417,10 +417,18 @@ impl Engine {
 
     /// A handshake's put or get has ended.
     pub(super) fn handle_transfer(&mut self, id: Id, result: taglane_transports::Result<()>) {
-        use taglane_transports::Error::{Denied, Exhausted};
+        use taglane_transports::Error::{Denied, Exhausted, Failed};
         let handshake = &mut self.handshakes[id];
         let (peer, stage) = (handshake.peer, handshake.stage);
-        let device = &mut self.devices[link_of(&mut self.links, peer).device];
+        let link = link_of(&mut self.links, peer);
+        // A sender that gives up says so before it lets its buffer be reused. So bytes are the
+        // message's own only if it has still not said so once they have been read.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        let result = match link.reader.is_aborted() {
+            true => result.and(Err(Failed("it gave up on this rank".into()))),
+            false => result,
+        };
+        let device = &mut self.devices[link.device];
         if let (Ok(()), Stage::Getting(len)) = (&result, stage) {
             (handshake.end, handshake.stage) = (handshake.end - len, Stage::Cleared);
             if handshake.moved >= handshake.end {
