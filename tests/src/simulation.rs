@@ -195,7 +195,10 @@ impl Simulation {
         let receives = ranks().flat_map(|rank| &rank.receives);
         let receives: Vec<_> = receives.map(|(wanted, _)| wanted).collect();
         let (owed, dead) = (self.ledger.owed(), self.ledger.dead());
-        format!("owed {owed:?}, dead {dead:?}, active {sends:?} and {receives:?}\n{:?}", self.fabric)
+        format!(
+            "owed {owed:?}, dead {dead:?}, active {sends:?} and {receives:?}\n{:?}",
+            self.fabric
+        )
     }
 
     fn is_settled(&self) -> bool {

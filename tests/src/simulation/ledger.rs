@@ -153,18 +153,10 @@ impl Ledger {
     pub fn owed(&self) -> Option<&Message> {
         self.messages.iter().find(|message| {
             let complete = matches!(message.sent, Some(Ok(_))) && message.mode != Mode::Buffered;
-            let excused = self.dead.contains(&message.from) && !(complete && self.is_sure(message));
+            let excused = self.dead.contains(&message.from) && !complete;
             let settled = message.taken_by.is_some() || message.is_withdrawn();
             !(settled || excused || self.dead.contains(&message.to))
         })
-    }
-
-    /// Whether nothing that its dead sender sent earlier could be holding it up. Order comes first.
-    fn is_sure(&self, message: &Message) -> bool {
-        let earlier = self.messages.iter();
-        let earlier = earlier.take_while(|other| !std::ptr::eq(*other, message));
-        let mut earlier = earlier.filter(|m| (m.from, m.to) == (message.from, message.to));
-        earlier.all(|m| matches!(m.sent, Some(Ok(_))) && m.mode != Mode::Buffered)
     }
 
     /// No receive took a message while an earlier one from that rank would have done.

@@ -3,10 +3,15 @@
 mod abandoning;
 mod cancelling;
 mod communicators;
+mod corruption;
+mod failures;
 mod matching;
+mod memory;
 mod persistent;
 mod sending;
+mod shortages;
 mod simulation;
 mod starting;
 mod support;
+mod system;
 mod waiting;

@@ -1,6 +1,7 @@
 //! Sends and receives of every size, mode and layout.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use taglane::{Gather, Layout, MAX_TAG, NULL_RANK, RuntimeTag, Scatter, wait_all};
 
@@ -119,6 +120,24 @@ fn a_buffered_send_needs_no_receiver(worker: &Worker) {
     }
 }
 
+fn a_completed_send_needs_no_further_call(worker: &Worker) {
+    static FINISHED: AtomicU32 = AtomicU32::new(0);
+    let (world, rank, peer) = pair(worker);
+    for len in ONE_OF_EACH.into_iter().cycle().take(12) {
+        match rank {
+            0 => world.send(&pattern(1, len), peer, 1).unwrap(),
+            _ => _ = expect(world, 1, len, peer, 1),
+        }
+        // Only the receiver may go on calling, as its last answer may still be in its device.
+        FINISHED.fetch_add(1, SeqCst);
+        while rank == 1 && FINISHED.load(SeqCst) % 2 == 1 {
+            worker.progress();
+            std::thread::yield_now();
+        }
+        meet();
+    }
+}
+
 fn layouts_pack_and_unpack(worker: &Worker) {
     let (world, rank, peer) = pair(worker);
     for rows in [1, 50, 1500, 30_000] {
@@ -206,6 +225,7 @@ on_every_transport!(every_protocol(2) =>
     every_mode_delivers_and_frees_its_buffer,
     a_synchronous_send_waits_for_its_match,
     a_buffered_send_needs_no_receiver,
+    a_completed_send_needs_no_further_call,
     layouts_pack_and_unpack,
     a_buffer_one_byte_short_truncates,
     the_largest_tag_arrives_and_the_next_is_refused,

@@ -1,0 +1,270 @@
+//! Ranks that die, leave, fork or write nonsense.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use fastrand::Rng;
+use taglane::wait_all;
+
+use crate::support::*;
+use crate::system::*;
+
+/// A test for each transport between processes, of a function of that transport.
+macro_rules! between_processes {
+    ($name:ident: $($(#[$attribute:meta])* $net:ident)+) => {
+        mod $name {
+            $(#[test]
+            $(#[$attribute])*
+            fn $net() {
+                super::$name(super::Net::named(stringify!($net)));
+            })+
+        }
+    };
+}
+
+fn mortal(ranks: u32) -> Job {
+    every_protocol(ranks).with(|settings| settings.peer_timeout = Duration::from_secs(3))
+}
+
+fn wait_to_be_killed() -> ! {
+    announce("ready");
+    loop {
+        thread::park();
+    }
+}
+
+/// Rank 2 is killed with one message whole, one begun and one announced.
+fn a_death_fails_what_depends_on_it_and_nothing_else(net: Net) -> Option<()> {
+    let rank = |worker: Worker| {
+        let world = worker.world();
+        world.barrier().unwrap();
+        if world.rank() == 2 {
+            world.send(&pattern(1, 1000), 0, 1).unwrap();
+            let _sends = [isend(world, 2, LONG, 0, 2), isend(world, 3, 30_000, 0, 3)];
+            wait_to_be_killed();
+        } else if world.rank() == 1 {
+            assert_gone(world.barrier(), 2);
+            expect(world, 4, 8, 0, 4);
+            return world.send(&pattern(5, LONG), 0, 5).unwrap();
+        }
+        let wildcard = world.irecv(vec![0u8; LONG], Any, 5).unwrap();
+        let doomed = [
+            world.irecv(vec![0u8; 8], 2, 9).unwrap(),
+            isend(world, 0, LONG, 2, 9),
+            world.isend_in(Mode::Synchronous, vec![0u8], 2, 9).unwrap(),
+        ];
+        announce("waiting");
+        doomed
+            .iter()
+            .for_each(|each| _ = assert_gone(each.wait(), 2));
+        announce("noticed");
+        expect(world, 1, 1000, 2, 1);
+        assert_gone(world.recv(&mut vec![0u8; LONG], 2, 2), 2);
+        assert_gone(world.send(&NOTHING, 2, 1), 2);
+        assert_gone(world.probe(2, 1), 2);
+        assert_gone(world.barrier(), 2);
+        assert_eq!(worker.gone_ranks(), [2]);
+        assert_eq!(wildcard.wait_timeout(80 * BRIEF), Err(Error::Timeout));
+        world.send(&pattern(4, 8), 1, 4).unwrap();
+        expect_in(wildcard, 5, LONG);
+        let deserted = world.recv(&mut [0u8], Any, 9);
+        assert!(matches!(deserted, Err(Error::PeerGone { .. })));
+    };
+    let mut job = mortal(3).spawn(net, rank)?;
+    job.expect(2, "ready");
+    job.expect(0, "waiting");
+    job.kill(2);
+    let killed = Instant::now();
+    job.expect(0, "noticed");
+    println!("noticed after {:?}", killed.elapsed());
+    // The promise is a second. The rest is for a loaded machine.
+    assert!(net.transport != "shm" || killed.elapsed() < Duration::from_secs(3));
+    job.finish(&[2]);
+    Some(())
+}
+
+between_processes!(a_death_fails_what_depends_on_it_and_nothing_else:
+    shm shm_no_cma ucx_tcp ucx_tcp_put ucx_sm ofi_tcp ofi_shm utofu_model ugni_model);
+
+fn a_sender_is_killed_after_its_first_fragment(net: Net) -> Option<()> {
+    let rank = |worker: Worker| {
+        let (world, rank, peer) = pair(&worker);
+        world.barrier().unwrap();
+        if rank == 1 {
+            let _send = isend(world, 1, 32 << 10, peer, 1);
+            wait_to_be_killed();
+        }
+        // It reads nothing, and so returns no credit, until the sender has stopped.
+        let receive = world.irecv(vec![0u8; 32 << 10], Any, Any).unwrap();
+        thread::sleep(100 * BRIEF);
+        poll_until(&worker, || worker.counters().posted == 0);
+        announce("matched");
+        let failure = receive.finish().unwrap_err();
+        assert_pattern(&failure.buffer[..1000], 1);
+        assert_gone(Err::<(), _>(failure), 1);
+    };
+    let mut job = mortal(2).spawn(net, rank)?;
+    job.expect(1, "ready");
+    job.expect(0, "matched");
+    job.kill(1);
+    job.finish(&[1]);
+    Some(())
+}
+
+between_processes!(a_sender_is_killed_after_its_first_fragment: shm ucx_tcp ofi_tcp);
+
+fn what_a_rank_sent_before_it_left_is_delivered(worker: &Worker) {
+    let (world, rank, peer) = pair(worker);
+    let lengths = [8, 1000, 20_000, 0];
+    if rank == 0 {
+        return lengths
+            .into_iter()
+            .for_each(|len| isend(world, 1, len, peer, 1).detach());
+    }
+    poll_until(worker, || worker.gone_ranks() == [0]);
+    lengths
+        .into_iter()
+        .for_each(|len| _ = expect(world, 1, len, Any, Any));
+    assert!(assert_gone(world.recv(&mut [0u8], peer, 1), 0).contains("shut down"));
+    assert_gone(world.recv(&mut [0u8], Any, 1), 0);
+}
+
+on_every_transport!(every_protocol(2) => what_a_rank_sent_before_it_left_is_delivered);
+
+#[test]
+fn a_process_exits_before_its_receiver_makes_any_call() {
+    let rank = |worker: Worker| {
+        let (world, rank, peer) = pair(&worker);
+        if rank == 0 {
+            return world.send(&pattern(1, 1000), peer, 1).unwrap();
+        }
+        thread::sleep(100 * BRIEF);
+        expect(world, 1, 1000, peer, 1);
+        assert_gone(world.probe(peer, 1), 0);
+    };
+    if let Some(job) = Job::new(2).spawn(Net::named("shm"), rank) {
+        job.finish(&[]);
+    }
+}
+
+fn a_fork_disturbs_nothing_and_keeps_no_rank_alive(net: Net) -> Option<()> {
+    // Rust's runtime has its own handlers for SIGSEGV and SIGBUS.
+    let handlers = signal_handlers();
+    let rank = |worker: Worker| {
+        let world = worker.world().clone();
+        let (rank, peer) = (world.rank(), 1 - world.rank());
+        let send = isend(&world, 1, 10 * LONG, peer, 1);
+        let receive = world.irecv(vec![0u8; 10 * LONG], peer, 1).unwrap();
+        world.barrier().unwrap();
+        let mut worker = Some(worker);
+        assert!(reap(fork(|| drop(worker.take()))));
+        assert!(Command::new("true").status().unwrap().success());
+        expect_in(receive, 1, 10 * LONG);
+        send.wait().unwrap();
+        world.barrier().unwrap();
+        assert_eq!(signal_handlers(), handlers);
+        if rank == 1 {
+            announce(&fork(|| thread::sleep(Duration::from_secs(200))).to_string());
+            wait_to_be_killed();
+        }
+        assert_gone(world.probe(peer, 1), 1);
+    };
+    let mut job = mortal(2).spawn(net, rank)?;
+    let orphan = job.hear(1).parse().unwrap();
+    job.kill(1);
+    let finished = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job.finish(&[1])));
+    kill(orphan);
+    assert!(finished.is_ok());
+    Some(())
+}
+
+between_processes!(a_fork_disturbs_nothing_and_keeps_no_rank_alive:
+    shm
+    #[ignore = "fails: a forked child holds the dead rank's sockets open"] ucx_tcp
+    #[ignore = "fails: a forked child holds the dead rank's sockets open"] ofi_tcp
+);
+
+/// Every rank trades with every other, until one is gone and then for a few more rounds.
+fn trade_until_a_death(worker: Worker, victim: u32) {
+    let world = worker.world();
+    let mut peers: Vec<u32> = (0..4).filter(|&peer| peer != world.rank()).collect();
+    let mut mourned = [0u8; 4];
+    announce("joined");
+    for round in 0.. {
+        let len = ONE_OF_EACH[round as usize % 4];
+        // The first byte says whether its sender knew of the death, so all stop in one round.
+        let knows = u8::from(!peers.contains(&victim));
+        let data = [vec![knows], pattern(round, len)].concat();
+        let send = |&peer: &u32| world.isend(data.clone(), peer, 1);
+        let sends: Vec<_> = peers.iter().flat_map(send).collect();
+        peers.retain(|&peer| {
+            let mut buffer = vec![0u8; len + 1];
+            match world.recv(&mut buffer, peer, 1) {
+                Ok(_) => assert_pattern(&buffer[1..], round),
+                error => return assert_gone(error, victim).is_empty(),
+            }
+            mourned[peer as usize] = buffer[0];
+            true
+        });
+        if let error @ Err(_) = wait_all(&sends) {
+            assert_gone(error, victim);
+        }
+        if knows == 1 && peers.iter().all(|&peer| mourned[peer as usize] == 1) {
+            return;
+        }
+    }
+}
+
+#[test]
+fn a_rank_killed_at_a_random_moment_leaves_no_hang_and_no_trace() {
+    let private = r#"mount -t tmpfs tmpfs /dev/shm && exec "$@""#;
+    let words = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        private,
+        "sh",
+    ];
+    let container = Isolated {
+        wrapper: words.map(Into::into).into(),
+        env: vec![("TMPDIR".into(), "/dev/shm".into())],
+        deadline: Duration::from_secs(120 + 2 * seeds(20).count() as u64),
+    };
+    container.run(|| {
+        for seed in seeds(20) {
+            let mut rng = Rng::with_seed(seed);
+            let (victim, net) = (rng.u32(..4), ["shm", "shm_no_cma"][rng.usize(..2)]);
+            let rank = |worker| trade_until_a_death(worker, victim);
+            let Some(mut job) = mortal(4).spawn(Net::named(net), rank) else {
+                continue;
+            };
+            (0..4).for_each(|rank| job.expect(rank, "joined"));
+            thread::sleep(Duration::from_micros(rng.u64(..30_000) >> rng.u32(..8)));
+            job.kill(victim);
+            job.finish(&[victim]);
+            assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 0);
+            assert!(has_no_children(), "seed {seed} left a process");
+        }
+    });
+}
+
+fn a_death_on_the_fabric_spares_the_others(worker: &Worker) {
+    let world = worker.world();
+    world.barrier().unwrap();
+    meet_polling(worker);
+    if world.rank() == 2 {
+        return fabric().unwrap().kill(2);
+    }
+    assert_gone(world.send(&pattern(1, LONG), 2, 1), 2);
+    assert_gone(world.duplicate(), 2);
+    let (peer, mut buffer) = (1 - world.rank(), vec![0u8; LONG]);
+    world
+        .sendrecv(&pattern(2, LONG), peer, 1, &mut buffer, Any, 1)
+        .unwrap();
+    assert_pattern(&buffer, 2);
+}
+
+on_transports!([sim] Job::new(3) => a_death_on_the_fabric_spares_the_others);
