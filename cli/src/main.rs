@@ -5,6 +5,7 @@ mod check;
 mod info;
 mod mpirun;
 mod run;
+mod trace;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -28,6 +29,8 @@ enum Command {
     Check(check::Args),
     /// Run an MPI program over taglane, with Open MPI's mpirun
     Mpirun(mpirun::Args),
+    /// Merge the timelines that TAGLANE_TRACE wrote into one file for Perfetto
+    Trace(trace::Args),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::main(&args),
         Command::Check(args) => check::main(&args),
         Command::Mpirun(args) => mpirun::main(&args),
+        Command::Trace(args) => trace::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         complain(error);

@@ -1,0 +1,155 @@
+//! What a stuck rank says.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use taglane::{Any, Error, Mode, Worker};
+use taglane_tests::{Job, Net, meet_polling, on_transports, poll_until};
+
+use crate::support::block_on;
+
+#[track_caller]
+fn assert_lines(report: &str, lines: &[&str]) {
+    for line in lines {
+        let found = report.lines().any(|other| other.trim() == *line);
+        assert!(found, "{line:?} is not in:\n{report}");
+    }
+}
+
+fn near_misses_are_named(worker: &Worker) {
+    let world = worker.world();
+    let other = world.duplicate().unwrap();
+    match world.rank() {
+        0 => {
+            let _receive = world.irecv(vec![0u8; 16], 1, 7).unwrap();
+            poll_until(worker, || worker.counters().unexpected == 4);
+            assert_eq!(world.iprobe(2, 8), Ok(None));
+            let report = worker.report();
+            let wait = report.lines().nth(1).unwrap();
+            let mut parts: Vec<_> = wait.trim().split("; ").collect();
+            parts[1..].sort_unstable();
+            let expected = [
+                "waiting for tag 7 from rank 1",
+                "rank 1 sent tag 7 in communicator 1",
+                "rank 1 sent tag 8",
+                "rank 2 sent tag 7",
+            ];
+            assert_eq!(parts, expected);
+            assert!(report.contains("probing for tag 8 from rank 2; rank"));
+            let lines = [
+                "rank 0 of 3",
+                "posted receives: 1",
+                "tag 7 from rank 1, 16 bytes",
+                "unexpected messages: 4",
+                "tag 9 from rank 2, 3 bytes",
+            ];
+            assert_lines(&report, &lines);
+            meet_polling(worker);
+            world.recv(&mut [0u8], 1, 8).unwrap();
+        }
+        1 => {
+            let send = world.isend_in(Mode::Synchronous, "a", 0, 8).unwrap();
+            other.send("b", 0, 7).unwrap();
+            let line = "tag 8 to rank 0, not matched yet, 1 bytes";
+            assert_lines(&worker.report(), &["unfinished sends: 1", line]);
+            meet_polling(worker);
+            send.finish().unwrap();
+        }
+        _ => {
+            world.send("cc", 0, 7).unwrap();
+            world.send("ddd", 0, 9).unwrap();
+            meet_polling(worker);
+        }
+    }
+}
+
+on_transports!([shm ucx_tcp] Job::new(3) => near_misses_are_named);
+
+fn long_queues_are_summarised_and_gone_peers_named(worker: &Worker) {
+    let world = worker.world();
+    if world.rank() == 1 {
+        return (0..5000).for_each(|n| world.send("xy", 0, n % 100).unwrap());
+    }
+    assert!(matches!(world.probe(1, 100), Err(Error::PeerGone { .. })));
+    let report = worker.report();
+    let lines = [
+        "unexpected messages: 5000",
+        "50 times tag 0 from rank 1, 100 bytes",
+        "and 4600 more",
+    ];
+    assert_lines(&report, &lines);
+    assert!(report.contains("rank 1 is gone") && report.lines().count() < 20);
+}
+
+on_transports!([shm] Job::new(2) => long_queues_are_summarised_and_gone_peers_named);
+
+const STALL: Duration = Duration::from_millis(1500);
+
+/// Gives the reports printed while rank 1 sends the wrong tag, and much later the right one.
+fn reports(wait: fn(&Worker)) -> Option<Vec<String>> {
+    let job = Job::new(2).with(|settings| settings.stall_report = Some(STALL / 10));
+    let output = job.run(Net::named("shm"), |worker| {
+        let world = worker.world();
+        if world.rank() == 0 {
+            return wait(worker);
+        }
+        world.send("a", 0, 8).unwrap();
+        sleep(STALL);
+        world.send("b", 0, 7).unwrap();
+    })?;
+    let reports = output.split("taglane: stalled for ").skip(1);
+    Some(reports.map(str::to_owned).collect())
+}
+
+fn assert_one_report(verb: &str, wait: fn(&Worker)) {
+    let reports = reports(wait).unwrap();
+    assert_eq!(reports.len(), 1, "{reports:?}");
+    let line = format!("{verb} for tag 7 from rank 1; rank 1 sent tag 8");
+    assert_lines(&reports[0], &[&line]);
+}
+
+#[test]
+fn a_blocked_receive_is_reported_once() {
+    assert_one_report("waiting", |w| _ = w.world().recv(&mut [0u8], 1, 7).unwrap());
+}
+
+#[test]
+fn a_blocked_probe_is_reported_once() {
+    assert_one_report("probing", |w| _ = w.world().probe(1, 7).unwrap());
+}
+
+#[test]
+fn a_polling_loop_is_reported_once() {
+    assert_one_report("waiting", |worker| {
+        let receive = worker.world().irecv(vec![0u8], 1, 7).unwrap();
+        while receive.test().unwrap().is_none() {
+            sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+#[test]
+fn a_future_is_reported_once() {
+    assert_one_report("probing", |w| {
+        _ = block_on(w.world().probe_async(1, 7)).unwrap()
+    });
+}
+
+#[test]
+fn a_rank_that_moves_or_waits_for_nothing_is_not_reported() {
+    let reports = reports(|worker| {
+        let (world, start) = (worker.world(), Instant::now());
+        let idle = world.irecv(vec![0u8], Any, 5).unwrap();
+        while start.elapsed() < STALL / 2 {
+            world.sendrecv("a", 0, 1, &mut [0u8], 0, 1).unwrap();
+            worker.progress();
+            sleep(Duration::from_millis(1));
+        }
+        drop(idle);
+        while worker.counters().unexpected < 2 {
+            worker.progress();
+            sleep(Duration::from_millis(1));
+        }
+    });
+    assert_eq!(reports, Some(Vec::new()));
+}
