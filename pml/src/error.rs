@@ -47,6 +47,25 @@ pub enum Error {
         /// What happened to it.
         cause: String,
     },
+    /// The peer has closed its end of a lane, halo plan or window. What it sent has been delivered.
+    #[error("rank {rank} has closed its end")]
+    #[non_exhaustive]
+    PeerClosed {
+        /// Its rank in the whole job.
+        rank: u32,
+    },
+    /// The two ends of a lane, halo plan or window were described differently.
+    #[error("rank {rank} disagrees: {what}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The other end's rank in the whole job.
+        rank: u32,
+        /// What differs.
+        what: String,
+    },
+    /// An immediate put or get found resources short. Nothing was done.
+    #[error("resources are short for now")]
+    Busy,
     /// No transport has a path to the peer.
     #[error("rank {rank} is unreachable: {tried}")]
     #[non_exhaustive]

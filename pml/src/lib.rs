@@ -40,7 +40,9 @@ mod data;
 mod engine;
 mod error;
 mod future;
+mod halo;
 mod handle;
+mod lane;
 mod layout;
 mod messages;
 mod probe;
@@ -49,7 +51,9 @@ mod scope;
 mod select;
 mod settings;
 mod shared;
+mod storage;
 mod wait;
+mod window;
 mod worker;
 
 pub use communicator::Communicator;
@@ -57,7 +61,9 @@ pub use data::{OwnedData, RecvData, SendData};
 pub use engine::{Counters, Mode, Traffic};
 pub use error::{Error, Result};
 pub use future::{HandleFuture, RequestFuture};
+pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
 pub use handle::Handle;
+pub use lane::{Lane, LaneBuilder, LaneStorage};
 pub use layout::{Gather, Layout, Scatter, View};
 pub use probe::Message;
 pub use request::{Failure, Persistent, Request, start_all};
@@ -65,12 +71,14 @@ pub use scope::{Scope, Scoped};
 pub use select::{Any, MAX_TAG, RecvTag, RuntimeTag, SendTag, Source};
 pub use settings::{Setting, Settings, SettingsError};
 pub use shared::{ProgressThread, SharedCommunicator, SharedRequest};
+pub use storage::Storage;
 pub use taglane_request::{NULL_RANK, Status};
 pub use taglane_tag::RangeError;
 pub use wait::{
     test_all, test_any, test_some, wait_all, wait_all_timeout, wait_any, wait_any_timeout,
     wait_some, wait_some_timeout,
 };
+pub use window::{Target, Window};
 pub use worker::Worker;
 
 /// The pointer-and-length core, for this project's other fronts and its tests. It is not

@@ -9,7 +9,7 @@ const WINDOW: usize = 64;
 const FACES: usize = 4;
 const DEPTH: usize = 16384;
 
-const fn pair(
+pub const fn pair(
     name: &'static str,
     unit: &'static str,
     moves: Option<usize>,

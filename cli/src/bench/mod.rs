@@ -3,6 +3,7 @@
 //! Outside a job it starts ranks of its own, which print one row a case, and shows those rows.
 //! Inside a job each case runs on the first ranks, while the others stay connected and idle.
 
+mod memory;
 mod messages;
 mod stage;
 mod table;
@@ -47,7 +48,7 @@ struct Case {
 }
 
 fn cases() -> impl Iterator<Item = &'static Case> {
-    [messages::CASES].into_iter().flatten()
+    [messages::CASES, memory::CASES].into_iter().flatten()
 }
 
 fn select(prefixes: &[String]) -> Result<Vec<&'static Case>> {

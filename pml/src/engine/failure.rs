@@ -41,6 +41,7 @@ impl Engine {
             Some(_) => {
                 let cause = cause.to_string();
                 self.drain_and_fail(peer, Error::PeerGone { rank: peer, cause });
+                self.fail_bonds(peer, true);
             }
             None => {}
         }
@@ -163,6 +164,7 @@ impl Engine {
             }
         }
         self.drop_operations(peer);
+        self.fail_bonds(peer, false);
     }
 
     /// Fails a receive that has matched. A counted one may still stand in the posted queue.

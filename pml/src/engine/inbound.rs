@@ -162,6 +162,7 @@ impl Engine {
                 self.handle_finish(peer, sender, verdict)?;
             }
             Packet::Cancel(tag, sender) => self.handle_cancel(peer, tag, sender),
+            Packet::Memory(verb, bytes) => self.handle_memory(peer, verb, bytes)?,
             Packet::Doze => link.staged.peer_dozed_at = Some(link.reader.position()),
             Packet::Goodbye => self.fail_peer(peer, super::failure::has_left(peer)),
         }

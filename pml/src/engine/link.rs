@@ -49,6 +49,7 @@ pub(super) struct Link {
     /// The reader's position at the last sweep, and for how many sweeps it has stood there.
     pub quiet: (u32, u8),
     pub staged: Staged,
+    pub remote: super::remote::Queues,
 }
 
 /// What a link has only when its peer's inbox is not mapped.
@@ -93,6 +94,7 @@ impl Link {
             && self.streams.is_empty()
             && self.controls.is_empty()
             && self.staged.stalled.is_empty())
+            || self.remote.has_work()
     }
 }
 
@@ -225,6 +227,7 @@ impl Engine {
             backlogged: false,
             quiet: (0, 0),
             staged,
+            remote: Default::default(),
         });
         link.update_direct();
         Ok(link)

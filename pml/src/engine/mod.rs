@@ -27,6 +27,7 @@ mod operation;
 mod outbound;
 mod progress;
 mod receive;
+mod remote;
 mod rendezvous;
 mod report;
 mod request;
@@ -54,6 +55,7 @@ pub use counters::{Counters, Traffic};
 pub use endpoint::Endpoint;
 pub use idle::Idle;
 pub use receive::MessageId;
+pub(crate) use remote::{Access, Area, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE};
 pub use send::Mode;
 pub use wire::{WIRE_VERSION, decode_batch};
 
@@ -94,6 +96,7 @@ pub struct Engine {
     /// Messages that a matched probe has taken.
     claimed: Table<receive::Claimed>,
     store: store::Store,
+    memories: remote::Memories,
     operations: Slab<operation::Operation>,
     /// Operations that have ended, whose owners have not been told.
     ended: Vec<(operation::Owner, taglane_transports::Result<()>)>,
@@ -152,6 +155,7 @@ impl Engine {
             stealable: Vec::new(),
             claimed: Table::default(),
             store: store::Store::new(endpoint.settings.unexpected_budget),
+            memories: remote::Memories::default(),
             operations: Slab::new(),
             ended: Vec::new(),
             events: Vec::new(),

@@ -55,6 +55,10 @@ impl Work {
         }
     }
 
+    pub fn on(self, rail: Option<Rail>) -> Self {
+        Self { rail, ..self }
+    }
+
     fn is_posted(&self) -> bool {
         self.transfer.is_none() && self.signal.is_none() && !self.flush
     }
@@ -118,6 +122,8 @@ pub(crate) enum Owner {
     /// A flush that matters only in that shutdown waits for it.
     Farewell,
     Handshake(Id),
+    /// An access through a bond, by its number among those to the peer.
+    Access(Peer, u64),
 }
 
 #[derive(Debug)]
@@ -227,6 +233,7 @@ impl Engine {
             Owner::Ring(peer, batch) => self.handle_ring_put(peer, batch, result),
             Owner::Doorbell(peer) if result.is_ok() && !self.link(peer).gone => self.ring(peer),
             Owner::Doorbell(_) | Owner::Farewell => {}
+            Owner::Access(peer, number) => self.handle_access(peer, number, result),
             Owner::Handshake(id) => self.handle_transfer(id, result),
         }
     }

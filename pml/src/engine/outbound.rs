@@ -69,6 +69,7 @@ impl Engine {
     pub(super) fn pump(&mut self, peer: Peer) -> bool {
         let resumed = !self.link(peer).staged.stalled.is_empty() && self.resume_operations(peer);
         let before = self.link(peer).writer.position();
+        let resumed = (self.link(peer).remote.has_work() && self.pump_remote(peer)) | resumed;
         while let Some(&control) = self.link(peer).controls.front()
             && self.write_control(peer, control)
         {

@@ -29,6 +29,7 @@ impl Engine {
         for id in claimed {
             self.unclaim_message(super::MessageId(id), Default::default());
         }
+        self.flush_bonds();
         for link in self.links.iter_mut().flatten() {
             (link.closing, link.direct_below) = (true, 0);
         }
@@ -100,7 +101,8 @@ impl Engine {
             return !self.has_operations(peer);
         }
         let (mapped, greeted) = (link.writer.is_mapped(), link.staged.inbox.is_some());
-        let sending = !(link.sends.is_empty() && link.streams.is_empty());
+        let sending =
+            !(link.sends.is_empty() && link.streams.is_empty() && link.remote.is_settled());
         let answering = link.controls.iter().any(|c| !matches!(c, Control::Goodbye));
         if sending || answering || self.handshakes.iter().any(|(_, h)| h.peer == peer) {
             return false;
@@ -117,7 +119,7 @@ impl Engine {
         !self.has_operations(peer)
     }
 
-    fn has_operations(&self, peer: Peer) -> bool {
+    pub(super) fn has_operations(&self, peer: Peer) -> bool {
         let mut operations = self.operations.iter();
         operations.any(|(_, operation)| operation.peer() == peer)
     }

@@ -47,6 +47,8 @@ pub(super) enum Kind {
     Goodbye,
     /// Several packets that travelled in one put, each padded to 8 bytes.
     Batch,
+    /// A step of a lane, halo plan or window. The step; see `remote/carry.rs`.
+    Memory,
 }
 
 /// The first word of a packet.
@@ -173,6 +175,7 @@ pub(super) enum Packet<'a> {
     Cancel(PackedTag, u64),
     Doze,
     Goodbye,
+    Memory(u64, Bytes<'a>),
 }
 
 impl<'a> Packet<'a> {
@@ -228,6 +231,7 @@ impl<'a> Packet<'a> {
             },
             h if h.is(Kind::Written) => Self::Written(argument),
             h if h.is(Kind::Cancel) => Self::Cancel(envelope.tag, word()?),
+            h if h.is(Kind::Memory) => Self::Memory(argument, payload),
             h if h.is(Kind::Doze) => Self::Doze,
             h if h.is(Kind::Goodbye) => Self::Goodbye,
             _ => return Err(Violation("a packet is of an unknown kind")),

@@ -1,0 +1,303 @@
+//! Registering a plan's fields, and meeting its neighbours.
+
+use std::fmt;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use taglane_request::Id;
+use taglane_tag::Tag;
+
+use super::face::{FIELD_BITS, Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
+use super::field::{Cells, Field};
+use super::grid::{DIRECTIONS, Grid};
+use super::{HaloMethod, HaloPlan};
+use crate::engine::{Offer, Partner, Purpose};
+use crate::storage::{Block, End, bytes_of, peer_of};
+use crate::{Communicator, Error, NULL_RANK, Result, SendTag, Storage};
+
+/// A [`HaloPlan`] that is still taking fields, from [`Communicator::halo_plan`].
+#[must_use = "a plan does nothing until it is built"]
+pub struct HaloBuilder {
+    communicator: Communicator,
+    tag: Tag,
+    grid: Grid,
+    fields: Vec<Rc<Cells>>,
+    timeout: Option<Duration>,
+}
+
+/// A neighbour on another rank, while the plan is being built.
+struct Contact {
+    direction: usize,
+    rank: u32,
+    control: End,
+    words: Block<u64>,
+}
+
+impl Communicator {
+    /// Begins a halo plan. Its tag names it to the neighbours, and never meets those of messages
+    /// or lanes.
+    pub fn halo_plan(&self, tag: impl SendTag, grid: Grid) -> Result<HaloBuilder> {
+        grid.check()?;
+        for rank in grid.neighbours.into_iter().filter(|&r| r != NULL_RANK) {
+            peer_of(self, rank)?;
+        }
+        Ok(HaloBuilder {
+            communicator: self.clone(),
+            tag: tag.tag()?,
+            grid,
+            fields: Vec::new(),
+            timeout: None,
+        })
+    }
+}
+
+impl HaloBuilder {
+    /// Adds a zeroed field in the library's memory, which neighbours on this host write directly.
+    pub fn allocate<T: Pod>(&mut self) -> Result<Field<T>> {
+        let members = self.communicator.members();
+        let peers = (self.grid.neighbours.into_iter()).filter_map(|rank| members.get(rank));
+        let bytes = bytes_of::<T>(self.grid.cells())?;
+        self.add(Block::allocate(self.communicator.shared(), peers, bytes)?)
+    }
+
+    /// Adds a field in the caller's memory, which has [`Grid::cells`] elements.
+    pub fn register<T: Pod>(&mut self, storage: impl Into<Storage<T>>) -> Result<Field<T>> {
+        let (storage, cells) = (storage.into(), self.grid.cells());
+        bytes_of::<T>(cells)?;
+        if storage.len() != cells {
+            let len = storage.len();
+            return Err(Error::Invalid(format!(
+                "a field has {len} cells, and its grid {cells}"
+            )));
+        }
+        self.add(Block::adopt(self.communicator.shared(), storage))
+    }
+
+    fn add<T: Pod>(&mut self, block: Block<T>) -> Result<Field<T>> {
+        if (self.fields.len() + 1) >> FIELD_BITS != 0 {
+            return Err(Error::Exhausted("a plan has a million fields".into()));
+        }
+        let (field, cells) = Field::new(block, self.grid, self.fields.len());
+        self.fields.push(cells);
+        Ok(field)
+    }
+
+    /// Meets the neighbours, checks that they agree, and times both methods on each face. It waits
+    /// for those ranks, so all must build their plans in the same order. Cells keep their values.
+    pub fn build(self) -> Result<HaloPlan> {
+        (self.fields.iter()).try_for_each(|field| field.check_unborrowed())?;
+        let (mut contacts, mut ranks) = (Vec::new(), [NULL_RANK; 8]);
+        ranks[..4].copy_from_slice(&self.grid.neighbours);
+        let mut grids = self.greet(&ranks, 0..4, &mut contacts)?;
+        if self.grid.corners {
+            for (direction, rank) in ranks.iter_mut().enumerate().skip(4) {
+                *rank = self.diagonal(direction, &contacts, &grids)?;
+            }
+            grids = self.greet(&ranks, 4..8, &mut contacts)?;
+        }
+        let mut plan = self.connect(contacts, &grids)?;
+        let own = (0..8).filter(|&direction| ranks[direction] == self.communicator.rank());
+        let copies = own.map(|own| (self.grid.edge(own), self.grid.rim(own ^ 1)));
+        plan.copies = copies.collect();
+        plan.choose_methods(self.grid.method, self.timeout)?;
+        Ok(plan)
+    }
+
+    /// As [`build`](Self::build), or [`Error::Timeout`] if a neighbour is silent for that long.
+    /// The tag cannot be used again with that neighbour.
+    pub fn build_timeout(mut self, timeout: Duration) -> Result<HaloPlan> {
+        self.timeout = Some(timeout);
+        self.build()
+    }
+
+    /// What neighbours must have in common, and then what they need not.
+    fn terms(&self) -> [u64; 12] {
+        let Grid { interior, halo, .. } = self.grid;
+        let mix = |digest: u64, field: &Rc<Cells>| digest.rotate_left(5) ^ field.size as u64;
+        let [west, east, south, north] = self.grid.neighbours.map(u64::from);
+        [
+            self.grid.levels as u64,
+            halo[0] as u64,
+            halo[1] as u64,
+            u64::from(self.grid.corners) | (self.grid.method as u64) << 1,
+            self.fields.len() as u64,
+            self.fields.iter().fold(0, mix),
+            interior[0] as u64,
+            interior[1] as u64,
+            west,
+            east,
+            south,
+            north,
+        ]
+    }
+
+    /// A neighbour's grid, if it fits this one.
+    fn their_grid(&self, contact: &Contact, partner: &Partner) -> Result<Grid> {
+        const COMMON: [&str; 8] = [
+            "the number of levels",
+            "the halo's width in i",
+            "the halo's width in j",
+            "the choice of corners and method",
+            "the number of fields",
+            "the digest of the fields' cell sizes",
+            "the length of the shared edge in i",
+            "the length of the shared edge in j",
+        ];
+        let (ours, theirs, rank) = (self.terms(), partner.terms, contact.control.peer);
+        let shared = |term: usize| term < 6 || DIRECTIONS[contact.direction][term - 6] == 0;
+        if let Some(term) = (0..8).find(|&term| shared(term) && ours[term] != theirs[term]) {
+            let (name, there, here) = (COMMON[term], theirs[term], ours[term]);
+            let what = format!("{name} is {there} there and {here} here");
+            return Err(Error::Mismatch { rank, what });
+        }
+        let grid = Grid {
+            interior: [6, 7].map(|term| theirs[term] as usize),
+            neighbours: [8, 9, 10, 11].map(|term| theirs[term] as u32),
+            ..self.grid
+        };
+        let what = grid.check().err().map(|error| error.to_string());
+        what.map_or(Ok(grid), |what| Err(Error::Mismatch { rank, what }))
+    }
+
+    /// Opens the bonds of some directions, and gives the grids of all contacts.
+    fn greet(
+        &self,
+        ranks: &[u32; 8],
+        directions: Range<usize>,
+        contacts: &mut Vec<Contact>,
+    ) -> Result<Vec<Grid>> {
+        let (communicator, own) = (&self.communicator, self.communicator.rank());
+        for direction in directions {
+            let rank = ranks[direction];
+            if (rank == own) != (ranks[direction ^ 1] == own) {
+                let why = "a rank that is its own neighbour must be so on both sides";
+                return Err(Error::Invalid(why.into()));
+            }
+            if rank == own || rank == NULL_RANK {
+                continue;
+            }
+            let peer = peer_of(communicator, rank)?;
+            let words = Block::allocate(communicator.shared(), [peer], WORDS_BYTES)?;
+            let offer = Offer {
+                purpose: Purpose::Neighbour(direction as u8),
+                terms: &self.terms(),
+                data: None,
+                words: Some(words.area),
+            };
+            contacts.push(Contact {
+                direction,
+                rank,
+                control: End::open(communicator, rank, self.tag, offer)?,
+                words,
+            });
+        }
+        let controls: Vec<Id> = contacts.iter().map(|c| c.control.bond).collect();
+        let paired = self.await_partners(&controls, &controls);
+        // A disagreement explains more than the closing that it causes.
+        let mut grids = Vec::new();
+        for contact in contacts.iter() {
+            let partner = communicator.shared().engine().partner(contact.control.bond);
+            if let Some(Ok(partner)) = partner {
+                grids.push(self.their_grid(contact, &partner)?);
+            }
+        }
+        paired.map(|()| grids)
+    }
+
+    /// Waits for the other ends of `bonds`. A neighbour that gives up closes one of `controls`,
+    /// and then this rank does too, so that nobody is left waiting.
+    fn await_partners(&self, bonds: &[Id], controls: &[Id]) -> Result<()> {
+        let mut paired = 0;
+        (self.communicator.shared()).wait_for(self.timeout, |engine| {
+            let is_paired = |&&bond: &&Id| matches!(engine.partner(bond), Some(Ok(_)));
+            paired += bonds[paired..].iter().take_while(is_paired).count();
+            match paired == bonds.len() {
+                true => Some(Ok(())),
+                false => (controls.iter()).find_map(|&bond| engine.check_bond(bond).err().map(Err)),
+            }
+        })?
+    }
+
+    /// The rank across a corner: the neighbour of either neighbour beside it.
+    fn diagonal(&self, direction: usize, contacts: &[Contact], grids: &[Grid]) -> Result<u32> {
+        let [i, j] = DIRECTIONS[direction];
+        let (along_i, along_j) = (usize::from(i > 0), 2 + usize::from(j > 0));
+        let via = |first: usize, second: usize| match self.grid.neighbours[first] {
+            NULL_RANK => NULL_RANK,
+            _ => {
+                let place = contacts.iter().position(|c| c.direction == first);
+                place.map_or(&self.grid, |place| &grids[place]).neighbours[second]
+            }
+        };
+        match (via(along_i, along_j), via(along_j, along_i)) {
+            (rank, NULL_RANK) | (NULL_RANK, rank) => Ok(rank),
+            (one, other) if one == other => Ok(one),
+            (one, other) => Err(Error::Invalid(format!(
+                "the neighbours place both rank {one} and rank {other} across one corner"
+            ))),
+        }
+    }
+
+    /// Shows every field to each neighbouring rank, and opens the lanes of each face.
+    fn connect(&self, contacts: Vec<Contact>, grids: &[Grid]) -> Result<HaloPlan> {
+        let communicator = &self.communicator;
+        let mut plan = HaloPlan::new(communicator, self.fields.clone());
+        let controls: Vec<Id> = contacts.iter().map(|c| c.control.bond).collect();
+        let mut awaited = Vec::new();
+        for (contact, theirs) in contacts.into_iter().zip(grids) {
+            let (direction, rank, peer) = (contact.direction, contact.rank, contact.control.peer);
+            if plan.ends.iter().all(|end| end.peer != peer) {
+                for field in &self.fields {
+                    let offer = Offer {
+                        purpose: Purpose::Field,
+                        terms: &[],
+                        data: Some(field.area),
+                        words: None,
+                    };
+                    (plan.ends).push(End::open(communicator, rank, self.tag, offer)?);
+                }
+            }
+            let (edge, rim) = (self.grid.edge(direction), self.grid.rim(direction));
+            let len = HEADER_BYTES + packed_len(&self.fields, edge);
+            let lane = |way: usize| communicator.numbered_lane(Ok(self.tag), 1 + way as u8, len);
+            let out = lane(direction).to(rank).open()?;
+            let into = lane(direction ^ 1).from(rank).open()?;
+            awaited.extend(out.bonds().chain(into.bonds()));
+            let [out, into] = [out, into].map(|lane| Way {
+                direct: self.grid.method == HaloMethod::Direct,
+                pending: false,
+                lane: Some(lane),
+            });
+            let ends = plan.ends.iter().filter(|end| end.peer == peer);
+            plan.faces.push(Face {
+                direction,
+                control: contact.control,
+                words: contact.words,
+                edge,
+                rim,
+                their_rim: theirs.rim(direction ^ 1),
+                bonds: ends.map(|end| end.bond).collect(),
+                out,
+                into,
+            });
+        }
+        awaited.extend(plan.ends.iter().map(|end| end.bond));
+        self.await_partners(&awaited, &controls)?;
+        for face in &mut plan.faces {
+            face.out.lane()?.connect()?;
+            face.into.lane()?.connect()?;
+        }
+        Ok(plan)
+    }
+}
+
+impl fmt::Debug for HaloBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HaloBuilder")
+            .field("grid", &self.grid)
+            .field("fields", &self.fields.len())
+            .finish()
+    }
+}

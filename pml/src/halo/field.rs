@@ -1,0 +1,137 @@
+//! A field of a halo plan, and when its cells may be borrowed.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::cell::{Cell, Ref, RefCell, RefMut};
+use std::fmt;
+use std::rc::Rc;
+
+use bytemuck::Pod;
+
+use super::Grid;
+use crate::engine::Area;
+use crate::storage::Block;
+use crate::{Error, Result, Storage};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Idle,
+    /// Neighbours may write its halo, and devices may read its interior.
+    Exchanging,
+    /// Its plan ended during an exchange, which goes on until the engine has let go of it.
+    Abandoned,
+}
+
+/// What a field shares with its plan, which does not know the type of its cells.
+pub(super) struct Cells<B: ?Sized = dyn Any> {
+    pub area: Area,
+    /// The bytes of one cell.
+    pub size: usize,
+    pub state: Cell<State>,
+    /// Borrowed for as long as any cell is. A forgotten guard keeps exchanges from starting.
+    loans: RefCell<()>,
+    block: B,
+}
+
+/// The cells of one field of a [`HaloPlan`](crate::HaloPlan), laid out as its [`Grid`] says.
+///
+/// Cells are lent as by a `RefCell`. While the field is being exchanged only its interior can be
+/// borrowed, and only for reading; anything else is [`Error::Active`].
+pub struct Field<T: Pod> {
+    cells: Rc<Cells<Block<T>>>,
+    grid: Grid,
+    number: usize,
+}
+
+fn borrowed<E>(_: E) -> Error {
+    Error::Invalid("the field is borrowed".into())
+}
+
+impl Cells {
+    pub fn check_unborrowed(&self) -> Result<()> {
+        self.loans.try_borrow_mut().map(drop).map_err(borrowed)
+    }
+}
+
+impl<T: Pod> Field<T> {
+    pub(super) fn new(block: Block<T>, grid: Grid, number: usize) -> (Self, Rc<Cells>) {
+        let cells = Rc::new(Cells {
+            area: block.area,
+            size: size_of::<T>(),
+            state: Cell::new(State::Idle),
+            loans: RefCell::default(),
+            block,
+        });
+        let field = Self {
+            cells: Rc::clone(&cells),
+            grid,
+            number,
+        };
+        (field, cells)
+    }
+
+    /// Its place among the fields of its plan, from zero.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// Its first cell, for a caller that keeps to the rules by itself. It is valid for as long as
+    /// the field.
+    pub fn as_ptr(&self) -> *mut T {
+        self.cells.area.base.cast()
+    }
+
+    fn all(&self) -> Result<*mut [T]> {
+        match self.cells.state.get() {
+            State::Exchanging => Err(Error::Active),
+            State::Abandoned if self.cells.block.is_shared() => Err(Error::Active),
+            _ => Ok(self.cells.block.elements(0, self.grid.cells())),
+        }
+    }
+
+    /// All cells, with the halo.
+    pub fn cells(&self) -> Result<Ref<'_, [T]>> {
+        let (all, loan) = (self.all()?, self.cells.loans.try_borrow());
+        // SAFETY: no exchange is under way, none starts during the loan, and no `&mut` is out.
+        Ok(Ref::map(loan.map_err(borrowed)?, |_| unsafe { &*all }))
+    }
+
+    /// All cells, with the halo, for writing.
+    pub fn cells_mut(&self) -> Result<RefMut<'_, [T]>> {
+        let all = self.all()?;
+        let loan = self.cells.loans.try_borrow_mut().map_err(borrowed)?;
+        // SAFETY: no exchange is under way, none starts during the loan, and it is the only one.
+        Ok(RefMut::map(loan, |_| unsafe { &mut *all }))
+    }
+
+    /// The interior columns of row `j`, which counts as in [`Grid::index`]. They can be read
+    /// during an exchange.
+    pub fn interior_row(&self, j: usize) -> Result<Ref<'_, [T]>> {
+        let Grid { interior, halo, .. } = self.grid;
+        if !(halo[1]..halo[1] + interior[1]).contains(&j) {
+            return Err(Error::Invalid(format!("row {j} is not in the interior")));
+        }
+        let start = self.grid.index(halo[0], j, 0) * size_of::<T>();
+        let row = (self.cells.block).elements(start, interior[0] * self.grid.levels);
+        let loan = self.cells.loans.try_borrow().map_err(borrowed)?;
+        // SAFETY: an exchange only reads the interior, and no `&mut` is out.
+        Ok(Ref::map(loan, |_| unsafe { &*row }))
+    }
+
+    /// Gives back the caller's memory, after the plan has been closed or dropped. It waits, for at
+    /// most `TAGLANE_LINGER`, until the neighbours have acknowledged that.
+    pub fn into_storage(self) -> Result<Option<Storage<T>>> {
+        let cells = Rc::try_unwrap(self.cells);
+        let cells = cells.map_err(|_| Error::Invalid("the field's plan is still open".into()))?;
+        cells.block.reclaim()
+    }
+}
+
+impl<T: Pod> fmt::Debug for Field<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Field")
+            .field("number", &self.number)
+            .field("state", &self.cells.state.get())
+            .finish()
+    }
+}

@@ -1,0 +1,88 @@
+//! Choosing between direct puts and packing, for each face, by timing both.
+#![allow(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use super::face::{pack, packed_len, unpack};
+use super::{HaloMethod, HaloPlan};
+use crate::Result;
+
+/// Each method keeps the best of this many trials, so that one interruption decides nothing.
+const TRIALS: usize = 3;
+
+/// A trial has more shifts than a lane has slots, so that a sender feels its receiver's cost too.
+const SHIFTS: usize = 3;
+
+impl HaloPlan {
+    /// Settles every face's method with its neighbour. The sender chooses.
+    pub(super) fn choose_methods(
+        &mut self,
+        method: HaloMethod,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if method == HaloMethod::Measured {
+            (0..8).try_for_each(|direction| self.measure(direction, timeout))?;
+        }
+        // Even a choice that was given is sent: no rank may finish while a neighbour still meets.
+        for face in &mut self.faces {
+            let (direct, lane) = (face.out.direct, face.out.lane()?);
+            lane.acquire()?[0] = direct.into();
+            lane.publish(1)?;
+        }
+        for face in &mut self.faces {
+            let lane = face.into.lane()?;
+            let direct = lane.receive_timeout(timeout.unwrap_or(Duration::MAX))? == [1];
+            lane.release()?;
+            face.into.direct = direct;
+        }
+        for face in &mut self.faces {
+            let lane = face.out.lane()?;
+            let shared = self.communicator.shared();
+            shared.wait_for(timeout, |engine| lane.is_drained(engine).then_some(()))?;
+            for way in [&mut face.out, &mut face.into] {
+                way.lane.take_if(|_| way.direct);
+            }
+        }
+        Ok(())
+    }
+
+    /// Times shifts of all fields in one direction, which all ranks do together.
+    fn measure(&mut self, direction: usize, timeout: Option<Duration>) -> Result<()> {
+        let place = |direction| self.faces.iter().position(|f| f.direction == direction);
+        let (out, into) = (place(direction), place(direction ^ 1));
+        let rim = into.map(|into| self.faces[into].rim);
+        let mut saved = vec![0; rim.map_or(0, |rim| packed_len(&self.fields, rim))];
+        let mut scratch = saved.clone();
+        let read_halo = |plan: &Self, to: &mut [u8]| {
+            // SAFETY: no field is lent while the plan is built, and no shift is under way.
+            rim.map(|rim| unsafe { pack(&plan.fields, rim, to) })
+        };
+        read_halo(self, &mut saved);
+        let mut best = [Duration::MAX; 2];
+        for direct in (0..2 * TRIALS).map(|trial| trial % 2 == 1) {
+            if let Some(out) = out {
+                self.faces[out].out.direct = direct;
+            }
+            if let Some(into) = into {
+                self.faces[into].into.direct = direct;
+            }
+            let start = Instant::now();
+            for _ in 0..SHIFTS {
+                self.launch(0..self.fields.len(), Some(direction))?;
+                self.complete(timeout)?;
+                // A direct put leaves part of its cost to whoever first reads the halo.
+                read_halo(self, std::hint::black_box(&mut scratch));
+            }
+            let time = &mut best[usize::from(direct)];
+            *time = start.elapsed().min(*time);
+        }
+        if let Some(out) = out {
+            self.faces[out].out.direct = best[1] < best[0];
+        }
+        if let Some(rim) = rim {
+            // SAFETY: as in `read_halo`.
+            unsafe { unpack(&saved, &self.fields, rim) };
+        }
+        Ok(())
+    }
+}

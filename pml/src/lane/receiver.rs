@@ -1,0 +1,176 @@
+//! The half of a lane that watches slots, lends them and releases them.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use bytemuck::Pod;
+use taglane_tag::Tag;
+use taglane_transports::Rail;
+
+use super::slots::{Cursor, Terms, Watchdog};
+use crate::engine::word::Word;
+use crate::engine::{Access, Engine, Mark, Offer, Partner, Purpose};
+use crate::storage::{Block, End, peer_of};
+use crate::{Communicator, Error, Result, Storage};
+
+pub(super) struct Receiver<T: Pod> {
+    pub end: End,
+    terms: Terms,
+    pub next: Cursor,
+    /// The length of the message that is lent.
+    held: Option<usize>,
+    /// The first watchdog's area, which is `slots` or `words`.
+    watchdogs: *mut u8,
+    /// The sender's credit words, if they are mapped.
+    credits: *mut u8,
+    pub is_mapped: bool,
+    /// The identity of the sender's lane, once it is open.
+    pub partner: Option<u64>,
+    pub slots: Block<T>,
+    _words: Option<Block<u64>>,
+    rail: Option<Rail>,
+}
+
+impl<T: Pod> Receiver<T> {
+    pub fn open(
+        communicator: &Communicator,
+        (from, tag, number): (u32, Tag, u8),
+        terms: Terms,
+        storage: Option<Storage<T>>,
+    ) -> Result<Self> {
+        let (shared, peer) = (communicator.shared(), peer_of(communicator, from)?);
+        shared.engine().connect(peer)?;
+        let device = shared.engine().capabilities_for(peer);
+        let terms = terms.spaced(storage.is_none().then_some(device.line_size));
+        let bytes = terms.word_stride * terms.depth;
+        let (slots, words) = match storage {
+            None => (Block::allocate(shared, [peer], bytes)?, None),
+            Some(storage) => {
+                let words = Block::allocate(shared, [peer], bytes)?;
+                (Block::adopt(shared, storage), Some(words))
+            }
+        };
+        let watchdogs = words.as_ref().map_or(slots.area, |words| words.area);
+        let offer = Offer {
+            purpose: Purpose::Receiving(number),
+            terms: &terms.encode(),
+            data: Some(slots.area),
+            words: Some(watchdogs),
+        };
+        Ok(Self {
+            end: End::open(communicator, from, tag, offer)?,
+            terms,
+            next: Cursor::START,
+            held: None,
+            watchdogs: watchdogs.base,
+            credits: ptr::null_mut(),
+            is_mapped: device.mapped,
+            partner: None,
+            slots,
+            _words: words,
+            rail: None,
+        })
+    }
+
+    /// Takes in the sender's offer.
+    pub fn meet(&mut self, partner: &Partner) -> Result<()> {
+        let theirs = Terms::of(partner);
+        self.terms.agree(&theirs, self.end.peer)?;
+        if partner.words.len < 8 * self.terms.depth {
+            let why = "its lane has too few credit words";
+            return Err(self.end.shared.engine().reject_partner(self.end.bond, why));
+        }
+        self.credits = partner.words.mapped().unwrap_or(ptr::null_mut());
+        self.rail = self.terms.rail_to(&theirs);
+        self.partner = Some(theirs.identity);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn word(&self) -> Word<'_> {
+        // SAFETY: every slot has a watchdog there, which only the sender's signals write.
+        unsafe { Word::at(self.watchdogs, self.terms.watchdog_at(self.next.slot)) }
+    }
+
+    /// Watches the next slot's watchdog alone, for a moment.
+    #[inline(always)]
+    pub fn spin(&self) -> Option<Watchdog> {
+        let lap = self.next.lap;
+        let arrived = |word| Watchdog(word).lap() == lap;
+        let mut engine = self.end.shared.engine();
+        engine.spin_on(self.word(), arrived).map(Watchdog)
+    }
+
+    /// The next slot's watchdog once it is published, or why it never will be. Reading it makes
+    /// the slot visible.
+    #[inline]
+    pub fn watchdog(&self, engine: &mut Engine) -> Option<Result<Watchdog>> {
+        // The word comes first, so that what was published before the end is still delivered.
+        let watchdog = Watchdog(self.word().read());
+        match self.next.lap.wrapping_sub(watchdog.lap()) {
+            0 => Some(Ok(watchdog)),
+            1 => engine.check_bond(self.end.bond).err().map(Err),
+            _ => {
+                let why = "it published a slot out of turn";
+                Some(Err(engine.reject_partner(self.end.bond, why)))
+            }
+        }
+    }
+
+    /// Lends the next slot, whose watchdog this is.
+    #[inline(always)]
+    pub fn lend(&mut self, watchdog: Watchdog) -> Result<*const [T]> {
+        let len = watchdog.len();
+        if len > self.terms.capacity || !len.is_multiple_of(size_of::<T>()) {
+            return Err(self.refuse(len));
+        }
+        self.held = Some(len);
+        let offset = self.next.slot * self.terms.stride;
+        Ok(self.slots.elements(offset, len / size_of::<T>()))
+    }
+
+    #[cold]
+    fn refuse(&mut self, len: usize) -> Error {
+        if len > self.terms.capacity {
+            let why = "it published more than a slot holds";
+            return self.end.shared.engine().reject_partner(self.end.bond, why);
+        }
+        self.held = Some(len);
+        let (rank, size) = (self.end.peer, size_of::<T>());
+        let what = format!("it published {len} bytes, and elements here have {size}");
+        Error::Mismatch { rank, what }
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self) -> Result<()> {
+        if self.held.take().is_none() {
+            return Err(nothing_held());
+        }
+        let credit = Mark::new(8 * self.next.slot, self.next.count + 1);
+        self.next.advance(self.terms.depth);
+        if self.credits.is_null() {
+            self.put_credit(credit);
+        } else {
+            // SAFETY: `meet` checked the words against the mapping, which lasts as long as the
+            // bond. The store orders this rank's reads of the slot before `Sender::poll`.
+            unsafe { Word::at(self.credits, credit.offset) }.publish(credit.value);
+            self.end.shared.engine().nudge(self.end.peer);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn put_credit(&self, credit: Mark) {
+        let signal = Access {
+            rail: self.rail,
+            ..Access::signal(credit)
+        };
+        // A sender that has closed or gone needs no credit, and the next receive tells of it.
+        let _ = self.end.shared.engine().access(self.end.bond, &signal);
+    }
+}
+
+#[cold]
+fn nothing_held() -> Error {
+    Error::Invalid("no message has been received".into())
+}

@@ -1,0 +1,230 @@
+//! The half of a lane that fills slots and publishes them.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use bytemuck::Pod;
+use taglane_request::Buffer;
+use taglane_tag::Tag;
+use taglane_transports::Rail;
+
+use super::slots::{CREDIT_MASK, Cursor, Terms, Watchdog};
+use crate::engine::word::Word;
+use crate::engine::{Access, Engine, Mark, Offer, Partner, Purpose, Ticket};
+use crate::storage::{Block, End, peer_of};
+use crate::{Communicator, Error, Result, Storage};
+
+pub(super) struct Sender<T: Pod> {
+    pub end: End,
+    /// Its own, and once it is open the receiver's spacing.
+    terms: Terms,
+    next: Cursor,
+    /// Messages up to this count have a free slot. It is zero until the lane is open.
+    limit: u64,
+    /// The first slot to fill and the distance to the next. Null until the lane is open.
+    slots: *mut u8,
+    stride: usize,
+    /// The receiver's words, if `slots` are the receiver's own.
+    watchdogs: *mut u8,
+    acquired: bool,
+    pub is_mapped: bool,
+    /// The identity of the receiver's lane, once it is open.
+    pub partner: Option<u64>,
+    credits: Block<u64>,
+    /// The slots that puts read, unless the receiver's are filled in place.
+    pub source: Option<Block<T>>,
+    /// The last put from each slot.
+    tickets: Vec<Ticket>,
+    /// Whether a full slot can travel with its watchdog in one put.
+    trails: bool,
+    line: usize,
+    rail: Option<Rail>,
+}
+
+impl<T: Pod> Sender<T> {
+    pub fn open(
+        communicator: &Communicator,
+        (to, tag, number): (u32, Tag, u8),
+        terms: Terms,
+        storage: Option<Storage<T>>,
+    ) -> Result<Self> {
+        let (shared, peer) = (communicator.shared(), peer_of(communicator, to)?);
+        let credits = Block::allocate(shared, [peer], 8 * terms.depth)?;
+        let offer = Offer {
+            purpose: Purpose::Sending(number),
+            terms: &terms.encode(),
+            data: None,
+            words: Some(credits.area),
+        };
+        let end = End::open(communicator, to, tag, offer)?;
+        let device = shared.engine().capabilities_for(peer);
+        Ok(Self {
+            end,
+            terms,
+            next: Cursor::START,
+            limit: 0,
+            slots: ptr::null_mut(),
+            stride: 0,
+            watchdogs: ptr::null_mut(),
+            acquired: false,
+            is_mapped: device.mapped,
+            partner: None,
+            credits,
+            source: storage.map(|storage| Block::adopt(shared, storage)),
+            tickets: Vec::new(),
+            trails: false,
+            line: device.line_size,
+            rail: None,
+        })
+    }
+
+    /// Takes in the receiver's offer.
+    pub fn meet(&mut self, partner: &Partner) -> Result<()> {
+        let (shared, peer) = (&self.end.shared, self.end.peer);
+        let theirs = Terms::of(partner);
+        self.terms.agree(&theirs, peer)?;
+        if !theirs.fits(partner) {
+            let why = "its lane's slots are outside its memory";
+            return Err(shared.engine().reject_partner(self.end.bond, why));
+        }
+        // The caller's memory is never lent in place: it may be taken back while it is borrowed.
+        let in_place = (partner.data.mapped().zip(partner.words.mapped()))
+            .filter(|_| !partner.foreign && self.source.is_none());
+        if let Some((slots, watchdogs)) = in_place {
+            (self.slots, self.stride, self.watchdogs) = (slots, theirs.stride, watchdogs);
+        } else {
+            self.stride = self.terms.capacity;
+            let source = match self.source.take() {
+                Some(source) => source,
+                None => {
+                    self.stride = (self.terms.capacity + 8).next_multiple_of(self.line);
+                    self.trails = !partner.foreign && self.stride == theirs.stride;
+                    Block::allocate(shared, [peer], self.stride * self.terms.depth)?
+                }
+            };
+            self.slots = self.source.insert(source).area.base;
+            self.tickets = vec![Ticket::default(); self.terms.depth];
+        }
+        self.rail = self.terms.rail_to(&theirs);
+        (self.terms.stride, self.terms.word_stride) = (theirs.stride, theirs.word_stride);
+        (self.limit, self.partner) = (self.terms.depth as u64, Some(theirs.identity));
+        Ok(())
+    }
+
+    /// Whether the next slot is known to be free, without a look at the credits or the engine.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.acquired || self.next.count < self.limit && !self.watchdogs.is_null()
+    }
+
+    /// Whether the next slot needs a credit that has not been taken in.
+    #[inline(always)]
+    pub fn is_short(&self) -> bool {
+        self.next.count >= self.limit
+    }
+
+    /// The word that tells when the next slot is free, and the value that it then has.
+    #[inline(always)]
+    pub fn credit(&self) -> (Word<'_>, u64) {
+        // SAFETY: there is a word for each slot, which only the receiver's signals write.
+        let word = unsafe { Word::at(self.credits.area.base, 8 * self.next.slot) };
+        let freed = (self.next.count + 1).wrapping_sub(self.terms.depth as u64);
+        (word, freed)
+    }
+
+    /// Whether the next slot of an open lane is free, or why it never will be.
+    #[inline]
+    pub fn poll(&mut self, engine: &mut Engine) -> Option<Result<()>> {
+        if let Err(error) = engine.check_bond(self.end.bond) {
+            return Some(Err(error));
+        }
+        if self.is_short() {
+            let (word, freed) = self.credit();
+            match word.read() {
+                credit if credit < freed => return None,
+                credit if credit == freed => self.limit = self.next.count + 1,
+                _ => {
+                    let why = "it released a slot that was not published";
+                    return Some(Err(engine.reject_partner(self.end.bond, why)));
+                }
+            }
+        }
+        let put = self.tickets.get(self.next.slot);
+        (put.is_none_or(|&put| engine.has_retired(self.end.peer, put))).then_some(Ok(()))
+    }
+
+    /// Takes in a credit that rode on a watchdog. One that is stale or impossible is ignored.
+    #[inline(always)]
+    pub fn ride(&mut self, credit: u64) {
+        let unreleased = self.next.count.wrapping_sub(credit) & CREDIT_MASK;
+        let free = (self.terms.depth as u64).saturating_sub(unreleased);
+        self.limit = self.limit.max(self.next.count + free);
+    }
+
+    /// Lends the next slot, which must be free.
+    #[inline(always)]
+    pub fn lend(&mut self) -> *mut [T] {
+        self.acquired = true;
+        let start = self.slots.wrapping_add(self.next.slot * self.stride);
+        ptr::slice_from_raw_parts_mut(start.cast(), self.terms.capacity / size_of::<T>())
+    }
+
+    /// Publishes `len` elements, and with them how many messages the other half has released.
+    #[inline(always)]
+    pub fn publish(&mut self, len: usize, released: u64) -> Result<()> {
+        if !self.acquired || len > self.terms.capacity / size_of::<T>() {
+            return Err(self.why_not_published(len));
+        }
+        let watchdog = Watchdog::new(self.next.lap, released, len * size_of::<T>());
+        let at = self.terms.watchdog_at(self.next.slot);
+        let outcome = if self.watchdogs.is_null() {
+            self.put(Mark::new(at, watchdog.0), watchdog.len())
+        } else {
+            // SAFETY: `meet` checked the word against the mapping, which lasts as long as the
+            // bond. The store publishes the slot to `Receiver::watchdog`.
+            unsafe { Word::at(self.watchdogs, at) }.publish(watchdog.0);
+            let mut engine = self.end.shared.engine();
+            engine.nudge(self.end.peer);
+            engine.check_bond(self.end.bond)
+        };
+        self.acquired = false;
+        self.next.advance(self.terms.depth);
+        outcome
+    }
+
+    #[inline(never)]
+    fn put(&mut self, mut mark: Mark, mut len: usize) -> Result<()> {
+        let slot = self.next.slot;
+        let start = self.slots.wrapping_add(slot * self.stride);
+        if self.trails && len + self.line >= self.stride {
+            (len, mark.trailing) = (self.stride - 8, true);
+            // SAFETY: the library's slot ends with this word, and no put is reading it.
+            unsafe { Word::at(start, len) }.publish(mark.value);
+        }
+        // SAFETY: the slot is in the source area, and is not lent again until the put has retired.
+        let buffer = unsafe { Buffer::contiguous(start, len) };
+        let area = self.source.as_ref().map(|source| source.area);
+        let put = Access {
+            mark: Some(mark),
+            rail: self.rail,
+            ..Access::put(buffer, area, slot * self.terms.stride)
+        };
+        let ticket = self.end.shared.engine().access(self.end.bond, &put)?;
+        self.tickets[slot] = ticket.unwrap_or_default();
+        Ok(())
+    }
+
+    /// Whether every published message is on its way with no more help from this rank.
+    pub fn is_drained(&self, engine: &mut Engine) -> bool {
+        (self.tickets.iter()).all(|&put| engine.has_retired(self.end.peer, put))
+    }
+
+    #[cold]
+    fn why_not_published(&self, len: usize) -> Error {
+        let capacity = self.terms.capacity / size_of::<T>();
+        Error::Invalid(match self.acquired {
+            true => format!("{len} elements do not fit a slot of {capacity}"),
+            false => "no slot has been acquired".into(),
+        })
+    }
+}

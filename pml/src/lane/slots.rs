@@ -1,0 +1,171 @@
+//! Where a lane's slots and words are, and what a watchdog word says.
+//!
+//! ```text
+//! library slots   | message ...   padding | watchdog |  | message ...   padding | watchdog |
+//! caller's slots  | message ... | message ... |   and apart:   | padding | watchdog |  | ...
+//! credits         | credit | credit |   one per slot, at the sender
+//!
+//! watchdog  63   48 47      34 33       0
+//!           | lap  |  credit  |  length  |
+//! ```
+//!
+//! A watchdog ends a line, so a short message shares that line and a full one travels with it in
+//! one put. The receiver compares `lap` with the one it expects. Credits keep the sender within
+//! one lap, so the count may wrap. A credit is the number of messages released so far.
+
+use crate::engine::{Partner, WIDEST_LINE};
+
+pub(super) const MAX_DEPTH: usize = 4096;
+pub(super) const MAX_SLOT: usize = (1 << 34) - 1;
+
+/// The bits of a count that ride on a watchdog. They tell apart more than [`MAX_DEPTH`] values.
+pub(super) const CREDIT_MASK: u64 = (1 << 14) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Watchdog(pub u64);
+
+impl Watchdog {
+    #[inline(always)]
+    pub fn new(lap: u16, released: u64, len: usize) -> Self {
+        Self(u64::from(lap) << 48 | (released & CREDIT_MASK) << 34 | len as u64)
+    }
+
+    #[inline(always)]
+    pub fn lap(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline(always)]
+    pub fn credit(self) -> u64 {
+        self.0 >> 34 & CREDIT_MASK
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0 as usize & MAX_SLOT
+    }
+}
+
+/// The place of the next message.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cursor {
+    /// How many came before it.
+    pub count: u64,
+    pub slot: usize,
+    pub lap: u16,
+}
+
+impl Cursor {
+    /// Fresh memory is zero, so laps start at one.
+    pub const START: Self = Self {
+        count: 0,
+        slot: 0,
+        lap: 1,
+    };
+
+    #[inline(always)]
+    pub fn advance(&mut self, depth: usize) {
+        self.count += 1;
+        self.slot += 1;
+        if self.slot == depth {
+            (self.slot, self.lap) = (0, self.lap.wrapping_add(1));
+        }
+    }
+}
+
+/// What one end of a lane says about itself.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Terms {
+    /// The bytes of a slot.
+    pub capacity: usize,
+    pub depth: usize,
+    pub rail: Option<u8>,
+    /// The same for both halves of one lane, and for no other lane of its rank.
+    pub identity: u64,
+    /// At a receiver, the distance between slots and between watchdogs.
+    pub stride: usize,
+    pub word_stride: usize,
+}
+
+impl Terms {
+    /// Lays out a receiver's slots, which are the caller's if `line` is `None`.
+    pub fn spaced(self, line: Option<usize>) -> Self {
+        let (stride, word_stride) = match line {
+            Some(line) => [(self.capacity + 8).next_multiple_of(line); 2].into(),
+            None => (self.capacity, WIDEST_LINE),
+        };
+        Self {
+            stride,
+            word_stride,
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    pub fn watchdog_at(&self, slot: usize) -> usize {
+        (slot + 1) * self.word_stride - 8
+    }
+
+    pub fn encode(&self) -> [u64; 6] {
+        let rail = self.rail.map_or(u64::MAX, u64::from);
+        let sizes = [self.capacity, self.depth, self.stride, self.word_stride];
+        let [capacity, depth, stride, word_stride] = sizes.map(|size| size as u64);
+        [capacity, depth, rail, self.identity, stride, word_stride]
+    }
+
+    pub fn of(partner: &Partner) -> Self {
+        let [capacity, depth, rail, identity, stride, word_stride, ..] = partner.terms;
+        Self {
+            capacity: capacity as usize,
+            depth: depth as usize,
+            rail: rail.try_into().ok(),
+            identity,
+            stride: stride as usize,
+            word_stride: word_stride as usize,
+        }
+    }
+
+    /// Whether a receiver's slots and watchdogs are aligned, apart, and inside its memory.
+    pub fn fits(&self, partner: &Partner) -> bool {
+        let within = |stride: usize, len| stride.checked_mul(self.depth).is_some_and(|n| n <= len);
+        let apart = match partner.foreign {
+            true => self.stride >= self.capacity,
+            false => self.stride == self.word_stride && self.stride >= self.capacity + 8,
+        };
+        apart
+            && self.word_stride >= 64
+            && self.word_stride.is_multiple_of(64)
+            && within(self.stride, partner.data.len)
+            && within(self.word_stride, partner.words.len)
+    }
+
+    /// An error if the other end has slots of another size or number.
+    pub fn agree(&self, theirs: &Self, rank: u32) -> crate::Result<()> {
+        if (self.capacity, self.depth) == (theirs.capacity, theirs.depth) {
+            return Ok(());
+        }
+        let what = format!(
+            "its lane has {} slots of {} bytes, and this one {} of {}",
+            theirs.depth, theirs.capacity, self.depth, self.capacity
+        );
+        Err(crate::Error::Mismatch { rank, what })
+    }
+
+    /// The rails of a put from this end to the other. One that names none follows the other.
+    pub fn rail_to(&self, theirs: &Self) -> Option<taglane_transports::Rail> {
+        let (local, remote) = (self.rail.or(theirs.rail)?, theirs.rail.or(self.rail)?);
+        Some(taglane_transports::Rail { local, remote })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn watchdog_fields_are_independent() {
+        let word = Watchdog::new(u16::MAX - 1, u64::MAX - 2, MAX_SLOT - 3);
+        let fields = (word.lap(), word.credit(), word.len());
+        assert_eq!(fields, (u16::MAX - 1, CREDIT_MASK - 2, MAX_SLOT - 3));
+    }
+}

@@ -1,0 +1,257 @@
+//! Puts and gets, and the ways in which they complete.
+#![allow(unsafe_code)]
+
+use bytemuck::Pod;
+use taglane_request::{Buffer, Id, Space};
+use taglane_tag::{Context, Tag};
+use taglane_transports::Peer;
+
+use super::{Member, Window};
+use crate::engine::{Access, Engine, Ticket};
+use crate::messages::Borrowed;
+use crate::storage::Block;
+use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
+
+/// A put this short is copied so that it can return at once. Copying it costs less than the
+/// registration that it saves.
+const BOUNCE_BYTES: usize = 1024;
+const BOUNCE_SLOTS: usize = 64;
+
+/// Where a put or get goes in a [`Window`], and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Target {
+    rank: u32,
+    offset: usize,
+    tag: Option<i32>,
+    immediate: bool,
+}
+
+impl Target {
+    /// The elements of `rank` from `offset` on.
+    #[inline]
+    pub fn new(rank: u32, offset: usize) -> Self {
+        Self {
+            rank,
+            offset,
+            tag: None,
+            immediate: false,
+        }
+    }
+
+    /// Sends the target a [notification](Window::notification) once a put is visible there, or a
+    /// get has read its elements. Those from one rank arrive in the order of their accesses.
+    #[inline]
+    pub fn notify(self, tag: i32) -> Self {
+        let tag = Some(tag);
+        Self { tag, ..self }
+    }
+
+    /// Fails with [`Error::Busy`], having done nothing, where it would have to wait for resources.
+    #[inline]
+    pub fn immediate(self) -> Self {
+        Self {
+            immediate: true,
+            ..self
+        }
+    }
+}
+
+/// Slots for the copies of short puts, used in turn. They are allocated on first use.
+#[derive(Default)]
+pub(super) struct Bounce {
+    block: Option<Block<u8>>,
+    /// The last put from each slot.
+    puts: Vec<(Peer, Ticket)>,
+    next: usize,
+}
+
+impl<T: Pod> Window<T> {
+    /// Checks an access, and waits until there is room for it.
+    #[inline(always)]
+    fn prepare(&self, buffer: Buffer, target: Target) -> Result<(&Member, Access)> {
+        let member = self.member(target.rank)?;
+        let notice = match target.tag {
+            Some(tag) => Some((self.communicator.context(), target.rank, Tag::new(tag)?)),
+            None => None,
+        };
+        let offset = target.offset.saturating_mul(size_of::<T>());
+        let (shared, peer) = (self.communicator.shared(), member.end.peer);
+        if shared.engine().is_congested(peer, target.immediate) {
+            self.make_room(target, |engine| {
+                !engine.is_congested(peer, target.immediate)
+            })?;
+        }
+        let access = Access::put(buffer, None, offset);
+        Ok((member, Access { notice, ..access }))
+    }
+
+    #[cold]
+    fn make_room(
+        &self,
+        target: Target,
+        mut has_room: impl FnMut(&mut Engine) -> bool,
+    ) -> Result<()> {
+        let shared = self.communicator.shared();
+        match target.immediate {
+            // One round of progress lets a loop of immediate calls get through by itself.
+            true => shared.poll(has_room).then_some(()).ok_or(Error::Busy),
+            false => shared.wait_for(None, |engine| has_room(engine).then_some(())),
+        }
+    }
+
+    /// Starts an access, and gives a request unless it has ended.
+    fn start(&self, member: &Member, access: &Access) -> Result<Option<Id>> {
+        let mut engine = self.communicator.shared().engine();
+        let request = engine.access_request(member.end.peer)?;
+        let started = engine.access(member.end.bond, access);
+        engine.follow(member.end.bond, *started.as_ref().unwrap_or(&None), request);
+        if !matches!(started, Ok(Some(_))) {
+            engine.free(request);
+        }
+        Ok(started?.map(|_| request))
+    }
+
+    /// Does an access on borrowed memory, and returns when that is free again.
+    #[inline(always)]
+    fn run(&self, member: &Member, access: &Access) -> Result<()> {
+        let shared = self.communicator.shared();
+        if member.is_mapped {
+            // The copy is over when this returns. Only a notification may be left in a queue.
+            return shared.engine().access(member.end.bond, access).map(drop);
+        }
+        match self.start(member, access)? {
+            Some(id) => Borrowed(shared, id).wait().map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Puts `data`, and returns when it may be reused. It is visible at the target after a
+    /// [`flush`](Self::flush), or when its notification arrives. Until then both may need further
+    /// calls into the library on this rank.
+    #[inline(always)]
+    pub fn put(&self, data: &(impl SendData + ?Sized), to: Target) -> Result<()> {
+        // SAFETY: `data` is borrowed until it has been copied, or its access has ended.
+        let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;
+        match member.is_mapped || access.buffer.len() > BOUNCE_BYTES {
+            true => self.run(member, &access),
+            false => self.put_copy(member, &access, to),
+        }
+    }
+
+    #[inline(never)]
+    fn put_copy(&self, member: &Member, access: &Access, to: Target) -> Result<()> {
+        let (shared, peer) = (self.communicator.shared(), member.end.peer);
+        let mut bounce = self.bounce.borrow_mut();
+        let area = match &bounce.block {
+            Some(block) => block.area,
+            None => {
+                let block = Block::allocate(shared, [peer], BOUNCE_SLOTS * BOUNCE_BYTES)?;
+                bounce.puts = vec![(peer, Ticket::default()); BOUNCE_SLOTS];
+                bounce.block.insert(block).area
+            }
+        };
+        let (slot, len) = (bounce.next, access.buffer.len());
+        let (reader, put) = bounce.puts[slot];
+        if !shared.engine().has_retired(reader, put) {
+            self.make_room(to, |engine| engine.has_retired(reader, put))?;
+        }
+        // SAFETY: the slot is inside the area and holds `len` bytes. Its last put has retired, and
+        // it is not written again until this one has.
+        let buffer = unsafe {
+            let start = area.base.add(slot * BOUNCE_BYTES);
+            access.buffer.read(0, Space::new(start, len));
+            Buffer::contiguous(start, len)
+        };
+        let copy = Access {
+            buffer,
+            area: Some(area),
+            ..*access
+        };
+        let ticket = shared.engine().access(member.end.bond, &copy)?;
+        bounce.puts[slot] = (peer, ticket.unwrap_or_default());
+        bounce.next = (slot + 1) % BOUNCE_SLOTS;
+        Ok(())
+    }
+
+    /// Starts a put whose request keeps `data` until it is visible at the target. To complete a
+    /// group by one flush, [detach](Request::detach) their requests.
+    pub fn iput<B: SendData + OwnedData>(
+        &self,
+        data: B,
+        to: Target,
+    ) -> Result<Request<B>, Failure<B>> {
+        Request::new(&self.communicator, data, |data| {
+            // SAFETY: the request owns the data, and gives nobody access while it is active.
+            let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;
+            let remote = true;
+            self.start(member, &Access { remote, ..access })
+        })
+    }
+
+    /// Starts a put with two requests. The first gives `data` back as soon as it may be reused,
+    /// and the second completes when it is visible at the target.
+    pub fn iput_split<B: SendData + OwnedData>(
+        &self,
+        data: B,
+        to: Target,
+    ) -> Result<(Request<B>, Request<()>), Failure<B>> {
+        let mut remote = Err(Error::Stale);
+        let local = Request::new(&self.communicator, data, |data| {
+            // SAFETY: the request owns the data, and gives nobody access while it is active.
+            let (member, mut access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;
+            let notice = access.notice.take();
+            let request = self.start(member, &access)?;
+            remote = self.flush_request(member, notice);
+            Ok(request)
+        })?;
+        match remote {
+            Ok(remote) => Ok((local, remote)),
+            Err(error) => {
+                let buffer = local.finish()?.0;
+                Err(Failure { error, buffer })
+            }
+        }
+    }
+
+    pub(super) fn flush_request(
+        &self,
+        member: &Member,
+        notice: Option<(Context, u32, Tag)>,
+    ) -> Result<Request<()>> {
+        Ok(Request::new(&self.communicator, (), |()| {
+            let mut engine = self.communicator.shared().engine();
+            let ticket = engine.flush_bond(member.end.bond, notice)?;
+            if ticket.is_none() {
+                engine.bond_outcome(member.end.bond).transpose()?;
+                return Ok(None);
+            }
+            let request = engine.access_request(member.end.peer)?;
+            engine.follow(member.end.bond, ticket, request);
+            Ok(Some(request))
+        })?)
+    }
+
+    /// Fills `buffer` from the target's elements.
+    #[inline]
+    pub fn get(&self, buffer: &mut (impl RecvData + ?Sized), from: Target) -> Result<()> {
+        // SAFETY: `buffer` is borrowed until its access has ended.
+        let (member, access) = self.prepare(unsafe { buffer.memory_mut().buffer() }?, from)?;
+        let is_get = true;
+        self.run(member, &Access { is_get, ..access })
+    }
+
+    /// Starts a get, whose request keeps `buffer` until it is full.
+    pub fn iget<B: RecvData + OwnedData>(
+        &self,
+        buffer: B,
+        from: Target,
+    ) -> Result<Request<B>, Failure<B>> {
+        Request::new(&self.communicator, buffer, |buffer| {
+            // SAFETY: the request owns the buffer, and gives nobody access while it is active.
+            let (member, access) = self.prepare(unsafe { buffer.memory_mut().buffer() }?, from)?;
+            let is_get = true;
+            self.start(member, &Access { is_get, ..access })
+        })
+    }
+}
