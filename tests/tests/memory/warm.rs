@@ -1,0 +1,63 @@
+//! Loops that have warmed up allocate nothing.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use taglane::{HaloMethod, Target};
+use taglane_tests::{meet_polling, on_transports};
+
+use crate::halo::small_plan;
+use crate::{job, ring};
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: every call goes on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the contract is the caller's own.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the contract is the caller's own.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+on_transports!([shm shm_no_cma] job(2) => loops_allocate_nothing = |worker| {
+    let (world, (_, _, peer)) = (worker.world(), ring(worker));
+    let mut plans = [HaloMethod::Direct, HaloMethod::Packed].map(|m| small_plan(worker, m).0);
+    let lane = || world.lane::<u8>(0, 8).to(peer).from(peer);
+    let mut lanes = [lane(), lane().receive_storage(vec![0; 16])].map(|l| l.open().unwrap());
+    let window = world.allocate_window::<u8>(8).unwrap();
+    let mut arrival = window.notification(peer, 0, 1).unwrap();
+    let mut step = || {
+        plans.iter_mut().for_each(|plan| plan.exchange(..).unwrap());
+        for lane in &mut lanes {
+            lane.acquire().unwrap();
+            lane.publish(8).unwrap();
+            lane.receive().unwrap();
+            lane.release().unwrap();
+        }
+        window.put(&[1u8; 8], Target::new(peer, 0).notify(0)).unwrap();
+        arrival.start().unwrap();
+        arrival.wait().unwrap();
+    };
+    // A first sleep or a check on peers may allocate, but only now and then.
+    let batches = [(); 10].map(|()| {
+        let before = ALLOCATIONS.get();
+        (0..20).for_each(|_| step());
+        ALLOCATIONS.get() - before
+    });
+    assert!(batches.contains(&0), "{batches:?}");
+    meet_polling(worker);
+});
