@@ -253,3 +253,27 @@ fn closing_wakes_futures_and_ends_the_watcher() {
         }
     });
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn with_no_descriptors_left_futures_still_complete() {
+    let output = taglane_tests::Isolated::default().run(|| {
+        let worker = Worker::from_env().unwrap();
+        let world = worker.world();
+        let none = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: the pointer is to a local.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &none) }, 0);
+        assert!(matches!(worker.descriptor(), Err(Error::Exhausted(_))));
+        assert!(matches!(world.share(), Err(Error::Exhausted(_))));
+        let bell = Bell::new();
+        let mut receive = world.irecv(vec![0u8], 0, 0).unwrap().into_future();
+        assert!(poll_with(&mut receive, bell.clone()).is_pending());
+        assert_eq!(bell.rings(), 1);
+        world.send(&[4u8], 0, 0).unwrap();
+        assert_eq!(block_on(receive).unwrap().0, [4]);
+    });
+    assert!(output.unwrap().contains("futures poll and never sleep"));
+}
