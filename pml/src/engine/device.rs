@@ -15,9 +15,6 @@ pub(crate) struct Device {
     activity: Option<NonNull<AtomicU64>>,
     /// Whether any link uses it. One that is not used is polled seldom, for greetings.
     pub used: bool,
-    /// A mapped transport has said that it may not reach private memory. It is not asked again,
-    /// since each refusal allocates its reason.
-    denied: bool,
 }
 
 // SAFETY: `activity` points into the transport, which moves with it and is `Send`.
@@ -49,7 +46,6 @@ impl Device {
             capabilities: transport.capabilities(),
             activity: transport.activity(),
             used: false,
-            denied: false,
             transport,
         }
     }
@@ -70,13 +66,9 @@ impl Device {
 
     /// Registers a contiguous buffer. With `None` its bytes must be copied instead.
     pub(super) fn pin(&mut self, buffer: &Buffer, access: Access) -> Option<Pinned> {
-        let base = buffer
-            .as_ptr()
-            .filter(|_| !buffer.is_empty() && !self.denied)?;
+        let base = buffer.as_ptr().filter(|_| !buffer.is_empty())?;
         // SAFETY: a request's buffer is valid until the request ends, and it is unpinned by then.
         let region = unsafe { self.transport.register(base, buffer.len(), access) };
-        let denied = matches!(region, Err(taglane_transports::Error::Denied(_)));
-        self.denied = denied && self.capabilities.mapped;
         region.ok().map(Pinned)
     }
 

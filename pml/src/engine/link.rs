@@ -26,6 +26,8 @@ pub(super) struct Link {
     pub gone: bool,
     /// This rank has begun to shut down, so no new message may go straight into the ring.
     pub closing: bool,
+    /// A read of the peer's private memory was denied, so none is tried to help a copy along.
+    pub unreadable: bool,
     /// Every message must take the general path, which records it.
     pub traced: bool,
     /// Sends whose first packet or last eager piece is not written yet, oldest first.
@@ -214,6 +216,7 @@ impl Engine {
             traffic: Traffic::default(),
             gone: false,
             closing: self.closing,
+            unreadable: false,
             traced: self.trace.is_some(),
             sends: VecDeque::new(),
             sending: None,

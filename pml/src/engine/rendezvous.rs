@@ -331,7 +331,8 @@ impl Engine {
         (handshake.stage, handshake.cleared) = (Stage::Cleared, true);
         let peer = handshake.peer;
         // Only a get that ends at once can run beside arriving data.
-        if handshake.imported.is_some() && link_of(&mut self.links, peer).writer.is_mapped() {
+        let link = link_of(&mut self.links, peer);
+        if handshake.imported.is_some() && link.writer.is_mapped() && !link.unreadable {
             if self.stealable.len() >= 2 * self.handshakes.len() {
                 self.stealable
                     .retain(|&id| self.handshakes.get(id).is_some());
@@ -428,6 +429,7 @@ impl Engine {
             true => result.and(Err(Failed("it gave up on this rank".into()))),
             false => result,
         };
+        link.unreadable |= matches!(result, Err(Denied(_)));
         let device = &mut self.devices[link.device];
         if let (Ok(()), Stage::Getting(len)) = (&result, stage) {
             (handshake.end, handshake.stage) = (handshake.end - len, Stage::Cleared);

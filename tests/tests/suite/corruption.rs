@@ -83,7 +83,7 @@ fn scribble(seed: u64) {
         };
         inbox[SLOTS_AT / 8 + 8 * slot] = rest & !0xffff | (FIRST_SEQUENCE + slot as u64);
     }
-    if seed % 5 == 0 {
+    if seed.is_multiple_of(5) {
         inbox[32..48].fill_with(|| 1 << 56 | rng.u64(..1 << 56));
     }
     vandal.ring(0);
