@@ -44,7 +44,8 @@ _Static_assert(sizeof(struct tl_op) == 72, "see Operation in operation.rs");
 struct tl_wait {
     bool started; /* false before the first turn */
     bool alert;   /* in: keep the turn short, and do not sleep */
-    bool quiet;   /* out: nothing happened */
+    bool quiet;   /* out: the other components should have a turn */
+    uint8_t turns;
     uint64_t private[23];
 };
 

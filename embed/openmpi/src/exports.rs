@@ -1,6 +1,8 @@
 //! The functions of `adapter/core.h`, which documents them.
 #![allow(unsafe_code)]
 
+use std::io::Write;
+
 use taglane::raw::{Buffer, Context, Id, Members, MessageId};
 use taglane::{Error, Result};
 
@@ -266,11 +268,6 @@ extern "C" fn tl_turn(rank: &Rank, wait: &mut Wait) -> *mut Operation {
 
 #[unsafe(no_mangle)]
 extern "C" fn tl_dump(rank: &Rank) {
-    rank.with(|State { engine, .. }| {
-        complain(format_args!(
-            "rank {}: {:?}",
-            engine.rank(),
-            engine.counters()
-        ));
-    });
+    let report = rank.with(|state| state.engine.report());
+    let _ = std::io::stderr().write_all(report.as_bytes());
 }

@@ -30,8 +30,9 @@ pub struct Wait {
     started: bool,
     /// Another component needs polling, so the turn must be short and must not sleep.
     alert: bool,
-    /// The last turn found nothing.
+    /// The other components are due: the last turn found nothing, or many have been taken.
     quiet: bool,
+    turns: u8,
     memory: MaybeUninit<Memory>,
 }
 
@@ -51,6 +52,7 @@ impl Wait {
     #[inline(always)]
     pub fn turn(&mut self, rank: &Rank) -> *mut Operation {
         if !std::mem::replace(&mut self.started, true) {
+            self.turns = 0;
             self.memory.write(Memory {
                 idle: Idle::napping(),
                 activity: 0,
@@ -64,7 +66,8 @@ impl Wait {
             true => memory.share(rank, self.alert),
             false => rank.with(|state| (memory.spin(state), collect(state))),
         };
-        self.quiet = !busy && ended.is_null();
+        self.turns = self.turns.wrapping_add(1);
+        self.quiet = !busy && ended.is_null() || self.turns == 0;
         ended
     }
 }

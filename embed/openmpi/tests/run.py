@@ -148,6 +148,27 @@ def singleton():
     assert_carried(output, 1, "self")
 
 
+def two_hosts():
+    """Each host is a set of namespaces that shared memory cannot cross. No transport is named."""
+    flags = ["--host", "first:2,second:1", "--leave-session-attached", *NO_BTL]
+    env = {
+        "OMPI_MCA_plm_rsh_agent": str(HERE / "enter-host.sh"),
+        "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
+        "OMPI_MCA_if_base_do_not_resolve": "1",
+        "UCX_TLS": "tcp,self",
+        "TAGLANE_OFI_PROVIDER": "tcp",
+    }
+    code, output = execute([TAGLANE, "mpirun", *flags, CASES, "collectives", "windows"], env)
+    assert code == 0 and "finished windows" in output, output
+    assert_carried(output, 2, "shm")
+    assert_carried(output, 3, "ucx")
+
+
+def stall_report(*flags):
+    output = cases(2, [*flags, "late_message"], env={"TAGLANE_STALL_REPORT": "300ms"})
+    assert re.search(r"waiting for.*tag 7", output) and "tag 8" in output, output
+
+
 def bad_setting():
     env = by_hand() | {"TAGLANE_RING_SIZE": "3k"}
     complaint = 'TAGLANE_RING_SIZE="3k" is not valid'
@@ -214,6 +235,9 @@ TESTS = {
     "mpi4py-2-utofu-model": partial(mpi4py, 2, "utofu", "p2p_", 100),
     "mpi4py-2-ugni-model": partial(mpi4py, 2, "ugni", "p2p_", 100),
     "singleton": singleton,
+    "two-hosts": two_hosts,
+    "stall-report": stall_report,
+    "stall-report-locked": partial(stall_report, "--threads"),
     "fatal-truncation": partial(refused, [*JOB, "fatal_truncation"], "MPI_ERR_TRUNCATE"),
     "spawn": partial(refused, [*JOB, "spawn"], "MPI_Comm_spawn", "are not supported"),
     "bad-setting": bad_setting,

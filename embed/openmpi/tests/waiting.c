@@ -92,3 +92,13 @@ CASE(blocked_calls_sleep) {
         CHECK(share < 0.05);
     }
 }
+
+/* Rank 1 waits a while for tag 7, with tag 8 in its queue. */
+CASE(late_message) {
+    for (int tag = 8; rank == 0 && tag >= 7; tag--) {
+        MPI_Send(NULL, 0, MPI_INT, 1, tag, WORLD);
+        if (tag == 8) usleep(1500000);
+    }
+    for (int tag = 7; rank == 1 && tag <= 8; tag++)
+        MPI_Recv(NULL, 0, MPI_INT, 0, tag, WORLD, MPI_STATUS_IGNORE);
+}
