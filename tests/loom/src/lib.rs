@@ -1,0 +1,38 @@
+//! The product's own source files, compiled against loom's atomics. `make test-loom` runs them.
+//!
+//! `membarrier` and the compiler fence that it backs are modelled as a pair of full fences. The
+//! pipe is a flag under a mutex, and the engine around a lane is a stand-in with nothing to do.
+#![cfg(all(loom, test))]
+#![allow(dead_code, unsafe_code)]
+
+// Only two items of that crate are named here, and building it would take longer than the models.
+extern crate self as taglane_transports;
+
+mod engine;
+mod lane;
+mod memory;
+mod stand_ins;
+
+use stand_ins::{Communicator, Error, MAX_KEY, Rail, Result, Storage, storage};
+
+/// Tries every order of `body`'s threads with up to three preemptions, and every value that a
+/// load may see.
+fn check(body: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.max_branches = 10_000;
+    builder.check(move || {
+        memory::reset();
+        body();
+    });
+}
+
+/// Gives other threads a turn until `look` finds something.
+fn spin<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match look() {
+            Some(found) => return found,
+            None => loom::thread::yield_now(),
+        }
+    }
+}
