@@ -218,7 +218,11 @@ impl End {
 
     /// Waits for the other end's offer.
     pub fn partner(&self, timeout: Option<std::time::Duration>) -> Result<crate::engine::Partner> {
-        (self.shared).wait_for(timeout, |engine| engine.partner(self.bond))?
+        (self.shared).wait_for(timeout, |engine| {
+            let peer = self.peer;
+            engine.note_wait(|| format!("rank {peer} to open its end of a lane or window"));
+            engine.partner(self.bond)
+        })?
     }
 
     /// Closes several at once, and waits until their accesses have ended and their peers are told.

@@ -109,7 +109,11 @@ impl<T: Pod> Receiver<T> {
         let watchdog = Watchdog(self.word().read());
         match self.next.lap.wrapping_sub(watchdog.lap()) {
             0 => Some(Ok(watchdog)),
-            1 => engine.check_bond(self.end.bond).err().map(Err),
+            1 => {
+                let (count, peer) = (self.next.count, self.end.peer);
+                engine.note_wait(|| format!("message {count} of a lane from rank {peer}"));
+                engine.check_bond(self.end.bond).err().map(Err)
+            }
             _ => {
                 let why = "it published a slot out of turn";
                 Some(Err(engine.reject_partner(self.end.bond, why)))

@@ -141,7 +141,12 @@ impl<T: Pod> Sender<T> {
         if self.is_short() {
             let (word, freed) = self.credit();
             match word.read() {
-                credit if credit < freed => return None,
+                credit if credit < freed => {
+                    let (count, peer) = (self.next.count, self.end.peer);
+                    engine
+                        .note_wait(|| format!("room for message {count} in a lane to rank {peer}"));
+                    return None;
+                }
                 credit if credit == freed => self.limit = self.next.count + 1,
                 _ => {
                     let why = "it released a slot that was not published";

@@ -219,6 +219,7 @@ impl<T: Pod> Window<T> {
         }
         shared.wait_for(timeout, |engine| {
             for Member { end, .. } in &members[done..] {
+                engine.note_accesses(end.peer);
                 if let Err(error) = engine.bond_outcome(end.bond)? {
                     first_error.get_or_insert(error);
                 }

@@ -153,3 +153,33 @@ fn a_rank_that_moves_or_waits_for_nothing_is_not_reported() {
     });
     assert_eq!(reports, Some(Vec::new()));
 }
+
+#[test]
+fn a_lane_is_reported_only_when_it_stands_still() {
+    const MESSAGES: usize = 60;
+    let job = Job::new(2).with(|settings| settings.stall_report = Some(STALL / 2));
+    let output = job.run(Net::named("shm"), |worker| {
+        let (world, lane) = (worker.world(), worker.world().lane::<u8>(0, 8));
+        world.barrier().unwrap();
+        let sends = world.rank() == 1;
+        let lane = if sends { lane.to(0) } else { lane.from(1) };
+        let mut lane = lane.open().unwrap();
+        for number in 0..=MESSAGES {
+            if sends {
+                sleep(if number < MESSAGES {
+                    STALL / 60
+                } else {
+                    2 * STALL
+                });
+                lane.acquire().unwrap();
+                lane.publish(8).unwrap();
+            } else {
+                lane.receive().unwrap();
+                lane.release().unwrap();
+            }
+        }
+    });
+    let output = output.unwrap();
+    assert_eq!(output.matches("stalled for").count(), 1);
+    assert_lines(&output, &["waiting for message 60 of a lane from rank 1"]);
+}

@@ -269,6 +269,16 @@ impl Engine {
         ticket.0 <= self.link(peer).remote.retired
     }
 
+    /// Names the oldest unfinished access to a peer in a stall report.
+    pub(crate) fn note_accesses(&mut self, peer: Peer) {
+        if let Some(link) = &self.links[peer as usize]
+            && !link.remote.accesses.is_empty()
+        {
+            let next = link.remote.retired + 1;
+            self.note_wait(|| format!("put, get or flush {next} to rank {peer}"));
+        }
+    }
+
     /// The error of a link on which an access may have failed.
     pub(super) fn link_failure(&mut self, peer: Peer) -> Option<Error> {
         let broken = self.link(peer).staged.broken.clone();
