@@ -74,7 +74,7 @@ extern const ompi_request_fns_t completion_functions;
 void let_others_progress(struct tl_wait *);
 
 /* onesided.c */
-void allow_osc_pt2pt(void);
+void prepare_for_windows(void);
 bool windows_need_polling(void);
 
 /* Where the bytes of `count` elements are, if they are one run. */

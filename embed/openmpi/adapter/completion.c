@@ -83,6 +83,27 @@ static bool any_has_failed(size_t count, ompi_request_t **requests) {
     return false;
 }
 
+/* The common case of MPI_Waitall: retires the requests from `first` on that are ours and have
+ * succeeded. Gives the index of the first other one. */
+HOT size_t retire_plain(size_t first, size_t count, ompi_request_t **requests) {
+    size_t i = first;
+    for (; i < count; i++) {
+        ompi_request_t *request = requests[i];
+        if (request == &ompi_request_empty) {
+            requests[i] = MPI_REQUEST_NULL;
+        } else if (request->req_free != request_free || !is_complete(request) ||
+                   request->req_status.MPI_ERROR != MPI_SUCCESS) {
+            break;
+        } else if (request->req_persistent) {
+            request->req_state = OMPI_REQUEST_INACTIVE;
+        } else {
+            requests[i] = MPI_REQUEST_NULL;
+            request_drop((struct request *)request);
+        }
+    }
+    return i;
+}
+
 /* It returns early only if a peer has failed, when the other requests may never complete. */
 static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_t *statuses) {
     struct tl_wait wait;
@@ -91,6 +112,7 @@ static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_
     int result = MPI_SUCCESS;
     bool given_up = false;
     for (size_t i = 0; i < count; i++) {
+        if (!statuses && (i = retire_plain(i, count, requests)) == count) break;
         ompi_status_public_t *status = statuses ? &statuses[i] : NULL;
         bool pending;
         while ((pending = is_pending(requests[i])) && !given_up) {

@@ -90,8 +90,8 @@ static int add_comm(ompi_communicator_t *comm) {
             if (!is_in_this_job(name)) error = OMPI_ERR_NOT_SUPPORTED;
         }
     }
-    if (error == OMPI_SUCCESS && !tl_open_context(adapter.rank, (uint16_t)comm->c_contextid,
-                                                  (uint32_t)comm->c_my_rank, members, (uint32_t)size))
+    if (error == OMPI_SUCCESS &&
+        !tl_open_context(adapter.rank, comm->c_contextid, comm->c_my_rank, members, size))
         error = OMPI_ERROR;
     free(members);
     return error;
@@ -129,7 +129,7 @@ static int component_register(void);
 
 static int component_open(void) {
     const char *selection = ompi_pml_base_framework.framework_selection;
-    if (selection && selection[0] != '^' && strstr(selection, "taglane")) allow_osc_pt2pt();
+    if (selection && selection[0] != '^' && strstr(selection, "taglane")) prepare_for_windows();
     return OMPI_SUCCESS;
 }
 

@@ -17,7 +17,7 @@ bool windows_need_polling(void) {
  * it no window can be made where the BTLs do not reach. It has the lowest priority, so allowing
  * it changes only what would have failed. A choice in the environment or on the command line
  * stands. This must run before the osc framework is opened. */
-void allow_osc_pt2pt(void) {
+static void allow_osc_pt2pt(void) {
     static char *selection;
     mca_base_var_source_t source;
     int variable = mca_base_var_register("ompi", "osc", NULL, NULL, NULL, MCA_BASE_VAR_TYPE_STRING,
@@ -35,4 +35,19 @@ void allow_osc_pt2pt(void) {
         opal_argv_free(names);
     }
     mca_base_var_deregister(variable);
+}
+
+/* osc/rdma asks whether the BTLs reach each rank. Beside this PML it is no error if they do not. */
+static void quieten_unreachable_btls(void) {
+    int variable = mca_base_var_find("ompi", "bml", "r2", "show_unreach_errors");
+    mca_base_var_source_t source;
+    bool *shown;
+    if (variable >= 0 && mca_base_var_get_value(variable, &shown, &source, NULL) == OPAL_SUCCESS &&
+        source == MCA_BASE_VAR_SOURCE_DEFAULT)
+        *shown = false;
+}
+
+void prepare_for_windows(void) {
+    allow_osc_pt2pt();
+    quieten_unreachable_btls();
 }

@@ -45,13 +45,30 @@ TRANSPORTS = {
 }
 NO_BTL = ["--mca", "btl", "self"]
 
-MESSAGES = """send_modes synchronous_sends_wait persistent_modes bsend_accounting probes cancel_sends
-    cancel_receives null_process completion_calls fortran_handles to_itself""".split()
-ERRORS = "truncation truncated_persistent_receives_restart error_handlers largest_tag".split()
-DATATYPES = "resized_type scattered_types random_types bottom freed_while_pending".split()
+MESSAGES = [
+    "send_modes",
+    "synchronous_sends_wait",
+    "persistent_modes",
+    "bsend_accounting",
+    "probes",
+    "cancel_sends",
+    "cancel_receives",
+    "null_process",
+    "completion_calls",
+    "fortran_handles",
+    "to_itself",
+]
+ERRORS = ["truncation", "truncated_persistent_receives_restart", "error_handlers", "largest_tag"]
+DATATYPES = ["resized_type", "scattered_types", "random_types", "bottom", "freed_while_pending"]
 PAIRS = MESSAGES + ERRORS + DATATYPES
-RUNTIME = """wildcard_beside_neighbors blocking_calls_drive_collectives collectives
-    intercommunicators contexts_are_reused files""".split()
+RUNTIME = [
+    "wildcard_beside_neighbors",
+    "blocking_calls_drive_collectives",
+    "collectives",
+    "intercommunicators",
+    "contexts_are_reused",
+    "files",
+]
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
 
@@ -93,6 +110,7 @@ def mpirun(ranks, command, transport="shm", env=None):
 
 def cases(ranks, names, transport="shm", flags=NO_BTL, env=None):
     output = mpirun(ranks, [*flags, CASES, *names], transport, env)
+    assert "unable to reach" not in output, output
     for name in names:
         assert name == "--threads" or f"finished {name}\n" in output, output
     return output

@@ -8,7 +8,8 @@ enum { THREADS = 4, ROUNDS = 300 };
 
 static void run_threads(void *(*work)(void *)) {
     pthread_t threads[THREADS];
-    for (intptr_t i = 0; i < THREADS; i++) CHECK(!pthread_create(&threads[i], NULL, work, (void *)i));
+    for (intptr_t i = 0; i < THREADS; i++)
+        CHECK(!pthread_create(&threads[i], NULL, work, (void *)i));
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
 }
 
