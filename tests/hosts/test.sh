@@ -16,6 +16,7 @@ if [[ ${1-} != --inside ]]; then
 fi
 
 taglane=$2/taglane
+heat=$2/examples/heat
 chatter=$2/examples/chatter
 prefix=$3
 # shellcheck source=tests/hosts/hosts.sh
@@ -44,9 +45,9 @@ succeeds() {
     "$@" >"$log" 2>&1 || fail "exit code $?"
 }
 
-# Every rank used shared memory and this network, and nothing is left in either /dev/shm.
+# expect_both NETWORK RANK...: each used shared memory and the network, and left no file behind.
 expect_both() {
-    for rank in 0 1 2 3; do
+    for rank in "${@:2}"; do
         expect "rank=$rank transport=shm "
         expect "rank=$rank transport=$1 "
     done
@@ -55,9 +56,16 @@ expect_both() {
 
 # Each case begins with the value of TAGLANE_TRANSPORTS, and the network that it should lead to.
 
+heat_gives_the_serial_result() {
+    succeeds across TAGLANE_TRANSPORTS="$1" TAGLANE_STATS=1 "$heat"
+    expect 'on 2x2 ranks match the serial run bit for bit'
+    # The counters leave out halo traffic, so only the rank that gathers the result shows both.
+    expect_both "$2" 0
+}
+
 wildcards_span_both_transports() {
     succeeds across TAGLANE_TRANSPORTS="$1" TAGLANE_STATS=1 "$chatter"
-    expect_both "$2"
+    expect_both "$2" 0 1 2 3
 }
 
 one_hostname_is_not_one_host() {
@@ -132,6 +140,7 @@ run() {
 }
 
 for choice in :ucx shm,ucx:ucx shm,ofi:ofi; do
+    run heat_gives_the_serial_result "${choice%:*}" "${choice#*:}"
     run wildcards_span_both_transports "${choice%:*}" "${choice#*:}"
     run one_hostname_is_not_one_host "${choice%:*}" "${choice#*:}"
 done
