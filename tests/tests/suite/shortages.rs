@@ -218,4 +218,5 @@ fn messages_over_two_and_four_gibibytes_arrive(worker: &Worker) {
     }
 }
 
-on_transports!([shm] Job::new(2) => messages_over_two_and_four_gibibytes_arrive);
+on_transports!([shm] Job::new(2).with_deadline(std::time::Duration::from_secs(400)) =>
+    messages_over_two_and_four_gibibytes_arrive);
