@@ -129,7 +129,7 @@ impl<T: Pod> Lane<T> {
 
     /// Waits for a free slot and lends it, with whatever it held before. Until it is published,
     /// every call gives the same slot.
-    #[inline(always)]
+    #[inline]
     pub fn acquire(&mut self) -> Result<&mut [T]> {
         // SAFETY: the slot is free, so nothing else touches it until `publish`, which takes `self`.
         self.free_slot(None).map(|slot| unsafe { &mut *slot })
@@ -169,12 +169,15 @@ impl<T: Pod> Lane<T> {
             shared.engine().spin_on(word, |credit| credit >= freed);
         }
         shared.wait_for(timeout, |engine| sender.poll(engine))??;
+        if self.rides && self.receiver.as_ref().is_some_and(Receiver::is_empty) {
+            sender.catch_up();
+        }
         Ok(sender.lend())
     }
 
     /// Sends the first `len` elements of the acquired slot. It never waits. On a network, a put
     /// that the device has no room for goes out during a later call, as a send's would.
-    #[inline(always)]
+    #[inline]
     pub fn publish(&mut self, len: usize) -> Result<()> {
         let released = self.receiver.as_ref().map_or(0, |half| half.next.count);
         match &mut self.sender {
@@ -197,7 +200,7 @@ impl<T: Pod> Lane<T> {
 
     /// Waits for the oldest message that is not released, and lends it. After the last message of
     /// a sender that has closed, the error is [`Error::PeerClosed`].
-    #[inline(always)]
+    #[inline]
     pub fn receive(&mut self) -> Result<&[T]> {
         // SAFETY: the slot is published, so nothing writes it until `release`, which takes `self`.
         self.full_slot(None).map(|slot| unsafe { &*slot })
@@ -260,7 +263,7 @@ impl<T: Pod> Lane<T> {
     }
 
     /// Gives the received message's slot back to the sender.
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self) -> Result<()> {
         match &mut self.receiver {
             Some(receiver) => receiver.release(),

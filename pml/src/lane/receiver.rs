@@ -92,6 +92,11 @@ impl<T: Pod> Receiver<T> {
         unsafe { Word::at(self.watchdogs, self.terms.watchdog_at(self.next.slot)) }
     }
 
+    /// Whether every message that has been published is released.
+    pub fn is_empty(&self) -> bool {
+        Watchdog(self.word().read()).lap() != self.next.lap
+    }
+
     /// Watches the next slot's watchdog alone, for a moment.
     #[inline(always)]
     pub fn spin(&self) -> Option<Watchdog> {

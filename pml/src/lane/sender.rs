@@ -21,6 +21,8 @@ pub(super) struct Sender<T: Pod> {
     next: Cursor,
     /// Messages up to this count have a free slot. It is zero until the lane is open.
     limit: u64,
+    /// No credit that has yet to ride in on a watchdog is lower than this.
+    ridden: u64,
     /// The first slot to fill and the distance to the next. Null until the lane is open.
     slots: *mut u8,
     stride: usize,
@@ -63,6 +65,7 @@ impl<T: Pod> Sender<T> {
             terms,
             next: Cursor::START,
             limit: 0,
+            ridden: 0,
             slots: ptr::null_mut(),
             stride: 0,
             watchdogs: ptr::null_mut(),
@@ -158,12 +161,21 @@ impl<T: Pod> Sender<T> {
         (put.is_none_or(|&put| engine.has_retired(self.end.peer, put))).then_some(Ok(()))
     }
 
-    /// Takes in a credit that rode on a watchdog. One that is stale or impossible is ignored.
+    /// Takes in a credit that rode on a watchdog. Only its low bits did, and it may be of any age,
+    /// so it is taken for the least count that it can be. An impossible one is ignored.
     #[inline(always)]
     pub fn ride(&mut self, credit: u64) {
-        let unreleased = self.next.count.wrapping_sub(credit) & CREDIT_MASK;
-        let free = (self.terms.depth as u64).saturating_sub(unreleased);
-        self.limit = self.limit.max(self.next.count + free);
+        let released = self.ridden + (credit.wrapping_sub(self.ridden) & CREDIT_MASK);
+        if released <= self.next.count {
+            self.ridden = released;
+            self.limit = self.limit.max(released + self.terms.depth as u64);
+        }
+    }
+
+    /// Notes that no watchdog was waiting after the credit words were read, so that every later
+    /// one carries at least what they said.
+    pub fn catch_up(&mut self) {
+        self.ridden = self.limit - self.terms.depth as u64;
     }
 
     /// Lends the next slot, which must be free.

@@ -129,7 +129,7 @@ impl<T: Pod> Window<T> {
     /// Puts `data`, and returns when it may be reused. It is visible at the target after a
     /// [`flush`](Self::flush), or when its notification arrives. Until then both may need further
     /// calls into the library on this rank.
-    #[inline(always)]
+    #[inline]
     pub fn put(&self, data: &(impl SendData + ?Sized), to: Target) -> Result<()> {
         // SAFETY: `data` is borrowed until it has been copied, or its access has ended.
         let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;

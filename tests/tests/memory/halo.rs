@@ -160,12 +160,22 @@ fn check_every_cell(worker: &Worker, ranks: [usize; 2], methods: &[HaloMethod]) 
     }
 }
 
+fn grid_2x1(worker: &Worker) {
+    check_every_cell(worker, [2, 1], &METHODS);
+}
+
+fn grid_3x3(worker: &Worker) {
+    check_every_cell(worker, [3, 3], &METHODS[..2]);
+}
+
+fn grid_4x3(worker: &Worker) {
+    check_every_cell(worker, [4, 3], &METHODS);
+}
+
 on_transports!([loopback] job(1) => grid_1x1 = |w| check_every_cell(w, [1, 1], &METHODS));
-on_every_transport!(job(2) => grid_2x1 = |w| check_every_cell(w, [2, 1], &METHODS));
-on_every_transport!(job(9).with_seeds(2) =>
-    grid_3x3 = |w| check_every_cell(w, [3, 3], &METHODS[..2]));
-on_transports!([shm sim] job(12).with_seeds(1) =>
-    grid_4x3 = |w| check_every_cell(w, [4, 3], &METHODS));
+on_every_transport!(job(2) => grid_2x1);
+on_every_transport!(job(9).with_seeds(2) => grid_3x3);
+on_transports!([shm sim] job(12).with_seeds(1) => grid_4x3);
 
 /// Two fields of one cell and its halo, in a ring along i.
 pub fn small_plan(worker: &Worker, method: HaloMethod) -> (HaloPlan, [Field<u32>; 2]) {

@@ -153,6 +153,25 @@ fn replies_free_only_what_was_released(worker: &Worker) {
     lane.close().unwrap();
 }
 
+/// Only 14 bits of a credit ride on a reply, which here waits while that many messages pass.
+fn an_old_reply_frees_nothing(worker: &Worker) {
+    const COUNT: u64 = 1 << 14;
+    let (rank, _, peer) = ring(worker);
+    let lane = worker.world().lane(0, 8).depth(1024);
+    let mut lane = lane.to(peer).from(peer).open().unwrap();
+    if rank == 0 {
+        (0..COUNT).for_each(|stamp| send(&mut lane, stamp, 8));
+        expect(&mut lane, 7, 8);
+        assert!(lane.try_acquire().unwrap().is_none());
+    } else {
+        send(&mut lane, 7, 8);
+        (0..COUNT - 1024).for_each(|stamp| expect(&mut lane, stamp, 8));
+    }
+    meet_polling(worker);
+}
+
+on_transports!([shm] job(2) => an_old_reply_frees_nothing);
+
 fn the_end_follows_the_last_message(worker: &Worker) {
     for ending in ["close", "drop", "leave"] {
         let mut lane = one_way(worker, 0, 20_000).depth(4).open().unwrap();
@@ -226,11 +245,13 @@ on_transports!([shm] job(2).with(|s| s.linger = MOMENT) => closing_is_bounded = 
         let mut lane = lane.open().unwrap();
         lane.connect().unwrap();
         meet();
+        meet();
         // The receiver's memory must have outlived its failed close.
         send(&mut lane, 0, 8);
         meet();
     } else {
         let lane = lane.receive_storage(vec![0; 16]).open().unwrap();
+        meet();
         assert_eq!(lane.close().unwrap_err(), Error::Timeout);
         meet();
         meet();
