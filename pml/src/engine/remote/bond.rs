@@ -303,7 +303,10 @@ impl Engine {
     /// Ends what waits for a peer that is gone. With `lost`, nothing more lands from it either.
     #[cold]
     pub(in crate::engine) fn fail_bonds(&mut self, peer: Peer, lost: bool) {
-        let queues = &mut self.link(peer).remote;
+        let Some(link) = &mut self.links[peer as usize] else {
+            return;
+        };
+        let queues = &mut link.remote;
         queues.lost |= lost;
         queues.offers.clear();
         queues.answers.clear();
