@@ -31,7 +31,6 @@ ENV = {name: value for name, value in os.environ.items() if not name.startswith(
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "OMPI_MCA_mpi_yield_when_idle": "1",
     "UCX_NET_DEVICES": "lo",
     "FI_TCP_IFACE": "lo",
     "TAGLANE_STATS": "1",
@@ -155,6 +154,13 @@ def mpi4py(ranks, transport, pattern="p2p_|request|status|threads|cco_|comm", le
     assert len(counts) == ranks and min(counts) >= least, output
 
 
+def mpi4py_windows_and_files():
+    """Without threads, so that osc/pt2pt makes the windows. The suite skips them if it cannot."""
+    command = [*NO_BTL, PYTHON, mpi4py_tests(), "--no-builddir", "--no-threads", "-v"]
+    output = mpirun(2, [*command, "-i", "^test_(rma|win|io|file|grequest)"])
+    assert "TestRMAWorld" in output and "skipped 'mpi-rma" not in output, output
+
+
 def netpipe(*flags):
     output = mpirun(2, [*NO_BTL, "NPopenmpi", "-i", "-n", "5", "-u", "4194304", *flags])
     assert output.count("Integrity check passed") > 30 and "failed" not in output, output
@@ -252,6 +258,7 @@ TESTS = {
     "mpi4py-2-ofi": partial(mpi4py, 2, "ofi"),
     "mpi4py-2-utofu-model": partial(mpi4py, 2, "utofu", "p2p_", 100),
     "mpi4py-2-ugni-model": partial(mpi4py, 2, "ugni", "p2p_", 100),
+    "mpi4py-windows-and-files": mpi4py_windows_and_files,
     "singleton": singleton,
     "two-hosts": two_hosts,
     "stall-report": stall_report,
