@@ -4,6 +4,7 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use taglane::raw::Idle;
@@ -19,6 +20,14 @@ const POLLS_PER_LOCK: u32 = 16;
 
 /// As in the engine's own waits: a thread yields for this long before it sleeps.
 const YIELD_TIME: Duration = Duration::from_millis(2);
+
+/// As in the engine, a yield that takes this long has lost a time slice to a task that does not
+/// yield, and so many waits after it sleep instead.
+const SLICE_LOST: Duration = Duration::from_micros(700);
+const HOG_MEMORY: u8 = 100;
+
+/// How many of those waits are left. It is a hint, so threads may race on it.
+static HOGGED: AtomicU8 = AtomicU8::new(0);
 
 /// Nothing wakes a thread whose request another thread or component completes, so it sleeps no
 /// longer than this.
@@ -109,12 +118,19 @@ impl Memory {
         self.turns = self.turns.saturating_add(1);
         let now = Instant::now();
         let waited = now - *self.since.get_or_insert(now);
-        if waited >= spin + YIELD_TIME && !alert {
+        let hogged = HOGGED.load(Relaxed);
+        if self.turns == 1 && hogged > 0 {
+            HOGGED.store(hogged - 1, Relaxed);
+        }
+        if !alert && (waited >= spin + YIELD_TIME || waited >= spin && hogged > 0) {
             return self.sleep(rank, NAP.min(waited / 8));
         }
         // The awaited thread may need this core, so some turns yield even while spinning.
-        if waited >= spin || self.turns.is_multiple_of(16) {
+        if waited >= spin || hogged == 0 && self.turns.is_multiple_of(16) {
             std::thread::yield_now();
+            if now.elapsed() >= SLICE_LOST {
+                HOGGED.store(HOG_MEMORY, Relaxed);
+            }
         }
         (false, ptr::null_mut())
     }
