@@ -89,7 +89,7 @@ pub mod raw {
     pub use taglane_tag::{Context, Tag};
 
     pub use crate::engine::{
-        Addresses, Directory, Endpoint, Engine, Idle, Members, MessageId, WIRE_VERSION,
+        Addresses, Directory, Endpoint, Engine, Idle, Members, MessageId, Notice, WIRE_VERSION,
         decode_batch,
     };
     pub use crate::worker::{join, worker};

@@ -273,16 +273,21 @@ impl<B> Persistent<B> {
     }
 }
 
-/// Starts the requests in order. If one is active, that is [`Error::Active`] and none is started.
+/// Starts requests of one worker, the sends in order and the receives in order. If one is active,
+/// that is [`Error::Active`] and none is started. Short sends in a row to one rank travel together.
 #[inline]
 pub fn start_all<B>(requests: &mut [Persistent<B>]) -> Result<()> {
-    if requests.iter().any(|request| request.is_active()) {
+    let Some(shared) = crate::wait::worker_of(requests)? else {
+        return Ok(());
+    };
+    let mut engine = shared.engine();
+    if requests.iter().any(|request| request.is_active_in(&engine)) {
         return Err(Error::Active);
     }
-    requests.iter_mut().try_for_each(Persistent::start)?;
-    if let Some(last) = requests.last() {
-        last.communicator.shared().engine().flush_sends();
-    }
+    engine.start_all(requests.iter().filter_map(|request| request.id))?;
+    requests
+        .iter()
+        .for_each(|request| request.reported.set(false));
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use crate::{Error, Handle, Result};
 
 /// The worker of some requests, if there are any.
 #[inline]
-fn worker_of(requests: &[impl AsRef<Handle>]) -> Result<Option<&Shared>> {
+pub(crate) fn worker_of(requests: &[impl AsRef<Handle>]) -> Result<Option<&Shared>> {
     let mut workers = requests
         .iter()
         .map(|request| request.as_ref().communicator.shared());

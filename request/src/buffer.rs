@@ -81,6 +81,14 @@ impl Buffer {
         self.packer.is_none().then_some(self.base)
     }
 
+    /// All of a send buffer, if the memory is one run.
+    #[inline(always)]
+    pub fn as_bytes(&self) -> Option<Bytes<'_>> {
+        // SAFETY: the memory is readable by the constructor's contract.
+        self.as_ptr()
+            .map(|base| unsafe { Bytes::new(base, self.len) })
+    }
+
     /// Fills `to` from the bytes at `offset`. Panics if they run past the end.
     #[inline(always)]
     pub fn read(&self, offset: usize, to: Space<'_>) {

@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const RETURNED = 1 << 6;
         /// It is a receive that completes after several empty messages.
         const COUNTED = 1 << 7;
+        /// A notice that carries its status frees it too.
+        const ONE_SHOT = 1 << 8;
         /// Its start is in the timeline, so its completion must be.
         const TRACED = 1 << 15;
     }

@@ -15,4 +15,4 @@ pub use bytes::{Bytes, Space};
 pub use flags::Flags;
 pub use layout::Runs;
 pub use status::{NULL_RANK, Status};
-pub use table::{Id, Table};
+pub use table::{Entry, Id, Table, Vacancy};

@@ -2,7 +2,7 @@
 
 use std::collections::TryReserveError;
 use std::num::NonZeroU64;
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 /// The handle of an entry: its generation in the high half and its slot in the low half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,12 +27,10 @@ impl Id {
         self.bits() as u32 as usize
     }
 
-    /// The next handle of the same slot. Generation zero is skipped, to keep handles nonzero.
+    /// The next handle of the same slot. Generations are odd, which keeps handles nonzero.
     #[inline]
     fn successor(self) -> Self {
-        let next = self.bits().checked_add(FIRST_GENERATION.get());
-        next.and_then(Self::from_bits)
-            .unwrap_or(Self(FIRST_GENERATION | self.slot() as u64))
+        Self(FIRST_GENERATION | self.bits().wrapping_add(2 * FIRST_GENERATION.get()))
     }
 }
 
@@ -69,15 +67,29 @@ impl<T> Table<T> {
     /// Adds the entry that `make` gives, building it in place.
     #[inline(always)]
     pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Result<Id, TryReserveError> {
-        if self.free as usize >= self.slots.len() {
+        if self.free == NO_SLOT {
             self.grow()?;
         }
-        let slot = &mut self.slots[self.free as usize];
-        self.free = slot.next_free;
-        self.len += 1;
-        // A free slot holds `None`, so there is nothing to drop.
-        std::mem::forget(slot.value.replace(make()));
-        Ok(slot.id)
+        let vacancy = self.vacancy().expect("a slot is free");
+        let id = vacancy.id();
+        vacancy.fill(make());
+        Ok(id)
+    }
+
+    /// A free slot, if there is one without growing.
+    #[inline(always)]
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
+        let slot = self.slots.get_mut(self.free as usize)?;
+        let (free, len) = (&mut self.free, &mut self.len);
+        Some(Vacancy(Cursor { slot, free, len }))
+    }
+
+    /// The entry, to be changed or removed with one look-up, unless the handle is stale.
+    #[inline(always)]
+    pub fn entry(&mut self, id: Id) -> Option<Entry<'_, T>> {
+        let slot = self.slots.get_mut(id.slot())?;
+        let (free, len) = (&mut self.free, &mut self.len);
+        (slot.id == id && slot.value.is_some()).then_some(Entry(Cursor { slot, free, len }))
     }
 
     /// Adds an entry.
@@ -116,13 +128,7 @@ impl<T> Table<T> {
     /// Takes the entry out and makes its handle stale.
     #[inline(always)]
     pub fn remove(&mut self, id: Id) -> Option<T> {
-        let slot = self.slots.get_mut(id.slot()).filter(|s| s.id == id)?;
-        let value = slot.value.take()?;
-        slot.id = id.successor();
-        slot.next_free = self.free;
-        self.free = id.slot() as u32;
-        self.len -= 1;
-        Some(value)
+        self.entry(id)?.remove()
     }
 
     /// How many entries there are.
@@ -141,6 +147,67 @@ impl<T> Table<T> {
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
         let slots = self.slots.iter();
         slots.filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
+    }
+}
+
+#[derive(Debug)]
+struct Cursor<'a, T> {
+    slot: &'a mut Slot<T>,
+    free: &'a mut u32,
+    len: &'a mut u32,
+}
+
+/// The slot that the next entry takes.
+#[derive(Debug)]
+pub struct Vacancy<'a, T>(Cursor<'a, T>);
+
+impl<T> Vacancy<'_, T> {
+    /// The handle that the entry will have.
+    #[inline(always)]
+    pub fn id(&self) -> Id {
+        self.0.slot.id
+    }
+
+    /// Adds the entry.
+    #[inline(always)]
+    pub fn fill(self, value: T) {
+        let Cursor { slot, free, len } = self.0;
+        *free = slot.next_free;
+        *len += 1;
+        // A free slot holds `None`, so there is nothing to drop.
+        std::mem::forget(slot.value.replace(value));
+    }
+}
+
+/// A live entry, to which it dereferences.
+#[derive(Debug)]
+pub struct Entry<'a, T>(Cursor<'a, T>);
+
+impl<T> Entry<'_, T> {
+    /// Takes the entry out and makes its handle stale.
+    #[inline(always)]
+    pub fn remove(self) -> Option<T> {
+        let Cursor { slot, free, len } = self.0;
+        slot.next_free = std::mem::replace(free, slot.id.slot() as u32);
+        slot.id = slot.id.successor();
+        *len -= 1;
+        slot.value.take()
+    }
+}
+
+impl<T> Deref for Entry<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.0.slot.value.as_ref().expect("the entry is live")
+    }
+}
+
+impl<T> DerefMut for Entry<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.slot.value.as_mut().expect("the entry is live")
     }
 }
 

@@ -23,6 +23,8 @@ _Static_assert(MPI_ANY_TAG == -1 && MCA_COLL_BASE_TAG_NEIGHBOR_BASE == 1 - (1 <<
 #pragma GCC visibility push(hidden)
 
 #define HOT static inline __attribute__((always_inline))
+/* Kept out of its hot caller, which then has fewer registers to save. */
+#define APART static __attribute__((noinline))
 
 struct request {
     ompi_request_t super;
@@ -42,6 +44,7 @@ struct adapter {
     struct tl_rank *rank;
     struct request *free_requests;
     bool threaded;
+    __typeof__(tl_try_send) *try_send; /* the form that suits `threaded` */
     /* A request of another component has completed, so that component has work to do. */
     volatile bool others_have_work;
     /* How many requests have failed for a reason other than truncation. */

@@ -138,6 +138,7 @@ static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bo
     uint32_t size = ompi_process_info.num_procs;
     bool spans_hosts = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
     adapter.threaded = progress_threads || mpi_threads || opal_using_threads();
+    adapter.try_send = adapter.threaded ? tl_try_send_locked : tl_try_send;
     adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, spans_hosts, adapter.threaded);
     if (!adapter.rank) return NULL;
     install_messaging(&module);

@@ -60,11 +60,20 @@ bool tl_open_context(struct tl_rank *, uint16_t context, uint32_t own_rank,
                      const uint32_t *members, uint32_t size);
 void tl_close_context(struct tl_rank *, uint16_t context);
 
-/* Move a short message with no operation. False means that nothing was done. */
+/* The short ways, for one run of bytes. False means that nothing was done. All but the first take
+ * no lock, and so must not be called under MPI_THREAD_MULTIPLE. */
+bool tl_try_send_locked(struct tl_rank *, uint16_t context, int32_t to, int32_t tag,
+                        const void *base, size_t len);
 bool tl_try_send(struct tl_rank *, uint16_t context, int32_t to, int32_t tag, const void *base,
                  size_t len);
+/* With `more`, the next send goes to the same rank and may share its signal. tl_flush follows. */
+bool tl_try_send_grouped(struct tl_rank *, const struct tl_op *, bool more);
+/* The result may be null. */
 bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t tag, void *base,
                     size_t len, struct tl_result *);
+/* Start a new receive, or a persistent one, which is then handed back like any other. */
+bool tl_try_post(struct tl_rank *, struct tl_op *);
+bool tl_try_restart(struct tl_rank *, uint64_t id);
 
 /* Start an operation, or only prepare it if it is persistent. True means that it has ended or
  * was refused: its result is set, and it will not be handed back. */

@@ -103,10 +103,10 @@ HOT bool try_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
     size_t len;
     return (mode == MCA_PML_BASE_SEND_STANDARD || mode == MCA_PML_BASE_SEND_READY) &&
            is_one_run(buffer, count, type, &base, &len) &&
-           tl_try_send(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len);
+           adapter.try_send(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len);
 }
 
-static int start_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+APART int start_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
                       ompi_communicator_t *comm, ompi_request_t **handle) {
     struct request *request = describe(buffer, count, type, peer, tag, comm, true);
     if (!request) return MPI_ERR_NO_MEM;
@@ -131,19 +131,46 @@ static int pml_isend(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
     return start_send(buffer, count, type, peer, tag, mode, comm, handle);
 }
 
-static int pml_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
-                    ompi_communicator_t *comm) {
-    if (OPAL_LIKELY(try_send(buffer, count, type, peer, tag, mode, comm))) return OMPI_SUCCESS;
+APART int send_and_wait(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                        ompi_communicator_t *comm) {
     ompi_request_t *request;
     int error = start_send(buffer, count, type, peer, tag, mode, comm, &request);
     if (error != OMPI_SUCCESS || request == &ompi_request_empty) return error;
     return finish(request, MPI_STATUS_IGNORE);
 }
 
-static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
-    struct request *request = describe(buffer, count, type, peer, tag, comm, false);
-    if (OPAL_UNLIKELY(!request)) return MPI_ERR_NO_MEM;
+static int pml_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                    ompi_communicator_t *comm) {
+    if (OPAL_LIKELY(try_send(buffer, count, type, peer, tag, mode, comm))) return OMPI_SUCCESS;
+    return send_and_wait(buffer, count, type, peer, tag, mode, comm);
+}
+
+APART int post(struct request *request, ompi_request_t **handle) {
     return hand_over(request, tl_receive(adapter.rank, &request->op), handle);
+}
+
+APART int start_receive(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct request *request = describe(buffer, count, type, peer, tag, comm, false);
+    return request ? post(request, handle) : MPI_ERR_NO_MEM;
+}
+
+static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
+    void *base;
+    size_t len;
+    if (OPAL_UNLIKELY(adapter.threaded || !adapter.free_requests ||
+                      !is_one_run(buffer, count, type, &base, &len)))
+        return start_receive(buffer, count, type, peer, tag, comm, handle);
+    struct request *request = request_for(base, len, peer, tag, comm);
+    if (OPAL_UNLIKELY(!tl_try_post(adapter.rank, &request->op))) return post(request, handle);
+    *handle = &request->super;
+    return OMPI_SUCCESS;
+}
+
+APART int receive_and_wait(void *buffer, MESSAGE, ompi_communicator_t *comm,
+                           ompi_status_public_t *status) {
+    ompi_request_t *request;
+    int error = pml_irecv(buffer, count, type, peer, tag, comm, &request);
+    return error == OMPI_SUCCESS ? finish(request, status) : error;
 }
 
 static int pml_recv(void *buffer, MESSAGE, ompi_communicator_t *comm,
@@ -151,14 +178,12 @@ static int pml_recv(void *buffer, MESSAGE, ompi_communicator_t *comm,
     void *base;
     size_t len;
     struct tl_result result;
-    if (is_one_run(buffer, count, type, &base, &len) &&
-        tl_try_receive(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len, &result)) {
-        if (status != MPI_STATUS_IGNORE) set_status(status, &result);
-        return OMPI_SUCCESS;
-    }
-    ompi_request_t *request;
-    int error = pml_irecv(buffer, count, type, peer, tag, comm, &request);
-    return error == OMPI_SUCCESS ? finish(request, status) : error;
+    if (OPAL_UNLIKELY(adapter.threaded || !is_one_run(buffer, count, type, &base, &len) ||
+                      !tl_try_receive(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base,
+                                      len, status == MPI_STATUS_IGNORE ? NULL : &result)))
+        return receive_and_wait(buffer, count, type, peer, tag, comm, status);
+    if (status != MPI_STATUS_IGNORE) set_status(status, &result);
+    return OMPI_SUCCESS;
 }
 
 static int make_persistent(struct request *request, ompi_request_t **handle) {
@@ -188,22 +213,23 @@ static int pml_irecv_init(void *buffer, MESSAGE, ompi_communicator_t *comm,
     return request ? make_persistent(request, handle) : MPI_ERR_NO_MEM;
 }
 
+HOT void activate(struct request *request, void *completion) {
+    request->super.req_state = OMPI_REQUEST_ACTIVE;
+    request->super.req_complete = completion;
+    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+    request->spared = false;
+}
+
 /* A start that fails also completes its request with the error, since MPI_Startall drops it. */
-HOT int start_request(struct request *request) {
+APART int start_request(struct request *request) {
     static const struct tl_result sent = {0, MPI_PROC_NULL, MPI_ANY_TAG, TL_OK};
     struct tl_op *op = &request->op;
     int error = OMPI_SUCCESS;
-    request->super.req_state = OMPI_REQUEST_ACTIVE;
-    request->super.req_complete = REQUEST_PENDING;
-    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
-    request->spared = false;
+    activate(request, REQUEST_PENDING);
     add_to(&request->holders, 1);
     if (OPAL_UNLIKELY(request->buffered)) {
         op->result = sent;
         request->super.req_status.MPI_ERROR = error = send_copy(request);
-    } else if (request->sends && !op->packed && !op->synchronous &&
-               tl_try_send(adapter.rank, op->context, op->peer, op->tag, op->base, op->len)) {
-        op->result = sent;
     } else if (OPAL_LIKELY(!tl_start(adapter.rank, op))) {
         return OMPI_SUCCESS;
     } else {
@@ -213,16 +239,55 @@ HOT int start_request(struct request *request) {
     return error;
 }
 
+/* A send that leaves at once is never seen pending, so it needs no completing. */
+HOT int start_persistent_send(struct request *request, const struct request *next) {
+    const struct tl_op *op = &request->op;
+    bool more = next && next->op.peer == op->peer && next->op.context == op->context;
+    if (OPAL_UNLIKELY(adapter.threaded | request->buffered | op->packed | op->synchronous ||
+                      request->super.req_complete_cb ||
+                      !tl_try_send_grouped(adapter.rank, op, more)))
+        return start_request(request);
+    activate(request, REQUEST_COMPLETED);
+    request->super.req_status._cancelled = 0;
+    return OMPI_SUCCESS;
+}
+
+HOT int start_persistent_receive(struct request *request) {
+    if (OPAL_UNLIKELY(adapter.threaded || !tl_try_restart(adapter.rank, request->op.id)))
+        return start_request(request);
+    activate(request, REQUEST_PENDING);
+    request->holders++;
+    return OMPI_SUCCESS;
+}
+
+HOT struct request *ours(ompi_request_t *request) {
+    return OPAL_LIKELY(request && request->req_start == start_requests) ? (void *)request : NULL;
+}
+
+/* Sends go first, so that they travel while the receives are posted. */
 int start_requests(size_t count, ompi_request_t **requests) {
-    int first_error = OMPI_SUCCESS;
+    int error = OMPI_SUCCESS, last;
+    struct request *previous = NULL;
+    size_t receives = 0;
     for (size_t i = 0; i < count; i++) {
-        if (OPAL_UNLIKELY(!requests[i] || requests[i]->req_start != start_requests)) continue;
-        int error = start_request((struct request *)requests[i]);
-        if (OPAL_UNLIKELY(error != OMPI_SUCCESS) && first_error == OMPI_SUCCESS)
-            first_error = error;
+        struct request *request = ours(requests[i]);
+        if (!request) continue;
+        if (!request->sends) {
+            receives++;
+            continue;
+        }
+        if (previous && (last = start_persistent_send(previous, request))) error = last;
+        previous = request;
+    }
+    if (previous && (last = start_persistent_send(previous, NULL))) error = last;
+    for (size_t i = 0; receives > 0 && i < count; i++) {
+        struct request *request = ours(requests[i]);
+        if (!request || request->sends) continue;
+        receives--;
+        if ((last = start_persistent_receive(request))) error = last;
     }
     complete_all(tl_flush(adapter.rank));
-    return first_error;
+    return error;
 }
 
 /* All four probes. With `message` it takes what it finds, and without `found` it blocks. */

@@ -3,7 +3,7 @@
 
 use std::io::Write;
 
-use taglane::raw::{Buffer, Context, Id, Members, MessageId};
+use taglane::raw::{Context, Id, Members, MessageId};
 use taglane::{Error, Result};
 
 use crate::host::{Host, complain};
@@ -68,53 +68,6 @@ extern "C" fn tl_close_context(rank: &Rank, context: u16) {
     rank.with(|state| state.engine.close_context(Context::new(context)));
 }
 
-/// # Safety
-/// `base` must have `len` readable bytes.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn tl_try_send(
-    rank: &Rank,
-    context: u16,
-    to: i32,
-    tag: i32,
-    base: *mut u8,
-    len: usize,
-) -> bool {
-    let Ok(tag) = tags::fold(tag) else {
-        return false;
-    };
-    rank.with(move |state| {
-        // SAFETY: by the contract; the buffer is not kept.
-        let buffer = unsafe { Buffer::contiguous(base, len) };
-        (state.engine).try_send(Context::new(context), to as u32, tag, &buffer)
-    })
-}
-
-/// # Safety
-/// `base` must have `len` writable bytes.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn tl_try_receive(
-    rank: &Rank,
-    context: u16,
-    from: i32,
-    wanted: i32,
-    base: *mut u8,
-    len: usize,
-    outcome: *mut Outcome,
-) -> bool {
-    // It spins, which it must not do with the lock.
-    let (false, Ok(tag), Ok(from)) = (rank.threaded, tags::select(wanted), from.try_into()) else {
-        return false;
-    };
-    rank.with(move |state| {
-        // SAFETY: by the contract; the buffer is not kept.
-        let buffer = unsafe { Buffer::contiguous(base, len) };
-        let status = (state.engine).try_receive(Context::new(context), from, tag, &buffer);
-        // SAFETY: the adapter passes a local.
-        let stored = status.map(|status| unsafe { outcome.write(Outcome::of(status, wanted)) });
-        stored.is_some()
-    })
-}
-
 /// Runs `work` on an operation. The reference exists only under the lock, because another thread
 /// may end the operation as soon as that is released.
 ///
@@ -150,6 +103,7 @@ unsafe extern "C" fn tl_send(rank: &Rank, operation: *mut Operation) -> bool {
 /// # Safety
 /// As for [`with_operation`].
 #[unsafe(no_mangle)]
+#[inline(never)]
 unsafe extern "C" fn tl_receive(rank: &Rank, operation: *mut Operation) -> bool {
     let work = |state: &mut State, op: &mut Operation| {
         let (context, from, buffer) = (op.context(), source(op.peer), op.buffer(&rank.host));

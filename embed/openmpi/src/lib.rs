@@ -5,6 +5,7 @@
 //! engine is free again.
 
 mod exports;
+mod express;
 mod host;
 mod operation;
 mod rank;

@@ -57,16 +57,22 @@ impl Outcome {
                 source: PROC_NULL,
                 ..Self::empty(Code::Ok)
             },
-            source => Self {
-                len: status.len(),
-                source: source as i32,
-                tag: if wanted < ANY_TAG {
-                    wanted
-                } else {
-                    status.tag()
-                },
-                code: Code::Ok,
+            _ => Self::received(status, wanted),
+        }
+    }
+
+    /// As [`of`](Self::of), for the status of a message.
+    #[inline(always)]
+    pub fn received(status: Status, wanted: i32) -> Self {
+        Self {
+            len: status.len(),
+            source: status.source() as i32,
+            tag: if wanted < ANY_TAG {
+                wanted
+            } else {
+                status.tag()
             },
+            code: Code::Ok,
         }
     }
 
@@ -150,6 +156,19 @@ impl Operation {
         }
     }
 
+    /// The buffer of an operation that is not packed.
+    #[inline(always)]
+    pub fn run(&self) -> Buffer {
+        debug_assert!(!self.packed);
+        // SAFETY: as in `buffer`.
+        unsafe { Buffer::contiguous(self.base, self.len) }
+    }
+
+    #[inline(always)]
+    pub fn cookie(&mut self) -> u64 {
+        ptr::from_mut(self).expose_provenance() as u64
+    }
+
     /// Takes charge of a request that was just made. True if the operation has ended already, so
     /// that it will not be handed back; a persistent one has ended only if it could not be made.
     #[inline(always)]
@@ -157,8 +176,7 @@ impl Operation {
         match made {
             Ok(id) => {
                 self.id = Some(id);
-                let cookie = ptr::from_mut(self).expose_provenance() as u64;
-                let ended = !state.engine.notify(id, cookie) && !self.persistent;
+                let ended = !state.engine.notify(id, self.cookie()) && !self.persistent;
                 if ended {
                     self.end(state);
                 }
@@ -177,7 +195,7 @@ impl Operation {
         self.outcome = Outcome::failed(state, error, self.tag);
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn end(&mut self, state: &mut State) {
         let Some(id) = self.id else { return };
         match state.engine.outcome(id) {
@@ -196,11 +214,15 @@ impl Operation {
 pub fn collect(state: &mut State) -> *mut Operation {
     let mut first = ptr::null_mut();
     // The engine gives the newest first.
-    while let Some(cookie) = state.engine.next_notification() {
-        let ended = ptr::with_exposed_provenance_mut::<Operation>(cookie as usize);
-        // SAFETY: cookies come only from `adopt`, and the operation is ours until handed back.
+    while let Some(notice) = state.engine.next_notice() {
+        let ended = ptr::with_exposed_provenance_mut::<Operation>(notice.cookie as usize);
+        // SAFETY: cookies come only from `cookie`, and the operation is ours until handed back.
         let operation = unsafe { &mut *ended };
-        operation.end(state);
+        match notice.status() {
+            // The engine has freed it, unless it is persistent.
+            Some(status) => operation.outcome = Outcome::received(status, operation.tag),
+            None => operation.end(state),
+        }
         operation.next = first;
         first = ended;
     }

@@ -72,10 +72,20 @@ impl Rank {
     pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         match self.threaded {
             true => self.with_lock(work),
-            // SAFETY: below `MPI_THREAD_MULTIPLE` one thread at a time is inside MPI, and neither
-            // the engine nor the host's callbacks call back into this crate.
-            false => self.host.guard(|| work(unsafe { &mut *self.state.get() })),
+            // SAFETY: that was just tested.
+            false => unsafe { self.alone(work) },
         }
+    }
+
+    /// As [`with`](Self::with), with no test for threads.
+    ///
+    /// # Safety
+    /// The process must be below `MPI_THREAD_MULTIPLE`.
+    #[inline(always)]
+    pub unsafe fn alone<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: one thread at a time is then inside MPI, and neither the engine nor the host's
+        // callbacks call back into this crate.
+        self.host.guard(|| work(unsafe { &mut *self.state.get() }))
     }
 
     #[inline(never)]

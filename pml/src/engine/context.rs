@@ -75,13 +75,24 @@ impl ContextState {
     };
 
     #[inline(always)]
-    fn epoch(&self, peer: Peer) -> u16 {
+    pub fn peer(&self, rank: u32) -> Option<Peer> {
+        self.members.get(rank)
+    }
+
+    #[inline(always)]
+    pub fn epoch(&self, peer: Peer) -> u16 {
         self.epochs.get(peer as usize).copied().unwrap_or(0)
     }
 
     pub fn is_open(&self) -> bool {
         self.members.size() != 0
     }
+}
+
+#[inline(always)]
+pub(super) fn is_outdated(contexts: &[ContextState], peer: Peer, envelope: Envelope) -> bool {
+    let state = contexts.get(envelope.tag.context().get() as usize);
+    state.is_some_and(|state| (envelope.epoch.wrapping_sub(state.epoch(peer)) as i16) < 0)
 }
 
 impl Engine {
@@ -172,8 +183,7 @@ impl Engine {
     /// Whether a message belongs to a communicator that this rank has freed.
     #[inline(always)]
     pub(super) fn is_outdated(&self, peer: Peer, envelope: Envelope) -> bool {
-        let state = self.contexts.get(envelope.tag.context().get() as usize);
-        state.is_some_and(|state| (envelope.epoch.wrapping_sub(state.epoch(peer)) as i16) < 0)
+        is_outdated(&self.contexts, peer, envelope)
     }
 
     pub(super) fn update_deserted(&mut self, index: usize) {

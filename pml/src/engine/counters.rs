@@ -47,6 +47,12 @@ impl Traffic {
         count(&mut self.received_messages, &mut self.received_bytes, len);
     }
 
+    #[inline(always)]
+    pub(super) fn count_all_received(&mut self, messages: u64, bytes: usize) {
+        self.received_messages = self.received_messages.wrapping_add(messages);
+        self.received_bytes = self.received_bytes.wrapping_add(bytes as u64);
+    }
+
     pub(super) fn has_sent(&self) -> bool {
         self.eager_messages != 0 || self.rendezvous_messages != 0
     }
@@ -73,6 +79,15 @@ impl Traffic {
 pub(super) struct Peaks {
     pub posted: usize,
     pub unexpected: usize,
+}
+
+impl Peaks {
+    #[inline(always)]
+    pub fn note_posted(&mut self, len: usize) {
+        if len > self.posted {
+            self.posted = len;
+        }
+    }
 }
 
 /// A worker's counters at one moment.

@@ -132,6 +132,7 @@ impl Engine {
     fn fail_link(&mut self, peer: Peer, error: &Error) {
         let link = self.link(peer);
         link.gone = true;
+        link.update_direct();
         link.writer.shut();
         link.controls.clear();
         link.sending = None;

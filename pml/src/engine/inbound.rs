@@ -5,6 +5,7 @@ use taglane_tag::PackedTag;
 use taglane_transports::Peer;
 
 use super::Engine;
+use super::express::land;
 use super::link::link_of;
 use super::outbound::Control;
 use super::request::Place;
@@ -56,33 +57,21 @@ impl Engine {
     #[inline(never)]
     pub(super) fn drain(&mut self, peer: Peer) -> bool {
         let mut handled = false;
+        let expecting = !self.posted.is_empty();
         for _ in 0..DRAIN_LIMIT {
-            let link = link_of(&mut self.links, peer);
-            let Some(header) = link.reader.peek().filter(|_| !link.gone) else {
-                break;
-            };
-            handled = true;
-            let expecting = !self.posted.is_empty();
-            let whole = header.is(Kind::Eager) && link.incoming.is_none();
-            let outcome = match link.reader.take(header) {
-                Ok(raw) if whole => {
-                    let tag = PackedTag::from_bits(raw.argument);
-                    let epoch = header.epoch();
-                    link.traffic.count_received(header.len());
-                    self.arriving = Stamp::new(peer, link.traffic.received_messages);
-                    self.handle_eager(peer, Envelope { tag, epoch }, raw.payload)
-                }
-                Ok(raw) => self.handle_raw(peer, raw),
-                Err(violation) => Err(violation.into()),
-            };
-            if let Err(fault) = outcome {
-                self.handle_fault(peer, fault);
+            let landed = self.receive_run(peer);
+            if !landed && !self.handle_next(peer) {
                 break;
             }
+            handled = true;
             let link = link_of(&mut self.links, peer);
             let between_messages = link.incoming.is_none();
             if link.reader.owes_credit() {
                 self.return_credit(peer);
+                // A run may be long, and ends at each credit.
+                if landed {
+                    break;
+                }
             }
             // What follows the last expected message is cheaper left in the ring, where the next
             // receive finds it, than copied aside.
@@ -91,6 +80,20 @@ impl Engine {
             }
         }
         handled
+    }
+
+    /// Handles one packet or batch, if one has come.
+    #[inline(never)]
+    fn handle_next(&mut self, peer: Peer) -> bool {
+        let link = link_of(&mut self.links, peer);
+        let Some(header) = link.reader.peek().filter(|_| !link.gone) else {
+            return false;
+        };
+        let raw = link.reader.take(header).map_err(Fault::from);
+        if let Err(fault) = raw.and_then(|raw| self.handle_raw(peer, raw)) {
+            self.handle_fault(peer, fault);
+        }
+        true
     }
 
     #[cold]
@@ -104,21 +107,51 @@ impl Engine {
         }
     }
 
-    #[inline(never)]
-    fn handle_raw(&mut self, peer: Peer, mut raw: Raw<'_>) -> Result<(), Fault> {
-        if !raw.header.is(Kind::Batch) {
-            return self.handle_packet(peer, Packet::decode(raw)?);
+    #[inline(always)]
+    fn handle_raw(&mut self, peer: Peer, raw: Raw<'_>) -> Result<(), Fault> {
+        let (mut next, mut batch) = (raw, raw.payload.first(0));
+        if raw.header.is(Kind::Batch) {
+            batch = raw.payload;
+            // Each header is found from the one before, so their lines would come one by one.
+            for line in (0..batch.len().min(1024)).step_by(64) {
+                super::cache::prefetch(batch.as_ptr().wrapping_add(line));
+            }
+            let link = self.link(peer);
+            if link.express
+                && link.incoming.is_none()
+                && self.land_run(peer, &mut batch)
+                && batch.is_empty()
+            {
+                return Ok(());
+            }
+            next = Raw::take(&mut batch)?;
         }
-        while !raw.payload.is_empty() && !self.link(peer).gone {
-            self.handle_packet(peer, Packet::decode(Raw::take(&mut raw.payload)?)?)?;
+        loop {
+            let link = link_of(&mut self.links, peer);
+            if link.gone {
+                return Ok(());
+            }
+            if next.header.is(Kind::Eager) && link.incoming.is_none() {
+                let (tag, epoch) = (PackedTag::from_bits(next.argument), next.header.epoch());
+                link.traffic.count_received(next.payload.len());
+                self.arriving = Stamp::new(peer, link.traffic.received_messages);
+                self.handle_eager(peer, Envelope { tag, epoch }, next.payload)?;
+            } else {
+                self.handle_packet(peer, next)?;
+            }
+            if batch.is_empty() {
+                return Ok(());
+            }
+            next = Raw::take(&mut batch)?;
         }
-        Ok(())
     }
 
-    fn handle_packet(&mut self, peer: Peer, packet: Packet<'_>) -> Result<(), Fault> {
+    #[inline(never)]
+    fn handle_packet(&mut self, peer: Peer, raw: Raw<'_>) -> Result<(), Fault> {
+        let packet = Packet::decode(raw)?;
         let link = link_of(&mut self.links, peer);
         let new_message = match packet {
-            Packet::Eager(_, bytes) => Some(bytes.len()),
+            Packet::Eager => return Err(Violation("a message began inside another").into()),
             Packet::First { len, .. } | Packet::Announce { len, .. } => Some(len),
             _ => None,
         };
@@ -130,7 +163,7 @@ impl Engine {
         }
         self.arriving = Stamp::new(peer, link.traffic.received_messages);
         match packet {
-            Packet::Eager(envelope, bytes) => self.handle_eager(peer, envelope, bytes)?,
+            Packet::Eager => {}
             Packet::First {
                 envelope,
                 len,
@@ -176,13 +209,16 @@ impl Engine {
             return None;
         }
         let id = self.posted.take(envelope.tag)?;
-        let request = &mut self.requests[id];
-        request.status = status_of(envelope.tag, len);
-        request.place = Place::Committed;
         self.arrivals += 1;
-        request.order = self.arrivals;
-        request.stamp = self.arriving;
+        self.note_match(id, (envelope.tag, self.arrivals), len);
         Some(id)
+    }
+
+    #[inline(always)]
+    fn note_match(&mut self, id: Id, (tag, order): (PackedTag, u64), len: usize) {
+        let request = &mut self.requests[id];
+        (request.status, request.place) = (status_of(tag, len), Place::Committed);
+        (request.order, request.stamp) = (order, self.arriving);
     }
 
     #[inline(always)]
@@ -192,12 +228,24 @@ impl Engine {
         envelope: Envelope,
         bytes: Bytes<'_>,
     ) -> Result<(), Fault> {
-        let Some(id) = self.match_posted(peer, envelope, bytes.len()) else {
+        let current = !self.is_outdated(peer, envelope);
+        let Some(id) = current.then(|| self.posted.take(envelope.tag)).flatten() else {
             return self.keep(peer, envelope, (false, bytes.len(), 0), bytes);
         };
+        self.arrivals += 1;
+        let arrival = (envelope.tag, self.arrivals);
+        if !land(&mut self.requests, &mut self.notices, id, arrival, bytes) {
+            self.land_slowly(id, arrival, bytes);
+        }
+        Ok(())
+    }
+
+    /// Gives a whole message to the receive that has just matched it.
+    #[inline(never)]
+    pub(super) fn land_slowly(&mut self, id: Id, arrival: (PackedTag, u64), bytes: Bytes<'_>) {
+        self.note_match(id, arrival, bytes.len());
         self.requests[id].buffer.write(0, bytes);
         self.complete_receive(id);
-        Ok(())
     }
 
     /// Completes a receive whose message is in its buffer, or counts that message.

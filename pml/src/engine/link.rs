@@ -22,6 +22,8 @@ pub(super) struct Link {
     /// The longest message that may go straight into the peer's ring with no request, plus one.
     /// Zero when none may: the ring is not mapped, or earlier sends are queued.
     pub direct_below: usize,
+    /// Receives may take the short ways: the peer is there, and nothing is closing or traced.
+    pub express: bool,
     pub traffic: Traffic,
     pub gone: bool,
     /// This rank has begun to shut down, so no new message may go straight into the ring.
@@ -83,11 +85,11 @@ pub(super) struct Staged {
 }
 
 impl Link {
-    /// Recomputes `direct_below` after a change to what it depends on.
+    /// Recomputes `express` and `direct_below` after a change to what they depend on.
     #[inline]
     pub fn update_direct(&mut self) {
-        let direct =
-            self.writer.is_mapped() && self.sends.is_empty() && !(self.closing | self.traced);
+        self.express = !(self.gone | self.closing | self.traced);
+        let direct = self.express && self.writer.is_direct() && self.sends.is_empty();
         self.direct_below = if direct { self.whole_limit + 1 } else { 0 };
     }
 
@@ -213,6 +215,7 @@ impl Engine {
             reader,
             writer,
             direct_below: 0,
+            express: false,
             traffic: Traffic::default(),
             gone: false,
             closing: self.closing,

@@ -15,10 +15,12 @@
 
 mod address;
 mod alarm;
+mod cache;
 mod context;
 mod counters;
 mod device;
 mod endpoint;
+mod express;
 mod failure;
 mod idle;
 mod inbound;
@@ -56,6 +58,7 @@ pub use endpoint::Endpoint;
 pub use idle::Idle;
 pub use receive::MessageId;
 pub(crate) use remote::{Access, Area, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE};
+pub use request::Notice;
 pub use send::Mode;
 pub use wire::{WIRE_VERSION, decode_batch};
 
@@ -85,8 +88,10 @@ pub struct Engine {
     active: Vec<Peer>,
     /// The peers for which something waits to be written.
     backlogged: Vec<Peer>,
-    /// The cookies of completed requests that asked for it.
-    notifications: Vec<u64>,
+    /// The peer whose mapped ring has an open batch.
+    grouped: Option<Peer>,
+    /// The completions of requests that asked for a notice.
+    notices: Vec<Notice>,
     /// How many times [`Engine::advance`] has run.
     polls: u64,
 
@@ -149,7 +154,8 @@ impl Engine {
             connected: Vec::new(),
             active: Vec::new(),
             backlogged: Vec::new(),
-            notifications: Vec::new(),
+            grouped: None,
+            notices: Vec::new(),
             polls: 0,
             handshakes: Table::default(),
             stealable: Vec::new(),

@@ -67,6 +67,7 @@ impl Engine {
 
     /// Writes as much as there is room for. Says whether anything was written.
     pub(super) fn pump(&mut self, peer: Peer) -> bool {
+        self.publish_group();
         let resumed = !self.link(peer).staged.stalled.is_empty() && self.resume_operations(peer);
         let before = self.link(peer).writer.position();
         let resumed = (self.link(peer).remote.has_work() && self.pump_remote(peer)) | resumed;

@@ -8,12 +8,8 @@ use super::Engine;
 use super::inbound::status_of;
 use super::request::{ANY_PEER, Place, Role};
 use super::store::Arrival;
-use super::wire::{Envelope, Kind, Verdict};
+use super::wire::Verdict;
 use crate::{Error, Result};
-
-/// How often [`Engine::try_receive`] looks at its one ring before it leaves the wait to the
-/// general loop: a few microseconds, which is several round trips between two cores.
-const DIRECT_POLLS: u32 = 4096;
 
 /// The handle of a message that a matched probe has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,68 +47,23 @@ impl Engine {
         }
     }
 
-    /// Receives a short message straight from one peer's ring, with no request, waiting a few
-    /// microseconds for it. `None` means that nothing was done, for any reason, and
-    /// [`irecv`](Self::irecv) will do it or say why not.
+    /// Starts a receive. `None` is the wildcard, and `from` may be the null rank.
     #[inline(always)]
-    pub fn try_receive(
+    pub fn irecv(
         &mut self,
         context: Context,
-        from: u32,
+        from: Option<u32>,
         tag: Option<Tag>,
-        buffer: &Buffer,
-    ) -> Option<Status> {
-        // Only the ring can hold the match, and nothing else is waiting for this rank's help. The
-        // count of polls forces a full one now and then, for peers that are not watched here.
-        self.polls += 1;
-        let unqueued =
-            self.posted.is_empty() && self.unexpected.is_empty() && self.returned.is_empty();
-        let unburdened = self.backlogged.is_empty() && self.handshakes.is_empty();
-        if !unqueued || !unburdened || self.closing {
-            return None;
+        buffer: Buffer,
+    ) -> Result<Id> {
+        match from.and_then(|from| self.try_post(context, from, tag, buffer, None)) {
+            Some(id) => Ok(id),
+            None => self.post(context, from, tag, buffer),
         }
-        if self.polls.is_multiple_of(256) {
-            self.progress();
-            if !self.unexpected.is_empty() {
-                return None;
-            }
-        }
-        let peer = self.members(context).get(from)?;
-        let pattern = Pattern::new(tag, Some(Rank::new(from).ok()?), context);
-        let link = self.links[peer as usize].as_deref()?;
-        if link.direct_below == 0 || link.gone || link.incoming.is_some() {
-            return None;
-        }
-        let polls = if self.sleep.may_spin() {
-            DIRECT_POLLS
-        } else {
-            1
-        };
-        let header = (0..polls).find_map(|_| link.reader.peek())?;
-        let envelope = Envelope {
-            tag: PackedTag::from_bits(link.reader.argument()),
-            epoch: header.epoch(),
-        };
-        if !header.is(Kind::Eager)
-            || !pattern.matches(envelope.tag)
-            || header.len() > buffer.len()
-            || self.is_outdated(peer, envelope)
-        {
-            return None;
-        }
-        let link = self.link(peer);
-        // A malformed packet stays in the ring, for the general path to report.
-        buffer.write(0, link.reader.take(header).ok()?.payload);
-        link.traffic.count_received(header.len());
-        if link.reader.owes_credit() {
-            self.return_credit(peer);
-        }
-        Some(status_of(envelope.tag, header.len()))
     }
 
-    /// Starts a receive. `None` is the wildcard, and `from` may be the null rank.
-    #[inline]
-    pub fn irecv(
+    #[inline(never)]
+    fn post(
         &mut self,
         context: Context,
         from: Option<u32>,
@@ -206,7 +157,7 @@ impl Engine {
             return self.fail(id, Error::no_memory(cause));
         }
         self.requests[id].place = Place::Posted(self.posted.push(pattern, id));
-        self.peaks.posted = self.peaks.posted.max(self.posted.len());
+        self.peaks.note_posted(self.posted.len());
     }
 
     #[inline(never)]

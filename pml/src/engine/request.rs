@@ -1,7 +1,7 @@
 //! The life of a request: created, started, completed, perhaps restarted, and freed.
 
 use taglane_request::{Buffer, Flags, Id, Status};
-use taglane_tag::{Pattern, Ticket};
+use taglane_tag::{PackedTag, Pattern, Ticket};
 use taglane_transports::Peer;
 
 use super::Engine;
@@ -102,6 +102,35 @@ impl Request {
     }
 }
 
+/// Word that a request has completed.
+#[derive(Clone, Copy, Debug)]
+pub struct Notice {
+    /// What was given to [`Engine::notify`].
+    pub cookie: u64,
+    tag: PackedTag,
+    len: usize,
+}
+
+impl Notice {
+    const UNKNOWN: usize = usize::MAX;
+
+    pub(super) fn bare(cookie: u64) -> Self {
+        Self::received(cookie, PackedTag::default(), Self::UNKNOWN)
+    }
+
+    #[inline(always)]
+    pub(super) fn received(cookie: u64, tag: PackedTag, len: usize) -> Self {
+        Self { cookie, tag, len }
+    }
+
+    /// The status of a receive that plainly succeeded, and is persistent or has been freed with
+    /// this notice. Otherwise ask [`Engine::outcome`].
+    #[inline(always)]
+    pub fn status(&self) -> Option<Status> {
+        (self.len != Self::UNKNOWN).then(|| super::inbound::status_of(self.tag, self.len))
+    }
+}
+
 impl Engine {
     #[inline(always)]
     pub(super) fn create(
@@ -127,7 +156,9 @@ impl Engine {
     /// that error. Call [`flush_sends`](Self::flush_sends) after a group of starts.
     #[inline]
     pub fn start(&mut self, id: Id) -> Result<()> {
-        let request = self.requests.get_mut(id).ok_or(Error::Stale)?;
+        let Some(request) = self.requests.get_mut(id) else {
+            return Err(Error::Stale);
+        };
         if request.flags & (Flags::PERSISTENT | Flags::ACTIVE) != Flags::PERSISTENT || self.closing
         {
             return Err(self.why_not_started(id));
@@ -155,6 +186,58 @@ impl Engine {
         Ok(())
     }
 
+    /// Starts persistent requests, none of them active: first the sends, in order, so that they
+    /// travel while the receives are posted, in order.
+    #[inline]
+    pub fn start_all(&mut self, ids: impl Iterator<Item = Id> + Clone) -> Result<()> {
+        let mut outcome = Ok(());
+        let mut previous = None;
+        for id in ids.clone() {
+            let request = self.requests.get(id);
+            if let Some(&Request {
+                peer,
+                role: Role::Send(..),
+                ..
+            }) = request
+                && let Some((before, its_peer)) = previous.replace((id, peer))
+            {
+                outcome = outcome.and(self.start_grouped(before, its_peer == peer));
+            }
+        }
+        if let Some((last, _)) = previous {
+            outcome = outcome.and(self.start_grouped(last, false));
+        }
+        for id in ids {
+            let sends = |request: &Request| matches!(request.role, Role::Send(..));
+            if !self.try_restart(id) && !self.requests.get(id).is_some_and(sends) {
+                outcome = outcome.and(self.start(id));
+            }
+        }
+        self.flush_sends();
+        outcome
+    }
+
+    #[inline(always)]
+    fn start_grouped(&mut self, id: Id, more: bool) -> Result<()> {
+        let Request {
+            flags,
+            peer,
+            role,
+            buffer,
+            ref rare,
+            ..
+        } = self.requests[id];
+        // Such a request looks the same after a run that ends at once as it did before.
+        if let Role::Send(envelope, Mode::Standard | Mode::Ready) = role
+            && flags == Flags::PERSISTENT
+            && rare.is_none()
+            && self.send_grouped(peer, envelope, &buffer, more)
+        {
+            return Ok(());
+        }
+        self.start(id)
+    }
+
     #[cold]
     fn why_not_started(&self, id: Id) -> Error {
         match self.requests[id].flags {
@@ -174,7 +257,9 @@ impl Engine {
     /// How a request's last run ended.
     #[inline]
     pub fn outcome(&self, id: Id) -> Result<Status> {
-        let request = self.requests.get(id).ok_or(Error::Stale)?;
+        let Some(request) = self.requests.get(id) else {
+            return Err(Error::Stale);
+        };
         if request.flags.contains(Flags::ACTIVE) {
             return Err(Error::Active);
         }
@@ -201,13 +286,19 @@ impl Engine {
     /// The cookie of a completed request, newest first.
     #[inline]
     pub fn next_notification(&mut self) -> Option<u64> {
-        self.notifications.pop()
+        self.notices.pop().map(|notice| notice.cookie)
+    }
+
+    /// As [`next_notification`](Self::next_notification), with the outcome where it is known.
+    #[inline(always)]
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop()
     }
 
     /// Whether [`next_notification`](Self::next_notification) has a cookie to give.
     #[inline]
     pub fn has_notification(&self) -> bool {
-        !self.notifications.is_empty()
+        !self.notices.is_empty()
     }
 
     /// Gives up a request's handle. If the request is active the answer is true: it carries on,
@@ -301,7 +392,7 @@ impl Engine {
             return self.bequeath(id);
         }
         if request.flags.contains(Flags::NOTIFY) {
-            self.notifications.push(request.cookie);
+            self.notices.push(Notice::bare(request.cookie));
         }
         if request.flags.contains(Flags::DETACHED) {
             self.destroy(id);

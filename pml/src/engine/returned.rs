@@ -107,7 +107,7 @@ impl Engine {
                 let cookie = self.requests[holder].cookie;
                 self.requests[holder].flags.remove(Flags::RETURNED);
                 if !self.abandon_request(holder, context, || cookie) {
-                    self.notifications.push(cookie);
+                    self.notices.push(super::Notice::bare(cookie));
                 }
             }
             Some(Claimed::Null) | None => {}

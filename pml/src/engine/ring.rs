@@ -18,7 +18,7 @@ use std::ptr;
 
 use taglane_request::{Bytes, Space};
 
-use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation};
+use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages};
 use super::word::{Polling, Word};
 
 const LINE: usize = 64;
@@ -188,6 +188,12 @@ impl Writer {
         !self.inbox.is_null()
     }
 
+    /// Whether packets can be written in place now.
+    #[inline]
+    pub fn is_direct(&self) -> bool {
+        self.is_mapped() && self.batch == 0
+    }
+
     /// Stores a word in the peer's mapped inbox, as a signal-only put would.
     pub fn store(&self, offset: usize, value: u64) {
         assert!(self.is_mapped() && (CREDITS_AT..=ABORT_AT).contains(&offset));
@@ -295,13 +301,50 @@ impl Writer {
         true
     }
 
+    /// As [`write`](Self::write) for a payload that fits its slot, and gives
+    /// [`needs_doorbell`](Self::needs_doorbell). It makes no call, so it also does nothing when it
+    /// would have to read credits.
+    #[inline(always)]
+    pub fn write_inline(
+        &mut self,
+        header: Header,
+        argument: u64,
+        payload: Bytes<'_>,
+    ) -> Option<bool> {
+        let inbox = self.inbox;
+        if payload.len() > INLINE_BYTES || inbox.is_null() || self.next.slot == self.limit.slot {
+            return None;
+        }
+        // SAFETY: a slot lies inside the inbox and holds the payload, and the peer has released
+        // it. The polling flag is the first word of the inbox.
+        unsafe {
+            let slot = inbox.add(self.geometry.slot_at(self.next.slot));
+            let header = self.advance(header, 0);
+            Space::new(slot.add(HEADER_BYTES), payload.len()).put(payload);
+            slot.add(8).cast::<u64>().write(argument);
+            // Pairs with the acquire in `Reader::peek`, and publishes the argument and payload.
+            Word::at(slot, 0).publish(header.0);
+            Some(Polling(Word::at(inbox, 0)).needs_doorbell())
+        }
+    }
+
+    /// Publishes the open batch, if there is one, in a mapped inbox.
+    #[inline]
+    pub fn publish_batch(&mut self) {
+        if self.is_mapped()
+            && let Some(frame) = self.seal()
+        {
+            // SAFETY: a slot lies inside the inbox. Pairs with the acquire in `Reader::peek`.
+            unsafe { Word::at(self.inbox, frame.signal_offset) }.publish(frame.signal);
+        }
+    }
+
     /// Whether a packet with `len` bytes of payload can be written or staged now. If a batch is
     /// open, sealing it may make room.
     pub fn has_room(&mut self, len: usize) -> bool {
         let span = (self.batch as usize + HEADER_BYTES + len).next_multiple_of(LINE) as u32;
-        let left = self.geometry.left_in_lap(self.next.data);
         if self.batch != 0 {
-            return span <= left.min(self.geometry.data / 4) && self.claim(span);
+            return span <= self.batch_limit() && self.claim(span);
         }
         // Only looks: a skip is settled when a payload is placed.
         let before = (self.next, self.wrapped);
@@ -310,11 +353,20 @@ impl Writer {
         found
     }
 
+    /// How long the open batch may grow.
+    #[inline(always)]
+    fn batch_limit(&self) -> u32 {
+        self.geometry
+            .left_in_lap(self.next.data)
+            .min(self.geometry.data / 4)
+    }
+
     /// Adds a packet to the open batch. False if there is no room.
+    #[inline(always)]
     pub fn stage(&mut self, header: Header, argument: u64, fill: impl FnOnce(Space<'_>)) -> bool {
         let size = HEADER_BYTES + header.len().next_multiple_of(8);
         let span = (self.batch as usize + size).next_multiple_of(LINE) as u32;
-        if !self.has_room(header.len()) || !self.claim(span) {
+        if self.batch != 0 && span > self.batch_limit() || !self.claim(span) {
             return false;
         }
         let offset = self.geometry.data_offset(self.next.data) + self.batch as usize;
@@ -330,6 +382,7 @@ impl Writer {
     }
 
     /// Closes the open batch, if there is one.
+    #[inline]
     pub fn seal(&mut self) -> Option<Frame> {
         let len = std::mem::take(&mut self.batch) as usize;
         let staging_offset = self.geometry.data_offset(self.next.data);
@@ -399,37 +452,81 @@ impl Reader {
         (header.sequence() == self.next.slot.wrapping_add(1) as u16).then_some(header)
     }
 
-    /// The argument of the packet that `peek` found.
+    /// The packet that `peek` found, and where the data ring goes on after it.
     #[inline(always)]
-    pub fn argument(&self) -> u64 {
-        let at = self.geometry.slot_at(self.next.slot) + 8;
-        // SAFETY: the second word of a slot lies inside the inbox.
-        unsafe { self.inbox.add(at).cast::<u64>().read() }
+    fn locate(&self, header: Header) -> Result<(Raw<'static>, u32), Violation> {
+        let (len, slot) = (header.len(), self.geometry.slot_at(self.next.slot));
+        let (mut at, mut end) = (slot + HEADER_BYTES, self.next.data);
+        if len > INLINE_BYTES || header.is(Kind::Batch) {
+            if header.wraps() {
+                end = end.wrapping_add(self.geometry.left_in_lap(end));
+            }
+            if len > self.geometry.left_in_lap(end) as usize {
+                return Err(Violation("a packet runs past the end of its ring"));
+            }
+            at = self.geometry.data_at() + self.geometry.data_offset(end);
+            end = end.wrapping_add(len.next_multiple_of(LINE) as u32);
+        }
+        // SAFETY: a slot lies inside the inbox, and the payload was just checked to lie in its
+        // slot or in the data ring.
+        let (argument, payload) = unsafe {
+            (
+                self.inbox.add(slot + 8).cast::<u64>().read(),
+                Bytes::new(self.inbox.add(at), len),
+            )
+        };
+        Ok((
+            Raw {
+                header,
+                argument,
+                payload,
+            },
+            end,
+        ))
     }
 
     /// Moves past the packet that `peek` found. Its bytes stay as they are until the next credit.
     #[inline(always)]
     pub fn take(&mut self, header: Header) -> Result<Raw<'static>, Violation> {
-        let (len, argument) = (header.len(), self.argument());
-        let mut at = self.geometry.slot_at(self.next.slot) + HEADER_BYTES;
-        if len > INLINE_BYTES || header.is(Kind::Batch) {
-            let mut start = self.next.data;
-            if header.wraps() {
-                start = start.wrapping_add(self.geometry.left_in_lap(start));
-            }
-            if len > self.geometry.left_in_lap(start) as usize {
-                return Err(Violation("a packet runs past the end of its ring"));
-            }
-            at = self.geometry.data_at() + self.geometry.data_offset(start);
-            self.next.data = start.wrapping_add(len.next_multiple_of(LINE) as u32);
-        }
-        self.next.slot = self.next.slot.wrapping_add(1);
-        Ok(Raw {
-            header,
-            argument,
-            // SAFETY: the payload was just checked to lie in its slot or in the data ring.
-            payload: unsafe { Bytes::new(self.inbox.add(at), len) },
+        let (raw, data) = self.locate(header)?;
+        let slot = self.next.slot.wrapping_add(1);
+        self.next = Position { slot, data };
+        Ok(raw)
+    }
+
+    /// Looks up to `polls` times for the next packet, and takes it if it is well formed and
+    /// `wanted` accepts its header and argument.
+    #[inline(always)]
+    pub fn await_and_take(
+        &mut self,
+        polls: u32,
+        wanted: impl FnOnce(Header, u64) -> bool,
+    ) -> Option<Raw<'static>> {
+        let slot = self.next.slot.wrapping_add(1);
+        let header = (0..polls).find_map(|_| self.peek())?;
+        let (raw, data) = self.locate(header).ok()?;
+        wanted(header, raw.argument).then(|| {
+            self.next = Position { slot, data };
+            raw
         })
+    }
+
+    /// The slots from here to the next credit. They are consumed by [`pass`](Self::pass).
+    #[inline(always)]
+    pub fn slots(&self) -> Slots {
+        let left = (self.geometry.slots / 4)
+            .saturating_sub(self.next.slot.wrapping_sub(self.credited.slot));
+        Slots {
+            geometry: self.geometry,
+            inbox: self.inbox,
+            next: self.next.slot,
+            end: self.next.slot.wrapping_add(left),
+        }
+    }
+
+    #[inline(always)]
+    pub fn pass(&mut self, slots: Slots) {
+        self.next.slot = slots.next;
     }
 
     /// Whether enough has been consumed to be worth a credit.
@@ -454,5 +551,41 @@ impl Reader {
     /// A number that changes with every packet or batch.
     pub fn position(&self) -> u32 {
         self.next.slot
+    }
+}
+
+/// A reader's place among messages that lie in their slots, small enough to stay in registers.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slots {
+    geometry: Geometry,
+    inbox: *mut u8,
+    next: u32,
+    end: u32,
+}
+
+impl WholeMessages<'static> for Slots {
+    #[inline(always)]
+    fn front(&self) -> Option<Raw<'static>> {
+        // SAFETY: a slot lies inside the reader's inbox and holds `INLINE_BYTES` of payload. The
+        // acquire is that of `Reader::peek`.
+        unsafe {
+            let slot = self.inbox.add(self.geometry.slot_at(self.next));
+            let header = Header(Word::at(slot, 0).read());
+            if self.next == self.end || header.sequence() != self.next.wrapping_add(1) as u16 {
+                return None;
+            }
+            let payload = Bytes::new(slot.add(HEADER_BYTES), header.whole_within(INLINE_BYTES)?);
+            let argument = slot.add(8).cast::<u64>().read();
+            Some(Raw {
+                header,
+                argument,
+                payload,
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, _len: usize) {
+        self.next = self.next.wrapping_add(1);
     }
 }

@@ -7,7 +7,7 @@ use taglane_transports::{Access, Peer};
 use super::Engine;
 use super::link::link_of;
 use super::request::{ANY_PEER, Place, Role};
-use super::wire::{Envelope, Header, Kind};
+use super::wire::Envelope;
 use crate::{Error, Result};
 
 /// When a send completes.
@@ -33,36 +33,6 @@ const BURST: u8 = 4;
 const COALESCE_LIMIT: usize = 8 << 10;
 
 impl Engine {
-    /// Sends a short message at once, with no request. False means that nothing was done, for
-    /// any reason, and [`isend`](Self::isend) will do it or say why not.
-    #[inline(always)]
-    pub fn try_send(&mut self, context: Context, to: u32, tag: Tag, buffer: &Buffer) -> bool {
-        let address = self.address_to(context, to, tag);
-        address.is_some_and(|(peer, envelope)| self.send_direct(peer, envelope, buffer))
-    }
-
-    #[inline(always)]
-    fn send_direct(&mut self, peer: Peer, envelope: Envelope, buffer: &Buffer) -> bool {
-        let Some(link) = &mut self.links[peer as usize] else {
-            return false;
-        };
-        if buffer.len() >= link.direct_below || link.writer.throttled {
-            return false;
-        }
-        let header = Header::new(Kind::Eager, envelope.epoch, buffer.len());
-        if !link
-            .writer
-            .write(header, envelope.tag.bits(), |to| buffer.read(0, to))
-        {
-            return false;
-        }
-        link.traffic.count_eager(buffer.len());
-        if link.writer.needs_doorbell() {
-            self.ring(peer);
-        }
-        true
-    }
-
     #[cold]
     pub(crate) fn ring(&mut self, peer: Peer) {
         let device = self.link(peer).device;
@@ -180,6 +150,7 @@ impl Engine {
     }
 
     fn queue_send(&mut self, id: Id, peer: Peer) {
+        self.publish_group();
         let (request, link) = (&mut self.requests[id], link_of(&mut self.links, peer));
         if let Err(cause) = link.sends.try_reserve(1) {
             return self.fail(id, Error::no_memory(cause));
@@ -203,6 +174,7 @@ impl Engine {
     /// Sends what is waiting to share a put, without waiting for the next poll.
     #[inline]
     pub fn flush_sends(&mut self) {
+        self.publish_group();
         self.settle();
     }
 }

@@ -31,7 +31,8 @@ impl Engine {
         }
         self.flush_bonds();
         for link in self.links.iter_mut().flatten() {
-            (link.closing, link.direct_below) = (true, 0);
+            link.closing = true;
+            link.update_direct();
         }
         self.linger();
         self.flush_trace();

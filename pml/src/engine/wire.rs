@@ -70,6 +70,19 @@ impl Header {
         self.0 >> 56 == kind as u64
     }
 
+    /// The length of a whole message of at most `limit` bytes that has not wrapped.
+    #[inline]
+    pub fn whole_within(self, limit: usize) -> Option<usize> {
+        let len = (self.0 >> 32).wrapping_sub((Kind::Eager as u64) << 24);
+        (len <= limit as u64).then_some(len as usize)
+    }
+
+    /// Whether two headers have the same kind and epoch.
+    #[inline]
+    pub fn is_like(self, other: Self) -> bool {
+        (self.0 ^ other.0) & 0xff00_0000_ffff_0000 == 0
+    }
+
     #[inline]
     pub fn len(self) -> usize {
         (self.0 >> 32 & Self::LENGTH_MASK) as usize
@@ -111,6 +124,7 @@ pub(super) struct Raw<'a> {
 
 impl<'a> Raw<'a> {
     /// Splits the next packet off a batch.
+    #[inline(always)]
     pub fn take(batch: &mut Bytes<'a>) -> Result<Self, Violation> {
         let mut take = || {
             let header = Header(batch.take_word()?);
@@ -124,6 +138,30 @@ impl<'a> Raw<'a> {
             })
         };
         take().ok_or(Violation("a packet runs past the end of its batch"))
+    }
+}
+
+/// Packets that are taken for as long as each is a well-formed, whole message.
+pub(super) trait WholeMessages<'a> {
+    /// The next packet, if it is such a one.
+    fn front(&self) -> Option<Raw<'a>>;
+
+    /// Moves past the packet that `front` gave, whose payload had `len` bytes.
+    fn skip(&mut self, len: usize);
+}
+
+/// The rest of a batch.
+impl<'a> WholeMessages<'a> for Bytes<'a> {
+    #[inline(always)]
+    fn front(&self) -> Option<Raw<'a>> {
+        Raw::take(&mut { *self })
+            .ok()
+            .filter(|raw| raw.header.is(Kind::Eager))
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, len: usize) {
+        self.take(HEADER_BYTES + len.next_multiple_of(8));
     }
 }
 
@@ -146,7 +184,8 @@ pub(super) struct Envelope {
 /// A packet with its fields copied out. See [`Kind`] for their meaning.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Packet<'a> {
-    Eager(Envelope, Bytes<'a>),
+    /// Its fields are those of its [`Raw`].
+    Eager,
     First {
         envelope: Envelope,
         len: usize,
@@ -199,7 +238,7 @@ impl<'a> Packet<'a> {
             _ => Err(Violation("a key is too long")),
         };
         Ok(match header {
-            h if h.is(Kind::Eager) => Self::Eager(envelope, payload),
+            h if h.is(Kind::Eager) => Self::Eager,
             h if h.is(Kind::More) => Self::More(payload),
             h if h.is(Kind::Data) => Self::Data(argument, payload),
             h if h.is(Kind::First) => Self::First {

@@ -100,6 +100,11 @@ impl<K: Copy, T> List<K, T> {
             .collect()
     }
 
+    #[inline(always)]
+    pub fn has_vacancy(&self) -> bool {
+        (self.vacant as usize) < self.nodes.len()
+    }
+
     #[inline]
     pub fn reserve_one(&mut self) -> Result<(), TryReserveError> {
         match self.vacant {
@@ -115,7 +120,7 @@ impl<K: Copy, T> List<K, T> {
         self.nodes.try_reserve(if full { usize::MAX } else { 1 })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: K, value: T) -> u32 {
         let (slot, prev) = (self.vacant, self.tail);
         let node = Node {

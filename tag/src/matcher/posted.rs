@@ -54,8 +54,14 @@ impl<T> Posted<T> {
         self.list.reserve_one()
     }
 
+    /// Whether the next [`push`](Self::push) reuses an entry, and so makes no call.
+    #[inline(always)]
+    pub fn has_vacancy(&self) -> bool {
+        self.list.has_vacancy()
+    }
+
     /// Adds a receive behind all the others.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) -> Ticket {
         Ticket(self.list.push(pattern, value))
     }

@@ -117,6 +117,7 @@ impl Engine {
             // bond until its peer has promised to leave the area alone, or is gone.
             unsafe { self.devices[device].transport.release(region) };
         }
-        self.notifications.extend(entry.cookie);
+        self.notices
+            .extend(entry.cookie.map(crate::engine::Notice::bare));
     }
 }
