@@ -9,6 +9,7 @@
 pub mod conformance;
 mod driver;
 mod error;
+mod fork;
 mod interface;
 mod loopback;
 mod memory;

@@ -9,13 +9,14 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV6};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::segment;
+use crate::fork::Withheld;
 use crate::{Error, Result};
 
 /// The IP address in an endpoint's name, which is a `sockaddr`.
@@ -46,10 +47,14 @@ fn socket(address: SocketAddr, timeout: Duration) -> io::Result<Socket> {
     Ok(socket)
 }
 
+fn withheld(socket: Socket) -> (Withheld, Socket) {
+    (Withheld::one(socket.as_raw_fd()), socket)
+}
+
 /// The port that peers hold their lifelines to. Dropping it tells them that we left.
 pub(super) struct Anchor {
-    listener: Socket,
-    held: Vec<Socket>,
+    listener: (Withheld, Socket),
+    held: Vec<(Withheld, Socket)>,
     /// No job needs more than one for each rank.
     limit: usize,
     pub port: u16,
@@ -70,7 +75,7 @@ impl Anchor {
             Error::Unavailable(format!("cannot listen on {}: {error}", address.ip()))
         })?;
         Ok(Self {
-            listener,
+            listener: withheld(listener),
             held: Vec::new(),
             limit: ranks as usize + 16,
             port,
@@ -80,13 +85,15 @@ impl Anchor {
     /// Takes the waiting connections, to make room for more.
     pub fn accept(&mut self) {
         while self.held.len() < self.limit {
-            match self.listener.accept() {
-                Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => self.held.push(socket),
+            match self.listener.1.accept() {
+                Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {
+                    self.held.push(withheld(socket))
+                }
                 _ => return,
             }
         }
         // Peers never write, so whatever can be read has ended or is a stranger.
-        self.held.retain(|mut socket| {
+        self.held.retain_mut(|(_, socket)| {
             matches!(socket.read(&mut [0]), Err(error) if error.kind() == ErrorKind::WouldBlock)
         });
     }
@@ -95,7 +102,7 @@ impl Anchor {
 impl Drop for Anchor {
     fn drop(&mut self) {
         self.accept();
-        for socket in &self.held {
+        for (_, socket) in &self.held {
             let _ = socket.send_with_flags(&[1], libc::MSG_NOSIGNAL);
         }
     }

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use super::endpoint::Endpoint;
+use crate::fork::Withheld;
 use crate::{Error, Result};
 
 pub(super) const DIRECTORY: &str = "/dev/shm";
@@ -147,6 +148,8 @@ extern "C" fn sweep_at_exit() {
 /// The file of one of this process's endpoints.
 pub(super) struct Segment {
     path: PathBuf,
+    /// A child that shared the lock would hide this process's death.
+    _withheld: Withheld,
     file: File,
 }
 
@@ -164,7 +167,11 @@ impl Segment {
         // SAFETY: the handler takes no arguments, and the C library drops it if we are unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(sweep_at_exit) });
         local().live.push(path.clone());
-        Ok(Self { path, file })
+        Ok(Self {
+            path,
+            _withheld: Withheld::one(file.as_raw_fd()),
+            file,
+        })
     }
 
     /// Keeps our file for as long as the peer with the file `theirs` lives, or until the path

@@ -15,7 +15,7 @@ use super::link::{LINGER, Link, Links, Phase};
 use super::outbox::{Message, Outbox};
 use super::regions::{Import, Regions};
 use super::settings::{self, Devices, HEADROOM, Medium};
-use super::sockets::Watch;
+use super::sockets::{self, Watch};
 use super::wire::{Address, Header, Kind, Place};
 use super::worker::{Context, Worker};
 use super::{LIB, Writes};
@@ -33,6 +33,7 @@ const DRAIN_POLLS: usize = 1024;
 
 /// The fields are dropped in this order, which is the one that UCX needs.
 pub(super) struct State {
+    watch: Option<Watch>,
     pub links: Links,
     pub imports: Slab<Import>,
     pub worker: Worker,
@@ -44,7 +45,6 @@ pub(super) struct State {
     pub rank: Peer,
     instance: u32,
     place: Place,
-    watch: Option<Watch>,
     /// When a post last made sure of having read everything.
     drained: Duration,
     /// Whether a peer's put can land without the worker's knowledge.
@@ -74,7 +74,14 @@ impl State {
         let devices = Devices::parse(&Context::new(library, &settings::basic(), 1)?.info());
         let tuned = settings::tuned(&devices, config.peer_timeout);
         let context = Rc::new(Context::new(library, &tuned, config.size)?);
+        let listeners = devices.has(Medium::Tcp).then(sockets::listeners);
         let worker = Worker::new(Rc::clone(&context))?;
+        let watch = listeners
+            .zip(worker.descriptor)
+            .map(|(before, descriptor)| {
+                let listeners = sockets::listeners_of(&worker.address, &before);
+                Watch::new(descriptor, &listeners, config.peer_timeout)
+            });
 
         let auto = |medium| writes == Writes::Auto && devices.has(medium);
         let rma = writes == Writes::Put || auto(Medium::Rdma);
@@ -94,9 +101,7 @@ impl State {
             worker,
             regions,
             events: Vec::new(),
-            watch: devices
-                .has(Medium::Tcp)
-                .then(|| Watch::new(config.peer_timeout)),
+            watch,
             devices,
             writes,
             rank,
@@ -273,8 +278,8 @@ impl State {
     }
 
     pub fn check_sockets(&mut self) {
-        if let (Some(watch), Some(descriptor)) = (&mut self.watch, self.worker.descriptor) {
-            watch.check(descriptor);
+        if let Some(watch) = &mut self.watch {
+            watch.check(self.links.known.len());
         }
     }
 
