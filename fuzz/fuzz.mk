@@ -29,12 +29,10 @@ test-fuzz:
 
 fuzz: $(FUZZERS:%=fuzz-%)
 
-# A corrupt peer may ask for any amount of memory, and the engine must survive being refused it.
-fuzz-%: export ASAN_OPTIONS ?= allocator_may_return_null=1
 fuzz-%: build-fuzz
 	@mkdir -p fuzz/corpus/$* fuzz/artifacts/$*
 	@$(FUZZ_DIR)/$(FUZZ_HOST)/release/$* -max_total_time=$(SECONDS) -timeout=60 -len_control=0 \
-		-malloc_limit_mb=2147483647 -artifact_prefix=fuzz/artifacts/$*/ \
+		-artifact_prefix=fuzz/artifacts/$*/ \
 		$(FUZZ_OPTIONS) fuzz/corpus/$* 2>$(FUZZ_DIR)/$*.log \
 		|| { echo 'fuzz $*: FAILED'; tail -n 100 $(FUZZ_DIR)/$*.log; false; }
 	@echo "fuzz $*: $$(grep DONE $(FUZZ_DIR)/$*.log)"

@@ -2,7 +2,7 @@
 //!
 //! Rank 0 is the engine under test, rank 1 is corrupt, and rank 2 is sound. Whatever rank 1 writes,
 //! rank 0 must not panic, must go on talking to rank 2, and must end every request once rank 1 is
-//! dead. The engine believes the source in a tag, so rank 1 can pose as rank 2 until it is dead.
+//! dead. Nothing that rank 1 writes may pass for a message of rank 2.
 #![no_main]
 #![allow(unsafe_code)]
 
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use taglane::raw::{Context, Endpoint, Engine, Tag, worker};
-use taglane::{Any, Mode, Request, Settings, Worker};
+use taglane::{Any, Mode, NULL_RANK, Request, Settings, Worker};
 use taglane_tag::{PackedTag, Rank};
 use taglane_transports::sim::Fabric;
 use taglane_transports::{Config, Event, Op, Outcome, Region, Remote, Signal, Transfer, Transport};
@@ -261,6 +261,7 @@ impl Job {
     fn finish(mut self) {
         (0..30).for_each(|_| self.poll());
         self.pass(0, 2);
+        self.pass(2, 0);
 
         // A receive from any source may outlive rank 1, so all are also cancelled.
         self.fabric.kill(1);
@@ -269,7 +270,11 @@ impl Job {
             job.tested.gone_ranks() == [1] && job.requests.iter().all(|r| !r.is_active())
         });
         while let Some(left) = self.tested.world().improbe(Any, Any).unwrap() {
+            assert_eq!(left.status().source(), 1);
             let _ = left.recv(&mut [0u8; 8]);
+        }
+        for status in self.requests.iter().flat_map(|request| request.wait()) {
+            assert!([1, NULL_RANK].contains(&status.source()), "{status:?}");
         }
         self.pass(2, 0);
     }

@@ -1,6 +1,6 @@
 //! The calls that every member of a communicator makes together, in the same order.
 //!
-//! Each takes `log2(size)` rounds. A rank that meets a failure goes through the remaining rounds
+//! Each step takes `log2(size)` rounds. A rank that meets a failure goes through the remaining rounds
 //! all the same and passes the failure on, so that nobody is left waiting for it.
 
 use std::rc::Rc;
@@ -25,6 +25,12 @@ impl FreeContexts {
         let (word, bit) = (context.get() as usize / 64, context.get() % 64);
         self.0[word] = self.0[word] & !(1 << bit) | u64::from(free) << bit;
     }
+}
+
+fn lowest(free: &[u64]) -> Option<Context> {
+    let word = free.iter().position(|&word| word != 0)?;
+    let bit = free[word].trailing_zeros() as usize;
+    Some(Context::new((word * 64 + bit) as u16))
 }
 
 /// The rounds of one collective call, and the first failure that they met.
@@ -74,6 +80,57 @@ impl Rounds<'_> {
         self.failure = self.failure.take().or(passed_on).or(outcome.err());
     }
 
+    fn intersect(&mut self, bits: &mut [u64]) {
+        let mut theirs = vec![0; bits.len()];
+        for distance in self.distances() {
+            self.shift(distance, bits, &mut theirs);
+            bits.iter_mut()
+                .zip(&theirs)
+                .for_each(|(mine, theirs)| *mine &= theirs);
+        }
+    }
+
+    /// Every member's words, in rank order. All give equally many.
+    fn all_gather(&mut self, mine: &[u64]) -> Vec<u64> {
+        let mut all = mine.to_vec();
+        all.resize(mine.len() * self.communicator.size() as usize, 0);
+        for distance in self.distances() {
+            let (known, rest) = all.split_at_mut(distance as usize * mine.len());
+            let count = known.len().min(rest.len());
+            self.shift(distance, &known[..count], &mut rest[..count]);
+        }
+        all.rotate_right(self.communicator.rank() as usize * mine.len());
+        all
+    }
+
+    /// Opens this rank's `group`, if it has one, on the lowest context that is free on every member.
+    ///
+    /// A death may fail the call on some members only. So none succeeds until it has heard that
+    /// all have opened, and one that opens and then fails never uses that context again: it cannot
+    /// know whether the others count it in their epochs, or have sent in it.
+    fn open(mut self, group: Option<(u32, Members)>) -> Result<Option<Communicator>> {
+        let shared = self.communicator.shared();
+        let mut free = shared.free_contexts.borrow().0.clone();
+        self.intersect(&mut free);
+        let mut opened = None;
+        if self.failure.is_none()
+            && let Some((context, (rank, members))) = lowest(&free).zip(group)
+        {
+            match Communicator::open(Rc::clone(shared), context, rank, members) {
+                Ok(communicator) => opened = Some(communicator),
+                Err(error) => self.failure = Some(error),
+            }
+        }
+        self.intersect(&mut []);
+        let Err(error) = self.end() else {
+            return lowest(&free).map(|_| opened).ok_or(Error::NoContext);
+        };
+        if let Some(context) = opened.map(|dropped| dropped.context()) {
+            shared.free_contexts.borrow_mut().set(context, false);
+        }
+        Err(error)
+    }
+
     fn end(self) -> Result<()> {
         self.failure.map_or(Ok(()), Err)
     }
@@ -91,41 +148,8 @@ impl Communicator {
     /// Leaves in `bits` those that every member has set.
     pub(crate) fn intersect(&self, bits: &mut [u64]) -> Result<()> {
         let mut rounds = self.rounds(LibraryTag::Agree);
-        let mut theirs = vec![0; bits.len()];
-        for distance in rounds.distances() {
-            rounds.shift(distance, bits, &mut theirs);
-            bits.iter_mut()
-                .zip(&theirs)
-                .for_each(|(mine, theirs)| *mine &= theirs);
-        }
+        rounds.intersect(bits);
         rounds.end()
-    }
-
-    /// Every member's words, in rank order. All give equally many.
-    pub(crate) fn all_gather(&self, mine: &[u64]) -> Result<Vec<u64>> {
-        let mut rounds = self.rounds(LibraryTag::Gather);
-        let mut all = mine.to_vec();
-        all.resize(mine.len() * self.size() as usize, 0);
-        for distance in rounds.distances() {
-            let (known, rest) = all.split_at_mut(distance as usize * mine.len());
-            let count = known.len().min(rest.len());
-            rounds.shift(distance, &known[..count], &mut rest[..count]);
-        }
-        all.rotate_right(self.rank() as usize * mine.len());
-        rounds.end().map(|()| all)
-    }
-
-    /// The lowest context that is free on every member.
-    fn agree_on_context(&self) -> Result<Context> {
-        let mut free = self.shared().free_contexts.borrow().0.clone();
-        self.intersect(&mut free)?;
-        let word = free
-            .iter()
-            .position(|&word| word != 0)
-            .ok_or(Error::NoContext)?;
-        Ok(Context::new(
-            (word * 64) as u16 + free[word].trailing_zeros() as u16,
-        ))
     }
 
     /// Returns once every member has called it.
@@ -136,24 +160,19 @@ impl Communicator {
     /// A communicator of the same ranks, whose messages never mix with this one's. Every member
     /// must call it.
     pub fn duplicate(&self) -> Result<Self> {
-        let context = self.agree_on_context()?;
-        Self::open(
-            Rc::clone(self.shared()),
-            context,
-            self.rank(),
-            self.members().clone(),
-        )
+        let group = (self.rank(), self.members().clone());
+        let opened = self.rounds(LibraryTag::Agree).open(Some(group))?;
+        opened.ok_or(Error::NoContext)
     }
 
     /// A communicator of the members that give the same colour, ranked by `key` and then by their
     /// rank here. Every member must call it; one that gives no colour gets none.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         let colour = colour.map_or(u64::MAX, u64::from);
-        let all = self.all_gather(&[colour, key as u64]);
-        let (context, all) = (self.agree_on_context(), all?);
-        let context = context?;
+        let mut rounds = self.rounds(LibraryTag::Gather);
+        let all = rounds.all_gather(&[colour, key as u64]);
         if colour == u64::MAX {
-            return Ok(None);
+            return rounds.open(None);
         }
         let mut ranks: Vec<u32> = (0..self.size())
             .filter(|&rank| all[2 * rank as usize] == colour)
@@ -164,12 +183,6 @@ impl Communicator {
             .take_while(|&&rank| rank != self.rank())
             .count() as u32;
         let peers: Vec<u32> = ranks.iter().map(|&rank| self.job_rank(rank)).collect();
-        Self::open(
-            Rc::clone(self.shared()),
-            context,
-            rank,
-            Members::new(&peers),
-        )
-        .map(Some)
+        rounds.open(Some((rank, Members::new(&peers))))
     }
 }

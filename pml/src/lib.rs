@@ -89,8 +89,8 @@ pub mod raw {
     pub use taglane_tag::{Context, Tag};
 
     pub use crate::engine::{
-        Addresses, Directory, Endpoint, Engine, Idle, Members, MessageId, Notice, WIRE_VERSION,
-        decode_batch,
+        Addresses, Directory, Endpoint, Engine, Idle, MAX_COUNT, Members, MessageId, Notice,
+        WIRE_VERSION, decode_batch,
     };
     pub use crate::worker::{join, worker};
 }

@@ -11,7 +11,7 @@ use taglane_tag::{Context, PackedTag, Rank, Tag};
 use taglane_transports::Peer;
 
 use super::Engine;
-use super::wire::Envelope;
+use super::wire::{Envelope, Verdict, Violation};
 use crate::{Error, Result};
 
 /// The job ranks that a context's own ranks stand for.
@@ -84,16 +84,31 @@ impl ContextState {
         self.epochs.get(peer as usize).copied().unwrap_or(0)
     }
 
+    #[inline(always)]
+    fn has_outlived(&self, peer: Peer, epoch: u16) -> bool {
+        (epoch.wrapping_sub(self.epoch(peer)) as i16) < 0
+    }
+
+    #[inline(always)]
+    fn is_source(&self, peer: Peer, tag: PackedTag) -> bool {
+        self.peer(tag.source().get()) == Some(peer)
+    }
+
     pub fn is_open(&self) -> bool {
         self.members.size() != 0
     }
 }
 
+/// Whether a message may match: its communicator is open, and has `peer` at its source.
 #[inline(always)]
-pub(super) fn is_outdated(contexts: &[ContextState], peer: Peer, envelope: Envelope) -> bool {
+pub(super) fn is_current(contexts: &[ContextState], peer: Peer, envelope: Envelope) -> bool {
     let state = contexts.get(envelope.tag.context().get() as usize);
-    state.is_some_and(|state| (envelope.epoch.wrapping_sub(state.epoch(peer)) as i16) < 0)
+    state.is_some_and(|state| {
+        !state.has_outlived(peer, envelope.epoch) && state.is_source(peer, envelope.tag)
+    })
 }
+
+pub(super) const FORGERY: Violation = Violation("it signed a message as another rank");
 
 impl Engine {
     /// Lets `context` be used to talk to `members`. This rank signs its messages with `rank`,
@@ -117,13 +132,22 @@ impl Engine {
         state.rank = Rank::new(rank)?;
         state.members = members;
         self.update_deserted(index);
+        let state = &self.contexts[index];
+        let forged = (self.unexpected).drain_where(|tag, arrival| {
+            tag.context() == context && !state.is_source(arrival.peer, tag)
+        });
+        for (_, arrival) in forged {
+            self.abandon(arrival.peer, FORGERY.0);
+            self.store.release(arrival.kept);
+        }
         Ok(())
     }
 
     /// Frees a context, and drops its unreceived messages, also those still on their way. Sends
     /// carry on, and receives that are still posted are cancelled.
     pub fn close_context(&mut self, context: Context) {
-        let Some(state) = self.contexts.get_mut(context.get() as usize) else {
+        let forked = self.is_forked();
+        let (Some(state), false) = (self.contexts.get_mut(context.get() as usize), forked) else {
             return;
         };
         let members = std::mem::replace(&mut state.members, Members::First(0));
@@ -141,10 +165,7 @@ impl Engine {
                 self.complete_cancelled(id);
             }
         }
-        self.discard_messages(
-            |tag| tag.context() == context,
-            super::wire::Verdict::Delivered,
-        );
+        self.discard_messages(|tag| tag.context() == context, Verdict::Delivered);
     }
 
     /// The members of an open context.
@@ -180,10 +201,15 @@ impl Engine {
         }
     }
 
-    /// Whether a message belongs to a communicator that this rank has freed.
+    /// Whether a message that no receive has taken is to be kept, which it is unless its
+    /// communicator has been freed. One for a context that is not open is checked when it opens.
     #[inline(always)]
-    pub(super) fn is_outdated(&self, peer: Peer, envelope: Envelope) -> bool {
-        is_outdated(&self.contexts, peer, envelope)
+    pub(super) fn is_wanted(&self, peer: Peer, envelope: Envelope) -> Result<bool, Violation> {
+        match self.contexts.get(envelope.tag.context().get() as usize) {
+            Some(state) if state.has_outlived(peer, envelope.epoch) => Ok(false),
+            Some(state) if state.is_open() && !state.is_source(peer, envelope.tag) => Err(FORGERY),
+            _ => Ok(true),
+        }
     }
 
     pub(super) fn update_deserted(&mut self, index: usize) {

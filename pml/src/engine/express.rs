@@ -4,11 +4,11 @@
 //! nothing and says so. They are kept free of calls, so that their state stays in registers.
 
 use taglane_request::{Buffer, Bytes, Flags, Id, Status, Table};
-use taglane_tag::{Context, PackedTag, Pattern, Rank, Tag};
+use taglane_tag::{Context, ONE_SOURCE_MASK, PackedTag, Pattern, Rank, Tag};
 use taglane_transports::Peer;
 
 use super::Engine;
-use super::context::is_outdated;
+use super::context::is_current;
 use super::inbound::status_of;
 use super::request::{Notice, Place, Request, Role};
 use super::wire::{Envelope, Header, Kind, WholeMessages};
@@ -19,6 +19,9 @@ const DIRECT_POLLS: u32 = 4096;
 
 /// Past this length a message gains nothing by sharing its signal with others.
 const GROUP_LIMIT: usize = 512;
+
+/// The bits of a packed tag that are checked once for a run of messages that share them.
+const SOURCE_AND_CONTEXT: u64 = ONE_SOURCE_MASK & !(1 << 63);
 
 /// Ends a receive that has just matched a whole message, if nothing more is to be done for it.
 #[inline(always)]
@@ -334,11 +337,11 @@ impl Engine {
         let (mut count, mut bytes, mut current) = (0, 0, None);
         while let Some(raw) = packets.front() {
             let (tag, epoch) = (PackedTag::from_bits(raw.argument), raw.header.epoch());
-            let generation = Some((tag.context(), epoch));
-            if current != generation && is_outdated(&self.contexts, peer, Envelope { tag, epoch }) {
+            let signature = Some((tag.bits() & SOURCE_AND_CONTEXT, epoch));
+            if current != signature && !is_current(&self.contexts, peer, Envelope { tag, epoch }) {
                 break;
             }
-            current = generation;
+            current = signature;
             let Some(id) = self.posted.take(tag) else {
                 break;
             };

@@ -138,9 +138,9 @@ impl Engine {
         link.sending = None;
         let (sends, batched) = (std::mem::take(&mut link.sends), link.staged.batched.take());
         match link.incoming.take().map(|incoming| incoming.target) {
-            Some(Target::Request(id)) => self.fail_matched(id, error),
+            Some(Target::Request(id)) => self.fail(id, error.clone()),
             Some(Target::Store(kept)) => self.store.release(kept),
-            None => {}
+            Some(Target::Nowhere) | None => {}
         }
         self.finish_batch(batched, Some(error));
         for id in sends {
@@ -166,14 +166,6 @@ impl Engine {
         }
         self.drop_operations(peer);
         self.fail_bonds(peer, false);
-    }
-
-    /// Fails a receive that has matched. A counted one may still stand in the posted queue.
-    fn fail_matched(&mut self, id: taglane_request::Id, error: &Error) {
-        if self.requests[id].flags.contains(Flags::COUNTED) {
-            self.posted.drain_where(|_, &posted| posted == id);
-        }
-        self.fail(id, error.clone());
     }
 
     /// An error if nobody else is left to send in a context.

@@ -5,6 +5,7 @@ use taglane_tag::PackedTag;
 use taglane_transports::Peer;
 
 use super::Engine;
+use super::context::is_current;
 use super::express::land;
 use super::link::link_of;
 use super::outbound::Control;
@@ -45,6 +46,8 @@ pub(super) struct Incoming {
 pub(super) enum Target {
     Request(Id),
     Store(super::store::Kept),
+    /// A counted receive has counted it, and wants none of its bytes.
+    Nowhere,
 }
 
 #[inline(always)]
@@ -205,7 +208,7 @@ impl Engine {
     /// The oldest posted receive that takes a message, with its status set.
     #[inline(always)]
     fn match_posted(&mut self, peer: Peer, envelope: Envelope, len: usize) -> Option<Id> {
-        if self.is_outdated(peer, envelope) {
+        if !is_current(&self.contexts, peer, envelope) {
             return None;
         }
         let id = self.posted.take(envelope.tag)?;
@@ -228,7 +231,7 @@ impl Engine {
         envelope: Envelope,
         bytes: Bytes<'_>,
     ) -> Result<(), Fault> {
-        let current = !self.is_outdated(peer, envelope);
+        let current = is_current(&self.contexts, peer, envelope);
         let Some(id) = current.then(|| self.posted.take(envelope.tag)).flatten() else {
             return self.keep(peer, envelope, (false, bytes.len(), 0), bytes);
         };
@@ -281,9 +284,13 @@ impl Engine {
 
     #[inline(always)]
     fn enqueue(&mut self, envelope: Envelope, arrival: Arrival) -> Result<(), Fault> {
+        let wanted = self.is_wanted(arrival.peer, envelope);
         if self.closing {
             self.discard(arrival, Verdict::Refused);
-        } else if self.is_outdated(arrival.peer, envelope) {
+        } else if let Err(violation) = wanted {
+            self.store.release(arrival.kept);
+            return Err(violation.into());
+        } else if wanted == Ok(false) {
             self.discard(arrival, Verdict::Delivered);
         } else if self.unexpected.reserve_one().is_err() {
             self.store.release(arrival.kept);
@@ -318,8 +325,8 @@ impl Engine {
         sender: u64,
     ) -> Result<(), Fault> {
         let target = match self.match_posted(peer, envelope, len) {
-            Some(id) => Target::Request(id),
-            None => Target::Store(self.store.reserve(len).or(Err(Fault::NoMemory))?),
+            Some(id) => self.target_of(id),
+            None => Target::Store(self.store.begin(len).or(Err(Fault::NoMemory))?),
         };
         self.link(peer).incoming = Some(Incoming {
             envelope,
@@ -334,6 +341,16 @@ impl Engine {
         }
     }
 
+    /// Where the pieces go of the message that a receive has just matched. A counted receive may
+    /// end at any moment, so no message is left to depend on it.
+    fn target_of(&mut self, id: Id) -> Target {
+        if !self.requests[id].flags.contains(Flags::COUNTED) {
+            return Target::Request(id);
+        }
+        self.complete_receive(id);
+        Target::Nowhere
+    }
+
     fn handle_more(&mut self, peer: Peer, bytes: Bytes<'_>) -> Result<(), Fault> {
         let fits = |incoming: &mut Incoming| bytes.len() <= incoming.len - incoming.received;
         let Some(mut incoming) = self.link(peer).incoming.take_if(fits) else {
@@ -343,15 +360,21 @@ impl Engine {
             && let Some(id) = self.match_posted(peer, incoming.envelope, incoming.len)
         {
             self.requests[id].buffer.write(0, kept.as_slice().into());
-            if let Target::Store(kept) =
-                std::mem::replace(&mut incoming.target, Target::Request(id))
+            if let Target::Store(kept) = std::mem::replace(&mut incoming.target, self.target_of(id))
             {
                 self.store.release(kept);
             }
         }
         match &mut incoming.target {
             Target::Request(id) => self.requests[*id].buffer.write(incoming.received, bytes),
-            Target::Store(kept) => kept.append(bytes),
+            Target::Store(kept) => {
+                if self.store.extend(kept, bytes, incoming.len).is_err() {
+                    // Failing the peer releases what was kept.
+                    self.link(peer).incoming = Some(incoming);
+                    return Err(Fault::NoMemory);
+                }
+            }
+            Target::Nowhere => {}
         }
         incoming.received += bytes.len();
         if incoming.received < incoming.len {
@@ -368,6 +391,10 @@ impl Engine {
             Target::Request(id) => {
                 self.answer(peer, sender, Verdict::Delivered);
                 self.complete_receive(id);
+                Ok(())
+            }
+            Target::Nowhere => {
+                self.answer(peer, sender, Verdict::Delivered);
                 Ok(())
             }
             Target::Store(kept) => self.enqueue(

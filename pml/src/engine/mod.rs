@@ -56,7 +56,7 @@ pub use context::Members;
 pub use counters::{Counters, Traffic};
 pub use endpoint::Endpoint;
 pub use idle::Idle;
-pub use receive::MessageId;
+pub use receive::{MAX_COUNT, MessageId};
 pub(crate) use remote::{Access, Area, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE};
 pub use request::Notice;
 pub use send::Mode;
@@ -116,7 +116,7 @@ pub struct Engine {
     peaks: counters::Peaks,
     stall: report::Stall,
     closing: bool,
-    /// The process that made the engine. A forked copy must not speak for it.
+    /// The process that made the engine.
     process: u32,
 
     rank: Peer,
@@ -194,5 +194,19 @@ impl Engine {
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// Whether this is a forked child's copy, in which what is dropped must tell no peer.
+    fn is_forked(&self) -> bool {
+        self.process != std::process::id()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A transport that closes says goodbye, through queues that it shares with the parent.
+        if self.is_forked() {
+            std::mem::forget(std::mem::take(&mut self.devices));
+        }
     }
 }

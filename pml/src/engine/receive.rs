@@ -11,6 +11,9 @@ use super::store::Arrival;
 use super::wire::Verdict;
 use crate::{Error, Result};
 
+/// The largest count of a counted receive, each unit of which takes an entry in the posted queue.
+pub const MAX_COUNT: u32 = 1 << 24;
+
 /// The handle of a message that a matched probe has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MessageId(pub Id);
@@ -106,8 +109,10 @@ impl Engine {
         tag: Option<Tag>,
         count: u32,
     ) -> Result<Id> {
-        if count == 0 {
-            return Err(Error::Invalid("a count must be at least 1".into()));
+        if !(1..=MAX_COUNT).contains(&count) {
+            return Err(Error::Invalid(format!(
+                "a count must be at least 1 and at most {MAX_COUNT}"
+            )));
         }
         let id = self.recv_init(context, from, tag, Buffer::EMPTY)?;
         if count > 1 {
@@ -123,9 +128,14 @@ impl Engine {
         let request = &mut self.requests[id];
         let (peer, count) = (request.peer, request.rare().count.0);
         request.rare().count.1 = count;
+        let others = self.posted.len();
         for _ in 0..count {
             self.start_receive(id, peer, pattern);
             if !self.is_active(id) {
+                // It has run out of memory, if it had been posted at all.
+                if self.posted.len() > others {
+                    self.posted.drain_where(|_, &posted| posted == id);
+                }
                 break;
             }
         }

@@ -120,6 +120,10 @@ impl Engine {
         self.requests[heir].stamp = self.requests[holder].stamp;
         let request = &mut self.requests[heir];
         (request.status, request.order) = (status, order);
+        if request.flags.contains(Flags::COUNTED) {
+            self.release_holder(holder);
+            return self.complete_receive(heir);
+        }
         request.place = Place::Inheriting(holder);
         self.requests[holder].rare().heir = Some(heir);
         if !self.is_active(holder) {

@@ -17,7 +17,7 @@ impl Engine {
     /// are delivered, or until nothing has moved for the `linger` setting. Sends that are left
     /// stay active, so their buffers must outlive the engine. Calling it again does nothing.
     pub fn close(&mut self) -> Result<()> {
-        if self.closing || self.process != std::process::id() {
+        if self.closing || self.is_forked() {
             return Ok(());
         }
         self.closing = true;

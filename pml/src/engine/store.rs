@@ -14,6 +14,7 @@ const ENTRY_COST: usize = 128;
 /// Blocks of 32 bytes to 256 KiB are kept for reuse, in classes a power of two apart.
 const SMALLEST_CLASS: u32 = 5;
 const CLASSES: usize = 14;
+const LARGEST_BLOCK: usize = 1 << (SMALLEST_CLASS as usize + CLASSES - 1);
 
 /// The most bytes kept for reuse: several rings' worth, which covers any steady exchange.
 const POOL_LIMIT: usize = 4 << 20;
@@ -136,10 +137,34 @@ impl Store {
             ..INLINE => Kept::Inline(0, Default::default()),
             _ => Kept::Block(self.take_block(len)?),
         };
-        self.used += cost(&kept);
+        self.charge(cost(&kept));
+        Ok(kept)
+    }
+
+    /// Room for the first pieces of a message. `len` is only what its sender claims.
+    pub fn begin(&mut self, len: usize) -> Result<Kept> {
+        self.reserve(len.min(LARGEST_BLOCK))
+    }
+
+    /// Adds a piece to a message that was begun with `len`, which the pieces must not pass.
+    pub fn extend(&mut self, kept: &mut Kept, piece: Bytes<'_>, len: usize) -> Result<()> {
+        if let Kept::Block(block) = kept
+            && piece.len() > block.capacity() - block.len()
+        {
+            let before = block.capacity();
+            let room = before.max(piece.len()).min(len - block.len());
+            block.try_reserve_exact(room).map_err(Error::no_memory)?;
+            self.charge(block.capacity() - before);
+        }
+        kept.append(piece);
+        Ok(())
+    }
+
+    #[inline]
+    fn charge(&mut self, bytes: usize) {
+        self.used += bytes;
         self.peak = self.peak.max(self.used);
         self.throttling |= self.used > self.budget;
-        Ok(kept)
     }
 
     #[inline]

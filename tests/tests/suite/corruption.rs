@@ -13,7 +13,7 @@ const SLOTS: usize = 64;
 const FIRST_SEQUENCE: u64 = 0xff01;
 
 /// Ranks 0 and 1 of three, and the inbox at rank 0 that rank 2 writes, with its transport.
-fn job() -> ([Worker; 2], &'static mut [u64], Box<dyn Transport>) {
+fn engines() -> ([Engine; 2], &'static mut [u64], Box<dyn Transport>) {
     let mut settings = Settings::default();
     (settings.ring_size, settings.linger) = (Some(16 << 10), BRIEF);
     let open = |rank| {
@@ -41,12 +41,14 @@ fn job() -> ([Worker; 2], &'static mut [u64], Box<dyn Transport>) {
     let base = inbox.mapped.unwrap().as_ptr().cast();
     // SAFETY: the mapping is the transport's own, which the caller keeps for longer than this.
     let words = unsafe { std::slice::from_raw_parts_mut(base, inbox.len / 8) };
-    let start = |endpoint| Engine::new(endpoint, Box::new(addresses.clone())).and_then(raw::worker);
-    (
-        [first.0, second.0].map(|e| start(e).unwrap()),
-        words,
-        vandal,
-    )
+    let start = |endpoint| Engine::new(endpoint, Box::new(addresses.clone()));
+    let engines = [first.0, second.0].map(|endpoint| start(endpoint).unwrap());
+    (engines, words, vandal)
+}
+
+fn job() -> ([Worker; 2], &'static mut [u64], Box<dyn Transport>) {
+    let (engines, inbox, vandal) = engines();
+    (engines.map(|e| raw::worker(e).unwrap()), inbox, vandal)
 }
 
 /// A word that is often a small number, a live handle or a tag that a receive waits for.
@@ -106,4 +108,77 @@ fn scribble(seed: u64) {
 #[test]
 fn a_corrupt_ring_fails_its_peer_and_no_other() {
     isolated(|| seeds(300).for_each(scribble));
+}
+
+const EAGER: u64 = 1;
+const FIRST: u64 = 2;
+const ANNOUNCE: u64 = 4;
+
+/// Writes a packet whose payload fits its slot.
+fn write(inbox: &mut [u64], slot: usize, kind: u64, tag: u64, payload: &[u64]) {
+    let words = &mut inbox[SLOTS_AT / 8 + 8 * slot..];
+    words[1] = tag;
+    words[2..][..payload.len()].copy_from_slice(payload);
+    words[0] = kind << 56 | (8 * payload.len() as u64) << 32 | (FIRST_SEQUENCE + slot as u64);
+}
+
+fn signed_by(source: u64, context: u64) -> u64 {
+    source << 16 | context
+}
+
+#[test]
+fn a_claimed_length_reserves_no_memory() {
+    isolated(|| {
+        let ([victim, _bystander], inbox, mut vandal) = job();
+        write(inbox, 0, FIRST, signed_by(2, 0), &[1 << 30, 0]);
+        vandal.ring(0);
+        poll_until(&victim, || victim.counters().total().received_messages == 1);
+        assert!(victim.counters().unexpected_bytes < 1 << 20);
+        assert_eq!(victim.gone_ranks(), []);
+    });
+}
+
+#[test]
+fn a_peer_cannot_pose_as_another_rank() {
+    let pose = |kind, source, posted: bool| {
+        let ([victim, bystander], inbox, mut vandal) = job();
+        let world = victim.world();
+        let receive = || world.irecv(vec![0u8; 16], Any, 0).unwrap();
+        // An honest message comes first, so that the forged one is in the middle of a run.
+        let receives = posted.then(|| [receive(), receive()]);
+        write(inbox, 0, EAGER, signed_by(2, 0), &[]);
+        write(inbox, 1, kind, signed_by(source, 0), &[0, 1]);
+        vandal.ring(0);
+        poll_until(&victim, || victim.counters().total().received_messages == 2);
+        assert_eq!(victim.gone_ranks(), [2]);
+        assert!(assert_gone(world.send(&NOTHING, 2, 0), 2).contains("another rank"));
+        let [honest, spared] = receives.unwrap_or_else(|| [receive(), receive()]);
+        assert_eq!(honest.wait().unwrap().source(), 2);
+        bystander.world().send(&pattern(1, 16), 0, 0).unwrap();
+        assert_eq!(expect_in(spared, 1, 16).source(), 1);
+    };
+    isolated(|| {
+        for kind in [EAGER, FIRST, ANNOUNCE] {
+            for source in [0, 1, 3] {
+                pose(kind, source, false);
+                pose(kind, source, true);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_forged_message_does_not_wait_for_its_communicator() {
+    isolated(|| {
+        let ([mut victim, _bystander], inbox, mut vandal) = engines();
+        let context = raw::Context::new(1);
+        write(inbox, 0, EAGER, signed_by(0, 1), &[]);
+        vandal.ring(0);
+        while victim.counters().unexpected == 0 {
+            victim.progress();
+        }
+        (victim.open_context(context, 0, raw::Members::First(3))).unwrap();
+        assert_eq!(victim.peek(context, None, None), Ok(None));
+        assert_eq!(victim.gone_ranks(), [2]);
+    });
 }

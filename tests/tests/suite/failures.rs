@@ -1,6 +1,7 @@
 //! Ranks that die, leave, fork or write nonsense.
 
 use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -12,10 +13,9 @@ use crate::system::*;
 
 /// A test for each transport between processes, of a function of that transport.
 macro_rules! between_processes {
-    ($name:ident: $($(#[$attribute:meta])* $net:ident)+) => {
+    ($name:ident: $($net:ident)+) => {
         mod $name {
             $(#[test]
-            $(#[$attribute])*
             fn $net() {
                 super::$name(super::Net::named(stringify!($net)));
             })+
@@ -170,20 +170,87 @@ fn a_fork_disturbs_nothing_and_keeps_no_rank_alive(net: Net) -> Option<()> {
         }
         assert_gone(world.probe(peer, 1), 1);
     };
-    let mut job = mortal(2).spawn(net, rank)?;
+    outlive(mortal(2).spawn(net, rank)?);
+    Some(())
+}
+
+/// Kills rank 1, and the child that it announces only once rank 0 has ended.
+fn outlive(mut job: Processes) {
     let orphan = job.hear(1).parse().unwrap();
     job.kill(1);
     let finished = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job.finish(&[1])));
     kill(orphan);
     assert!(finished.is_ok());
-    Some(())
 }
 
 between_processes!(a_fork_disturbs_nothing_and_keeps_no_rank_alive:
-    shm
-    #[ignore = "fails: a forked child holds the dead rank's sockets open"] ucx_tcp
-    #[ignore = "fails: a forked child holds the dead rank's sockets open"] ofi_tcp
-);
+    shm ucx_tcp ucx_sm ofi_tcp ofi_shm);
+
+/// Rank 0 first calls when rank 1 is dead already, and so meets whatever still listens.
+fn a_forked_child_answers_no_first_call(net: Net) -> Option<()> {
+    let rank = |worker: Worker| {
+        let (world, rank, peer) = pair(&worker);
+        if rank == 1 {
+            announce(&fork(|| thread::sleep(Duration::from_secs(200))).to_string());
+            wait_to_be_killed();
+        }
+        thread::sleep(100 * BRIEF);
+        assert_gone(world.probe(peer, 1), 1);
+    };
+    outlive(mortal(2).spawn(net, rank)?);
+    Some(())
+}
+
+between_processes!(a_forked_child_answers_no_first_call: ucx_tcp ofi_tcp);
+
+fn a_spawned_program_keeps_no_rank_alive(net: Net) -> Option<()> {
+    let rank = |worker: Worker| {
+        let (world, rank, peer) = pair(&worker);
+        world.barrier().unwrap();
+        if rank == 1 {
+            assert_eq!(
+                world.probe_timeout(peer, 1, 100 * BRIEF),
+                Err(Error::Timeout)
+            );
+            #[expect(clippy::zombie_processes, reason = "it outlives this process")]
+            let program = Command::new("sleep").arg("200").spawn().unwrap();
+            announce(&program.id().to_string());
+            wait_to_be_killed();
+        }
+        assert_gone(world.probe(peer, 1), 1);
+    };
+    outlive(mortal(2).spawn(net, rank)?);
+    Some(())
+}
+
+between_processes!(a_spawned_program_keeps_no_rank_alive: ucx_tcp ofi_tcp);
+
+/// The child drops all that it has inherited, as one that returns from `main` does.
+fn a_forked_child_does_not_speak_for_its_parent(net: Net) -> Option<()> {
+    let rank = |worker: Worker| {
+        let (world, _, peer) = pair(&worker);
+        let twin = world.duplicate().unwrap();
+        let mut lane = world.lane::<u8>(1, 8).to(peer).from(peer).open().unwrap();
+        lane.connect().unwrap();
+        let send = isend(&twin, 1, LONG, peer, 1);
+        world.barrier().unwrap();
+        let mut all = Some((send, lane, twin, worker));
+        assert!(reap(fork(|| drop(all.take()))));
+        let (send, mut lane, twin, worker) = all.unwrap();
+        thread::sleep(10 * BRIEF);
+        worker.world().barrier().unwrap();
+        expect(&twin, 1, LONG, peer, 1);
+        send.wait().unwrap();
+        lane.acquire().unwrap().fill(7);
+        lane.publish(8).unwrap();
+        assert_eq!(lane.receive().unwrap(), [7; 8]);
+        worker.world().barrier().unwrap();
+    };
+    mortal(2).spawn(net, rank)?.finish(&[]);
+    Some(())
+}
+
+between_processes!(a_forked_child_does_not_speak_for_its_parent: shm ucx_tcp ofi_tcp);
 
 /// Every rank trades with every other, until one is gone and then for a few more rounds.
 fn trade_until_a_death(worker: Worker, victim: u32) {
@@ -268,3 +335,40 @@ fn a_death_on_the_fabric_spares_the_others(worker: &Worker) {
 }
 
 on_transports!([sim] Job::new(3) => a_death_on_the_fabric_spares_the_others);
+
+/// Rank 2 dies during one of many calls, which may then succeed on one survivor only.
+fn a_death_during_a_duplicate_leaves_the_survivors_in_step(worker: &Worker) {
+    static RUNS: AtomicU64 = AtomicU64::new(0);
+    let world = worker.world();
+    let survivors = world.split((world.rank() < 2).then_some(0), 0).unwrap();
+    meet_polling(worker);
+    let killer = (world.rank() == 2).then(|| {
+        let fabric = fabric().unwrap();
+        let moment = fabric.counts().accepted + 10 + 3 * (RUNS.fetch_add(1, Relaxed) % 28);
+        thread::spawn(move || {
+            while fabric.counts().accepted < moment {
+                thread::yield_now();
+            }
+            fabric.kill(2);
+        })
+    });
+    for round in 0..12 {
+        let made = match round % 2 {
+            0 => world.duplicate(),
+            _ => world.split(Some(0), 0).map(Option::unwrap),
+        };
+        // Where this succeeded alone, its message must not reach a later communicator.
+        let _ = made.map(|made| made.send(&pattern(1, 8), made.rank() ^ 1, 1));
+    }
+    killer.map(thread::JoinHandle::join).transpose().unwrap();
+    let Some(survivors) = survivors else { return };
+    let (twin, peer) = (survivors.duplicate().unwrap(), 1 - survivors.rank());
+    twin.send(&pattern(2, 8), peer, 1).unwrap();
+    let receive = twin.irecv(vec![0u8; 8], peer, 1).unwrap();
+    receive.wait_timeout(Duration::from_secs(20)).unwrap();
+    expect_in(receive, 2, 8);
+    survivors.barrier().unwrap();
+}
+
+on_transports!([sim] Job::new(3).with_seeds(28) =>
+    a_death_during_a_duplicate_leaves_the_survivors_in_step);

@@ -4,6 +4,7 @@ mod abandoning;
 mod cancelling;
 mod communicators;
 mod corruption;
+mod counting;
 mod failures;
 mod matching;
 mod memory;

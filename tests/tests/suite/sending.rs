@@ -211,6 +211,19 @@ fn a_buffer_one_byte_short_truncates(worker: &Worker) {
     }
 }
 
+/// Every put lands in pieces, mostly tail first, and each buffer is read as soon as it completes.
+fn no_payload_is_seen_torn(worker: &Worker) {
+    let (world, _, peer) = pair(worker);
+    for (stamp, len) in (0..40).zip(ONE_OF_EACH.into_iter().cycle()) {
+        let send = isend(world, stamp, len, peer, 1);
+        expect(world, stamp, len, peer, 1);
+        send.wait().unwrap();
+    }
+}
+
+on_transports!([sim] every_protocol(2).with_fabric(|fabric| fabric.tear_chance = 100) =>
+    no_payload_is_seen_torn);
+
 fn the_largest_tag_arrives_and_the_next_is_refused(worker: &Worker) {
     let (world, rank, peer) = pair(worker);
     assert_says(world.send(&[1u8], peer, MAX_TAG + 1), "8388607");
@@ -278,3 +291,14 @@ on_transports!([loopback] Job::new(1).silent() =>
     the_null_rank_completes_at_once,
     bad_arguments_are_errors_and_nothing_is_done,
 );
+
+fn a_long_eager_message_waits_whole_for_its_receive(worker: &Worker) {
+    let (world, _, peer) = pair(worker);
+    world.send(&pattern(1, 5 * LONG), peer, 1).unwrap();
+    world.barrier().unwrap();
+    assert!((5 * LONG..5 * LONG + 1000).contains(&worker.counters().unexpected_bytes));
+    expect(world, 1, 5 * LONG, peer, 1);
+}
+
+on_transports!([shm] Job::new(2).with(|settings| settings.eager_limit = Some(5 * LONG)) =>
+    a_long_eager_message_waits_whole_for_its_receive);

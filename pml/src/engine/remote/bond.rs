@@ -247,6 +247,9 @@ impl Engine {
     /// Ends a bond for its front, which must not use it or its mappings again. The peer is told
     /// after the bond's accesses have ended.
     pub(crate) fn close_bond(&mut self, id: Id) {
+        if self.is_forked() {
+            return;
+        }
         self.memories.bonds[id].closed = true;
         self.review_bond(id);
         self.settle();
