@@ -31,7 +31,7 @@ $(OPENMPI_COMPONENT): $(OPENMPI_ARCHIVE) $(OPENMPI_ADAPTER) embed/openmpi/openmp
 	$(MPICC) $(OPENMPI_CFLAGS) -o $@ $(filter %.c,$^) $(OPENMPI_ARCHIVE) $(OPENMPI_LDFLAGS)
 
 install-openmpi: openmpi
-	install -D -t $(DESTDIR)$(PREFIX)/lib/taglane $(OPENMPI_COMPONENT)
+	install -D -t '$(DESTDIR)$(PREFIX)/lib/taglane' $(OPENMPI_COMPONENT)
 
 OPENMPI_CASES := target/openmpi-tests/cases
 

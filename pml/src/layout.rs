@@ -25,7 +25,7 @@ use crate::{Error, OwnedData, Result};
 /// ```
 #[derive(Debug)]
 pub struct Layout<T> {
-    runs: Arc<Runs>,
+    pub(crate) runs: Arc<Runs>,
     element: PhantomData<fn(T)>,
 }
 

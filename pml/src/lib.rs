@@ -39,6 +39,7 @@ mod communicator;
 mod data;
 mod engine;
 mod error;
+mod foreign;
 mod future;
 mod halo;
 mod handle;
@@ -92,5 +93,6 @@ pub mod raw {
         Addresses, Directory, Endpoint, Engine, Idle, MAX_COUNT, Members, MessageId, Notice,
         WIRE_VERSION, decode_batch,
     };
+    pub use crate::foreign::Foreign;
     pub use crate::worker::{join, worker};
 }

@@ -265,6 +265,12 @@ impl<B> Persistent<B> {
         Ok(unsafe { held.0.assume_init_mut() })
     }
 
+    /// As [`Request::detach`], for the C library.
+    #[doc(hidden)]
+    pub fn detach(mut self) {
+        self.0.release(true);
+    }
+
     /// Waits until it is not active, frees it and gives the buffer back.
     pub fn into_buffer(self) -> B {
         // Whoever wants the outcome has waited already.

@@ -1,1 +1,22 @@
-//! The C library of taglane.
+//! The C library of taglane: a front on the safe API of the `taglane` crate.
+//!
+//! The comments on public items become `include/taglane.h`, so they are written for C. The contract
+//! of every `unsafe` function is C's own: a pointer that is not null points to what the header says.
+#![allow(unsafe_code, non_camel_case_types)]
+
+mod arguments;
+mod bootstrap;
+mod communicator;
+mod error;
+mod halo;
+mod handles;
+mod lane;
+mod messages;
+mod objects;
+mod options;
+mod probe;
+mod request;
+mod table;
+mod wait;
+mod window;
+mod worker;

@@ -56,10 +56,14 @@ impl Communicator {
 impl HaloBuilder {
     /// Adds a zeroed field in the library's memory, which neighbours on this host write directly.
     pub fn allocate<T: Pod>(&mut self) -> Result<Field<T>> {
+        let block = self.allocate_block(bytes_of::<T>(self.grid.cells())?)?;
+        self.add(block, size_of::<T>())
+    }
+
+    fn allocate_block<T: Pod>(&self, bytes: usize) -> Result<Block<T>> {
         let members = self.communicator.members();
         let peers = (self.grid.neighbours.into_iter()).filter_map(|rank| members.get(rank));
-        let bytes = bytes_of::<T>(self.grid.cells())?;
-        self.add(Block::allocate(self.communicator.shared(), peers, bytes)?)
+        Block::allocate(self.communicator.shared(), peers, bytes)
     }
 
     /// Adds a field in the caller's memory, which has [`Grid::cells`] elements.
@@ -72,14 +76,35 @@ impl HaloBuilder {
                 "a field has {len} cells, and its grid {cells}"
             )));
         }
-        self.add(Block::adopt(self.communicator.shared(), storage))
+        let block = Block::adopt(self.communicator.shared(), storage);
+        self.add(block, size_of::<T>())
     }
 
-    fn add<T: Pod>(&mut self, block: Block<T>) -> Result<Field<T>> {
+    /// Adds a field whose cells have `size` bytes, for the C library. It is allocated unless
+    /// `storage`, which is told the field's bytes, gives memory.
+    #[doc(hidden)]
+    pub fn add_untyped(
+        &mut self,
+        size: usize,
+        storage: impl FnOnce(usize) -> Option<Storage<u8>>,
+    ) -> Result<Field<u8>> {
+        let bytes = bytes_of::<u8>(self.grid.cells().saturating_mul(size))?;
+        let block = match storage(bytes) {
+            _ if size == 0 => return Err(Error::Invalid("a field's cells have no size".into())),
+            Some(storage) if storage.len() != bytes => {
+                return Err(Error::Invalid("a field does not fit its grid".into()));
+            }
+            Some(storage) => Block::adopt(self.communicator.shared(), storage),
+            None => self.allocate_block(bytes)?,
+        };
+        self.add(block, size)
+    }
+
+    fn add<T: Pod>(&mut self, block: Block<T>, size: usize) -> Result<Field<T>> {
         if (self.fields.len() + 1) >> FIELD_BITS != 0 {
             return Err(Error::Exhausted("a plan has a million fields".into()));
         }
-        let (field, cells) = Field::new(block, self.grid, self.fields.len());
+        let (field, cells) = Field::new(block, size, self.grid, self.fields.len());
         self.fields.push(cells);
         Ok(field)
     }

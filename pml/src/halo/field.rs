@@ -54,10 +54,15 @@ impl Cells {
 }
 
 impl<T: Pod> Field<T> {
-    pub(super) fn new(block: Block<T>, grid: Grid, number: usize) -> (Self, Rc<Cells>) {
+    pub(super) fn new(
+        block: Block<T>,
+        size: usize,
+        grid: Grid,
+        number: usize,
+    ) -> (Self, Rc<Cells>) {
         let cells = Rc::new(Cells {
             area: block.area,
-            size: size_of::<T>(),
+            size,
             state: Cell::new(State::Idle),
             loans: RefCell::default(),
             block,

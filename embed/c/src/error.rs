@@ -1,0 +1,138 @@
+//! Error codes, and each thread's last message.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+use std::fmt::Display;
+use std::io::Write;
+
+use taglane::{Error, Failure};
+
+use crate::arguments::TAGLANE_NULL_RANK;
+
+/// Success. Every other code is positive, and later versions may add some.
+pub const TAGLANE_OK: c_int = 0;
+/// An argument is wrong, such as a null pointer or a rank or tag out of range. Nothing was done.
+pub const TAGLANE_ERROR_INVALID: c_int = 1;
+/// A handle is null, was freed already, or belongs to another thread. Nothing was done.
+pub const TAGLANE_ERROR_STALE: c_int = 2;
+/// The timeout passed. What was waited for goes on, and can be waited for again.
+pub const TAGLANE_ERROR_TIMEOUT: c_int = 3;
+/// The message was longer than the buffer, which holds its first bytes. The status is set.
+pub const TAGLANE_ERROR_TRUNCATED: c_int = 4;
+/// The request or exchange has been started already.
+pub const TAGLANE_ERROR_ACTIVE: c_int = 5;
+/// An immediate put or get found resources short. Nothing was done.
+pub const TAGLANE_ERROR_BUSY: c_int = 6;
+/// A peer has died, shut down or broken the protocol. Other peers are unaffected.
+pub const TAGLANE_ERROR_PEER_GONE: c_int = 7;
+/// A peer has closed its end of a lane, halo plan or window.
+pub const TAGLANE_ERROR_PEER_CLOSED: c_int = 8;
+/// A peer described its end of a lane, halo plan or window differently.
+pub const TAGLANE_ERROR_MISMATCH: c_int = 9;
+/// No transport has a path to a peer.
+pub const TAGLANE_ERROR_UNREACHABLE: c_int = 10;
+/// Closing gave up on a peer that did not take its messages within `TAGLANE_LINGER`.
+pub const TAGLANE_ERROR_UNDELIVERED: c_int = 11;
+/// Memory, descriptors, registrations or communicator contexts ran out.
+pub const TAGLANE_ERROR_EXHAUSTED: c_int = 12;
+/// A setting is wrong.
+pub const TAGLANE_ERROR_SETTINGS: c_int = 13;
+/// The ranks could not form a job.
+pub const TAGLANE_ERROR_BOOTSTRAP: c_int = 14;
+/// A transport could not be opened, or refused an operation.
+pub const TAGLANE_ERROR_TRANSPORT: c_int = 15;
+/// A bug in the library. Close the worker, and please report the message.
+pub const TAGLANE_ERROR_INTERNAL: c_int = 16;
+
+/// Enough for the longest message, which gives a reason for each transport.
+const MESSAGE_BYTES: usize = 2048;
+
+// They have no destructors, so they still work in `atexit` handlers.
+thread_local! {
+    static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
+    static RANK: Cell<c_int> = const { Cell::new(TAGLANE_NULL_RANK) };
+}
+
+/// The code of an error whose message has been recorded.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fault(pub c_int);
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Fault>;
+
+impl Fault {
+    #[cold]
+    pub(crate) fn new(code: c_int, message: &dyn Display) -> Self {
+        MESSAGE.with(|text| {
+            // SAFETY: it is this thread's, and formatting a message makes no other.
+            let text = unsafe { &mut *text.as_ptr() };
+            let mut room = &mut text[..MESSAGE_BYTES - 1];
+            // A message that does not fit is cut short.
+            let _ = write!(room, "{message}");
+            let end = MESSAGE_BYTES - 1 - room.len();
+            text[end] = 0;
+        });
+        RANK.set(TAGLANE_NULL_RANK);
+        Self(code)
+    }
+}
+
+/// Records that an argument is wrong.
+macro_rules! invalid {
+    ($($message:tt)+) => {
+        $crate::error::Fault::new($crate::error::TAGLANE_ERROR_INVALID, &format_args!($($message)+))
+    };
+}
+pub(crate) use invalid;
+
+/// An error's code, and the rank in the whole job that it blames.
+pub(crate) fn classify(error: &Error) -> (c_int, Option<u32>) {
+    match *error {
+        Error::PeerGone { rank, .. } => (TAGLANE_ERROR_PEER_GONE, Some(rank)),
+        Error::PeerClosed { rank, .. } => (TAGLANE_ERROR_PEER_CLOSED, Some(rank)),
+        Error::Mismatch { rank, .. } => (TAGLANE_ERROR_MISMATCH, Some(rank)),
+        Error::Unreachable { rank, .. } => (TAGLANE_ERROR_UNREACHABLE, Some(rank)),
+        Error::Undelivered { rank, .. } => (TAGLANE_ERROR_UNDELIVERED, Some(rank)),
+        Error::Range(_) | Error::NoSuchRank { .. } | Error::Invalid(_) => {
+            (TAGLANE_ERROR_INVALID, None)
+        }
+        Error::Stale | Error::Closed => (TAGLANE_ERROR_STALE, None),
+        Error::Timeout => (TAGLANE_ERROR_TIMEOUT, None),
+        Error::Truncated { .. } => (TAGLANE_ERROR_TRUNCATED, None),
+        Error::Active => (TAGLANE_ERROR_ACTIVE, None),
+        Error::Busy => (TAGLANE_ERROR_BUSY, None),
+        Error::NoContext | Error::Exhausted(_) => (TAGLANE_ERROR_EXHAUSTED, None),
+        Error::Settings(_) => (TAGLANE_ERROR_SETTINGS, None),
+        Error::Bootstrap(_) => (TAGLANE_ERROR_BOOTSTRAP, None),
+        Error::Transport { .. } => (TAGLANE_ERROR_TRANSPORT, None),
+        _ => (TAGLANE_ERROR_INTERNAL, None),
+    }
+}
+
+impl From<Error> for Fault {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let (code, rank) = classify(&error);
+        let fault = Self::new(code, &error);
+        RANK.set(rank.map_or(TAGLANE_NULL_RANK, |rank| rank as c_int));
+        fault
+    }
+}
+
+impl<B> From<Failure<B>> for Fault {
+    #[cold]
+    fn from(failure: Failure<B>) -> Self {
+        failure.error.into()
+    }
+}
+
+/// Why this thread's last failed call failed. The next one that fails overwrites the text.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_error_message() -> *const c_char {
+    MESSAGE.with(|text| text.as_ptr().cast_const().cast())
+}
+
+/// The rank in the whole job that this thread's last error blames, or `TAGLANE_NULL_RANK`.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_error_rank() -> c_int {
+    RANK.get()
+}

@@ -1,0 +1,129 @@
+//! Each thread's objects, and the guard that every call from C goes through.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use taglane::{Communicator, Lane, Message, Window};
+
+use crate::error::{Fault, Result, TAGLANE_ERROR_INTERNAL, TAGLANE_OK, invalid};
+use crate::halo::Halo;
+use crate::request::Operation;
+use crate::table::Table;
+use crate::wait::Scratch;
+use crate::worker::Rank;
+
+pub(crate) struct Objects {
+    pub workers: Table<Rank>,
+    pub comms: Table<Communicator>,
+    pub requests: Table<Operation>,
+    pub messages: Table<Message>,
+    pub lanes: Table<Lane<u8>>,
+    pub halos: Table<Halo>,
+    pub windows: Table<Window<u8>>,
+    pub scratch: Scratch,
+}
+
+thread_local! {
+    // It is never dropped. That would run inside `exit`: before the handlers that may still close a
+    // worker, after the buffers on the stack have gone, and in a forked child too.
+    static OBJECTS: ManuallyDrop<RefCell<Objects>> = const {
+        ManuallyDrop::new(RefCell::new(Objects {
+            workers: Table::new("worker"),
+            comms: Table::new("communicator"),
+            requests: Table::new("request"),
+            messages: Table::new("message"),
+            lanes: Table::new("lane"),
+            halos: Table::new("halo plan"),
+            windows: Table::new("window"),
+            scratch: Scratch::new(),
+        }))
+    };
+}
+
+impl Objects {
+    /// Drops all that was made from a worker that has been taken out.
+    pub(crate) fn sweep(&mut self, worker: u64) {
+        self.requests.sweep(worker);
+        self.messages.sweep(worker);
+        self.lanes.sweep(worker);
+        self.halos.sweep(worker);
+        self.windows.sweep(worker);
+        self.comms.sweep(worker);
+        self.workers.sweep(worker);
+        self.scratch = Scratch::new();
+    }
+}
+
+/// Runs the body of a C function on this thread's objects, and gives its code.
+#[inline(always)]
+pub(crate) fn call(body: impl FnOnce(&mut Objects) -> Result) -> c_int {
+    guard(|| with_objects(body))
+}
+
+#[inline(always)]
+pub(crate) fn with_objects(body: impl FnOnce(&mut Objects) -> Result) -> Result {
+    // A body inside `with` would not be inlined, and the lookup would become an indirect call.
+    let objects = OBJECTS.with(|objects| &raw const **objects);
+    // SAFETY: it is this thread's, and has no destructor, so it lasts as long as the thread.
+    match unsafe { &*objects }.try_borrow_mut() {
+        Ok(mut objects) => body(&mut objects),
+        Err(_) => Err(invalid!("the library was called from a signal handler")),
+    }
+}
+
+/// Turns an outcome or a panic into a code.
+#[inline(always)]
+pub(crate) fn guard(body: impl FnOnce() -> Result) -> c_int {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => TAGLANE_OK,
+        Ok(Err(fault)) => fault.0,
+        Err(panic) => panicked(panic).0,
+    }
+}
+
+#[cold]
+fn panicked(panic: Box<dyn Any + Send>) -> Fault {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied());
+    let text = text.unwrap_or("no cause was given");
+    Fault::new(
+        TAGLANE_ERROR_INTERNAL,
+        &format_args!("a bug in taglane: {text}"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+    use crate::error::{TAGLANE_ERROR_INVALID, taglane_error_message};
+
+    fn message() -> String {
+        // SAFETY: the message always ends in a zero.
+        let text = unsafe { CStr::from_ptr(taglane_error_message()) };
+        text.to_string_lossy().into_owned()
+    }
+
+    #[test]
+    fn a_panic_becomes_a_code_and_later_calls_work() {
+        assert_eq!(call(|_| panic!("slot {}", 7)), TAGLANE_ERROR_INTERNAL);
+        assert_eq!(message(), "a bug in taglane: slot 7");
+        assert_eq!(call(|_| Ok(())), TAGLANE_OK);
+    }
+
+    #[test]
+    fn a_call_inside_a_call_is_refused() {
+        let code = call(|_| Err(Fault(call(|_| Ok(())))));
+        assert_eq!(code, TAGLANE_ERROR_INVALID);
+    }
+
+    #[test]
+    fn a_long_message_is_cut_short() {
+        call(|_| Err(invalid!("{}", "x".repeat(5000))));
+        assert_eq!(message(), "x".repeat(2047));
+    }
+}

@@ -1,0 +1,162 @@
+//! Requests and their statuses: starting, cancelling and freeing.
+
+use std::ffi::c_int;
+use std::slice;
+
+use taglane::raw::Foreign;
+use taglane::{Error, Handle, Persistent, Request, Status};
+
+use crate::arguments::{const_array, required};
+use crate::error::{Fault, Result, TAGLANE_OK, classify, invalid};
+use crate::handles::taglane_request;
+use crate::objects::call;
+
+/// How a receive, a probe or a request ended.
+#[repr(C)]
+pub struct taglane_status {
+    /// The sender's rank in the communicator, or `TAGLANE_NULL_RANK` if no message was received.
+    pub source: c_int,
+    pub tag: c_int,
+    /// The message's whole length in bytes, even if it was truncated.
+    pub len: usize,
+    /// `TAGLANE_OK`, or its error.
+    pub error: c_int,
+    /// Whether it was withdrawn, and so moved nothing.
+    pub cancelled: c_int,
+}
+
+/// Leaves an outcome in the caller's status, if there is one.
+#[inline(always)]
+pub(crate) fn report(
+    outcome: taglane::Result<Status>,
+    out: Option<&mut taglane_status>,
+) -> taglane::Result<()> {
+    if let Some(out) = out {
+        let (status, error) = match &outcome {
+            Ok(status) => (*status, TAGLANE_OK),
+            Err(error @ Error::Truncated { status, .. }) => (*status, classify(error).0),
+            Err(error) => (Status::EMPTY, classify(error).0),
+        };
+        *out = taglane_status {
+            source: status.source() as c_int,
+            tag: status.tag(),
+            len: status.len(),
+            error,
+            cancelled: status.is_cancelled().into(),
+        };
+    }
+    outcome.map(drop)
+}
+
+/// What a request handle names.
+pub(crate) enum Operation {
+    Once(Request<Foreign>),
+    Persistent(Persistent<Foreign>),
+    Flush(Request<()>),
+    Notification(Persistent<()>),
+}
+
+impl Operation {
+    #[inline(always)]
+    pub(crate) fn handle(&self) -> &Handle {
+        match self {
+            Self::Once(request) => request,
+            Self::Persistent(request) => request,
+            Self::Flush(request) => request,
+            Self::Notification(request) => request,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_persistent(&self) -> bool {
+        matches!(self, Self::Persistent(_) | Self::Notification(_))
+    }
+
+    /// Starts it. The last of a group also sends what the others left to share a put.
+    #[inline(always)]
+    fn start(&mut self, is_last: bool) -> Result {
+        Ok(match self {
+            Self::Persistent(request) if is_last => taglane::start_all(slice::from_mut(request)),
+            Self::Notification(request) if is_last => taglane::start_all(slice::from_mut(request)),
+            Self::Persistent(request) => request.start(),
+            Self::Notification(request) => request.start(),
+            Self::Once(_) | Self::Flush(_) => return Err(not_persistent()),
+        }?)
+    }
+
+    /// Frees it. Merely dropping a receive would keep its message in C's buffer, for another.
+    #[inline(always)]
+    pub(crate) fn detach(self) {
+        match self {
+            Self::Once(request) => request.detach(),
+            Self::Persistent(request) => request.detach(),
+            Self::Flush(request) => request.detach(),
+            Self::Notification(request) => request.detach(),
+        }
+    }
+}
+
+#[cold]
+fn not_persistent() -> Fault {
+    invalid!("only a persistent request can be started")
+}
+
+#[cold]
+pub(crate) fn different_workers() -> Fault {
+    invalid!("the requests belong to different workers")
+}
+
+/// Starts a persistent request that is not active.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_start(request: taglane_request) -> c_int {
+    call(|objects| objects.requests.get_mut(request.id)?.start(false))
+}
+
+/// Starts different persistent requests of one worker, in order. If one cannot start, none does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_start_all(
+    requests: *const taglane_request,
+    count: usize,
+) -> c_int {
+    call(|objects| {
+        // SAFETY: the caller keeps to the header.
+        let requests = unsafe { const_array(requests, count, "requests") }?;
+        let mut owner = None;
+        for request in requests {
+            let entry = objects.requests.entry(request.id)?;
+            if !entry.value.is_persistent() {
+                return Err(not_persistent());
+            } else if entry.value.handle().is_active() {
+                return Err(Error::Active.into());
+            } else if *owner.get_or_insert(entry.owner) != entry.owner {
+                return Err(different_workers());
+            }
+        }
+        for (index, request) in requests.iter().enumerate() {
+            objects
+                .requests
+                .get_mut(request.id)?
+                .start(index + 1 == count)?;
+        }
+        Ok(())
+    })
+}
+
+/// Asks for a request to be withdrawn. Wait for it, and its status tells whether it was. A short
+/// standard send completes without a match, and cannot be withdrawn once it has left.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_cancel(request: taglane_request) -> c_int {
+    call(|objects| {
+        objects.requests.get(request.id)?.handle().cancel();
+        Ok(())
+    })
+}
+
+/// Frees a request. One that is active goes on, and uses its buffer until it completes.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_request_free(request: Option<&mut taglane_request>) -> c_int {
+    call(|objects| {
+        let id = &mut required(request, "request")?.id;
+        objects.requests.take(id).map(Operation::detach)
+    })
+}

@@ -1,0 +1,244 @@
+//! Windows, and notified access to them.
+
+use std::ffi::{c_int, c_void};
+
+use taglane::{Target, Window};
+
+use crate::arguments::{
+    TAGLANE_NO_TAG, check_array, duration_of, filter_of, rank_of, required, source_of, storage_of,
+};
+use crate::error::Result;
+use crate::handles::{taglane_comm, taglane_request, taglane_window};
+use crate::objects::call;
+use crate::options::{Transfer, taglane_options};
+use crate::request::Operation;
+
+#[inline(always)]
+fn target_of(rank: c_int, offset: usize, tag: c_int, transfer: &Transfer) -> Result<Target> {
+    let mut target = Target::new(rank_of(rank)?, offset);
+    if tag != TAGLANE_NO_TAG {
+        target = target.notify(tag);
+    }
+    if transfer.is_immediate()? {
+        target = target.immediate();
+    }
+    Ok(target)
+}
+
+#[inline(always)]
+fn start(
+    window: taglane_window,
+    request: Option<&mut taglane_request>,
+    make: impl FnOnce(&Window<u8>) -> Result<Operation>,
+) -> c_int {
+    call(|objects| {
+        let (out, window) = (
+            required(request, "request")?,
+            objects.windows.entry(window.id)?,
+        );
+        objects
+            .requests
+            .add(&mut out.id, window.owner, || make(&window.value))
+    })
+}
+
+/// Opens a window of `len` bytes on this rank. Every member must call it, each with a length of its
+/// own. If `memory` is NULL the bytes are the library's and zeroed, which is faster within a host.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_window_open(
+    comm: taglane_comm,
+    memory: *mut c_void,
+    len: usize,
+    window: Option<&mut taglane_window>,
+) -> c_int {
+    call(|objects| {
+        let (out, comm) = (required(window, "window")?, objects.comms.entry(comm.id)?);
+        objects.windows.add(&mut out.id, comm.owner, || {
+            // SAFETY: the caller keeps to the header.
+            Ok(match unsafe { storage_of(memory, len) } {
+                Some(storage) => {
+                    check_array(memory.cast::<u8>(), len, "memory")?;
+                    comm.value.register_window(storage)
+                }
+                None => comm.value.allocate_window(len),
+            }?)
+        })
+    })
+}
+
+/// Gives this rank's bytes. Order your own use of them with peers' by notifications or fences.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_memory(
+    window: taglane_window,
+    memory: Option<&mut *mut c_void>,
+) -> c_int {
+    call(|objects| {
+        *required(memory, "memory")? = objects.windows.get(window.id)?.as_ptr().cast();
+        Ok(())
+    })
+}
+
+/// Gives the number of bytes that a member has.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_len(
+    window: taglane_window,
+    rank: c_int,
+    len: Option<&mut usize>,
+) -> c_int {
+    call(|objects| {
+        *required(len, "len")? = objects.windows.get(window.id)?.len_of(rank_of(rank)?)?;
+        Ok(())
+    })
+}
+
+/// Writes `len` bytes at `offset` of a member, and returns when `data` may be reused. Unless `tag`
+/// is `TAGLANE_NO_TAG`, the member is notified once they are visible. Both may need further calls
+/// on this rank; a flush makes sure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_put(
+    window: taglane_window,
+    data: *const c_void,
+    len: usize,
+    to: c_int,
+    offset: usize,
+    tag: c_int,
+    options: *const taglane_options,
+) -> c_int {
+    call(|objects| {
+        // SAFETY: the caller keeps to the header.
+        let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
+        let target = target_of(to, offset, tag, &transfer)?;
+        Ok(objects
+            .windows
+            .get(window.id)?
+            .put(&transfer.buffer, target)?)
+    })
+}
+
+/// Reads `len` bytes at `offset` of a member. Unless `tag` is `TAGLANE_NO_TAG`, the member is
+/// notified once they have been read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_get(
+    window: taglane_window,
+    buffer: *mut c_void,
+    len: usize,
+    from: c_int,
+    offset: usize,
+    tag: c_int,
+    options: *const taglane_options,
+) -> c_int {
+    call(|objects| {
+        // SAFETY: the caller keeps to the header.
+        let mut transfer = unsafe { Transfer::new(buffer, len, "buffer", options) }?;
+        let target = target_of(from, offset, tag, &transfer)?;
+        Ok(objects
+            .windows
+            .get(window.id)?
+            .get(&mut transfer.buffer, target)?)
+    })
+}
+
+/// Starts a put, whose request completes when the bytes are visible at the member.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_iput(
+    window: taglane_window,
+    data: *const c_void,
+    len: usize,
+    to: c_int,
+    offset: usize,
+    tag: c_int,
+    options: *const taglane_options,
+    request: Option<&mut taglane_request>,
+) -> c_int {
+    start(window, request, |window| {
+        // SAFETY: the caller keeps to the header.
+        let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
+        let target = target_of(to, offset, tag, &transfer)?;
+        Ok(Operation::Once(window.iput(transfer.buffer, target)?))
+    })
+}
+
+/// Starts a get, whose request completes when `buffer` is full.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_iget(
+    window: taglane_window,
+    buffer: *mut c_void,
+    len: usize,
+    from: c_int,
+    offset: usize,
+    tag: c_int,
+    options: *const taglane_options,
+    request: Option<&mut taglane_request>,
+) -> c_int {
+    start(window, request, |window| {
+        // SAFETY: the caller keeps to the header.
+        let transfer = unsafe { Transfer::new(buffer, len, "buffer", options) }?;
+        let target = target_of(from, offset, tag, &transfer)?;
+        Ok(Operation::Once(window.iget(transfer.buffer, target)?))
+    })
+}
+
+/// Makes a persistent request that completes after `count` notifications, with the status of the
+/// last. `from` and `tag` may be `TAGLANE_ANY`.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_notification_init(
+    window: taglane_window,
+    from: c_int,
+    tag: c_int,
+    count: u32,
+    request: Option<&mut taglane_request>,
+) -> c_int {
+    start(window, request, |window| {
+        let request = window.notification(source_of(from)?, filter_of(tag), count)?;
+        Ok(Operation::Notification(request))
+    })
+}
+
+/// Waits until the earlier puts and gets to a member have ended, and their notifications are on
+/// their way. With `TAGLANE_ANY` it does so for every member.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_flush(
+    window: taglane_window,
+    rank: c_int,
+    timeout_ns: i64,
+) -> c_int {
+    call(|objects| {
+        let window = objects.windows.get(window.id)?;
+        Ok(match (source_of(rank)?, duration_of(timeout_ns)?) {
+            (Some(rank), None) => window.flush(rank),
+            (Some(rank), Some(timeout)) => window.iflush(rank)?.wait_timeout(timeout).map(drop),
+            (None, None) => window.flush_all(),
+            (None, Some(timeout)) => window.flush_all_timeout(timeout),
+        }?)
+    })
+}
+
+/// Starts a flush to one member.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_iflush(
+    window: taglane_window,
+    rank: c_int,
+    request: Option<&mut taglane_request>,
+) -> c_int {
+    start(window, request, |window| {
+        Ok(Operation::Flush(window.iflush(rank_of(rank)?)?))
+    })
+}
+
+/// Flushes, and waits until every member has. Afterwards all see all earlier puts.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_fence(window: taglane_window) -> c_int {
+    call(|objects| Ok(objects.windows.get(window.id)?.fence()?))
+}
+
+/// Fences, and frees the window. Every member must call it.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_close(window: Option<&mut taglane_window>) -> c_int {
+    call(|objects| {
+        objects
+            .windows
+            .take(&mut required(window, "window")?.id)?
+            .close()?;
+        Ok(())
+    })
+}
