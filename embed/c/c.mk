@@ -32,3 +32,12 @@ install-c: c-library
 	{ printf 'prefix=%s\n' '$(PREFIX)' | sed 's/ /\\ /g'; \
 		sed 's/@VERSION@/$(C_VERSION)/' embed/c/taglane.pc.in; } >$(C_BUILT)/taglane.pc
 	install -D -m 644 $(C_BUILT)/taglane.pc '$(C_ROOT)/lib/pkgconfig/taglane.pc'
+
+.PHONY: test-c
+
+suites: test-c
+
+# The unoptimised build is there already. PROFILE=release on the command line tests the other.
+test-c: PROFILE = dev
+test-c:
+	$(LOOPBACK) embed/c/tests/run.sh $(MAKE) PROFILE=$(PROFILE)

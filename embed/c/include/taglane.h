@@ -520,9 +520,9 @@ int taglane_halo_open(taglane_comm comm,
 // ones. Until it has finished, their interiors may only be read, and their halos not touched.
 int taglane_halo_start(taglane_halo halo, size_t first, size_t count);
 
-// Waits until the halos are full. Any error but a timeout ends the plan, which must still be closed.
-int taglane_halo_finish(taglane_halo halo,
-                        int64_t timeout_ns);
+// Waits until the halos are full. Any error but a timeout ends the plan, which still needs
+// closing.
+int taglane_halo_finish(taglane_halo halo, int64_t timeout_ns);
 
 // Finishes an exchange that is under way, tells the neighbours, and frees the plan and the fields
 // that it allocated.

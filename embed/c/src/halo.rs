@@ -117,7 +117,8 @@ pub extern "C" fn taglane_halo_start(halo: taglane_halo, first: usize, count: us
     })
 }
 
-/// Waits until the halos are full. Any error but a timeout ends the plan, which must still be closed.
+/// Waits until the halos are full. Any error but a timeout ends the plan, which still needs
+/// closing.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_halo_finish(halo: taglane_halo, timeout_ns: i64) -> c_int {
     call(|objects| {

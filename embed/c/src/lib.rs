@@ -1,7 +1,7 @@
 //! The C library of taglane: a front on the safe API of the `taglane` crate.
 //!
 //! The comments on public items become `include/taglane.h`, so they are written for C. The contract
-//! of every `unsafe` function is C's own: a pointer that is not null points to what the header says.
+//! of every `unsafe` function is C's: a pointer that is not null points to what the header says.
 #![allow(unsafe_code, non_camel_case_types)]
 
 mod arguments;

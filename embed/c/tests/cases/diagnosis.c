@@ -124,7 +124,8 @@ SCRIPT(a_killed_rank_is_named) {
 // Two ranks. The setting makes rank 0 print a report before it gives up.
 SCRIPT(a_stall_is_reported) {
     const char *settings[] = {"TAGLANE_STALL_REPORT=400ms", NULL};
-    join(&(taglane_worker_options){.struct_size = sizeof(taglane_worker_options), .settings = settings});
+    taglane_worker_options options = {.struct_size = sizeof options, .settings = settings};
+    join(&options);
     if (rank == 0) {
         taglane_request receive;
         OK(taglane_probe(world, 1, 8, FOREVER, NULL));

@@ -104,7 +104,8 @@ static void *pass_number(void *number) {
     taglane_comm comm;
     OK(taglane_worker_open(&options, &own));
     OK(taglane_worker_world(own, &comm));
-    OK(taglane_sendrecv(comm, &mine, sizeof mine, to, 0, NULL, &in, sizeof in, from, 0, NULL, NULL));
+    OK(taglane_send(comm, &mine, sizeof mine, to, 0, NULL));
+    OK(taglane_recv(comm, &in, sizeof in, from, 0, NULL, NULL));
     CHECK(in == from);
     OK(taglane_worker_close(&own));
     return NULL;

@@ -157,8 +157,10 @@ static void use_window(void *own, size_t len) {
     OK(taglane_wait(&arrival, FOREVER, NULL));
     CHECK(has_pattern(in, LARGE, rank));
     OK(taglane_request_free(&arrival));
+    OK(taglane_comm_barrier(world));
 
-    const taglane_options *alternate = OPTIONS(.block = 1, .stride = 2, .mode = TAGLANE_MODE_IMMEDIATE);
+    const taglane_options *alternate =
+        OPTIONS(.block = 1, .stride = 2, .mode = TAGLANE_MODE_IMMEDIATE);
     int code;
     do code = taglane_put(window, "a-b-c", 3, right, 7, TAGLANE_NO_TAG, alternate);
     while (code == TAGLANE_ERROR_BUSY);

@@ -42,8 +42,9 @@ CASE(a_truncated_receive_sets_its_status_and_stays_in_its_buffer) {
         size_t len = LENGTHS[i];
         unsigned char *out = pattern(len, rank), *in = calloc(len, 1);
         taglane_status status;
-        FAILS(taglane_sendrecv(world, out, len, right, 3, NULL, in, len - 1, left, 3, NULL, &status),
-              TRUNCATED, "does not fit");
+        int code =
+            taglane_sendrecv(world, out, len, right, 3, NULL, in, len - 1, left, 3, NULL, &status);
+        FAILS(code, TRUNCATED, "does not fit");
         CHECK(status.source == left && status.tag == 3 && status.len == len);
         CHECK(status.error == TAGLANE_ERROR_TRUNCATED);
         CHECK(has_pattern(in, len - 1, left) && in[len - 1] == 0);

@@ -178,7 +178,8 @@ CASE(closing_a_worker_frees_its_handles_and_no_others) {
     taglane_lane lane;
     taglane_halo halo;
     taglane_window window;
-    taglane_grid grid = {.struct_size = sizeof grid, .levels = 1, .interior = {2, 2}, .halo = {1, 1}};
+    taglane_grid grid = {
+        .struct_size = sizeof grid, .levels = 1, .interior = {2, 2}, .halo = {1, 1}};
     taglane_field field = {NULL, 8};
     char *memory = calloc(64, 1);
     OK(taglane_worker_open(&ALONE, &other));

@@ -134,3 +134,24 @@ CASE(many_requests_wait_together) {
     OK(taglane_wait_all(requests, LENGTH(requests), FOREVER, NULL));
     for (int i = 0; i < COUNT; i++) CHECK(in[i] == i * size + left);
 }
+
+// Its allocations are counted from outside.
+SCRIPT(a_warm_loop) {
+    int in, out = 1;
+    size_t completed, indices[2];
+    taglane_request persistent[2], once[2];
+    join(NULL);
+    OK(taglane_recv_init(world, &in, sizeof in, left, 0, NULL, &persistent[0]));
+    OK(taglane_send_init(world, &out, sizeof out, right, 0, NULL, &persistent[1]));
+    for (int steps = atoi(getenv("STEPS")); steps > 0; steps--) {
+        OK(taglane_start_all(persistent, 2));
+        OK(taglane_wait_all(persistent, 2, FOREVER, NULL));
+        OK(taglane_send(world, &out, sizeof out, right, 1, NULL));
+        OK(taglane_recv(world, &in, sizeof in, left, 1, NULL, NULL));
+        FAILS(taglane_probe(world, left, 3, TAGLANE_NOW, NULL), TIMEOUT, "");
+        OK(taglane_irecv(world, &in, sizeof in, left, 2, NULL, &once[0]));
+        OK(taglane_isend(world, &out, sizeof out, right, 2, NULL, &once[1]));
+        do OK(taglane_wait_some(once, 2, FOREVER, &completed, indices, NULL));
+        while (completed > 0);
+    }
+}
