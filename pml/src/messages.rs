@@ -88,6 +88,7 @@ impl Communicator {
     ) -> Result<Status> {
         // SAFETY: `buffer` is borrowed until its request, if any, has ended.
         let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
+        self.shared().serve_threads();
         let (mut engine, from) = (self.shared().engine(), from.source());
         if let Some(from) = from
             && let Some(status) = engine.try_receive(self.context(), from, tag, &buffer)

@@ -86,6 +86,8 @@ impl Shared {
         timeout: Option<Duration>,
         mut check: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Result<T> {
+        // Under a flood no wait may ever get as far as the loop.
+        self.serve_threads();
         let mut engine = self.engine();
         let mut found = check(&mut engine);
         if found.is_none() {

@@ -198,3 +198,22 @@ fn a_progress_thread_passes_on_errors_and_panics() {
         assert_eq!(progress.run(|worker| Ok(worker.world().size())), Ok(1));
     });
 }
+
+/// Under a flood, the worker's own calls always find their messages there already.
+#[test]
+fn a_worker_that_never_has_to_wait_still_serves_other_threads() {
+    let receives: [fn(&taglane::Communicator); 2] = [
+        |world| _ = world.recv(&mut [0u8], 0, 1).unwrap(),
+        |world| _ = world.irecv(vec![0u8], 0, 1).unwrap().wait().unwrap(),
+    ];
+    taglane_tests::isolated(|| {
+        for receive in receives {
+            let worker = Worker::from_env().unwrap();
+            let (world, shared) = (worker.world(), worker.world().share().unwrap());
+            (0..2).for_each(|_| world.send(&[1u8], 0, 1).unwrap());
+            let send = shared.isend(vec![2u8], 0, 2);
+            receive(world);
+            assert!(send.test().unwrap().is_some());
+        }
+    });
+}
