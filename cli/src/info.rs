@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use serde_json::{Value, json};
 use taglane::Settings;
-use taglane_tag::{Rank, Tag};
+use taglane::raw::LIMITS;
 use taglane_transports::{Bulk, Config, DRIVERS, Driver, LOOPBACK, Span};
 
 /// Marks the result of a trial, since a vendor library may print on standard output too.
@@ -51,14 +51,11 @@ fn report(settings: &Settings) -> Value {
         });
         (setting.name.to_owned(), about)
     });
+    let limits = (LIMITS.iter()).map(|&(name, value)| (name.to_owned(), value.into()));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "transports": transports,
-        "limits": {
-            "max_tag": Tag::MAX.get(),
-            "max_ranks": Rank::MAX.get() + 1,
-            "contexts": u32::from(u16::MAX) + 1,
-        },
+        "limits": Value::Object(limits.collect()),
         "settings": Value::Object(settings.collect()),
     })
 }
@@ -150,7 +147,7 @@ fn render(report: &Value) -> Result<String, fmt::Error> {
     }
     writeln!(out, "\nLimits")?;
     for (name, value) in fields(&report["limits"]) {
-        writeln!(out, "  {name:<10} {value}")?;
+        writeln!(out, "  {name:<22} {value}")?;
     }
     writeln!(out, "\nSettings")?;
     for (name, about) in report["settings"].as_object().into_iter().flatten() {

@@ -34,6 +34,7 @@ fn json_has_every_transport_limit_and_setting() {
         }
     }
     assert_eq!(info["limits"]["max_tag"], 8_388_607);
+    assert_eq!(info["limits"]["max_lane_depth"], 4096);
     assert_eq!(info["settings"]["TAGLANE_EAGER_LIMIT"]["value"], "64KiB");
     for setting in Settings::default().list() {
         assert_eq!(info["settings"][setting.name]["help"], setting.help);
@@ -90,5 +91,14 @@ fn the_manual_lists_every_setting() {
             page == expected,
             "docs/settings.md is out of date: run `make settings-doc`"
         );
+    }
+}
+
+#[test]
+fn the_manual_gives_every_limit() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/limits.md");
+    let page = std::fs::read_to_string(path).unwrap().replace(',', "");
+    for (name, value) in taglane::raw::LIMITS {
+        assert!(page.contains(&format!(" {value} ")), "{name} is {value}");
     }
 }

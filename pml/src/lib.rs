@@ -45,6 +45,7 @@ mod halo;
 mod handle;
 mod lane;
 mod layout;
+mod limits;
 mod messages;
 mod probe;
 mod request;
@@ -90,9 +91,10 @@ pub mod raw {
     pub use taglane_tag::{Context, Tag};
 
     pub use crate::engine::{
-        Addresses, Directory, Endpoint, Engine, Idle, MAX_COUNT, Members, MessageId, Notice,
-        WIRE_VERSION, decode_batch,
+        Addresses, Directory, Endpoint, Engine, Idle, Members, MessageId, Notice, WIRE_VERSION,
+        decode_batch,
     };
     pub use crate::foreign::Foreign;
+    pub use crate::limits::LIMITS;
     pub use crate::worker::{join, worker};
 }

@@ -59,8 +59,7 @@ expect_both() {
 heat_gives_the_serial_result() {
     succeeds across TAGLANE_TRANSPORTS="$1" TAGLANE_STATS=1 "$heat"
     expect 'on 2x2 ranks match the serial run bit for bit'
-    # The counters leave out halo traffic, so only the rank that gathers the result shows both.
-    expect_both "$2" 0
+    expect_both "$2" 0 1 2 3
 }
 
 wildcards_span_both_transports() {

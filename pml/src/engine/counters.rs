@@ -20,6 +20,22 @@ pub struct Traffic {
     pub rendezvous_messages: u64,
     /// Their bytes.
     pub rendezvous_bytes: u64,
+    /// Slots published in lanes.
+    pub lane_messages: u64,
+    /// Their bytes.
+    pub lane_bytes: u64,
+    /// Faces and corners sent by halo plans, with those that building a plan times.
+    pub halo_faces: u64,
+    /// Their bytes.
+    pub halo_bytes: u64,
+    /// Puts to windows. A notification counts as a message besides.
+    pub puts: u64,
+    /// Their bytes.
+    pub put_bytes: u64,
+    /// Gets from windows.
+    pub gets: u64,
+    /// Their bytes.
+    pub get_bytes: u64,
 }
 
 #[inline(always)]
@@ -53,11 +69,28 @@ impl Traffic {
         self.received_bytes = self.received_bytes.wrapping_add(bytes as u64);
     }
 
+    #[inline(always)]
+    pub(crate) fn count_slot(&mut self, len: usize) {
+        count(&mut self.lane_messages, &mut self.lane_bytes, len);
+    }
+
+    pub(crate) fn count_face(&mut self, len: usize) {
+        count(&mut self.halo_faces, &mut self.halo_bytes, len);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_access(&mut self, is_get: bool, len: usize) {
+        match is_get {
+            true => count(&mut self.gets, &mut self.get_bytes, len),
+            false => count(&mut self.puts, &mut self.put_bytes, len),
+        }
+    }
+
     pub(super) fn has_sent(&self) -> bool {
         self.eager_messages != 0 || self.rendezvous_messages != 0
     }
 
-    fn fields(&mut self) -> [(&'static str, &mut u64); 6] {
+    fn fields(&mut self) -> [(&'static str, &mut u64); 14] {
         [
             ("eager_messages", &mut self.eager_messages),
             ("eager_bytes", &mut self.eager_bytes),
@@ -65,6 +98,14 @@ impl Traffic {
             ("rendezvous_bytes", &mut self.rendezvous_bytes),
             ("received_messages", &mut self.received_messages),
             ("received_bytes", &mut self.received_bytes),
+            ("lane_messages", &mut self.lane_messages),
+            ("lane_bytes", &mut self.lane_bytes),
+            ("halo_faces", &mut self.halo_faces),
+            ("halo_bytes", &mut self.halo_bytes),
+            ("puts", &mut self.puts),
+            ("put_bytes", &mut self.put_bytes),
+            ("gets", &mut self.gets),
+            ("get_bytes", &mut self.get_bytes),
         ]
     }
 
@@ -98,7 +139,8 @@ pub struct Counters {
     pub transports: Vec<(&'static str, Traffic)>,
     /// How many peers have been connected.
     pub connections: usize,
-    /// How many rings are being polled.
+    /// How many rings are being polled. It is for this project's tests.
+    #[doc(hidden)]
     pub polled_rings: usize,
     /// How many receives wait for a message.
     pub posted: usize,
@@ -149,6 +191,12 @@ impl Counters {
 }
 
 impl Engine {
+    /// The traffic with a connected peer, for a front to add to.
+    #[inline(always)]
+    pub(crate) fn traffic(&mut self, peer: u32) -> &mut Traffic {
+        &mut self.link(peer).traffic
+    }
+
     /// The counters now.
     pub fn counters(&self) -> Counters {
         let named = |device: &super::device::Device| (device.transport.name(), Traffic::default());

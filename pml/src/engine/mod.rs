@@ -56,8 +56,11 @@ pub use context::Members;
 pub use counters::{Counters, Traffic};
 pub use endpoint::Endpoint;
 pub use idle::Idle;
-pub use receive::{MAX_COUNT, MessageId};
-pub(crate) use remote::{Access, Area, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE};
+pub(crate) use receive::MAX_COUNT;
+pub use receive::MessageId;
+pub(crate) use remote::{
+    Access, Area, MOST_ACCESSES, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE,
+};
 pub use request::Notice;
 pub use send::Mode;
 pub use wire::{WIRE_VERSION, decode_batch};

@@ -48,6 +48,14 @@ impl Engine {
         self.advance() || chores || self.note_idle_poll()
     }
 
+    /// Makes progress if a tick is due, for a call that needs none but may be made for ever.
+    #[inline]
+    pub(super) fn keep_time(&mut self) {
+        if coarse_now() >= self.clock.next_tick {
+            self.progress();
+        }
+    }
+
     /// Polls once, for a loop that calls [`pause`](Self::pause) when nothing happened.
     #[inline]
     pub fn advance(&mut self) -> bool {

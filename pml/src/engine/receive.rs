@@ -12,7 +12,7 @@ use super::wire::Verdict;
 use crate::{Error, Result};
 
 /// The largest count of a counted receive, each unit of which takes an entry in the posted queue.
-pub const MAX_COUNT: u32 = 1 << 24;
+pub(crate) const MAX_COUNT: u32 = 1 << 24;
 
 /// The handle of a message that a matched probe has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use taglane_request::Id;
 use taglane_tag::Tag;
 
-use super::face::{FIELD_BITS, Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
+use super::face::{Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
 use super::field::{Cells, Field};
 use super::grid::{DIRECTIONS, Grid};
 use super::{HaloMethod, HaloPlan};
@@ -101,7 +101,7 @@ impl HaloBuilder {
     }
 
     fn add<T: Pod>(&mut self, block: Block<T>, size: usize) -> Result<Field<T>> {
-        if (self.fields.len() + 1) >> FIELD_BITS != 0 {
+        if self.fields.len() == super::MAX_FIELDS {
             return Err(Error::Exhausted("a plan has a million fields".into()));
         }
         let (field, cells) = Field::new(block, size, self.grid, self.fields.len());

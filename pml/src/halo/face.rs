@@ -137,6 +137,8 @@ impl Face {
     /// Sends this side's edge, or has the engine do so when the neighbour is ready.
     pub fn send(&mut self, round: Round<'_>) -> Result<()> {
         self.out.pending = true;
+        let len = packed_len(round.fields, self.edge);
+        (self.control.shared.engine().traffic(self.control.peer)).count_face(len);
         if !self.out.direct {
             let lane = self.out.lane()?;
             let (header, body) = lane.acquire()?.split_at_mut(HEADER_BYTES);

@@ -22,6 +22,8 @@ pub use grid::{Grid, HaloMethod};
 use crate::storage::End;
 use crate::{Communicator, Error, Result};
 
+pub(crate) const MAX_FIELDS: usize = (1 << face::FIELD_BITS) - 1;
+
 /// Fills the halos of [`Field`]s from the neighbours that a [`Grid`] names.
 ///
 /// ```

@@ -15,6 +15,7 @@ pub use builder::LaneBuilder;
 use receiver::Receiver;
 use sender::Sender;
 use slots::Watchdog;
+pub(crate) use slots::{MAX_DEPTH, MAX_SLOT};
 
 use crate::engine::Engine;
 use crate::storage::{Block, End};

@@ -29,6 +29,8 @@ pub(super) struct Sender<T: Pod> {
     /// The receiver's words, if `slots` are the receiver's own.
     watchdogs: *mut u8,
     acquired: bool,
+    /// It is the user's. A halo plan counts the traffic of its lanes itself.
+    is_counted: bool,
     pub is_mapped: bool,
     /// The identity of the receiver's lane, once it is open.
     pub partner: Option<u64>,
@@ -70,6 +72,7 @@ impl<T: Pod> Sender<T> {
             stride: 0,
             watchdogs: ptr::null_mut(),
             acquired: false,
+            is_counted: number == 0,
             is_mapped: device.mapped,
             partner: None,
             credits,
@@ -204,6 +207,10 @@ impl<T: Pod> Sender<T> {
             engine.nudge(self.end.peer);
             engine.check_bond(self.end.bond)
         };
+        if self.is_counted {
+            let mut engine = self.end.shared.engine();
+            engine.traffic(self.end.peer).count_slot(watchdog.len());
+        }
         self.acquired = false;
         self.next.advance(self.terms.depth);
         outcome

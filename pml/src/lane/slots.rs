@@ -15,8 +15,8 @@
 
 use crate::engine::{Partner, WIDEST_LINE};
 
-pub(super) const MAX_DEPTH: usize = 4096;
-pub(super) const MAX_SLOT: usize = (1 << 34) - 1;
+pub(crate) const MAX_DEPTH: usize = 4096;
+pub(crate) const MAX_SLOT: usize = (1 << 34) - 1;
 
 /// The bits of a count that ride on a watchdog. They tell apart more than [`MAX_DEPTH`] values.
 pub(super) const CREDIT_MASK: u64 = (1 << 14) - 1;

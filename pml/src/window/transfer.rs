@@ -104,7 +104,7 @@ impl<T: Pod> Window<T> {
     fn start(&self, member: &Member, access: &Access) -> Result<Option<Id>> {
         let mut engine = self.communicator.shared().engine();
         let request = engine.access_request(member.end.peer)?;
-        let started = engine.access(member.end.bond, access);
+        let started = engine.access_window(member.end.bond, access);
         engine.follow(member.end.bond, *started.as_ref().unwrap_or(&None), request);
         if !matches!(started, Ok(Some(_))) {
             engine.free(request);
@@ -118,7 +118,10 @@ impl<T: Pod> Window<T> {
         let shared = self.communicator.shared();
         if member.is_mapped {
             // The copy is over when this returns. Only a notification may be left in a queue.
-            return shared.engine().access(member.end.bond, access).map(drop);
+            return shared
+                .engine()
+                .access_window(member.end.bond, access)
+                .map(drop);
         }
         match self.start(member, access)? {
             Some(id) => Borrowed(shared, id).wait().map(drop),
@@ -168,7 +171,7 @@ impl<T: Pod> Window<T> {
             area: Some(area),
             ..*access
         };
-        let ticket = shared.engine().access(member.end.bond, &copy)?;
+        let ticket = shared.engine().access_window(member.end.bond, &copy)?;
         bounce.puts[slot] = (peer, ticket.unwrap_or_default());
         bounce.next = (slot + 1) % BOUNCE_SLOTS;
         Ok(())

@@ -1,5 +1,6 @@
 //! Lanes, halo plans and windows, on every transport.
 
+mod counters;
 mod deaths;
 mod halo;
 mod lanes;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use fastrand::Rng;
-use taglane::wait_all;
+use taglane::{Target, Window, wait_all};
 
 use crate::support::*;
 use crate::system::*;
@@ -372,3 +372,29 @@ fn a_death_during_a_duplicate_leaves_the_survivors_in_step(worker: &Worker) {
 
 on_transports!([sim] Job::new(3).with_seeds(28) =>
     a_death_during_a_duplicate_leaves_the_survivors_in_step);
+
+/// On shared memory such an access is a plain copy, which nothing makes wait.
+#[test]
+fn a_loop_of_window_accesses_ends_when_their_target_dies() {
+    let accesses: [fn(&Window<u8>, Target) -> taglane::Result<()>; 3] = [
+        |window, there| window.get(&mut [0u8], there),
+        |window, there| window.put(&[1u8], there),
+        |window, there| (window.put(&[1u8], there.notify(0))).and_then(|()| window.flush(1)),
+    ];
+    for access in accesses {
+        let rank = |worker: Worker| {
+            let window = worker.world().allocate_window(1).unwrap();
+            if worker.world().rank() == 1 {
+                wait_to_be_killed();
+            }
+            announce("looping");
+            let slowly = || access(&window, Target::new(1, 0)).map(|()| thread::sleep(30 * BRIEF));
+            assert_gone((0..100).try_for_each(|_| slowly()), 1);
+        };
+        if let Some(mut job) = Job::new(2).spawn(Net::named("shm"), rank) {
+            job.expect(0, "looping");
+            job.kill(1);
+            job.finish(&[1]);
+        }
+    }
+}

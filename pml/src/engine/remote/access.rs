@@ -22,7 +22,7 @@ use crate::engine::{Engine, Mode};
 use crate::{Error, Result};
 
 /// With this many accesses to a peer under way, resources are short. No device queue is deeper.
-const MOST_ACCESSES: usize = 1024;
+pub(crate) const MOST_ACCESSES: usize = 1024;
 
 /// A word to store in the partner's words once an access's bytes are there.
 #[derive(Clone, Copy, Debug)]
@@ -174,6 +174,17 @@ impl Engine {
         if ticket.is_some() {
             self.settle();
         }
+        Ok(ticket)
+    }
+
+    /// As [`access`](Self::access), for a window. One in mapped memory never waits, so this is
+    /// where a loop of them learns of its target's death.
+    #[inline(always)]
+    pub(crate) fn access_window(&mut self, id: Id, access: &Access) -> Result<Option<Ticket>> {
+        let ticket = self.access(id, access)?;
+        let traffic = self.traffic(self.memories.bonds[id].peer);
+        traffic.count_access(access.is_get, access.buffer.len());
+        self.keep_time();
         Ok(ticket)
     }
 

@@ -20,7 +20,7 @@ use slab::Slab;
 use taglane_request::{Id, Table};
 use taglane_transports::Peer;
 
-pub(crate) use access::{Access, Mark, Ticket};
+pub(crate) use access::{Access, MOST_ACCESSES, Mark, Ticket};
 pub(crate) use area::Area;
 pub(crate) use bond::{Offer, Partner, Purpose};
 pub(crate) use gate::Rows;
