@@ -376,7 +376,8 @@ on_transports!([sim] Job::new(3).with_seeds(28) =>
 /// On shared memory such an access is a plain copy, which nothing makes wait.
 #[test]
 fn a_loop_of_window_accesses_ends_when_their_target_dies() {
-    let accesses: [fn(&Window<u8>, Target) -> taglane::Result<()>; 3] = [
+    type Access = fn(&Window<u8>, Target) -> taglane::Result<()>;
+    let accesses: [Access; 3] = [
         |window, there| window.get(&mut [0u8], there),
         |window, there| window.put(&[1u8], there),
         |window, there| (window.put(&[1u8], there.notify(0))).and_then(|()| window.flush(1)),
