@@ -1,0 +1,5 @@
+.PHONY: test-packaging
+
+# Not part of `make test`: it builds the workspace three times over, from copies.
+test-packaging:
+	$(LOOPBACK) CARGO='$(CARGO)' tests/packaging/test.sh $(CARGO_TARGET_DIR)/packaging
