@@ -3,6 +3,7 @@
 
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/runtime/mpiruntime.h"
+#include "ompi/runtime/params.h"
 #include "opal/mca/pmix/pmix.h"
 
 /* The limits of the engine's packed tag. */
@@ -61,6 +62,9 @@ static int enable(bool on) {
     if (on && !replaced_functions.req_wait) {
         replaced_functions = ompi_request_functions;
         ompi_request_functions = completion_functions;
+        /* A rank that has closed its engine fails the probes and receives that name it, and
+         * withdraws no send. The barrier of MPI_Finalize keeps it open while any rank may care. */
+        ompi_async_mpi_finalize = false;
     }
     return OMPI_SUCCESS;
 }

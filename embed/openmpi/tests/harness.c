@@ -58,6 +58,24 @@ MPI_Comm forgiving_world(void) {
     return comm;
 }
 
+void attach(int len) {
+    MPI_Buffer_attach(malloc(len), len);
+}
+
+void detach(void) {
+    void *buffer;
+    int len;
+    MPI_Buffer_detach(&buffer, &len);
+    memset(buffer, 0, len);
+    free(buffer);
+}
+
+bool was_cancelled(const MPI_Status *status) {
+    int cancelled;
+    MPI_Test_cancelled(status, &cancelled);
+    return cancelled;
+}
+
 uint32_t next_random(uint64_t *state) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return (uint32_t)(*state >> 33);

@@ -40,6 +40,15 @@ bool has_pattern(const uint8_t *bytes, size_t len, unsigned seed);
 /* A duplicate of the world that returns its errors. */
 MPI_Comm forgiving_world(void);
 
+/* MPI_Isend and its kin, and the calls that make persistent sends. */
+typedef int Start(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
+
+/* A buffer for buffered sends. */
+void attach(int len);
+void detach(void);
+
+bool was_cancelled(const MPI_Status *);
+
 uint32_t next_random(uint64_t *state);
 
 #endif

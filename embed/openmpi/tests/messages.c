@@ -1,26 +1,6 @@
 /* Send modes, persistent requests, probes, cancels and completion calls, on two ranks. */
 #include "harness.h"
 
-typedef int Start(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
-
-static void attach(int len) {
-    MPI_Buffer_attach(malloc(len), len);
-}
-
-static void detach(void) {
-    void *buffer;
-    int len;
-    MPI_Buffer_detach(&buffer, &len);
-    memset(buffer, 0, len);
-    free(buffer);
-}
-
-static bool was_cancelled(const MPI_Status *status) {
-    int cancelled;
-    MPI_Test_cancelled(status, &cancelled);
-    return cancelled;
-}
-
 CASE(send_modes) {
     int (*blocking[])(const void *, int, MPI_Datatype, int, int, MPI_Comm) = {
         MPI_Send, MPI_Ssend, MPI_Bsend, MPI_Rsend};

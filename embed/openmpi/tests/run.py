@@ -3,6 +3,7 @@
 TAGLANE is the command's executable. `make test-openmpi` builds what this needs and runs it.
 """
 
+import json
 import os
 import re
 import shutil
@@ -59,7 +60,13 @@ MESSAGES = [
 ]
 ERRORS = ["truncation", "truncated_persistent_receives_restart", "error_handlers", "largest_tag"]
 DATATYPES = ["resized_type", "scattered_types", "random_types", "bottom", "freed_while_pending"]
-PAIRS = MESSAGES + ERRORS + DATATYPES
+SHORTCUTS = [
+    "sends_that_have_ended",
+    "started_sends_keep_their_order",
+    "failed_start_strands_no_send",
+    "cancel_to_itself",
+]
+PAIRS = MESSAGES + ERRORS + DATATYPES + SHORTCUTS
 RUNTIME = [
     "wildcard_beside_neighbors",
     "blocking_calls_drive_collectives",
@@ -193,6 +200,30 @@ def stall_report(*flags):
     assert re.search(r"waiting for.*tag 7", output) and "tag 8" in output, output
 
 
+def trace(*flags: str) -> None:
+    """Every message of the job has both ends of its arrow, on the right ranks."""
+    with tempfile.TemporaryDirectory() as folder:
+        cases(2, [*flags, "sends_that_have_ended", "send_modes"], env={"TAGLANE_TRACE": folder})
+        code, output = execute([TAGLANE, "trace", folder])
+        assert code == 0, output
+        events = json.loads(Path(folder, "trace.json").read_text())
+    starts = {event["bind_id"]: event for event in events if event.get("flow_out")}
+    ends = {event["bind_id"]: event for event in events if event.get("flow_in")}
+    assert starts.keys() == ends.keys(), starts.keys() ^ ends.keys()
+    for arrow, start in starts.items():
+        assert start["args"] == ends[arrow]["args"] and start["pid"] != ends[arrow]["pid"], start
+    largest = [start for start in starts.values() if start["args"]["bytes"] == 3 << 20]
+    assert sorted(start["args"]["tag"] for start in largest) == sorted([*range(8)] * 2), largest
+
+
+def finalize(case: str, transport: str) -> None:
+    """Also when Open MPI is asked to leave out the barrier of MPI_Finalize."""
+    for skip in "01":
+        env = {"OMPI_MCA_async_mpi_finalize": skip, "TAGLANE_LINGER": "200ms"}
+        output = cases(3, [case], transport, env=env)
+        assert "taglane: " not in output, output
+
+
 def bad_setting():
     env = by_hand() | {"TAGLANE_RING_SIZE": "3k"}
     complaint = 'TAGLANE_RING_SIZE="3k" is not valid'
@@ -263,6 +294,11 @@ TESTS = {
     "two-hosts": two_hosts,
     "stall-report": stall_report,
     "stall-report-locked": partial(stall_report, "--threads"),
+    "trace": trace,
+    "trace-locked": partial(trace, "--threads"),
+    "finalize-first-shm": partial(finalize, "others_finalize_first", "shm"),
+    "finalize-first-ucx": partial(finalize, "others_finalize_first", "ucx"),
+    "finalize-freed-sends": partial(finalize, "freed_sends_outlive_finalize", "shm"),
     "fatal-truncation": partial(refused, [*JOB, "fatal_truncation"], "MPI_ERR_TRUNCATE"),
     "spawn": partial(refused, [*JOB, "spawn"], "MPI_Comm_spawn", "are not supported"),
     "bad-setting": bad_setting,

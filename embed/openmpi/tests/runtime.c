@@ -192,29 +192,3 @@ CASE(files) {
     MPI_Type_free(&interleaved);
     free(values);
 }
-
-/* It must come last. The one message that is received is sent just before MPI_Finalize. */
-CASE(leftovers) {
-    uint8_t *out = pattern(LARGE, 3), *in = malloc(LARGE);
-    MPI_Comm comm = forgiving_world();
-    MPI_Datatype strided;
-    MPI_Request request;
-    MPI_Message message;
-    MPI_Type_vector(LARGE / 2, 1, 2, MPI_BYTE, &strided);
-    MPI_Type_commit(&strided);
-    MPI_Irecv(in, 1, strided, MPI_ANY_SOURCE, 1, comm, &request);
-    MPI_Recv_init(in, 1, MPI_INT, peer, 1, WORLD, &request);
-    MPI_Send(out, 8, MPI_BYTE, peer, 2, WORLD);
-    MPI_Issend(out, 8, MPI_BYTE, peer, 2, comm, &request);
-    MPI_Isend(out, 1, strided, peer, 3, WORLD, &request);
-    MPI_Isend(out, LARGE, MPI_BYTE, peer, 4, WORLD, &request);
-    MPI_Mprobe(peer, 4, WORLD, &message, MPI_STATUS_IGNORE);
-    if (rank == 0) {
-        MPI_Isend(out, LARGE, MPI_BYTE, 1, 5, WORLD, &request);
-        MPI_Request_free(&request);
-    } else {
-        usleep(100000);
-        MPI_Recv(in, LARGE, MPI_BYTE, 0, 5, WORLD, MPI_STATUS_IGNORE);
-        CHECK(has_pattern(in, LARGE, 3));
-    }
-}

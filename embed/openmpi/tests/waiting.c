@@ -73,21 +73,36 @@ static double cpu_seconds(void) {
            (usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) * 1e-6;
 }
 
+enum call { RECV, WAITALL, WAITANY, PROBE, SSEND, ALLREDUCE, IBARRIER };
+
+/* Rank 1's side blocks in the call until rank 0 does its own. */
+static void meet_by(enum call call) {
+    MPI_Request request;
+    int value = 0;
+    if (call == ALLREDUCE) {
+        MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, WORLD);
+    } else if (call == IBARRIER) {
+        MPI_Ibarrier(WORLD, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    } else if ((rank == 1) == (call == SSEND)) {
+        MPI_Ssend(NULL, 0, MPI_INT, peer, 1, WORLD);
+    } else if (call == WAITALL || call == WAITANY) {
+        MPI_Irecv(NULL, 0, MPI_INT, peer, 1, WORLD, &request);
+        if (call == WAITALL) MPI_Waitall(1, &request, MPI_STATUSES_IGNORE);
+        if (call == WAITANY) MPI_Waitany(1, &request, &value, MPI_STATUS_IGNORE);
+    } else {
+        if (call == PROBE) MPI_Probe(peer, 1, WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(NULL, 0, MPI_INT, peer, 1, WORLD, MPI_STATUS_IGNORE);
+    }
+}
+
 CASE(blocked_calls_sleep) {
-    const char *calls[] = {"MPI_Recv", "MPI_Waitall", "MPI_Probe", "MPI_Ssend"};
-    for (int call = 0; call < LENGTH(calls); call++) {
-        MPI_Request request;
+    const char *calls[] = {"MPI_Recv",  "MPI_Waitall",   "MPI_Waitany", "MPI_Probe",
+                           "MPI_Ssend", "MPI_Allreduce", "MPI_Ibarrier"};
+    for (enum call call = RECV; call <= IBARRIER; call++) {
         double start = MPI_Wtime(), cpu = cpu_seconds();
         if (rank == 0) usleep(1000000);
-        if (rank == 1 && call == 2) MPI_Probe(0, 1, WORLD, MPI_STATUS_IGNORE);
-        if ((rank == 0) == (call < 3)) {
-            MPI_Ssend(NULL, 0, MPI_INT, peer, 1, WORLD);
-        } else if (call == 1) {
-            MPI_Irecv(NULL, 0, MPI_INT, peer, 1, WORLD, &request);
-            MPI_Waitall(1, &request, MPI_STATUSES_IGNORE);
-        } else {
-            MPI_Recv(NULL, 0, MPI_INT, peer, 1, WORLD, MPI_STATUS_IGNORE);
-        }
+        meet_by(call);
         double share = (cpu_seconds() - cpu) / (MPI_Wtime() - start);
         if (rank == 1) printf("%s used %.1f%% of a core\n", calls[call], 100 * share);
         CHECK(share < 0.05);

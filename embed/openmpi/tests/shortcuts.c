@@ -1,0 +1,129 @@
+/* Sends that end at once and share a request, and starts that share a signal, on two ranks. */
+#include "harness.h"
+
+enum { SENDS = 3 };
+
+static void send_at_once(MPI_Request *requests) {
+    for (int i = 0; i < SENDS; i++) {
+        int done;
+        MPI_Status status;
+        MPI_Isend(&rank, 1, MPI_INT, peer, i, WORLD, &requests[i]);
+        do MPI_Request_get_status(requests[i], &done, &status);
+        while (!done);
+        CHECK(requests[i] != MPI_REQUEST_NULL && !was_cancelled(&status));
+    }
+}
+
+/* Each handle is a request of its own to the program: it is reported once, at its own index. */
+CASE(sends_that_have_ended) {
+    for (int call = 0; call < 7; call++) {
+        MPI_Request requests[1 + SENDS] = {MPI_REQUEST_NULL}, *sends = requests + 1;
+        MPI_Status statuses[1 + SENDS];
+        int index, done = 1, count, indices[1 + SENDS], value;
+        send_at_once(sends);
+        if (call < 2) {
+            for (int i = 1; i <= SENDS + 1; i++) {
+                if (call == 0) MPI_Waitany(1 + SENDS, requests, &index, statuses);
+                if (call == 1) MPI_Testany(1 + SENDS, requests, &index, &done, statuses);
+                CHECK(done && index == (i <= SENDS ? i : MPI_UNDEFINED));
+            }
+        } else if (call < 4) {
+            (call == 2 ? MPI_Waitsome : MPI_Testsome)(1 + SENDS, requests, &count, indices,
+                                                      statuses);
+            CHECK(count == SENDS);
+            for (int i = 0; i < SENDS; i++)
+                CHECK(indices[i] == 1 + i && statuses[i].MPI_ERROR == MPI_SUCCESS);
+        } else if (call == 4) {
+            for (int i = 0; i < SENDS; i++) MPI_Request_free(&sends[i]);
+        } else {
+            for (int i = 0; i < SENDS; i++) {
+                if (call == 5) MPI_Cancel(&sends[i]);
+                if (call == 6) sends[i] = MPI_Request_f2c(MPI_Request_c2f(sends[i]));
+                CHECK(sends[i] != MPI_REQUEST_NULL);
+                MPI_Wait(&sends[i], statuses);
+                CHECK(!was_cancelled(statuses));
+            }
+        }
+        for (int i = 0; i < SENDS; i++) {
+            MPI_Recv(&value, 1, MPI_INT, peer, MPI_ANY_TAG, WORLD, statuses);
+            CHECK(sends[i] == MPI_REQUEST_NULL && statuses[0].MPI_TAG == i && value == peer);
+        }
+    }
+}
+
+/* One MPI_Startall has sends of every mode, length and layout, and all have one tag. */
+CASE(started_sends_keep_their_order) {
+    enum { COUNT = 24, MOST = 20000 };
+    static int out[COUNT][2 * MOST], in[COUNT][MOST];
+    Start *inits[] = {MPI_Send_init, MPI_Send_init, MPI_Send_init, MPI_Ssend_init, MPI_Bsend_init};
+    const int counts[] = {1, 1, 2, 12, 13, 128, 129, 1500, MOST};
+    MPI_Datatype strided;
+    MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &strided);
+    MPI_Type_commit(&strided);
+    for (uint64_t seed = 0; seed < 40; seed++) {
+        MPI_Request requests[2 * COUNT];
+        MPI_Status statuses[2 * COUNT];
+        int sent[COUNT];
+        uint64_t state = seed;
+        for (int i = 0; i < COUNT; i++) {
+            Start *init = inits[next_random(&state) % LENGTH(inits)];
+            MPI_Datatype type = next_random(&state) % 5 ? MPI_INT : strided;
+            sent[i] = counts[next_random(&state) % LENGTH(counts)];
+            MPI_Recv_init(in[i], MOST, MPI_INT, peer, 1, WORLD, &requests[2 * i]);
+            init(out[i], sent[i], type, peer, 1, WORLD, &requests[2 * i + 1]);
+        }
+        for (int round = 0; round < 3; round++) {
+            attach(sizeof out);
+            for (int i = 0; i < COUNT; i++)
+                for (int at = 0; at < 2 * sent[i]; at++) out[i][at] = COUNT * round + i;
+            MPI_Startall(2 * COUNT, requests);
+            MPI_Waitall(2 * COUNT, requests, statuses);
+            for (int i = 0; i < COUNT; i++) {
+                CHECK(count_of(&statuses[2 * i], MPI_INT) == sent[i]);
+                for (int at = 0; at < sent[i]; at++) CHECK(in[i][at] == COUNT * round + i);
+            }
+            detach();
+        }
+        for (int i = 0; i < 2 * COUNT; i++) MPI_Request_free(&requests[i]);
+    }
+    MPI_Type_free(&strided);
+}
+
+/* The buffered send has no buffer. */
+CASE(failed_start_strands_no_send) {
+    MPI_Comm comm = forgiving_world();
+    MPI_Request requests[3];
+    int value = -1;
+    for (int i = 0; i < 3; i++)
+        (i == 1 ? MPI_Bsend_init : MPI_Send_init)(&rank, 1, MPI_INT, peer, i, comm, &requests[i]);
+    MPI_Startall(3, requests);
+    for (int tag = 0; tag <= 2; tag += 2) {
+        MPI_Status status;
+        MPI_Recv(&value, 1, MPI_INT, peer, MPI_ANY_TAG, comm, &status);
+        CHECK(status.MPI_TAG == tag && value == peer);
+    }
+    for (int i = 0; i < 3; i++) {
+        CHECK_CLASS(MPI_Wait(&requests[i], MPI_STATUS_IGNORE),
+                    i == 1 ? MPI_ERR_BUFFER : MPI_SUCCESS);
+        MPI_Request_free(&requests[i]);
+    }
+    MPI_Comm_free(&comm);
+}
+
+/* Programs test such a cancel at once, with no wait. */
+CASE(cancel_to_itself) {
+    uint8_t *bytes = pattern(LARGE, 0);
+    for (int kind = 0; kind < 3; kind++) {
+        MPI_Request request;
+        MPI_Status status;
+        int done, found;
+        if (kind == 0) MPI_Irecv(bytes, 1, MPI_BYTE, MPI_ANY_SOURCE, 1, MPI_COMM_SELF, &request);
+        if (kind == 1) MPI_Issend(bytes, 1, MPI_BYTE, 0, 1, MPI_COMM_SELF, &request);
+        if (kind == 2) MPI_Isend(bytes, LARGE, MPI_BYTE, 0, 1, MPI_COMM_SELF, &request);
+        MPI_Cancel(&request);
+        MPI_Test(&request, &done, &status);
+        MPI_Iprobe(0, 1, MPI_COMM_SELF, &found, MPI_STATUS_IGNORE);
+        CHECK(done && was_cancelled(&status) && !found);
+    }
+    free(bytes);
+}
