@@ -33,9 +33,10 @@ struct request {
     int32_t holders;
     /* Some field below, or the error, or `persistent`, is set and must be cleared for reuse. */
     bool unusual;
-    bool sends, buffered; /* of a persistent request */
+    bool sends;           /* of a persistent request */
+    bool buffered;        /* the engine never sees it, only its twin */
     bool spared;          /* see request_free */
-    void *attached;       /* its piece of the buffer of MPI_Buffer_attach */
+    struct request *twin; /* see buffered.c */
     struct scatter *scatter;
     struct request *next_free;
 };
@@ -71,6 +72,11 @@ void release_after_error(ompi_communicator_t *);
 /* messages.c */
 void install_messaging(mca_pml_base_module_t *);
 int start_requests(size_t count, ompi_request_t **);
+
+/* buffered.c */
+int send_copy(struct request *original);
+void cancel_copy(struct request *original);
+void forget_copy(struct request *original);
 
 /* completion.c */
 extern const ompi_request_fns_t completion_functions;
@@ -113,6 +119,23 @@ HOT struct request *request_take(void) {
     return request;
 }
 
+/* A pending request for one run of bytes, held by its owner and by its first run. */
+HOT struct request *request_for(void *base, size_t len, int peer, int tag,
+                                ompi_communicator_t *comm) {
+    struct request *request = request_take();
+    if (OPAL_UNLIKELY(!request)) return NULL;
+    add_to(&((opal_object_t *)comm)->obj_reference_count, 1);
+    request->super.req_mpi_object.comm = comm;
+    request->super.req_complete = REQUEST_PENDING;
+    request->holders = 2;
+    request->op.base = base;
+    request->op.len = len;
+    request->op.peer = peer;
+    request->op.tag = tag;
+    request->op.context = (uint16_t)comm->c_contextid;
+    return request;
+}
+
 /* A request keeps its communicator, and so its context, until it is recycled. */
 HOT void request_drop(struct request *request) {
     if (add_to(&request->holders, -1) != 0) return;
@@ -125,6 +148,11 @@ HOT void request_drop(struct request *request) {
     comm->obj_reference_count--;
     request->next_free = adapter.free_requests;
     adapter.free_requests = request;
+}
+
+HOT void request_discard(struct request *request) {
+    request->holders = 1;
+    request_drop(request);
 }
 
 /* Ends one run of a request whose result is set. */

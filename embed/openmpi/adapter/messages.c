@@ -1,36 +1,10 @@
 /* Sends, receives and probes. */
 #include "adapter.h"
 
-#include "ompi/mca/pml/base/pml_base_bsend.h"
 #include "ompi/message/message.h"
-
-/* Each failure to find room in the attached buffer polls once, which may free some. */
-enum { BSEND_ATTEMPTS = 64 };
 
 /* The arguments that every send and receive has. */
 #define MESSAGE size_t count, ompi_datatype_t *type, int peer, int tag
-
-/* A pending request for one run of bytes, held by its owner and by its first run. */
-HOT struct request *request_for(void *base, size_t len, int peer, int tag,
-                                ompi_communicator_t *comm) {
-    struct request *request = request_take();
-    if (OPAL_UNLIKELY(!request)) return NULL;
-    add_to(&((opal_object_t *)comm)->obj_reference_count, 1);
-    request->super.req_mpi_object.comm = comm;
-    request->super.req_complete = REQUEST_PENDING;
-    request->holders = 2;
-    request->op.base = base;
-    request->op.len = len;
-    request->op.peer = peer;
-    request->op.tag = tag;
-    request->op.context = (uint16_t)comm->c_contextid;
-    return request;
-}
-
-static void request_discard(struct request *request) {
-    request->holders = 1;
-    request_drop(request);
-}
 
 /* As request_for, with any datatype. */
 HOT struct request *describe(const void *buffer, MESSAGE, ompi_communicator_t *comm, bool sends) {
@@ -67,36 +41,6 @@ static int finish(ompi_request_t *request, ompi_status_public_t *status) {
     return error;
 }
 
-/* Sends a copy of what `original` describes, from the attached buffer. */
-static int send_copy(const struct request *original) {
-    const struct tl_op *op = &original->op;
-    void *copy = NULL;
-    if (op->len > 0) {
-        for (int attempt = 0; !copy && attempt < BSEND_ATTEMPTS; attempt++)
-            copy = mca_pml_base_bsend_request_alloc_buf(op->len);
-        if (!copy) return MPI_ERR_BUFFER;
-        if (op->packed)
-            scatter_pack(op->base, 0, copy, op->len);
-        else
-            memcpy(copy, op->base, op->len);
-    }
-    ompi_communicator_t *comm = original->super.req_mpi_object.comm;
-    struct request *request = request_for(copy, op->len, op->peer, op->tag, comm);
-    if (!request) {
-        if (copy) mca_pml_base_bsend_request_free(copy);
-        return MPI_ERR_NO_MEM;
-    }
-    request->attached = copy;
-    request->unusual = true;
-    request->op.synchronous = false;
-    ompi_request_t *handle;
-    int error = hand_over(request, tl_send(adapter.rank, &request->op), &handle);
-    if (error == OMPI_SUCCESS) request_drop(request);
-    /* Nobody waits for it, so it must not be left for the next poll. */
-    complete_all(tl_flush(adapter.rank));
-    return error;
-}
-
 HOT bool try_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
                   ompi_communicator_t *comm) {
     void *base;
@@ -106,16 +50,20 @@ HOT bool try_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
            adapter.try_send(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len);
 }
 
+APART int start_buffered_send(struct request *request, ompi_request_t **handle) {
+    request->buffered = request->unusual = true;
+    int error = send_copy(request);
+    if (error == OMPI_SUCCESS) return hand_over(request, true, handle);
+    request_discard(request);
+    *handle = MPI_REQUEST_NULL;
+    return error;
+}
+
 APART int start_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
                       ompi_communicator_t *comm, ompi_request_t **handle) {
     struct request *request = describe(buffer, count, type, peer, tag, comm, true);
     if (!request) return MPI_ERR_NO_MEM;
-    if (mode == MCA_PML_BASE_SEND_BUFFERED) {
-        int error = send_copy(request);
-        request_discard(request);
-        *handle = error == OMPI_SUCCESS ? &ompi_request_empty : MPI_REQUEST_NULL;
-        return error;
-    }
+    if (mode == MCA_PML_BASE_SEND_BUFFERED) return start_buffered_send(request, handle);
     request->op.synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
     return hand_over(request, tl_send(adapter.rank, &request->op), handle);
 }
@@ -222,13 +170,11 @@ HOT void activate(struct request *request, void *completion) {
 
 /* A start that fails also completes its request with the error, since MPI_Startall drops it. */
 APART int start_request(struct request *request) {
-    static const struct tl_result sent = {0, MPI_PROC_NULL, MPI_ANY_TAG, TL_OK};
     struct tl_op *op = &request->op;
     int error = OMPI_SUCCESS;
     activate(request, REQUEST_PENDING);
     add_to(&request->holders, 1);
     if (OPAL_UNLIKELY(request->buffered)) {
-        op->result = sent;
         request->super.req_status.MPI_ERROR = error = send_copy(request);
     } else if (OPAL_LIKELY(!tl_start(adapter.rank, op))) {
         return OMPI_SUCCESS;

@@ -1,8 +1,6 @@
 /* The pool of requests, and the uncommon ways in which one ends. */
 #include "adapter.h"
 
-#include "ompi/mca/pml/base/pml_base_bsend.h"
-
 enum { REQUESTS_PER_SLAB = 128 };
 
 /* A withdrawal takes two polls when nothing is queued ahead of it. */
@@ -60,10 +58,13 @@ int request_free(ompi_request_t **handle) {
 }
 
 static int request_cancel(ompi_request_t *super, int unused) {
-    struct tl_op *op = &((struct request *)super)->op;
-    bool to_itself = op->peer == super->req_mpi_object.comm->c_my_rank, busy;
+    struct request *request = (struct request *)super;
+    bool to_itself = request->op.peer == super->req_mpi_object.comm->c_my_rank, busy;
     (void)unused;
-    if (!is_complete(super)) complete_all(tl_cancel(adapter.rank, op));
+    if (request->buffered)
+        cancel_copy(request);
+    else if (!is_complete(super))
+        complete_all(tl_cancel(adapter.rank, &request->op));
     /* A send is withdrawn by its receiver. When that is this rank, programs expect it at once. */
     for (int polls = 0; to_itself && polls < CANCEL_POLLS && !is_complete(super); polls++)
         complete_all(tl_progress(adapter.rank, &busy));
@@ -103,14 +104,14 @@ void request_recycle_slowly(struct request *request) {
     bool failed = super->req_status.MPI_ERROR != MPI_SUCCESS;
     if (request->op.persistent && request->op.id) tl_free(adapter.rank, request->op.id);
     if (request->scatter) scatter_release(request);
-    if (request->attached) mca_pml_base_bsend_request_free(request->attached);
+    if (request->buffered) forget_copy(request);
     OMPI_REQUEST_FINI(super);
     super->req_state = OMPI_REQUEST_ACTIVE;
     super->req_status.MPI_ERROR = MPI_SUCCESS;
     super->req_complete_cb = NULL;
     super->req_persistent = request->op.persistent = request->op.packed = false;
     request->unusual = request->sends = request->buffered = false;
-    request->attached = NULL;
+    request->twin = NULL;
 
     lock_pool();
     request->next_free = adapter.free_requests;

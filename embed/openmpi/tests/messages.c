@@ -268,3 +268,41 @@ CASE(to_itself) {
         free(out), free(in);
     }
 }
+
+/* Where the message is never received, only the cancel lets the buffer be detached. */
+CASE(cancel_buffered_sends) {
+    uint8_t *bytes = pattern(LARGE, 0);
+    MPI_Request persistent;
+    MPI_Bsend_init(bytes, LARGE, MPI_BYTE, peer, 1, WORLD, &persistent);
+    for (int round = 0; round < 8; round++) {
+        bool received = round & 2;
+        MPI_Request request = persistent;
+        MPI_Status status;
+        int done, found;
+        attach(LARGE + MPI_BSEND_OVERHEAD);
+        if (round & 1)
+            MPI_Start(&request);
+        else
+            MPI_Ibsend(bytes, LARGE, MPI_BYTE, peer, 1, WORLD, &request);
+        MPI_Request_get_status(request, &done, &status);
+        CHECK(done && !was_cancelled(&status));
+        if (received) {
+            uint8_t *in = malloc(LARGE);
+            MPI_Recv(in, LARGE, MPI_BYTE, peer, 1, WORLD, &status);
+            CHECK(has_pattern(in, LARGE, 0));
+            free(in);
+            detach();
+        }
+        MPI_Cancel(&request);
+        if (round & 4) MPI_Cancel(&request);
+        MPI_Wait(&request, &status);
+        CHECK(was_cancelled(&status) == !received);
+        if (!received) detach();
+        MPI_Barrier(WORLD);
+        MPI_Iprobe(peer, 1, WORLD, &found, &status);
+        CHECK(!found);
+        MPI_Barrier(WORLD);
+    }
+    MPI_Request_free(&persistent);
+    free(bytes);
+}

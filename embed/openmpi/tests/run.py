@@ -52,6 +52,7 @@ MESSAGES = [
     "bsend_accounting",
     "probes",
     "cancel_sends",
+    "cancel_buffered_sends",
     "cancel_receives",
     "null_process",
     "completion_calls",
