@@ -22,6 +22,24 @@ impl AsRef<Handle> for Listed<'_> {
     }
 }
 
+/// Goes through the requests that are not null, checking that they are live and of one worker.
+#[inline(always)]
+fn visit<'a>(
+    table: &'a Table<Operation>,
+    requests: &[taglane_request],
+    mut each: impl FnMut(Listed<'a>),
+) -> Result {
+    let mut owner = None;
+    for (index, request) in requests.iter().enumerate().filter(|(_, r)| r.id != 0) {
+        let entry = table.entry(request.id)?;
+        if *owner.get_or_insert(entry.owner) != entry.owner {
+            return Err(different_workers());
+        }
+        each(Listed(entry.value.handle(), index));
+    }
+    Ok(())
+}
+
 /// Lists that are kept between calls, so that a warm wait allocates nothing.
 pub(crate) struct Scratch {
     listed: Vec<Listed<'static>>,
@@ -44,16 +62,10 @@ impl Scratch {
         requests: &[taglane_request],
         wait: impl FnOnce(&[Listed<'_>], &mut Vec<usize>) -> Result<T>,
     ) -> Result<T> {
-        let (mut listed, mut owner) = (mem::take(&mut self.listed), None);
+        let mut listed = mem::take(&mut self.listed);
         let room = listed.try_reserve(requests.len());
         room.map_err(|cause| Error::Exhausted(cause.to_string()))?;
-        for (index, request) in requests.iter().enumerate().filter(|(_, r)| r.id != 0) {
-            let entry = table.entry(request.id)?;
-            if *owner.get_or_insert(entry.owner) != entry.owner {
-                return Err(different_workers());
-            }
-            listed.push(Listed(entry.value.handle(), index));
-        }
+        visit(table, requests, |request| listed.push(request))?;
         let outcome = wait(&listed, &mut self.found);
         // Collecting in place keeps the allocation and ends the borrows.
         listed.clear();
@@ -79,7 +91,7 @@ impl<'a> Harvest<'a> {
         }
     }
 
-    /// Reports a request that is null or has completed, and frees it unless it is persistent.
+    /// Waits for a request that is not null, reports it, and frees it unless it is persistent.
     #[inline(always)]
     fn reap(&mut self, request: &mut taglane_request) -> Result {
         let mut outcome = Ok(taglane::Status::EMPTY);
@@ -155,19 +167,20 @@ pub unsafe extern "C" fn taglane_wait_all(
                 statuses_of(statuses, count)?,
             )
         };
-        objects
-            .scratch
-            .with_listed(&objects.requests, requests, |listed, _| {
-                let outcome = match duration_of(timeout_ns)? {
-                    None => taglane::wait_all(listed),
-                    Some(timeout) => taglane::wait_all_timeout(listed, timeout),
+        match duration_of(timeout_ns)? {
+            // Reaping waits for each in turn.
+            None => visit(&objects.requests, requests, |_| {})?,
+            Some(timeout) => {
+                let wait = |listed: &[Listed<'_>], _: &mut _| {
+                    // Any other error is a request's own, and is reported below.
+                    match taglane::wait_all_timeout(listed, timeout) {
+                        Err(Error::Timeout) => Err(Error::Timeout.into()),
+                        _ => Ok(()),
+                    }
                 };
-                // Any other error is a request's own, and is reported below.
-                match outcome {
-                    Err(Error::Timeout) => Err(Error::Timeout.into()),
-                    _ => Ok(()),
-                }
-            })?;
+                (objects.scratch).with_listed(&objects.requests, requests, wait)?;
+            }
+        }
         let mut harvest = Harvest::new(&mut objects.requests, statuses);
         requests
             .iter_mut()
