@@ -141,7 +141,10 @@ static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bo
     static const struct tl_host host = {publish, look_up, scatter_pack, scatter_unpack, abort_job};
     uint32_t size = ompi_process_info.num_procs;
     bool spans_hosts = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
-    adapter.threaded = progress_threads || mpi_threads || opal_using_threads();
+    /* Not opal_using_threads, which is true from MPI_THREAD_FUNNELED up. */
+    adapter.threaded = progress_threads || mpi_threads;
+    opal_output_verbose(10, ompi_pml_base_framework.framework_output, "taglane: calls take %s",
+                        adapter.threaded ? "a lock" : "no lock");
     adapter.try_send = adapter.threaded ? tl_try_send_locked : tl_try_send;
     adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, spans_hosts, adapter.threaded);
     if (!adapter.rank) return NULL;

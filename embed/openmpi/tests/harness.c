@@ -81,16 +81,17 @@ uint32_t next_random(uint64_t *state) {
     return (uint32_t)(*state >> 33);
 }
 
-/* cases [--threads] NAME... */
+/* cases [--serialized | --threads] NAME... */
 int main(int argc, char **argv) {
-    bool threads = argc > 1 && strcmp(argv[1], "--threads") == 0;
-    int wanted = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
+    int wanted = MPI_THREAD_SINGLE, provided;
+    if (argc > 1 && strcmp(argv[1], "--serialized") == 0) wanted = MPI_THREAD_SERIALIZED;
+    if (argc > 1 && strcmp(argv[1], "--threads") == 0) wanted = MPI_THREAD_MULTIPLE;
     MPI_Init_thread(&argc, &argv, wanted, &provided);
     CHECK(provided == wanted);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     peer = rank ^ 1;
-    for (int i = 1 + threads; i < argc; i++) {
+    for (int i = 1 + (wanted != MPI_THREAD_SINGLE); i < argc; i++) {
         int found = 0;
         running = argv[i];
         while (found < case_count && strcmp(cases[found].name, running) != 0) found++;

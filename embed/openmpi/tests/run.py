@@ -75,6 +75,7 @@ RUNTIME = [
     "intercommunicators",
     "contexts_are_reused",
     "files",
+    "ports_within_a_job",
 ]
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
@@ -119,7 +120,7 @@ def cases(ranks, names, transport="shm", flags=NO_BTL, env=None):
     output = mpirun(ranks, [*flags, CASES, *names], transport, env)
     assert "unable to reach" not in output, output
     for name in names:
-        assert name == "--threads" or f"finished {name}\n" in output, output
+        assert name.startswith("--") or f"finished {name}\n" in output, output
     return output
 
 
@@ -225,6 +226,15 @@ def finalize(case: str, transport: str) -> None:
         assert "taglane: " not in output, output
 
 
+def thread_levels() -> None:
+    """Only MPI_THREAD_MULTIPLE pays for the lock."""
+    verbose = {"OMPI_MCA_pml_base_verbose": "10"}
+    output = cases(2, ["--serialized", "threads_take_turns", *RUNTIME, "windows"], env=verbose)
+    assert output.count("calls take no lock") == 2, output
+    output = cases(2, ["--threads", "threads_take_turns"], env=verbose)
+    assert output.count("calls take a lock") == 2, output
+
+
 def bad_setting():
     env = by_hand() | {"TAGLANE_RING_SIZE": "3k"}
     complaint = 'TAGLANE_RING_SIZE="3k" is not valid'
@@ -276,6 +286,7 @@ TESTS = {
     "rolling-tags": partial(cases, 2, ["wildcard_beside_rolling_tags"]),
     "contexts-run-out": partial(cases, 2, ["contexts_run_out"]),
     "threads-shm": partial(cases, 2, ["--threads", *THREADS]),
+    "threads-levels": thread_levels,
     "threads-ucx": partial(cases, 2, ["--threads", *THREADS], "ucx"),
     "sleep": partial(cases, 2, ["blocked_calls_sleep"], flags=[]),
     "sleep-locked": partial(cases, 2, ["--threads", "blocked_calls_sleep"], flags=[]),

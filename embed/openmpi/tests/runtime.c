@@ -192,3 +192,18 @@ CASE(files) {
     MPI_Type_free(&interleaved);
     free(values);
 }
+
+/* Ranks 0 and 1 meet through a port, as two jobs would. */
+CASE(ports_within_a_job) {
+    char port[MPI_MAX_PORT_NAME] = {0};
+    MPI_Comm other;
+    int value = -1;
+    if (rank == 0) MPI_Open_port(MPI_INFO_NULL, port);
+    MPI_Bcast(port, sizeof port, MPI_CHAR, 0, WORLD);
+    if (rank > 1) return;
+    (rank ? MPI_Comm_connect : MPI_Comm_accept)(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+    MPI_Sendrecv(&rank, 1, MPI_INT, 0, 1, &value, 1, MPI_INT, 0, 1, other, MPI_STATUS_IGNORE);
+    CHECK(value == peer);
+    MPI_Comm_disconnect(&other);
+    if (rank == 0) MPI_Close_port(port);
+}

@@ -43,6 +43,28 @@ CASE(threads_exchange) {
     for (int i = 0; i < THREADS; i++) MPI_Comm_free(&own_comms[i]);
 }
 
+static void *wait_for_request(void *request) {
+    MPI_Wait(request, MPI_STATUS_IGNORE);
+    return NULL;
+}
+
+/* As MPI_THREAD_SERIALIZED allows, one thread ends what another has started. */
+CASE(threads_take_turns) {
+    for (int i = 0; i < LENGTH(LENGTHS); i++) {
+        uint8_t *out = pattern(LENGTHS[i], i), *in = malloc(LENGTHS[i] + 1);
+        MPI_Request requests[2];
+        MPI_Irecv(in, LENGTHS[i], MPI_BYTE, peer, 1, WORLD, &requests[0]);
+        MPI_Issend(out, LENGTHS[i], MPI_BYTE, peer, 1, WORLD, &requests[1]);
+        for (int r = 0; r < 2; r++) {
+            pthread_t thread;
+            CHECK(!pthread_create(&thread, NULL, wait_for_request, &requests[r]));
+            pthread_join(thread, NULL);
+        }
+        CHECK(has_pattern(in, LENGTHS[i], i));
+        free(out), free(in);
+    }
+}
+
 /* One thread polls without pause and one is blocked, until the two that send have finished. */
 static void *poll_or_send(void *argument) {
     enum { MESSAGES = 20000, STOP = 100 };
