@@ -145,6 +145,12 @@ pub mod engine {
 
         pub fn nudge(&mut self, _: u32) {}
 
+        pub fn traffic(&mut self, _: u32) -> &mut Self {
+            self
+        }
+
+        pub fn count_slot(&mut self, _: usize) {}
+
         pub fn note_wait(&mut self, _: impl FnOnce() -> String) {}
 
         pub fn spin_on(&mut self, word: Word<'_>, wanted: impl Fn(u64) -> bool) -> Option<u64> {
