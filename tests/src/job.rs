@@ -85,12 +85,15 @@ impl Job {
         self
     }
 
-    /// Runs `body` on every rank, in a new process. The simulated fabric is run once per seed.
+    /// Runs `body` on every rank, in a new process. A simulated device is run once per seed.
     /// A rank's worker is closed when its body returns, without waiting for the others.
     ///
     /// It fails if a rank panics or cannot close, if the traffic took another transport, or if a
     /// simulated device saw a leak or a breach of its contract. It gives what was printed.
     pub fn run(&self, net: Net, body: impl Fn(&Worker) + Sync) -> Option<String> {
+        if net.is_model() {
+            return self.run_on_model(net, &body);
+        }
         let seeds = match net.transport {
             "sim" => seeds(self.seeds),
             _ => 0..1,
@@ -101,10 +104,28 @@ impl Job {
             deadline: self.deadline * batches,
             ..Isolated::default()
         };
-        let output = child.run(|| seeds.for_each(|seed| self.run_here(net, seed, &body)))?;
-        let clean = !net.is_model() || output.contains(CLEAN_MODEL);
-        assert!(clean, "the model did not end clean:\n{output}");
-        Some(output)
+        child.run(|| seeds.for_each(|seed| self.run_here(net, seed, &body)))
+    }
+
+    /// A model takes its seed once, so each gets a process. No two tests have the same seeds.
+    fn run_on_model(&self, net: Net, body: &(dyn Fn(&Worker) + Sync)) -> Option<String> {
+        let variable = format!("{}_MODEL_SEED", net.transport.to_uppercase());
+        let mix = |sum: u64, byte| sum.wrapping_mul(131).wrapping_add(u64::from(byte));
+        let mut last = None;
+        for seed in seeds(1) {
+            let mixed = thread::current().name().unwrap().bytes().fold(seed, mix);
+            let child = Isolated {
+                env: [net.env(), vec![(variable.clone(), mixed.to_string())]].concat(),
+                deadline: self.deadline,
+                ..Isolated::default()
+            };
+            last = child.run(|| self.run_here(net, seed, body));
+            if let Some(output) = &last {
+                let clean = output.contains(CLEAN_MODEL);
+                assert!(clean, "the model did not end clean:\n{output}");
+            }
+        }
+        last
     }
 
     /// One run in this process, which must be [isolated](crate::isolated): there is no deadline,

@@ -111,8 +111,9 @@ pub struct Signal {
     /// What to write, in native byte order. It appears whole or not at all.
     pub value: u64,
     /// The word directly follows the transfer in the same remote region and ends a line, and the
-    /// 8 bytes after the source, in its region, hold `value`. A device that writes a put's last
-    /// line last may then send both as one put; any other ignores this.
+    /// 8 bytes after the source, in its region, hold `value`. The rest of that line is padding,
+    /// which may land after the word. A device that writes a put's last line last may then send
+    /// both as one put; any other ignores this.
     pub trailing: bool,
 }
 

@@ -35,7 +35,7 @@ unsafe impl Send for Region {}
 unsafe impl Send for Remote {}
 
 /// What may be done to registered memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     /// The source of local puts and of peers' gets. The pages may be read-only.
     Read,

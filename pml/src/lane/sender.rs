@@ -39,7 +39,7 @@ pub(super) struct Sender<T: Pod> {
     pub source: Option<Block<T>>,
     /// The last put from each slot.
     tickets: Vec<Ticket>,
-    /// Whether a full slot can travel with its watchdog in one put.
+    /// Whether a slot is laid out to travel with its watchdog in one put.
     trails: bool,
     line: usize,
     rail: Option<Rail>,
@@ -220,7 +220,8 @@ impl<T: Pod> Sender<T> {
     fn put(&mut self, mut mark: Mark, mut len: usize) -> Result<()> {
         let slot = self.next.slot;
         let start = self.slots.wrapping_add(slot * self.stride);
-        if self.trails && len + self.line >= self.stride {
+        // No order holds within a line, so the watchdog trails only from a line of its own.
+        if self.trails && len > 0 && len.next_multiple_of(self.line) + self.line == self.stride {
             (len, mark.trailing) = (self.stride - 8, true);
             // SAFETY: the library's slot ends with this word, and no put is reading it.
             unsafe { Word::at(start, len) }.publish(mark.value);

@@ -9,9 +9,10 @@
 //!           | lap  |  credit  |  length  |
 //! ```
 //!
-//! A watchdog ends a line, so a short message shares that line and a full one travels with it in
-//! one put. The receiver compares `lap` with the one it expects. Credits keep the sender within
-//! one lap, so the count may wrap. A credit is the number of messages released so far.
+//! A watchdog ends a line, so a short message shares that line, and one that stops in the line
+//! before may travel with it in one put. The receiver compares `lap` with the one it expects.
+//! Credits keep the sender within one lap, so the count may wrap. A credit is the number of
+//! messages released so far.
 
 use crate::engine::{Partner, WIDEST_LINE};
 

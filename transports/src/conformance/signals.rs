@@ -23,6 +23,10 @@ fn never_torn(rank: &mut Rank, form: Form) -> Step {
     const LENS: [usize; 11] = [1, 8, 24, 56, 57, 120, 248, 1000, 4088, 20_000, 70_001];
     let limits = rank.start()?;
     let rails = rails(&limits);
+    let padding = match form {
+        Form::Trailing => limits.line_size - 8,
+        _ => 0,
+    };
     let mut total = 0;
     let lens = LENS.iter().cycle().take(rails.len().max(3 * LENS.len()));
     // Each slot is the offset and length of its bytes. They end 8 bytes before a line does.
@@ -31,7 +35,7 @@ fn never_torn(rank: &mut Rank, form: Form) -> Step {
             let len = if form == Form::Alone {
                 0
             } else {
-                len.min(limits.max_transfer)
+                (len + padding).min(limits.max_transfer)
             };
             total += (len + 8).next_multiple_of(LINE);
             (total - 8 - len, len)
@@ -67,7 +71,7 @@ fn never_torn(rank: &mut Rank, form: Form) -> Step {
                     );
                     bytes.expect(
                         offset,
-                        len,
+                        len - padding,
                         Pattern::Data(serial(index)),
                         "bytes behind their signal",
                     )?;

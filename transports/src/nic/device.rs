@@ -26,7 +26,7 @@ pub(crate) struct Bytes<'a> {
 pub(crate) struct Word<'a> {
     pub remote: Place<'a>,
     pub value: u64,
-    /// It ends the line after the bytes, in their region, and the source holds it too.
+    /// As [`Signal::trailing`](crate::Signal::trailing).
     pub trailing: bool,
 }
 

@@ -7,17 +7,21 @@
 //! cells      a few notes and answers      sources and landing places of our own errands
 //! ```
 //!
-//! No line is written by both a NIC and the CPU. A sender has one errand in flight per peer, so its state word only
-//! moves forward. It sends each new word with a notice, and once that has arrived sends it again,
-//! because a notice may show before its word does. Notices only say where to look, so that an
-//! idle poll reads no mailbox, and stray ones do no harm.
+//! No line is written by both a NIC and the CPU. A sender has one errand in flight per peer, so its
+//! state word only moves forward. It sends each new word with a notice, and once that has arrived
+//! sends it again, because a notice may show before its word does. Notices only say where to look,
+//! so that an idle poll reads no mailbox, and stray ones do no harm.
 //!
 //! A receipt is the last state word that its owner acted on. A sender that has spent its notices
 //! gets more only when the receipt moves, so it cannot overflow the queue of a rank that makes no
 //! calls. Reading the receipt is also the probe: it fails when the peer is dead, and shows `CUT`
 //! when the peer has given up on us.
+//!
+//! A library may give a closed rank's queue ids and keys to the next one that opens. So state words
+//! and receipts carry the region's stamp, a random number that is part of its owner's address.
 #![allow(unsafe_code)]
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::Nic;
@@ -26,13 +30,15 @@ use super::tasks::{Owner, Task};
 use crate::{Error, Event, Peer, Region, Remote, Result, Signal, Transfer};
 
 /// The state word's field for one more than the note's length.
-const NOTE: u64 = 0xffff;
+const NOTE: u64 = 0xfff;
 /// The sender has shut down.
-const LEFT: u64 = 1 << 16;
+const LEFT: u64 = 1 << 12;
 /// In a receipt only: the mailbox is no longer read.
-const CUT: u64 = 1 << 17;
+const CUT: u64 = 1 << 13;
+/// The field for the stamp, which is never zero.
+pub(super) const STAMP: u64 = RING - (1 << 14);
 /// The state word counts rings from this bit up.
-const RING: u64 = 1 << 18;
+const RING: u64 = 1 << 36;
 
 /// The longest line of any device.
 const LINE: usize = 256;
@@ -80,6 +86,7 @@ impl Layout {
 pub(super) struct Mail {
     pub region: Region,
     pub layout: Layout,
+    pub stamp: u64,
     free_cells: Vec<usize>,
     /// Peers with an errand that could not start.
     waiting: Vec<Peer>,
@@ -88,13 +95,22 @@ pub(super) struct Mail {
 
 impl Mail {
     pub fn new(region: Region, layout: Layout) -> Self {
-        Self {
+        let mail = Self {
             region,
             layout,
+            stamp: match RandomState::new().hash_one(std::process::id()) & STAMP {
+                0 => STAMP,
+                stamp => stamp,
+            },
             free_cells: (0..CELLS).collect(),
             waiting: Vec::new(),
             swept: 0,
+        };
+        for rank in 0..layout.ranks {
+            let receipt = mail.word(layout.receipt(rank));
+            receipt.store(mail.stamp, Ordering::Relaxed);
         }
+        mail
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -140,13 +156,13 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(remote: Remote) -> Self {
+    pub fn new(remote: Remote, stamp: u64) -> Self {
         Self {
             remote,
             note: None,
-            state: 0,
-            told: 0,
-            receipt: 0,
+            state: stamp,
+            told: stamp,
+            receipt: stamp,
             notices: NOTICES,
             echo: false,
             probe: false,
@@ -191,6 +207,8 @@ impl<D: Device> Nic<D> {
 
     /// Starts a peer's next errand, if it has one and none is in flight.
     pub(super) fn send_mail(&mut self, peer: Peer) {
+        // The peer may have left since the last poll.
+        self.read_mailbox(peer);
         let link = &self.links[peer];
         let outbox = &link.outbox;
         let due = outbox.state != outbox.told || outbox.echo || outbox.probe;
@@ -291,7 +309,10 @@ impl<D: Device> Nic<D> {
             }
             // With no notices left, the peer has unread ones that will lead it to the new word.
             outbox.echo &= outbox.notices > 0 && receipt != outbox.told;
-            if receipt & CUT != 0 {
+            if receipt & STAMP != outbox.state & STAMP {
+                let cause = "it has closed, and its queues are another's now";
+                self.fail(peer, Error::Failed(cause.into()));
+            } else if receipt & CUT != 0 {
                 let cause = "it gave up on this rank after an error";
                 self.fail(peer, Error::Failed(cause.into()));
             }
@@ -307,7 +328,7 @@ impl<D: Device> Nic<D> {
             let old = receipt.load(Ordering::Relaxed);
             // Acquire pairs with the device's ordering of the word after the note.
             let new = self.mail.word(layout.mailbox(peer)).load(Ordering::Acquire) & !CUT;
-            if new == old || old & CUT != 0 {
+            if new == old || old & CUT != 0 || new & STAMP != self.mail.stamp {
                 return;
             }
             receipt.store(new, Ordering::Relaxed);

@@ -21,7 +21,7 @@ use slab::Slab;
 
 pub(crate) use self::device::{Bytes, Device, Notice, Place, Purpose, Step, Work, missing_library};
 use self::links::{DRAIN, Link, Links};
-use self::mail::{Layout, Mail, Outbox};
+use self::mail::{Layout, Mail, Outbox, STAMP};
 use self::regions::{Import, Locals, Table};
 use self::tasks::Task;
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// The version of addresses, keys and mailboxes.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// A key is its region's length, the device's words and a checksum.
 const KEY_EXTRA: usize = 16;
 /// How much longer than a key a greeting may be.
@@ -56,9 +56,10 @@ pub(crate) struct Nic<D: Device> {
     checked: Instant,
 }
 
-/// A peer's address: `[magic, ranks, longest note, key words]`, its mailboxes' key, and then the
-/// device's part.
+/// A peer's address: `[magic, ranks, longest note, stamp, key words]`, its mailboxes' key, and then
+/// the device's part.
 struct Address {
+    stamp: u64,
     key: Vec<u64>,
     device: Vec<u64>,
 }
@@ -119,13 +120,15 @@ impl<D: Device> Nic<D> {
         }
         let malformed = || Error::Invalid(format!("that is not a {} address", D::NAME));
         let all: Vec<u64> = words(address).collect();
-        let [magic, ranks, note, key_words, rest @ ..] = &all[..] else {
+        let [magic, ranks, note, stamp, key_words, rest @ ..] = &all[..] else {
             return Err(malformed());
         };
         let (key, device) = rest
             .split_at_checked(*key_words as usize)
             .ok_or_else(malformed)?;
         if *magic != Self::magic()
+            || *stamp == 0
+            || stamp & !STAMP != 0
             || !address.len().is_multiple_of(8)
             || self.device.reach(device)? != key.len()
         {
@@ -135,8 +138,8 @@ impl<D: Device> Nic<D> {
             let cause = "it belongs to another job, or its node has another number of NICs";
             return Err(Error::Unreachable(cause.into()));
         }
-        let (key, device) = (key.to_vec(), device.to_vec());
-        Ok(Address { key, device })
+        let (stamp, key, device) = (*stamp, key.to_vec(), device.to_vec());
+        Ok(Address { stamp, key, device })
     }
 
     /// Drives everything once. What happened collects in `self.events`.
@@ -208,7 +211,8 @@ impl<D: Device> Transport for Nic<D> {
     fn address(&self) -> Vec<u8> {
         let Layout { ranks, note } = self.mail.layout;
         let key = &self.locals.table[self.mail.region.id].key;
-        let head = [Self::magic(), ranks.into(), note as u64, key.len() as u64];
+        let (stamp, key_words) = (self.mail.stamp, key.len() as u64);
+        let head = [Self::magic(), ranks.into(), note as u64, stamp, key_words];
         let all = [&head[..], key, &self.device.address()].concat();
         all.into_iter().flat_map(u64::to_le_bytes).collect()
     }
@@ -218,7 +222,7 @@ impl<D: Device> Transport for Nic<D> {
     }
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        let Address { key, device } = self.parse(peer, address)?;
+        let Address { stamp, key, device } = self.parse(peer, address)?;
         if self.links.get(peer).is_some() {
             return Ok(());
         }
@@ -226,7 +230,7 @@ impl<D: Device> Transport for Nic<D> {
         let path = (!gone).then(|| self.device.connect(peer, &device));
         let (path, key_words) = (path.transpose()?, key.len());
         let len = self.mail.region.len;
-        let outbox = Outbox::new(self.imports.import(peer, len, key.into_iter()));
+        let outbox = Outbox::new(self.imports.import(peer, len, key.into_iter()), stamp);
         let mut link = Link::new(peer, path, key_words, outbox);
         link.failure = gone.then_some(Error::Left);
         self.links.insert(link);

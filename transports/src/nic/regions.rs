@@ -1,6 +1,7 @@
 //! Local registrations, imported keys, and the reserve that keeps `allocate` working.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
 use super::device::{Device, Purpose};
@@ -41,19 +42,25 @@ impl<T> IndexMut<u64> for Table<T> {
     }
 }
 
+/// The address, length and access of some of the caller's memory.
+type Buffer = (usize, usize, Access);
+
 #[derive(Default)]
 pub(super) struct Local {
     /// Empty while the entry is vacant.
     pub key: Vec<u64>,
     pages: Option<Pages>,
-    from_caller: bool,
+    buffer: Option<Buffer>,
+    /// How many more times its buffer was registered.
+    twins: usize,
 }
 
 /// Every registration of this rank.
 #[derive(Default)]
 pub(super) struct Locals {
     pub table: Table<Local>,
-    from_caller: usize,
+    /// A buffer that is in several transfers at once is registered once.
+    buffers: HashMap<Buffer, u64>,
     reserve: Vec<Region>,
 }
 
@@ -89,8 +96,13 @@ impl Locals {
         len: usize,
         access: Access,
     ) -> Result<Region> {
-        if self.from_caller == D::CALLER_REGISTRATIONS {
-            let limit = self.from_caller;
+        let buffer = (base.addr(), len, access);
+        if let Some(&id) = self.buffers.get(&buffer) {
+            self.table[id].twins += 1;
+            return Ok(Region { id, base, len });
+        }
+        if self.buffers.len() == D::CALLER_REGISTRATIONS {
+            let limit = self.buffers.len();
             return Err(Error::Exhausted(format!(
                 "{limit} buffers are registered already"
             )));
@@ -104,7 +116,10 @@ impl Locals {
             self.reserve.push(region);
         }
         // SAFETY: the caller keeps the memory valid.
-        unsafe { self.insert(device, base, len, Purpose::Caller(access)) }
+        let region = unsafe { self.insert(device, base, len, Purpose::Caller(access)) }?;
+        self.table[region.id].buffer = Some(buffer);
+        self.buffers.insert(buffer, region.id);
+        Ok(region)
     }
 
     /// # Safety
@@ -129,25 +144,28 @@ impl Locals {
             self.table.vacant.push(id);
             return Err(error);
         }
-        local.from_caller = matches!(purpose, Purpose::Caller(_));
-        self.from_caller += usize::from(local.from_caller);
         let id = id as u64;
         Ok(Region { id, base, len })
     }
 
     pub fn release(&mut self, device: &mut impl Device, id: u64) {
         let local = &mut self.table[id];
-        if !local.key.is_empty() {
+        if local.twins > 0 {
+            local.twins -= 1;
+        } else if !local.key.is_empty() {
             device.deregister(&local.key);
             local.key.clear();
             local.pages = None;
-            self.from_caller -= usize::from(local.from_caller);
+            if let Some(buffer) = local.buffer.take() {
+                self.buffers.remove(&buffer);
+            }
             self.table.vacant.push(id as usize);
         }
     }
 
     pub fn release_all(&mut self, device: &mut impl Device) {
         for id in 0..self.table.entries.len() {
+            self.table.entries[id].twins = 0;
             self.release(device, id as u64);
         }
     }

@@ -112,10 +112,12 @@ impl<D: Device> Nic<D> {
         if task.remotes().any(|r| self.imports[r.id].peer != op.peer) {
             return Err(Error::Invalid("the region is another peer's".into()));
         }
-        let link = self.links.working(op.peer)?;
-        link.watch.used();
+        self.links.working(op.peer)?.watch.used();
+        // If the peer has left since the last poll, its keys may name another's memory by now.
+        self.read_mailbox(op.peer);
+        let link = &self.links[op.peer];
         // SAFETY: the caller's promise is the one that `start` needs.
-        if link.queued == 0 && unsafe { self.start(task) } {
+        if link.failure.is_none() && link.queued == 0 && unsafe { self.start(task) } {
             Ok(Outcome::Pending)
         } else {
             Ok(Outcome::Retry)

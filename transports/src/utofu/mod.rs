@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod post;
+mod stadds;
 mod vcq;
 
 use std::ptr;
@@ -42,13 +43,15 @@ pub(crate) const DRIVER: Driver = Driver {
 
 /// The most TNIs in use. It keeps a key within `MAX_KEY`.
 const MAX_RAILS: usize = 126;
+/// The TNIs of a Tofu-D node. Every mailbox has room for keys of this many.
+const NODE_TNIS: usize = 6;
 /// The longest command. The length field has 24 bits, and the library does not always refuse more.
 const MAX_PIECE: usize = 8 << 20;
 
 /// How much of the device's ordering a signal relies on, most first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Signalling {
-    /// A strongly ordered put writes its last word last.
+    /// A strongly ordered put writes its last line last.
     Trailing,
     /// A strongly ordered put lands after the earlier ones of its queue and path.
     Ordered,
@@ -205,7 +208,7 @@ impl Device for Utofu {
     }
 
     fn max_key_words(&self) -> usize {
-        self.listed
+        self.listed.max(NODE_TNIS)
     }
 
     fn address(&self) -> Vec<u64> {
@@ -273,15 +276,20 @@ impl Device for Utofu {
                     _ => Error::Denied(cause),
                 });
             }
+            self.vcqs[rail].stadds.add(stadd);
             key.push(stadd);
         }
         Ok(())
     }
 
     fn deregister(&mut self, key: &[u64]) {
-        for (vcq, &stadd) in self.vcqs.iter().zip(key) {
-            // SAFETY: the queue is open, and the stadd is a live registration of it.
-            unsafe { (self.api.dereg_mem)(vcq.handle, stadd, 0) };
+        for (vcq, &stadd) in self.vcqs.iter_mut().zip(key) {
+            for _ in 0..vcq.stadds.remove(stadd) {
+                // SAFETY: the queue is open, and gave this stadd as often as it is undone here.
+                if unsafe { (self.api.dereg_mem)(vcq.handle, stadd, 0) } != sys::SUCCESS {
+                    break;
+                }
+            }
         }
     }
 

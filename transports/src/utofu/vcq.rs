@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use utofu_sys::{self as sys, Api, MrqNotice, TniId, VcqHdl, VcqId};
 
+use super::stadds::Stadds;
 use crate::nic::Notice;
 use crate::{Error, Peer, Result};
 
@@ -28,6 +29,8 @@ const PEER_SLOTS: u8 = 64;
 const BATCH: usize = 4096;
 /// How long the slot of a command that was given up stays unused, in case its notice comes.
 const QUARANTINE: Duration = Duration::from_secs(60);
+/// How often a closing queue is polled for its last notices, and the pause between two polls.
+const CLOSING: (usize, Duration) = (1000, Duration::from_micros(20));
 
 /// The last three arguments of a post.
 pub(super) struct Tail {
@@ -59,6 +62,7 @@ pub(super) struct Vcq {
     pub tni: TniId,
     pub handle: VcqHdl,
     pub id: VcqId,
+    pub stadds: Stadds,
     bell: u8,
     slots: Box<[Option<Command>; SLOTS]>,
     /// Oldest first, so that an `edata` comes round as late as can be.
@@ -95,6 +99,7 @@ impl Vcq {
             tni,
             handle,
             id: 0,
+            stadds: Stadds::default(),
             bell,
             slots: Box::new([None; SLOTS]),
             // Slot 0 stays empty, so that a blank notice matches nothing.
@@ -250,8 +255,14 @@ impl Vcq {
 impl Drop for Vcq {
     fn drop(&mut self) {
         // A queue is freed with no notice unread, in case the library minds.
-        self.poll(&mut Vec::new());
-        // SAFETY: the queue is open, and nothing uses its handle after this.
-        unsafe { (self.api.free_vcq)(self.handle) };
+        for polls_left in (0..CLOSING.0).rev() {
+            self.poll(&mut Vec::new());
+            let ready = self.unsent == 0 || polls_left == 0;
+            // SAFETY: the queue is open, and its handle is used again only if it still is.
+            if ready && unsafe { (self.api.free_vcq)(self.handle) } != sys::ERR_BUSY {
+                return;
+            }
+            std::thread::sleep(CLOSING.1);
+        }
     }
 }

@@ -83,6 +83,8 @@ impl<P: Port> Fabric<P> {
     /// Closes a port and drops its commands. Says how many registrations it still had.
     pub fn close(&mut self, port: u32) -> Option<usize> {
         self.cancel(|command| command.port == port);
+        let node = self.node;
+        (self.broken).retain(|&(from, to, _)| to != port && from != Address { node, port });
         Some(self.ports.remove(&port)?.regions.len())
     }
 
@@ -127,6 +129,11 @@ impl<P: Port> Fabric<P> {
     /// Whether to refuse this post although there is room.
     pub fn refuses(&mut self) -> bool {
         self.rng.u64(..100) < self.settings.busy
+    }
+
+    /// Tosses a coin.
+    pub fn toss(&mut self) -> bool {
+        self.rng.bool()
     }
 
     /// Accepts a command. Its source is read now or some time later.

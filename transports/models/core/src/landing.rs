@@ -19,6 +19,8 @@ pub(crate) struct Arrival {
     hold: u8,
     /// It is to stop for a round part of the way through.
     tear: bool,
+    /// Its last word has landed ahead of the rest of that line.
+    word_landed: bool,
     notified: bool,
     shuffle: Option<Shuffle>,
 }
@@ -33,6 +35,7 @@ impl<P: Port> Fabric<P> {
             payload,
             hold: self.rng.u8(..12).saturating_sub(8),
             tear: self.rng.u8(..odds) == 0,
+            word_landed: false,
             notified: header.has_notice == 0,
             shuffle: None,
         });
@@ -104,13 +107,22 @@ impl<P: Port> Fabric<P> {
         let tear = std::mem::take(&mut arrival.tear);
         // A put with a flag may stop with all its lines written.
         let stops = shuffle.remaining() + usize::from(flag.is_some());
-        let count = if tear {
-            self.rng.usize(..stops.max(1))
-        } else {
-            usize::MAX
+        // Order is promised between lines, and not within the last one.
+        let word_first =
+            tear && ordered && len > 8 && (address + len).is_multiple_of(8) && self.rng.bool();
+        let count = match (tear, word_first) {
+            (true, true) => shuffle.remaining() - 1,
+            (true, false) => self.rng.usize(..stops.max(1)),
+            (false, _) => usize::MAX,
         };
+        let unwritten = &bytes[..len - 8 * usize::from(arrival.word_landed)];
         // SAFETY: the range was just found in a writable region.
-        unsafe { shuffle.write(address, bytes, count) };
+        unsafe { shuffle.write(address, unwritten, count) };
+        if word_first {
+            arrival.word_landed = true;
+            // SAFETY: the word is the end of that range.
+            unsafe { memory::write_line(address + len - 8, &bytes[len - 8..]) };
+        }
         if tear {
             if P::EARLY_NOTICES {
                 notify(arrival)?;

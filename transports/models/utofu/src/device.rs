@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_ulong};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use model_core::{Address, Command, Fault, Local, Model, Place, Port, Queue, Settings};
 use utofu_sys::*;
+
+use crate::memory::Repeats;
 
 /// A stadd is a key above this many bits of offset.
 pub const OFFSET_BITS: u32 = 40;
@@ -22,6 +24,12 @@ pub struct State {
     pub toq_entries: usize,
     pub mrq_entries: usize,
     pub unasked_notices: bool,
+    /// The flags that `utofu_create_vcq` supports.
+    pub vcq_flags: c_ulong,
+    /// The lowest vacant VCQ id and stadd are given out, and not new ones.
+    pub reuse: bool,
+    /// Present if registrations that start at one address share a stadd.
+    pub repeats: Option<Mutex<Repeats>>,
     pub vcqs: RwLock<HashMap<VcqHdl, Arc<Queues>>>,
     pub vcqs_made: AtomicU32,
     pub keys_made: AtomicU64,
@@ -53,6 +61,9 @@ impl State {
             toq_entries: size("TOQ", 48)?,
             mrq_entries: size("MRQ", 131_072)?,
             unasked_notices: size("UNASKED_NOTICES", 0)? != 0,
+            vcq_flags: settings.number("VCQ_FLAGS", 3)? as c_ulong,
+            reuse: size("REUSE", 0)? != 0,
+            repeats: (size("MERGE", 0)? != 0).then(Mutex::default),
             vcqs: RwLock::default(),
             vcqs_made: AtomicU32::new(0),
             keys_made: AtomicU64::new(0),
@@ -156,8 +167,9 @@ impl Port for Vcq {
 
     fn finished(&mut self, command: &Command, result: Result<(), Fault>) {
         let [edata, flags, _] = command.context;
+        let asked = flags as c_ulong & FLAG_LOCAL_MRQ_NOTICE != 0;
         let code = match result {
-            Ok(()) if flags as c_ulong & FLAG_LOCAL_MRQ_NOTICE == 0 => return,
+            Ok(()) if !asked && !self.device.unasked_notices => return,
             Ok(()) => SUCCESS,
             Err(Fault::Peer) => ERR_MRQ_PEER,
             Err(Fault::Unregistered) => ERR_MRQ_RMT_STADD,

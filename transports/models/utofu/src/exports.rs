@@ -6,12 +6,13 @@ use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use model_core::{Address, Command, Local, Region, can_pin};
+use model_core::{Address, Command, Fabric, Local, Region, can_pin};
 use utofu_sys::*;
 
 use crate::device::{
     Device, NO_PATH, OFFSET_BITS, Queues, Vcq, device, place, split_vcq_id, stadd, vcq_id,
 };
+use crate::memory;
 
 type Outcome = Result<(), c_int>;
 
@@ -79,9 +80,11 @@ export! {
     }
 
     fn utofu_free_vcq(device, vcq: VcqHdl) {
-        let removed = device.vcqs.write().unwrap_or_else(PoisonError::into_inner).remove(&vcq);
-        let port = removed.ok_or(ERR_INVALID_VCQ_HDL)?.port;
-        device.with(|fabric| fabric.close(port));
+        let mut vcqs = device.vcqs.write().unwrap_or_else(PoisonError::into_inner);
+        let queues = vcqs.get(&vcq).ok_or(ERR_INVALID_VCQ_HDL)?;
+        require(queues.tcq.unread() == 0, ERR_BUSY)?;
+        device.with(|fabric| fabric.close(queues.port));
+        vcqs.remove(&vcq);
         device.queues.add(-1);
         Ok(())
     }
@@ -112,22 +115,16 @@ export! {
         require((1..1 << (OFFSET_BITS - 1)).contains(&len), ERR_INVALID_SIZE)?;
         let (base, writable) = (base.expose_provenance(), flags == 0);
         require(can_pin(base, len, writable), ERR_INVALID_ADDRESS)?;
-        // No two queues share a key, so a stadd is of no use on another.
-        let key = device.keys_made.fetch_add(1, Relaxed) % ((1 << (64 - OFFSET_BITS)) - 1) + 1;
         let region = Region { base, len, origin: base as u64 % 256, writable };
-        require(device.with(|fabric| fabric.register(port, key, region)), ERR_FULL)?;
+        *result = stadd(memory::register(device, port, region).ok_or(ERR_FULL)?);
         device.registrations.add(1);
-        *result = stadd(model_core::Place { key, at: region.origin });
         Ok(())
     }
 
     fn utofu_dereg_mem(device, vcq: VcqHdl, stadd: Stadd, flags: c_ulong) {
-        let (port, place) = (queues(device, vcq)?.port, place(stadd));
+        let port = queues(device, vcq)?.port;
         require(flags == 0, ERR_INVALID_FLAGS)?;
-        device.with(|fabric| {
-            fabric.region(port, place.key).filter(|region| region.origin == place.at)?;
-            fabric.deregister(port, place.key)
-        }).ok_or(ERR_INVALID_STADD)?;
+        require(memory::deregister(device, port, place(stadd)), ERR_INVALID_STADD)?;
         device.registrations.add(-1);
         Ok(())
     }
@@ -169,6 +166,8 @@ export! {
     fn utofu_poll_tcq(device, vcq: VcqHdl, flags: c_ulong, cbdata: *mut *mut c_void) {
         let (queues, cbdata) = (queues(device, vcq)?, out(cbdata)?);
         require(flags == 0, ERR_INVALID_FLAGS)?;
+        // So a command's TCQ notice may show after its MRQ notice.
+        require(queues.tcq.unread() == 0 || device.with(Fabric::toss), ERR_NOT_FOUND)?;
         let (code, data) = queues.tcq.pop().ok_or_else(|| empty(device))?;
         queues.toq_used.fetch_sub(1, Relaxed);
         *cbdata = ptr::with_exposed_provenance_mut(data);
@@ -203,10 +202,14 @@ fn create_vcq(device: &'static Device, tni: TniId, flags: c_ulong, vcq: &mut Vcq
     require(device.tnis.contains(&tni), ERR_INVALID_TNI_ID)?;
     let known = VCQ_FLAG_THREAD_SAFE | VCQ_FLAG_EXCLUSIVE;
     require(flags & !known == 0, ERR_INVALID_FLAGS)?;
+    require(flags & !device.vcq_flags == 0, ERR_NOT_SUPPORTED)?;
     let mut vcqs = device.vcqs.write().unwrap_or_else(PoisonError::into_inner);
     let used = vcqs.values().filter(|queues| queues.tni == tni).count();
     require(used < device.vcqs_per_tni, ERR_FULL)?;
-    let port = device.vcqs_made.fetch_add(1, Relaxed) + 1;
+    let handle = |port| (port as VcqHdl) << 4;
+    let made = device.vcqs_made.fetch_add(1, Relaxed);
+    let vacant = (1..=made).find(|&port| device.reuse && !vcqs.contains_key(&handle(port)));
+    let port = vacant.unwrap_or(made + 1);
     let queues = Arc::new(Queues {
         tni,
         port,
@@ -214,7 +217,7 @@ fn create_vcq(device: &'static Device, tni: TniId, flags: c_ulong, vcq: &mut Vcq
         mrq: Default::default(),
         toq_used: AtomicUsize::new(0),
     });
-    *vcq = (port as VcqHdl) << 4;
+    *vcq = handle(port);
     vcqs.insert(*vcq, queues.clone());
     drop(vcqs);
     device.with(|fabric| fabric.open(port, Vcq { queues, device }));
@@ -233,6 +236,7 @@ fn post(
 ) -> Outcome {
     let queues = queues(device, vcq)?;
     let (target, path) = split_vcq_id(target)?;
+    require(path != NO_PATH, ERR_INVALID_PATH)?;
     require(flags & !POST_FLAGS == 0, ERR_INVALID_FLAGS)?;
     require(len <= device.caps.max_putget_size, ERR_INVALID_SIZE)?;
     require(edata <= 0xff, ERR_INVALID_EDATA)?;

@@ -5,6 +5,7 @@
 
 mod device;
 mod exports;
+mod memory;
 
 /// The prefix of its environment variables.
 pub const PREFIX: &str = "UTOFU_MODEL_";

@@ -38,6 +38,9 @@ impl End {
         let base = memory.as_ptr().cast_mut().cast();
         assert_eq!(call!(api, create_vcq(0, 0, &mut vcq)), SUCCESS);
         assert_eq!(call!(api, query_vcq_id(vcq, &mut id)), SUCCESS);
+        // SAFETY: `id` is live, and no coordinates ask for the default path.
+        let code = unsafe { api.set_vcq_id_path.unwrap()(&mut id, null_mut()) };
+        assert_eq!(code, SUCCESS);
         assert_eq!(
             call!(api, reg_mem(vcq, base, LEN, flags, &mut stadd)),
             SUCCESS
@@ -94,8 +97,8 @@ fn first(mut poll: impl FnMut() -> c_int) -> c_int {
     code
 }
 
-/// Sends a buffer as these puts, and says whether its last word showed before the rest.
-fn tears(a: &End, b: &End, round: u64, cuts: &[(usize, usize)], flags: c_ulong) -> bool {
+/// Sends a buffer as these puts, and gives the first word that was missing when the last showed.
+fn tear(a: &End, b: &End, round: u64, cuts: &[(usize, usize)], flags: c_ulong) -> Option<usize> {
     a.fill(round);
     for &(offset, len) in cuts {
         let (local, remote) = (a.stadd + offset as u64, b.stadd + offset as u64);
@@ -104,7 +107,7 @@ fn tears(a: &End, b: &End, round: u64, cuts: &[(usize, usize)], flags: c_ulong) 
     wait_until("the last word", || {
         b.memory[WORDS - 1].load(Ordering::Acquire) == round
     });
-    let torn = !b.holds(round);
+    let torn = (b.memory.iter()).position(|word| word.load(Ordering::Relaxed) != round);
     cuts.iter()
         .for_each(|_| assert_eq!((a.tcq(), a.mrq()), (SUCCESS, SUCCESS)));
     assert!(b.holds(round));
@@ -112,17 +115,23 @@ fn tears(a: &End, b: &End, round: u64, cuts: &[(usize, usize)], flags: c_ulong) 
 }
 
 #[test]
-fn a_payload_tears_without_strong_order_and_never_with_it() {
+fn a_payload_tears_without_strong_order_and_with_it_only_in_the_line_of_its_word() {
     for cuts in [&[(0, LEN)][..], &[(0, LEN - 8), (LEN - 8, 8)]] {
         let (a, b, mut round) = (End::new(0), End::new(0), 0);
         let mut next = |flags| {
             round += 1;
-            tears(&a, &b, round, cuts, flags)
+            tear(&a, &b, round, cuts, flags)
         };
+        let line = |word: usize| ptr::from_ref(&b.memory[word]).addr() / 256;
+        let early = |word| line(word) < line(WORDS - 1);
         for _ in 0..10 {
-            wait_until("a torn payload", || next(0));
+            wait_until("a torn payload", || next(0).is_some_and(early));
         }
-        assert!(!(0..500).any(|_| next(FLAG_STRONG_ORDER)));
+        let mut torn = (0..500).filter_map(|_| next(FLAG_STRONG_ORDER));
+        assert!(torn.all(|word| cuts.len() == 1 && !early(word)));
+        if cuts.len() == 1 {
+            wait_until("a torn line", || next(FLAG_STRONG_ORDER).is_some());
+        }
     }
 }
 
@@ -139,12 +148,53 @@ fn a_source_is_read_late() {
 }
 
 #[test]
+fn a_tcq_notice_may_show_after_the_mrqs_and_has_to_be_read() {
+    let (a, b) = (End::new(0), End::new(0));
+    let send = || {
+        assert_eq!(a.put(b.id, a.stadd, b.stadd, LEN, BOTH), SUCCESS);
+        assert_eq!(a.mrq(), SUCCESS);
+    };
+    wait_until("a late TCQ notice", || {
+        send();
+        call!(a.api, poll_tcq(a.vcq, 0, &mut null_mut())) == ERR_NOT_FOUND
+    });
+    assert_eq!(call!(a.api, free_vcq(a.vcq)), ERR_BUSY);
+    assert_eq!(a.tcq(), SUCCESS);
+    assert_eq!(call!(a.api, free_vcq(a.vcq)), SUCCESS);
+}
+
+#[test]
+fn ids_can_be_reused_and_registrations_merged() {
+    let report = isolated(tofucom::PREFIX, &[("REUSE", "1"), ("MERGE", "1")], || {
+        let (a, old) = (End::new(0), End::new(0));
+        assert_eq!(call!(a.api, dereg_mem(old.vcq, old.stadd, 0)), SUCCESS);
+        assert_eq!(call!(a.api, free_vcq(old.vcq)), SUCCESS);
+        let b = End::new(0);
+        assert_eq!((b.id, b.stadd >> 8), (old.id, old.stadd >> 8));
+        let (base, mut twin) = (b.memory.as_ptr().cast_mut().cast(), 0);
+        assert_eq!(call!(b.api, reg_mem(b.vcq, base, 8, 0, &mut twin)), SUCCESS);
+        assert_eq!(twin, b.stadd);
+        for expected in [SUCCESS, ERR_MRQ_RMT_STADD] {
+            assert_eq!(a.put(b.id, a.stadd, b.stadd, LEN, BOTH), SUCCESS);
+            assert_eq!((a.tcq(), a.mrq()), (SUCCESS, expected));
+            assert_eq!(call!(b.api, dereg_mem(b.vcq, twin, 0)), SUCCESS);
+        }
+    });
+    if let Some(report) = report {
+        assert_eq!(report, "registrations=1 queues=2 handles=0 rejected=0");
+    }
+}
+
+#[test]
 fn bad_arguments_are_rejected() {
     let (a, b) = (End::new(0), End::new(0));
     let (api, vcq, none) = (a.api, a.vcq, null_mut());
     let base = a.memory.as_ptr().cast_mut().cast();
     let constant = ptr::from_ref(&[1_u8; 64]).cast_mut().cast();
+    let mut pathless = 0;
+    assert_eq!(call!(api, query_vcq_id(b.vcq, &mut pathless)), SUCCESS);
     for (code, expected) in [
+        (a.put(pathless, a.stadd, b.stadd, 8, 0), ERR_INVALID_PATH),
         (a.put(b.id, a.stadd, b.stadd, 1 << 24, 0), ERR_INVALID_SIZE),
         (a.put(b.id, a.stadd, b.stadd, 8, 1 << 4), ERR_INVALID_FLAGS),
         (a.put(0, a.stadd, b.stadd, 8, 0), ERR_INVALID_VCQ_ID),

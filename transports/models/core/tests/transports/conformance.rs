@@ -35,9 +35,10 @@ fn utofu_conforms() {
         &UTOFU,
         &[
             (&[], &[]),
-            (&[("TNIS", "9")], &[]),
+            (&[("TNIS", "9"), ("VCQ_FLAGS", "0")], &[]),
             (&[("TNIS", "5,3,40,41,42,43,44,45,46,47")], &[]),
-            (&[("UNASKED_NOTICES", "1")], &[]),
+            (&[("UNASKED_NOTICES", "1"), ("PIGGYBACK", "4096")], &[]),
+            (&[("REUSE", "1"), ("MERGE", "1")], &[]),
             (&[("TOQ", "3"), ("BUSY", "40")], &[]),
             (&small, &[]),
             (&[], &[("TAGLANE_UTOFU_SIGNAL", "ordered")]),

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use model_core::harness::{again, case};
+use model_core::harness::{again, case, wait_until};
 use taglane_transports::*;
 
 use crate::rig::*;
@@ -134,6 +134,8 @@ impl Victim {
 
     fn start(vendor: &Vendor, peer_timeout: Duration) -> (Self, Rank, Remote) {
         let mut command = again(vendor.name);
+        // Its node has fewer TNIs than ours.
+        command.env("UTOFU_MODEL_TNIS", "1,3,4,5");
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut victim = Self(piped.spawn().unwrap());
         let mut lines = BufReader::new(victim.0.stdout.as_mut().unwrap()).lines();
@@ -235,4 +237,57 @@ fn a_peer_that_closes_has_left_after_its_last_words() {
             assert_eq!(b.doorbells, [0]);
         });
     }
+}
+
+/// Rank 1 closes without having heard of rank 0, and a new rank 1 gets its VCQ ids and stadds.
+fn replace_a_peer() -> [Rank; 2] {
+    let open = |rank| Rank::new(UTOFU.open(&UTOFU.config(rank, 2)).unwrap());
+    let (mut a, old) = (open(0), open(1));
+    a.net.connect(1, &old.net.address()).unwrap();
+    drop(old);
+    [a, open(1)]
+}
+
+#[test]
+fn mail_for_a_closed_rank_means_nothing_to_the_heir_of_its_queues() {
+    UTOFU.with(&[("REUSE", "1")], || {
+        let [mut a, mut heir] = replace_a_peer();
+        a.net.greet(1, b"stale").unwrap();
+        drop(a);
+        heir.net.check_peers();
+        heir.poll();
+        assert_eq!((heir.greetings.len(), &heir.gone), (0, &None));
+        let mut a = Rank::new(UTOFU.open(&UTOFU.config(0, 2)).unwrap());
+        a.net.connect(1, &heir.net.address()).unwrap();
+        a.net.greet(1, b"fresh").unwrap();
+        wait_until("the greeting", || {
+            a.poll();
+            heir.poll();
+            !heir.greetings.is_empty()
+        });
+        assert_eq!(heir.greetings[&0], b"fresh");
+    });
+}
+
+#[test]
+fn the_heir_of_a_ranks_queues_does_not_keep_it_looking_alive() {
+    UTOFU.with(&[("REUSE", "1")], || {
+        let [mut a, _heir] = replace_a_peer();
+        assert!(a.await_gone().to_string().contains("has closed"));
+    });
+}
+
+#[test]
+fn a_rank_that_has_not_polled_writes_nothing_to_a_peer_that_left() {
+    UTOFU.with(&[("REUSE", "1"), ("BUSY", "0")], || {
+        let [mut a, mut b] = UTOFU.pair(PATIENT);
+        let (source, target) = (a.patterned(64), b.net.allocate(64).unwrap());
+        let remote = a.net.import(1, &b.key(target)).unwrap();
+        drop(b);
+        let mut heir = UTOFU.open(&UTOFU.config(1, 2)).unwrap();
+        let bystander = heir.allocate(64).unwrap();
+        let sent = a.send(1, (source, remote), (8, 56), (0, 1));
+        assert_eq!((sent, a.await_gone()), (Err(Error::Left), Error::Left));
+        assert_eq!(bytes(bystander, 0, 64), [0; 64]);
+    });
 }

@@ -118,10 +118,13 @@ fn registering_until_exhaustion_leaves_room_to_allocate() {
     for vendor in [UTOFU, UGNI] {
         for limit in ["24", "100000"] {
             vendor.with(&[("REGISTRATIONS", limit)], || {
-                let pages = Pages::new(64).unwrap();
+                let (pages, mut len) = (Pages::new(8192).unwrap(), 0);
                 let mut net = vendor.open(&vendor.config(0, 2)).unwrap();
-                // SAFETY: the pages outlive the transport.
-                let mut register = || unsafe { net.register(pages.base(), 64, Access::Read) };
+                let mut register = || {
+                    len += 1;
+                    // SAFETY: the pages outlive the transport.
+                    unsafe { net.register(pages.base(), len, Access::Read) }
+                };
                 assert!(register().is_ok());
                 let refusal = (0..5000).find_map(|_| register().err());
                 assert!(matches!(refusal, Some(Error::Exhausted(_))), "{refusal:?}");
@@ -130,6 +133,82 @@ fn registering_until_exhaustion_leaves_room_to_allocate() {
                 }
             });
         }
+    }
+}
+
+#[test]
+fn a_buffer_that_is_sent_many_times_at_once_takes_one_registration() {
+    for vendor in [UTOFU, UGNI] {
+        vendor.with(&[("REGISTRATIONS", "24")], || {
+            let pages = Pages::new(64).unwrap();
+            let mut net = vendor.open(&vendor.config(0, 2)).unwrap();
+            for _ in 0..5000 {
+                // SAFETY: the pages outlive the transport.
+                unsafe { net.register(pages.base(), 64, Access::Read) }.unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn registrations_that_share_a_stadd_end_apart() {
+    UTOFU.with(&[("MERGE", "1")], || {
+        let pages = Pages::new(4096).unwrap();
+        let [mut a, mut b] = UTOFU.pair(PATIENT);
+        let source = a.patterned(4096);
+        for (kept, ended) in [(4096, 4096), (4096, 64), (64, 4096)] {
+            // SAFETY: the pages outlive the transports.
+            let mut register =
+                |len| unsafe { b.net.register(pages.base(), len, Access::ReadWrite) };
+            let [kept, ended] = [kept, ended].map(|len| register(len).unwrap());
+            // SAFETY: nothing is pending on it, and no peer has its key.
+            unsafe { b.net.release(ended) };
+            let remote = a.net.import(1, &b.key(kept)).unwrap();
+            let all = transfer((source, 0), (remote, 0), kept.len);
+            // SAFETY: both handles are live, and nothing writes to the source.
+            a.post(|net| unsafe { net.put(op(1), all) }).unwrap();
+            a.drain();
+            assert_eq!(a.failed, 0);
+            assert!(bytes(kept, 0, kept.len) == bytes(source, 0, kept.len));
+            // SAFETY: the put has ended, and the key is not used again.
+            unsafe { b.net.release(kept) };
+        }
+    });
+}
+
+/// A ring of 2 MiB is filled by four batches, each with its signal in the same region.
+#[test]
+fn the_batches_of_a_large_ring_are_whole_behind_their_signals() {
+    const BATCH: usize = 512 << 10;
+    for (vendor, settings) in [(UTOFU, &[][..]), (UTOFU, &[("TNIS", "0")]), (UGNI, &[])] {
+        vendor.with(settings, || {
+            let [mut a, mut b] = vendor.pair(PATIENT);
+            let source = a.patterned(256 + 4 * BATCH);
+            for len in [
+                BATCH,
+                BATCH - 16,
+                (128 << 10) - 1,
+                128 << 10,
+                (16 << 10) + 1,
+            ] {
+                let target = b.net.allocate(source.len).unwrap();
+                let remote = a.net.import(1, &b.key(target)).unwrap();
+                let place = |batch| ((256 + batch * BATCH, len), (64 * batch, 1));
+                let mut unseen: Vec<_> = (0..4).map(place).collect();
+                for &(range, signal) in &unseen {
+                    a.send(1, (source, remote), range, signal).unwrap();
+                }
+                wait_until("the signals", || {
+                    a.poll();
+                    unseen.retain(|&((at, len), (signal, _))| {
+                        let seen = word(target, signal) == 1;
+                        assert!(!seen || bytes(target, at, len) == bytes(source, at, len));
+                        !seen
+                    });
+                    unseen.is_empty()
+                });
+            }
+        });
     }
 }
 
