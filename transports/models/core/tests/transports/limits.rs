@@ -307,3 +307,28 @@ fn operations_take_the_commands_that_the_manual_says() {
         }
     }
 }
+
+#[test]
+fn utofu_piggybacks_injects_and_stripes_as_the_manual_says() {
+    let trace = concat!(env!("CARGO_TARGET_TMPDIR"), "/utofu-commands");
+    let settings = [("TRACE", trace), ("TNIS", "7,8,9"), ("PIGGYBACK", "16")];
+    UTOFU.with(&settings, || {
+        let [mut a, mut b] = UTOFU.pair(PATIENT);
+        let (source, target) = (a.patterned(1 << 20), b.net.allocate(1 << 20).unwrap());
+        let remote = a.net.import(1, &b.key(target)).unwrap();
+        let stripes = ["7: put 102400", "8: put 102400", "9: put 102400"];
+        for (len, commands) in [
+            (16, &["7: piggyback 16 ordered injected"][..]),
+            (17, &["7: put 17 ordered injected"]),
+            (65_537, &["7: put 65537 ordered"]),
+            (3 * 102_400, &stripes),
+        ] {
+            std::fs::write(trace, "").unwrap();
+            a.send(1, (source, remote), (256, len), (0, 1)).unwrap();
+            a.drain();
+            let text = std::fs::read_to_string(trace).unwrap();
+            let expected = [commands, &["7: piggyback 8 ordered injected"]].concat();
+            assert_eq!(text.lines().collect::<Vec<_>>(), expected);
+        }
+    });
+}
