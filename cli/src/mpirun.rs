@@ -26,13 +26,16 @@ pub fn main(args: &Args) -> crate::Outcome {
     let mut mpirun = Command::new("mpirun");
     mpirun.args(["--mca", SEARCH_PATH]).arg(search_path);
     mpirun.args(["--mca", "pml", "taglane"]);
-    // Ranks on other hosts inherit only the variables that are named.
-    for (name, _) in env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"TAGLANE_") {
-            mpirun.arg("-x").arg(name);
+    // Ranks on other hosts inherit only the variables that are named for their own program.
+    for program in args.arguments.split_inclusive(|argument| argument == ":") {
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"TAGLANE_") {
+                mpirun.arg("-x").arg(name);
+            }
         }
+        mpirun.args(program);
     }
-    let cause = mpirun.args(&args.arguments).exec();
+    let cause = mpirun.exec();
     Err(format!("cannot run mpirun: {cause}").into())
 }
 

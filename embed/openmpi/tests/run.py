@@ -182,8 +182,14 @@ def singleton():
 
 
 def two_hosts():
-    """Each host is a set of namespaces that shared memory cannot cross. No transport is named."""
-    flags = ["--host", "first:2,second:1", "--leave-session-attached", *NO_BTL]
+    """Each host is a set of namespaces that shared memory cannot cross. No transport is named.
+
+    Each runs a program of its own, and both programs must get the settings.
+    """
+    program = [CASES, "collectives", "windows"]
+    first = ["--host", "first:2", "-n", 2, *program]
+    second = ["--host", "second", "-n", 1, *program]
+    flags = ["--leave-session-attached", *NO_BTL]
     env = {
         "OMPI_MCA_plm_rsh_agent": str(HERE / "enter-host.sh"),
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -191,7 +197,7 @@ def two_hosts():
         "UCX_TLS": "tcp,self",
         "TAGLANE_OFI_PROVIDER": "tcp",
     }
-    code, output = execute([TAGLANE, "mpirun", *flags, CASES, "collectives", "windows"], env)
+    code, output = execute([TAGLANE, "mpirun", *flags, *first, ":", *second], env)
     assert code == 0 and "finished windows" in output, output
     assert_carried(output, 2, "shm")
     assert_carried(output, 3, "ucx")
