@@ -20,10 +20,11 @@ pub struct Endpoint {
     pub(super) unavailable: Vec<String>,
 }
 
-/// Rings shrink as the job grows, so that a rank's inboxes stay near 2 MiB until they reach
-/// their least size. Past 256 KiB a ring no longer speeds up a pipelined copy.
+/// A rank's inboxes add up to about 2 MiB, until they reach their least size. That is twice a
+/// large private cache: a sender then writes lines that their reader has already let go of, which
+/// is twice as fast as taking them back.
 fn default_ring_size(size: u32) -> usize {
-    ((2 << 20) / size.next_power_of_two() as usize).clamp(32 << 10, 256 << 10)
+    ((2 << 20) / (size - 1).next_power_of_two() as usize).max(32 << 10)
 }
 
 impl Endpoint {

@@ -32,7 +32,7 @@ fn a_rank_that_cannot_start_fails_every_rank() {
     };
     let cases: [(fn(&mut Settings), _); 3] = [
         (
-            |settings| settings.ring_size = Some(1 << 20),
+            |settings| settings.ring_size = Some(16 << 10),
             "TAGLANE_RING_SIZE one value",
         ),
         (|settings| settings.ring_size = Some(1000), "a power of two"),
