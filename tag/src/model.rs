@@ -88,6 +88,7 @@ impl Both {
     }
 
     fn post(&mut self, pattern: Pattern, id: usize) {
+        assert_eq!(self.unexpected.take_if(pattern, |_| false), None);
         let oldest = self.messages.iter().position(|m| eligible(pattern, m.0));
         let expected = oldest.map(|at| self.messages.remove(at));
         assert_eq!(self.unexpected.take(pattern), expected.map(|m| (m.0, m.1)));
@@ -99,7 +100,13 @@ impl Both {
     fn arrive(&mut self, tag: PackedTag, id: usize) {
         let oldest = self.receives.iter().position(|r| eligible(r.0, tag));
         let expected = oldest.map(|at| self.receives.remove(at).1);
-        assert_eq!(self.posted.take(tag), expected);
+        // Every other message tries the head first.
+        let mut head = None;
+        let taken = self.posted.take_head_if(tag, |&receive| {
+            head = Some(receive);
+            id.is_multiple_of(2)
+        });
+        assert_eq!(if taken { head } else { self.posted.take(tag) }, expected);
         if expected.is_none() {
             self.push_message(tag, id);
         }

@@ -74,6 +74,8 @@ bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t ta
 /* Start a new receive, or a persistent one, which is then handed back like any other. */
 bool tl_try_post(struct tl_rank *, struct tl_op *);
 bool tl_try_restart(struct tl_rank *, uint64_t id);
+/* Ends a new receive with a message that has been kept, and sets its result. */
+bool tl_try_claim(struct tl_rank *, struct tl_op *);
 
 /* Start an operation, or only prepare it if it is persistent. True means that it has ended or
  * was refused: its result is set, and it will not be handed back. */

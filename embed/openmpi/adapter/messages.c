@@ -97,6 +97,11 @@ APART int post(struct request *request, ompi_request_t **handle) {
     return hand_over(request, tl_receive(adapter.rank, &request->op), handle);
 }
 
+APART int claim_or_post(struct request *request, ompi_request_t **handle) {
+    if (!tl_try_claim(adapter.rank, &request->op)) return post(request, handle);
+    return hand_over(request, true, handle);
+}
+
 APART int start_receive(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
     struct request *request = describe(buffer, count, type, peer, tag, comm, false);
     return request ? post(request, handle) : MPI_ERR_NO_MEM;
@@ -109,7 +114,8 @@ static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_requ
                       !is_one_run(buffer, count, type, &base, &len)))
         return start_receive(buffer, count, type, peer, tag, comm, handle);
     struct request *request = request_for(base, len, peer, tag, comm);
-    if (OPAL_UNLIKELY(!tl_try_post(adapter.rank, &request->op))) return post(request, handle);
+    if (OPAL_UNLIKELY(!tl_try_post(adapter.rank, &request->op)))
+        return claim_or_post(request, handle);
     *handle = &request->super;
     return OMPI_SUCCESS;
 }

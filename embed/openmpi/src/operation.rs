@@ -127,7 +127,7 @@ pub struct Operation {
     pub persistent: bool,
     pub id: Option<Id>,
     next: *mut Operation,
-    outcome: Outcome,
+    pub outcome: Outcome,
 }
 
 impl Operation {

@@ -16,3 +16,19 @@ pub(crate) fn prefetch(line: *const u8) {
     }
     let _ = line;
 }
+
+/// Fetches a line that is about to be written.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(line: *const u8) {
+    // SAFETY: a prefetch accesses no memory, whatever its address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
+}

@@ -1,17 +1,17 @@
-//! The short ways for small messages in mapped memory.
+//! The short ways to start and send small messages in mapped memory.
 //!
 //! Each does exactly what the general path would, for the common case only, and otherwise does
 //! nothing and says so. They are kept free of calls, so that their state stays in registers.
 
-use taglane_request::{Buffer, Bytes, Flags, Id, Status, Table};
-use taglane_tag::{Context, ONE_SOURCE_MASK, PackedTag, Pattern, Rank, Tag};
+use taglane_request::{Buffer, Flags, Id, Status};
+use taglane_tag::{Context, PackedTag, Pattern, Rank, Tag};
 use taglane_transports::Peer;
 
 use super::Engine;
-use super::context::is_current;
 use super::inbound::status_of;
-use super::request::{Notice, Place, Request, Role};
-use super::wire::{Envelope, Header, Kind, WholeMessages};
+use super::request::{Place, Request, Role};
+use super::store::Arrival;
+use super::wire::{Envelope, Header, Kind};
 
 /// How often [`Engine::try_receive`] looks at its one ring before it leaves the wait to the
 /// general loop: a few microseconds, which is several round trips between two cores.
@@ -19,49 +19,6 @@ const DIRECT_POLLS: u32 = 4096;
 
 /// Past this length a message gains nothing by sharing its signal with others.
 const GROUP_LIMIT: usize = 512;
-
-/// The bits of a packed tag that are checked once for a run of messages that share them.
-const SOURCE_AND_CONTEXT: u64 = ONE_SOURCE_MASK & !(1 << 63);
-
-/// Ends a receive that has just matched a whole message, if nothing more is to be done for it.
-#[inline(always)]
-pub(super) fn land(
-    requests: &mut Table<Request>,
-    notices: &mut Vec<Notice>,
-    id: Id,
-    (tag, order): (PackedTag, u64),
-    bytes: Bytes<'_>,
-) -> bool {
-    const PLAIN: Flags = Flags::ACTIVE
-        .union(Flags::PERSISTENT)
-        .union(Flags::NOTIFY)
-        .union(Flags::ONE_SHOT);
-    let Some(mut request) = requests.entry(id) else {
-        return false;
-    };
-    let (flags, buffer) = (request.flags, request.buffer);
-    if !PLAIN.contains(flags) || bytes.len() > buffer.len() || buffer.as_ptr().is_none() {
-        return false;
-    }
-    buffer.write(0, bytes);
-    if flags.contains(Flags::NOTIFY) {
-        notices.push(
-            match flags.intersects(Flags::ONE_SHOT | Flags::PERSISTENT) {
-                true => Notice::received(request.cookie, tag, bytes.len()),
-                false => Notice::bare(request.cookie),
-            },
-        );
-    }
-    if flags.contains(Flags::ONE_SHOT) {
-        // It has no rare part, or it would have been started by the general path.
-        std::mem::forget(request.remove());
-    } else {
-        request.flags = flags.difference(Flags::ACTIVE);
-        (request.status, request.order) = (status_of(tag, bytes.len()), order);
-        request.place = Place::Committed;
-    }
-    true
-}
 
 impl Engine {
     /// Sends a short message at once, with no request. False means that nothing was done, for
@@ -200,11 +157,13 @@ impl Engine {
         from: u32,
         tag: Option<Tag>,
     ) -> Option<(Peer, Pattern)> {
+        if self.unexpected.len() | self.returned.len() != 0 {
+            return None;
+        }
         let peer = self.contexts.get(context.get() as usize)?.peer(from)?;
         let pattern = Pattern::new(tag, Some(Rank::new(from).ok()?), context);
         let link = self.links.get(peer as usize)?.as_ref()?;
-        (link.express && self.unexpected.len() | self.returned.len() == 0)
-            .then_some((peer, pattern))
+        link.express.then_some((peer, pattern))
     }
 
     /// Posts a receive from one rank. `None` means that nothing was done, for any reason, and
@@ -238,6 +197,29 @@ impl Engine {
         });
         self.peaks.note_posted(self.posted.len());
         Some(id)
+    }
+
+    /// Receives from one rank a whole message that has been kept, with no request. `None` means
+    /// that nothing was done, for any reason, and [`irecv`](Self::irecv) will do it or say why not.
+    #[inline(always)]
+    pub fn try_claim(
+        &mut self,
+        context: Context,
+        from: u32,
+        tag: Option<Tag>,
+        buffer: &Buffer,
+    ) -> Option<Status> {
+        self.contexts.get(context.get() as usize)?.peer(from)?;
+        if self.closing || self.trace.is_some() || !self.returned.is_empty() {
+            return None;
+        }
+        let pattern = Pattern::new(tag, Some(Rank::new(from).ok()?), context);
+        // With no handshake, all its bytes are here and nobody waits for an answer.
+        let plain = |arrival: &Arrival| arrival.sender == 0 && arrival.len <= buffer.len();
+        let (tag, arrival) = self.unexpected.take_if(pattern, plain)?;
+        buffer.write(0, arrival.kept.as_slice().into());
+        self.store.release(arrival.kept);
+        Some(status_of(tag, arrival.len))
     }
 
     /// Starts a persistent receive. False means that nothing was done, for any reason, and
@@ -311,60 +293,5 @@ impl Engine {
             PackedTag::from_bits(raw.argument),
             raw.payload.len(),
         ))
-    }
-
-    /// Lands the short messages at the front of a peer's ring while posted receives take them.
-    /// Says whether there was one.
-    #[inline(always)]
-    pub(super) fn receive_run(&mut self, peer: Peer) -> bool {
-        let link = self.link(peer);
-        if !link.express || link.incoming.is_some() {
-            return false;
-        }
-        let mut slots = link.reader.slots();
-        let landed = self.land_run(peer, &mut slots);
-        self.link(peer).reader.pass(slots);
-        landed
-    }
-
-    /// Lands whole messages while posted receives take them. The link must allow the short ways.
-    #[inline(always)]
-    pub(super) fn land_run<'a>(
-        &mut self,
-        peer: Peer,
-        packets: &mut impl WholeMessages<'a>,
-    ) -> bool {
-        let (mut count, mut bytes, mut current) = (0, 0, None);
-        while let Some(raw) = packets.front() {
-            let (tag, epoch) = (PackedTag::from_bits(raw.argument), raw.header.epoch());
-            let signature = Some((tag.bits() & SOURCE_AND_CONTEXT, epoch));
-            if current != signature && !is_current(&self.contexts, peer, Envelope { tag, epoch }) {
-                break;
-            }
-            current = signature;
-            let Some(id) = self.posted.take(tag) else {
-                break;
-            };
-            packets.skip(raw.payload.len());
-            (count, bytes) = (count + 1, bytes + raw.payload.len());
-            let arrival = (tag, self.arrivals + count);
-            if !land(
-                &mut self.requests,
-                &mut self.notices,
-                id,
-                arrival,
-                raw.payload,
-            ) {
-                self.land_slowly(id, arrival, raw.payload);
-                // Ending that receive may have changed anything.
-                break;
-            }
-            if self.posted.is_empty() {
-                break;
-            }
-        }
-        self.arrivals += count;
-        self.link(peer).traffic.count_all_received(count, bytes);
-        count != 0
     }
 }

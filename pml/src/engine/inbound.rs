@@ -6,7 +6,7 @@ use taglane_transports::Peer;
 
 use super::Engine;
 use super::context::is_current;
-use super::express::land;
+use super::landing::land;
 use super::link::link_of;
 use super::outbound::Control;
 use super::request::Place;
@@ -61,8 +61,10 @@ impl Engine {
     pub(super) fn drain(&mut self, peer: Peer) -> bool {
         let mut handled = false;
         let expecting = !self.posted.is_empty();
+        // The short way is given up once it fails, since what follows is mostly more of the same.
+        let mut landed = expecting;
         for _ in 0..DRAIN_LIMIT {
-            let landed = self.receive_run(peer);
+            landed = landed && self.land_slots(peer);
             if !landed && !self.handle_next(peer) {
                 break;
             }
@@ -92,8 +94,12 @@ impl Engine {
         let Some(header) = link.reader.peek().filter(|_| !link.gone) else {
             return false;
         };
-        let raw = link.reader.take(header).map_err(Fault::from);
-        if let Err(fault) = raw.and_then(|raw| self.handle_raw(peer, raw)) {
+        let handled = match link.reader.take(header) {
+            Ok(raw) if header.is(Kind::Batch) => self.handle_batch(peer, raw.payload),
+            Ok(raw) => self.handle_raw(peer, raw),
+            Err(violation) => Err(violation.into()),
+        };
+        if let Err(fault) = handled {
             self.handle_fault(peer, fault);
         }
         true
@@ -110,43 +116,29 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
+    fn handle_batch(&mut self, peer: Peer, mut batch: Bytes<'_>) -> Result<(), Fault> {
+        // Each header is found from the one before, so their lines would come one by one.
+        for line in (0..batch.len().min(1024)).step_by(64) {
+            super::cache::prefetch(batch.as_ptr().wrapping_add(line));
+        }
+        self.land_run(peer, &mut batch);
+        while !batch.is_empty() && !self.link(peer).gone {
+            self.handle_raw(peer, Raw::take(&mut batch)?)?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn handle_raw(&mut self, peer: Peer, raw: Raw<'_>) -> Result<(), Fault> {
-        let (mut next, mut batch) = (raw, raw.payload.first(0));
-        if raw.header.is(Kind::Batch) {
-            batch = raw.payload;
-            // Each header is found from the one before, so their lines would come one by one.
-            for line in (0..batch.len().min(1024)).step_by(64) {
-                super::cache::prefetch(batch.as_ptr().wrapping_add(line));
-            }
-            let link = self.link(peer);
-            if link.express
-                && link.incoming.is_none()
-                && self.land_run(peer, &mut batch)
-                && batch.is_empty()
-            {
-                return Ok(());
-            }
-            next = Raw::take(&mut batch)?;
+        let link = link_of(&mut self.links, peer);
+        if !raw.header.is(Kind::Eager) || link.incoming.is_some() {
+            return self.handle_packet(peer, raw);
         }
-        loop {
-            let link = link_of(&mut self.links, peer);
-            if link.gone {
-                return Ok(());
-            }
-            if next.header.is(Kind::Eager) && link.incoming.is_none() {
-                let (tag, epoch) = (PackedTag::from_bits(next.argument), next.header.epoch());
-                link.traffic.count_received(next.payload.len());
-                self.arriving = Stamp::new(peer, link.traffic.received_messages);
-                self.handle_eager(peer, Envelope { tag, epoch }, next.payload)?;
-            } else {
-                self.handle_packet(peer, next)?;
-            }
-            if batch.is_empty() {
-                return Ok(());
-            }
-            next = Raw::take(&mut batch)?;
-        }
+        let (tag, epoch) = (PackedTag::from_bits(raw.argument), raw.header.epoch());
+        link.traffic.count_received(raw.payload.len());
+        self.arriving = Stamp::new(peer, link.traffic.received_messages);
+        self.handle_eager(peer, Envelope { tag, epoch }, raw.payload)
     }
 
     #[inline(never)]
@@ -245,7 +237,7 @@ impl Engine {
 
     /// Gives a whole message to the receive that has just matched it.
     #[inline(never)]
-    pub(super) fn land_slowly(&mut self, id: Id, arrival: (PackedTag, u64), bytes: Bytes<'_>) {
+    fn land_slowly(&mut self, id: Id, arrival: (PackedTag, u64), bytes: Bytes<'_>) {
         self.note_match(id, arrival, bytes.len());
         self.requests[id].buffer.write(0, bytes);
         self.complete_receive(id);

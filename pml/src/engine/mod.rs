@@ -24,6 +24,7 @@ mod express;
 mod failure;
 mod idle;
 mod inbound;
+mod landing;
 mod link;
 mod operation;
 mod outbound;

@@ -32,17 +32,21 @@ pub(super) struct Batch {
     outcome: Option<crate::Result<()>>,
 }
 
+/// In mapped memory. Each piece costs its reader a cache miss that it cannot overlap with a copy,
+/// so shorter ones lose more than their pipelining gains.
+const PIECE: usize = 16 << 10;
+
 /// The longest message that goes in one packet. In mapped memory a longer one goes in pieces,
 /// so that the receiver copies out while the sender copies in.
 pub(super) fn whole_limit(geometry: Geometry, mapped: bool) -> usize {
     geometry
         .max_payload()
-        .min(if mapped { 4 << 10 } else { usize::MAX })
+        .min(if mapped { PIECE } else { usize::MAX })
 }
 
 /// The length of each piece of a message.
 fn piece_size(geometry: Geometry, mapped: bool) -> usize {
-    (geometry.max_payload() & !63).min(if mapped { 8 << 10 } else { usize::MAX })
+    (geometry.max_payload() & !63).min(if mapped { PIECE } else { usize::MAX })
 }
 
 impl Engine {

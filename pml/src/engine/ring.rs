@@ -18,7 +18,8 @@ use std::ptr;
 
 use taglane_request::{Bytes, Space};
 
-use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages};
+use super::cache::prefetch_to_write;
+use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages, round_up};
 use super::word::{Polling, Word};
 
 const LINE: usize = 64;
@@ -280,7 +281,7 @@ impl Writer {
         let len = header.len();
         let span = match len {
             ..=INLINE_BYTES => 0,
-            _ => len.next_multiple_of(LINE) as u32,
+            _ => round_up(len, LINE) as u32,
         };
         if !self.is_mapped() || !self.claim(span) {
             return false;
@@ -297,6 +298,8 @@ impl Writer {
             slot.add(8).cast::<u64>().write(argument);
             // Pairs with the acquire in `Reader::peek`, and publishes the argument and payload.
             Word::at(slot, 0).publish(self.advance(header, span).0);
+            self.claim_slots_ahead();
+            self.claim_data_ahead(span as usize);
         }
         true
     }
@@ -324,7 +327,38 @@ impl Writer {
             slot.add(8).cast::<u64>().write(argument);
             // Pairs with the acquire in `Reader::peek`, and publishes the argument and payload.
             Word::at(slot, 0).publish(header.0);
+            self.claim_slots_ahead();
             Some(Polling(Word::at(inbox, 0)).needs_doorbell())
+        }
+    }
+
+    /// Takes the lines of the slots after the next few from the reader, which has had them since
+    /// the last lap. Stores wait for their lines in order, so a group costs what one does. They
+    /// are real stores because some CPUs ignore a prefetch of a line that they already share.
+    #[inline(always)]
+    fn claim_slots_ahead(&mut self) {
+        const GROUP: u32 = 8;
+        let next = self.next.slot;
+        if next.is_multiple_of(GROUP) && self.limit.slot.wrapping_sub(next) >= 2 * GROUP {
+            let group = self.geometry.slot_at(next.wrapping_add(GROUP));
+            for slot in 0..GROUP as usize {
+                // SAFETY: an aligned group of slots lies inside the inbox, and the peer has
+                // released these. It reads a slot's argument only after its header.
+                unsafe { self.inbox.add(group + slot * LINE + 8).write_volatile(0) };
+            }
+        }
+    }
+
+    /// Fetches the lines that the next payload will take, if it is as short as the last.
+    #[inline(always)]
+    fn claim_data_ahead(&self, span: usize) {
+        if span <= 8 << 10 {
+            let next = self
+                .data
+                .wrapping_add(self.geometry.data_offset(self.next.data));
+            for line in 0..span / LINE {
+                prefetch_to_write(next.wrapping_add(line * LINE));
+            }
         }
     }
 
@@ -336,13 +370,15 @@ impl Writer {
         {
             // SAFETY: a slot lies inside the inbox. Pairs with the acquire in `Reader::peek`.
             unsafe { Word::at(self.inbox, frame.signal_offset) }.publish(frame.signal);
+            self.claim_slots_ahead();
+            self.claim_data_ahead(round_up(frame.len, LINE));
         }
     }
 
     /// Whether a packet with `len` bytes of payload can be written or staged now. If a batch is
     /// open, sealing it may make room.
     pub fn has_room(&mut self, len: usize) -> bool {
-        let span = (self.batch as usize + HEADER_BYTES + len).next_multiple_of(LINE) as u32;
+        let span = round_up(self.batch as usize + HEADER_BYTES + len, LINE) as u32;
         if self.batch != 0 {
             return span <= self.batch_limit() && self.claim(span);
         }
@@ -364,8 +400,8 @@ impl Writer {
     /// Adds a packet to the open batch. False if there is no room.
     #[inline(always)]
     pub fn stage(&mut self, header: Header, argument: u64, fill: impl FnOnce(Space<'_>)) -> bool {
-        let size = HEADER_BYTES + header.len().next_multiple_of(8);
-        let span = (self.batch as usize + size).next_multiple_of(LINE) as u32;
+        let size = HEADER_BYTES + round_up(header.len(), 8);
+        let span = round_up(self.batch as usize + size, LINE) as u32;
         if self.batch != 0 && span > self.batch_limit() || !self.claim(span) {
             return false;
         }
@@ -387,7 +423,7 @@ impl Writer {
         let len = std::mem::take(&mut self.batch) as usize;
         let staging_offset = self.geometry.data_offset(self.next.data);
         let signal_offset = self.geometry.slot_at(self.next.slot);
-        let span = len.next_multiple_of(LINE) as u32;
+        let span = round_up(len, LINE) as u32;
         (len != 0).then(|| Frame {
             staging_offset,
             inbox_offset: self.geometry.data_at() + staging_offset,
@@ -465,7 +501,7 @@ impl Reader {
                 return Err(Violation("a packet runs past the end of its ring"));
             }
             at = self.geometry.data_at() + self.geometry.data_offset(end);
-            end = end.wrapping_add(len.next_multiple_of(LINE) as u32);
+            end = end.wrapping_add(round_up(len, LINE) as u32);
         }
         // SAFETY: a slot lies inside the inbox, and the payload was just checked to lie in its
         // slot or in the data ring.

@@ -18,6 +18,12 @@ pub const WIRE_VERSION: u32 = 1;
 /// The bytes before a packet's payload.
 pub(super) const HEADER_BYTES: usize = 16;
 
+/// `next_multiple_of` for a packet's length and a power of two, in two instructions instead of six.
+#[inline(always)]
+pub(super) fn round_up(len: usize, unit: usize) -> usize {
+    (len + unit - 1) & !(unit - 1)
+}
+
 /// What a packet is, with its argument and then its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -129,7 +135,7 @@ impl<'a> Raw<'a> {
         let mut take = || {
             let header = Header(batch.take_word()?);
             let argument = batch.take_word()?;
-            let padded = batch.take(header.len().next_multiple_of(8))?;
+            let padded = batch.take(round_up(header.len(), 8))?;
             let payload = padded.first(header.len());
             Some(Self {
                 header,
@@ -161,7 +167,7 @@ impl<'a> WholeMessages<'a> for Bytes<'a> {
 
     #[inline(always)]
     fn skip(&mut self, len: usize) {
-        self.take(HEADER_BYTES + len.next_multiple_of(8));
+        self.take(HEADER_BYTES + round_up(len, 8));
     }
 }
 

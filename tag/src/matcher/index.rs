@@ -201,19 +201,20 @@ impl Index {
         Ok(())
     }
 
-    /// [`leader`](Self::leader) and [`remove`](Self::remove) in one lookup.
+    /// [`leader`](Self::leader) and [`remove`](Self::remove) in one lookup, if `wanted` accepts.
     #[inline(always)]
     pub fn remove_leader<K: Copy, T>(
         &mut self,
         list: &List<K, T>,
         file: impl Fn(K) -> Pattern,
         pattern: Pattern,
+        wanted: impl FnOnce(u32) -> bool,
     ) -> Option<u32> {
         let Place {
             bucket,
             before,
             slot,
-        } = self.locate(list, file, pattern)?;
+        } = (self.locate(list, file, pattern)).filter(|place| wanted(place.slot))?;
         let Link { younger, chain, .. } = self.leave_ring(list, slot);
         let mut successor = chain;
         if younger != slot {
@@ -237,7 +238,7 @@ impl Index {
         match self.links.get(slot as usize).map(|link| link.chain) {
             None | Some(ABSENT) => {}
             Some(FOLLOWER) => _ = self.leave_ring(list, slot),
-            Some(_) => _ = self.remove_leader(list, &file, file(list.key(slot))),
+            Some(_) => _ = self.remove_leader(list, &file, file(list.key(slot)), |_| true),
         }
     }
 

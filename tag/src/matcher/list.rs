@@ -71,6 +71,12 @@ impl<K: Copy, T> List<K, T> {
         Some((node.key, node.value.as_ref()?))
     }
 
+    /// Whether a slot has an entry that `wanted` accepts.
+    #[inline(always)]
+    pub fn holds(&self, slot: u32, wanted: impl FnOnce(&T) -> bool) -> bool {
+        self.get(slot).is_some_and(|(_, value)| wanted(value))
+    }
+
     #[inline]
     pub fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
         self.nodes.get_mut(slot as usize)?.value.as_mut()
@@ -152,6 +158,31 @@ impl<K: Copy, T> List<K, T> {
         assert!(slot < MAX_SLOTS as usize, "a match queue is full");
         self.nodes.push(node);
         slot as u32
+    }
+
+    /// Removes the oldest entry if `wanted` accepts it, and says whether it did.
+    #[inline(always)]
+    pub fn pop_if(&mut self, wanted: impl FnOnce(K, &T) -> bool) -> bool {
+        let slot = self.head;
+        let Some(node) = self.nodes.get_mut(slot as usize) else {
+            return false;
+        };
+        if !node
+            .value
+            .as_ref()
+            .is_some_and(|value| wanted(node.key, value))
+        {
+            return false;
+        }
+        node.value = None;
+        self.head = std::mem::replace(&mut node.next, self.vacant);
+        self.vacant = slot;
+        match self.nodes.get_mut(self.head as usize) {
+            Some(younger) => younger.prev = NIL,
+            None => self.tail = NIL,
+        }
+        self.len -= 1;
+        true
     }
 
     #[inline]

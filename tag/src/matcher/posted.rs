@@ -73,7 +73,18 @@ impl<T> Posted<T> {
         if pattern.matches(tag) && self.index.is_empty() {
             return self.list.remove(head).map(|(_, value)| value);
         }
+        if !pattern.matches(tag) && self.len() == 1 {
+            return None;
+        }
         self.take_deep(tag)
+    }
+
+    /// Removes the oldest receive of all, if it accepts this tag and `wanted` then accepts it.
+    /// It makes no call, so it also declines while the queue is indexed.
+    #[inline(always)]
+    pub fn take_head_if(&mut self, tag: PackedTag, wanted: impl FnOnce(&T) -> bool) -> bool {
+        self.index.is_empty()
+            && (self.list).pop_if(|pattern, value| pattern.matches(tag) && wanted(value))
     }
 
     /// Withdraws a receive.
@@ -105,7 +116,10 @@ impl<T> Posted<T> {
         // Deep queues mostly use one mask, and then the first receive found is the oldest.
         if !self.index.is_empty() && self.masks.is_power_of_two() {
             let pattern = Pattern::masked(tag, MASKS[kinds(self.masks).next()?]);
-            if let Some(slot) = self.index.remove_leader(&self.list, identity, pattern) {
+            if let Some(slot) = self
+                .index
+                .remove_leader(&self.list, identity, pattern, |_| true)
+            {
                 return self.list.remove(slot).map(|(_, value)| value);
             }
         }
@@ -118,7 +132,10 @@ impl<T> Posted<T> {
             self.masks = 0;
         }
         // Whatever the index holds is older than whatever it does not.
-        let slot = match self.oldest_indexed(tag) {
+        let slot = match (self.masks != 0)
+            .then(|| self.oldest_indexed(tag))
+            .flatten()
+        {
             Some(slot) => slot,
             None => match self.index.scan(&self.list, |p| p.matches(tag)) {
                 Scan::Found(slot) => slot,

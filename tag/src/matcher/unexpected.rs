@@ -70,13 +70,23 @@ impl<T> Unexpected<T> {
     /// Removes the oldest message that `pattern` accepts.
     #[inline]
     pub fn take(&mut self, pattern: Pattern) -> Option<(PackedTag, T)> {
+        self.take_if(pattern, |_| true)
+    }
+
+    /// As [`take`](Self::take), but leaves that message if `wanted` refuses it.
+    #[inline(always)]
+    pub fn take_if(
+        &mut self,
+        pattern: Pattern,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Option<(PackedTag, T)> {
         let (head, tag) = self.list.head()?;
         let slot = if pattern.matches(tag) && self.in_use == 0 {
-            head
+            Some(head).filter(|&head| self.list.holds(head, &wanted))
         } else {
-            self.find_and_unindex(pattern)?
+            self.find_and_unindex(pattern, wanted)
         };
-        self.list.remove(slot)
+        self.list.remove(slot?)
     }
 
     /// The message that a ticket names.
@@ -104,7 +114,7 @@ impl<T> Unexpected<T> {
         let rest = self.list.after(index.last()).filter(|&(_, t)| t == tag);
         indexed
             .chain(rest.map(|(slot, _)| slot))
-            .find(|&slot| self.list.get(slot).is_some_and(|(_, value)| wanted(value)))
+            .find(|&slot| self.list.holds(slot, &mut wanted))
             .map(Ticket)
     }
 
@@ -137,18 +147,21 @@ impl<T> Unexpected<T> {
     }
 
     #[inline(never)]
-    fn find_and_unindex(&mut self, pattern: Pattern) -> Option<u32> {
+    fn find_and_unindex(&mut self, pattern: Pattern, wanted: impl Fn(&T) -> bool) -> Option<u32> {
         // Deep queues are mostly searched with one mask, and then one lookup does both jobs.
         let index = &mut self.indexes[pattern.kind()];
         if self.in_use == 1 << pattern.kind()
-            && let Some(slot) = index.remove_leader(&self.list, under(pattern.mask), pattern)
+            && let Some(slot) =
+                index.remove_leader(&self.list, under(pattern.mask), pattern, |slot| {
+                    self.list.holds(slot, &wanted)
+                })
         {
             if index.is_empty() {
                 self.in_use = 0;
             }
             return Some(slot);
         }
-        let slot = self.oldest(pattern)?;
+        let slot = (self.oldest(pattern)).filter(|&slot| self.list.holds(slot, &wanted))?;
         if self.in_use != 0 {
             self.unindex(slot);
         }

@@ -1,5 +1,7 @@
 //! The ring with its credits, and the sleep handshake.
 
+#[path = "../../../pml/src/engine/cache.rs"]
+mod cache;
 #[path = "../../../transports/src/shm/doorbell.rs"]
 mod doorbell;
 #[path = "../../../pml/src/engine/ring.rs"]

@@ -47,10 +47,13 @@ pub(crate) const DRIVER: Driver = Driver {
     open: |config| Ok(Box::new(Shm::open(config)?)),
 };
 
-/// Half of the default inbox, so that one message can be written while another is read.
-const EAGER_LIMIT: usize = 32 << 10;
 /// The kernel moves a little under 2 GiB in one call.
 const MAX_TRANSFER: usize = 1 << 30;
+
+/// An eighth of the ring, so that a halo's faces all fit before any is read.
+fn eager_limit(inbox_bytes: usize) -> usize {
+    ((1 << inbox_bytes.ilog2()) / 8).clamp(32 << 10, 256 << 10)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -248,7 +251,7 @@ impl Transport for Shm {
             rails: 1,
             mapped: true,
             bulk: Bulk::Copy,
-            eager_limit: EAGER_LIMIT,
+            eager_limit: eager_limit(self.layout.inbox_bytes),
         }
     }
 
