@@ -116,7 +116,7 @@ impl Shared {
             }
         }
         self.finish_call(engine);
-        found.ok_or(Error::Timeout)
+        found.ok_or_else(|| Error::Timeout)
     }
 
     /// Lets go of the engine, and serves the watchers of requests that have completed.

@@ -30,7 +30,7 @@ pub(super) fn land(
     if !PLAIN.contains(flags)
         || bytes.len() > buffer.len()
         || buffer.as_ptr().is_none()
-        || notices.len() == notices.capacity()
+        || flags.contains(Flags::NOTIFY) && notices.len() == notices.capacity()
     {
         return false;
     }
