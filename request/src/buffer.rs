@@ -4,7 +4,7 @@
 use std::ptr::{self, NonNull};
 
 use crate::bytes::copy;
-use crate::{Bytes, Space};
+use crate::{Bytes, Space, Stores};
 
 /// Moves pieces of a message between scattered memory and a contiguous range.
 ///
@@ -96,6 +96,9 @@ impl Buffer {
         // SAFETY: the piece is in bounds, and the memory is valid by the constructor's contract.
         unsafe {
             match self.packer {
+                None if to.stores == Stores::Streaming => {
+                    (to.stores).copy_runs((self.base.add(offset), 0), (to.as_ptr(), 0), to.len(), 1)
+                }
                 None => copy(self.base.wrapping_add(offset), to.as_ptr(), to.len()),
                 Some(packer) => packer.as_ref().pack(self.base, offset, to),
             }

@@ -6,6 +6,8 @@
 use std::marker::PhantomData;
 use std::ptr;
 
+use crate::Stores;
+
 /// A range that may be read.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes<'a> {
@@ -90,6 +92,7 @@ impl<'a> Bytes<'a> {
 pub struct Space<'a> {
     start: *mut u8,
     len: usize,
+    pub(crate) stores: Stores,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -107,8 +110,18 @@ impl Space<'_> {
     /// range that is copied into it.
     #[inline]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
-        let borrow = PhantomData;
-        Self { start, len, borrow }
+        Self {
+            start,
+            len,
+            stores: Stores::Cached,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Says how [`Buffer::read`](crate::Buffer::read) should fill it from one run.
+    #[inline]
+    pub fn with(self, stores: Stores) -> Self {
+        Self { stores, ..self }
     }
 
     /// The first byte not yet written.

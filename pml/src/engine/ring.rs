@@ -15,8 +15,9 @@
 #![allow(unsafe_code)]
 
 use std::ptr;
+use std::sync::atomic::{Ordering, fence};
 
-use taglane_request::{Bytes, Space};
+use taglane_request::{Bytes, Gauge, Space, Stores};
 
 use super::cache::prefetch_to_write;
 use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages, round_up};
@@ -31,6 +32,13 @@ const INLINE_BYTES: usize = LINE - HEADER_BYTES;
 /// With twice as many words, read in turn, a late put never lands on a newer credit.
 const CREDIT_WORDS: u32 = 16;
 const THROTTLE_BIT: u64 = 1 << 48;
+
+/// Streaming stores end with a fence, which a shorter payload does not pay for.
+const STREAMED_FROM: u32 = 1 << 10;
+
+/// After so many bytes that could be streamed, both ways of storing are timed on so many more.
+const TRIAL_INTERVAL: u32 = 512 << 10;
+const TRIAL_BYTES: usize = 8 << 10;
 
 /// Where a peer says that it has given up on this link.
 pub(super) const ABORT_AT: usize = CREDITS_AT + 8 * CREDIT_WORDS as usize;
@@ -130,6 +138,9 @@ pub(super) struct Writer {
     /// The next payload was moved to the start of the data ring.
     wrapped: bool,
     open: bool,
+    gauge: Gauge,
+    /// The bytes until the next trial for `gauge`.
+    untried: u32,
     /// The receiver is over its budget, so messages must wait here.
     pub throttled: bool,
     /// A credit claimed more than was sent.
@@ -156,6 +167,8 @@ impl Writer {
             batch: 0,
             wrapped: false,
             open: false,
+            gauge: Gauge::default(),
+            untried: TRIAL_INTERVAL,
             throttled: false,
             cheated: false,
         }
@@ -286,6 +299,10 @@ impl Writer {
         if !self.is_mapped() || !self.claim(span) {
             return false;
         }
+        let stores = match span {
+            STREAMED_FROM.. => self.gauge.stores(),
+            _ => Stores::Cached,
+        };
         // SAFETY: a slot lies inside the inbox. `claim` found `span` bytes before the end of the
         // data ring (no credit grants more than one ring), and the peer has released them.
         unsafe {
@@ -294,11 +311,19 @@ impl Writer {
                 0 => slot.add(HEADER_BYTES),
                 _ => self.data.add(self.geometry.data_offset(self.next.data)),
             };
-            fill(Space::new(payload, len));
+            fill(Space::new(payload, len).with(stores));
             slot.add(8).cast::<u64>().write(argument);
             // Pairs with the acquire in `Reader::peek`, and publishes the argument and payload.
             Word::at(slot, 0).publish(self.advance(header, span).0);
-            self.claim_slots_ahead();
+        }
+        self.claim_slots_ahead();
+        if span >= STREAMED_FROM {
+            self.untried = self.untried.saturating_sub(span);
+            if self.untried == 0 {
+                self.try_both_stores();
+            }
+        }
+        if stores == Stores::Cached {
             self.claim_data_ahead(span as usize);
         }
         true
@@ -346,6 +371,32 @@ impl Writer {
                 // released these. It reads a slot's argument only after its header.
                 unsafe { self.inbox.add(group + slot * LINE + 8).write_volatile(0) };
             }
+        }
+    }
+
+    /// Times both ways of storing on lines that the reader has released, if there are enough.
+    #[cold]
+    fn try_both_stores(&mut self) {
+        static ZEROS: [u8; TRIAL_BYTES] = [0; TRIAL_BYTES];
+        let free = self.limit.data.wrapping_sub(self.next.data);
+        if (free.min(self.geometry.left_in_lap(self.next.data)) as usize) < 2 * TRIAL_BYTES {
+            return;
+        }
+        self.untried = TRIAL_INTERVAL;
+        let next = self.geometry.data_offset(self.next.data);
+        for (stores, at) in [
+            (Stores::Cached, next),
+            (Stores::Streaming, next + TRIAL_BYTES),
+        ] {
+            // Stores that are still on their way must not count in a trial, nor stay out of one.
+            fence(Ordering::SeqCst);
+            self.gauge.time(stores, TRIAL_BYTES, |stores| {
+                // SAFETY: both trials lie before the end of the data ring, and are released.
+                unsafe {
+                    stores.copy_runs((ZEROS.as_ptr(), 0), (self.data.add(at), 0), TRIAL_BYTES, 1)
+                };
+                fence(Ordering::SeqCst);
+            });
         }
     }
 

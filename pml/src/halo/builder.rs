@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use taglane_request::Id;
+use taglane_request::{Gauge, Id};
 use taglane_tag::Tag;
 
 use super::face::{Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
@@ -297,6 +297,7 @@ impl HaloBuilder {
             });
             let ends = plan.ends.iter().filter(|end| end.peer == peer);
             plan.faces.push(Face {
+                gauge: Gauge::default(),
                 direction,
                 control: contact.control,
                 words: contact.words,

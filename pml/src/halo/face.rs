@@ -12,7 +12,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use taglane_request::Id;
+use taglane_request::{Gauge, Id, Stores};
 
 use super::field::Cells;
 use super::grid::Patch;
@@ -83,20 +83,22 @@ pub(super) struct Face {
     pub bonds: Vec<Id>,
     pub out: Way,
     pub into: Way,
+    /// For packing.
+    pub gauge: Gauge,
 }
 
-/// Copies a patch of each field to the start of `to`, end to end. Gives their length.
+/// Copies a patch of each field to the start of `to`, end to end.
 ///
 /// # Safety
 /// The patch must be one of the fields' grid, and nothing may be writing it.
-pub(super) unsafe fn pack(fields: &[Rc<Cells>], patch: Patch, to: &mut [u8]) -> usize {
+pub(super) unsafe fn pack(fields: &[Rc<Cells>], patch: Patch, to: &mut [u8], stores: Stores) {
     fields.iter().fold(0, |at, field| {
         let patch = patch.scaled(field.size);
         let to = &mut to[at..at + patch.size()];
         // SAFETY: by the caller's contract, and `to` holds the rows.
-        unsafe { patch.copy(field.area.base, (to.as_mut_ptr(), patch.dense())) };
+        unsafe { patch.copy(field.area.base, (to.as_mut_ptr(), patch.dense()), stores) };
         at + patch.size()
-    })
+    });
 }
 
 /// The reverse of [`pack`].
@@ -108,7 +110,11 @@ pub(super) unsafe fn unpack(from: &[u8], fields: &[Rc<Cells>], patch: Patch) {
         let patch = patch.scaled(field.size);
         let from = &from[at..at + patch.size()];
         // SAFETY: by the caller's contract, and `from` holds the rows.
-        unsafe { patch.dense().copy(from.as_ptr(), (field.area.base, patch)) };
+        unsafe {
+            patch
+                .dense()
+                .copy(from.as_ptr(), (field.area.base, patch), Stores::Cached)
+        };
         at + patch.size()
     });
 }
@@ -144,7 +150,8 @@ impl Face {
             let (header, body) = lane.acquire()?.split_at_mut(HEADER_BYTES);
             header[..8].copy_from_slice(&round.stamp.to_ne_bytes());
             // SAFETY: the fields are being exchanged, so nobody writes their interior.
-            let len = unsafe { pack(round.fields, self.edge, body) };
+            let pack = |stores| unsafe { pack(round.fields, self.edge, body, stores) };
+            self.gauge.copy(len, pack);
             return lane.publish(HEADER_BYTES + len);
         }
         let fields = round.fields.iter().zip(&self.bonds[round.first..]);

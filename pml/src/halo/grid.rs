@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::ptr;
+
+use taglane_request::Stores;
 
 use crate::{Error, NULL_RANK, Result};
 
@@ -175,13 +176,11 @@ impl Patch {
     /// # Safety
     /// Both patches must be valid memory that nothing else is writing, and must not overlap.
     #[inline]
-    pub unsafe fn copy(self, from: *const u8, (to, there): (*mut u8, Self)) {
-        for row in 0..self.rows {
-            // SAFETY: by the caller's contract.
-            unsafe {
-                let source = from.add(self.start + row * self.pitch);
-                ptr::copy_nonoverlapping(source, to.add(there.start + row * there.pitch), self.len);
-            }
+    pub unsafe fn copy(self, from: *const u8, (to, there): (*mut u8, Self), stores: Stores) {
+        // SAFETY: by the caller's contract.
+        unsafe {
+            let (from, to) = (from.add(self.start), to.add(there.start));
+            stores.copy_runs((from, self.pitch), (to, there.pitch), self.len, self.rows);
         }
     }
 }

@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use taglane_request::Stores;
+
 use super::face::{pack, packed_len, unpack};
 use super::{HaloMethod, HaloPlan};
 use crate::Result;
@@ -55,7 +57,7 @@ impl HaloPlan {
         let mut scratch = saved.clone();
         let read_halo = |plan: &Self, to: &mut [u8]| {
             // SAFETY: no field is lent while the plan is built, and no shift is under way.
-            rim.map(|rim| unsafe { pack(&plan.fields, rim, to) })
+            rim.map(|rim| unsafe { pack(&plan.fields, rim, to, Stores::Cached) })
         };
         read_halo(self, &mut saved);
         let mut best = [Duration::MAX; 2];

@@ -21,6 +21,7 @@ pub use grid::{Grid, HaloMethod};
 
 use crate::storage::End;
 use crate::{Communicator, Error, Result};
+use taglane_request::Stores;
 
 pub(crate) const MAX_FIELDS: usize = (1 << face::FIELD_BITS) - 1;
 
@@ -136,7 +137,7 @@ impl HaloPlan {
                 let [edge, rim] = [edge, rim].map(|patch| patch.scaled(field.size));
                 // SAFETY: an edge and a halo of the field's grid never overlap. The field is not
                 // lent, and no neighbour writes this side.
-                unsafe { edge.copy(field.area.base, (field.area.base, rim)) };
+                unsafe { edge.copy(field.area.base, (field.area.base, rim), Stores::Cached) };
             }
         }
         self.communicator.shared().engine().flush_sends();

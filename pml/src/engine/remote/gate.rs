@@ -1,7 +1,7 @@
 //! Puts that wait until the peer asks for them, and then go out during any call into the engine.
 #![allow(unsafe_code)]
 
-use taglane_request::{Buffer, Id};
+use taglane_request::{Buffer, Gauge, Id, Stores};
 use taglane_transports::Peer;
 
 use super::access::{Access, Mark, Stage, Ticket};
@@ -29,6 +29,7 @@ pub(super) struct Gate {
     marks: Option<(Mark, Mark)>,
     /// It keeps its room, so that a warm loop allocates nothing.
     puts: Vec<Rows>,
+    gauge: Gauge,
     /// How the last opening went.
     outcome: Option<Result<Ticket>>,
 }
@@ -90,23 +91,58 @@ impl Engine {
         opened
     }
 
-    fn put_rows(&mut self, id: Id, puts: &[Rows], done: Mark) -> Result<Ticket> {
-        let mut queued = false;
-        for rows in puts {
-            for row in 0..rows.count {
-                // The peer's spacing came from the peer, and `queue_access` checks the result.
-                let to = rows.to.0.saturating_add(row.saturating_mul(rows.to.1));
-                let from = rows.from.0 + row * rows.from.1;
-                if from + rows.len > rows.area.len {
-                    return Err(Error::Invalid("a row is outside its field".into()));
-                }
-                // SAFETY: the run is inside the area, and unchanged by `shut_gate`'s contract.
-                let source = unsafe { Buffer::contiguous(rows.area.base.add(from), rows.len) };
-                let put = Access::put(source, Some(rows.area), to);
-                queued |= self.queue_access(rows.bond, &put)?.is_some();
-            }
+    /// Copies the rows if their target is mapped, or else queues them. Says whether any is queued.
+    fn put_each(&mut self, rows: &Rows, stores: Stores) -> Result<bool> {
+        let Rows {
+            bond,
+            area,
+            count,
+            len,
+            from,
+            to,
+        } = *rows;
+        let Some(last) = count.checked_sub(1) else {
+            return Ok(false);
+        };
+        if from.0 + last * from.1 + len > area.len {
+            return Err(Error::Invalid("a row is outside its field".into()));
         }
-        if !queued {
+        // The peer's spacing came from the peer. No row lies beyond the last.
+        self.check_access(bond, to.0.saturating_add(last.saturating_mul(to.1)), len)?;
+        let partner = self.memories.bonds[bond].partner.as_ref();
+        if let Some(data) = partner.and_then(|partner| partner.data.mapped()) {
+            // SAFETY: the rows were just checked against the area and the mapping, which last as
+            // long as the bond. Their sources are unchanged by `shut_gate`'s contract.
+            unsafe {
+                stores.copy_runs(
+                    (area.base.add(from.0), from.1),
+                    (data.add(to.0), to.1),
+                    len,
+                    count,
+                )
+            };
+            return Ok(false);
+        }
+        (0..count).try_fold(false, |queued, row| {
+            // SAFETY: as above.
+            let source = unsafe { Buffer::contiguous(area.base.add(from.0 + row * from.1), len) };
+            let put = Access::put(source, Some(area), to.0 + row * to.1);
+            Ok(self.queue_access(bond, &put)?.is_some() || queued)
+        })
+    }
+
+    fn put_rows(&mut self, id: Id, puts: &[Rows], done: Mark) -> Result<Ticket> {
+        let mut gauge = self.memories.bonds[id].gate.gauge;
+        let mut queued: Result<bool> = Ok(false);
+        gauge.copy(
+            puts.iter().map(|rows| rows.count * rows.len).sum(),
+            |stores| {
+                queued = (puts.iter())
+                    .try_fold(false, |any, rows| Ok(self.put_each(rows, stores)? || any));
+            },
+        );
+        self.memories.bonds[id].gate.gauge = gauge;
+        if !queued? {
             let ticket = self.queue_access(id, &Access::signal(done))?;
             return Ok(ticket.unwrap_or_default());
         }
