@@ -67,10 +67,10 @@ impl<B: 'static> Owned<B> {
 
     #[inline]
     fn idle_buffer(&self) -> Result<&Held<B>> {
-        self.buffer
-            .as_ref()
-            .filter(|_| !self.handle.is_active())
-            .ok_or_else(|| Error::Active)
+        match &self.buffer {
+            Some(buffer) if !self.handle.is_active() => Ok(buffer),
+            _ => Err(Error::Active),
+        }
     }
 
     /// Frees a request that is not active, with no thought of giving its message back.
@@ -237,7 +237,9 @@ impl<B> Persistent<B> {
     /// Starts it. If it is active already, that is [`Error::Active`].
     #[inline]
     pub fn start(&mut self) -> Result<()> {
-        let id = self.id.ok_or_else(|| Error::Stale)?;
+        let Some(id) = self.id else {
+            return Err(Error::Stale);
+        };
         self.communicator.shared().engine().start(id)?;
         self.reported.set(false);
         Ok(())
@@ -260,7 +262,9 @@ impl<B> Persistent<B> {
         B: DerefMut<Target = [T]>,
     {
         self.0.idle_buffer()?;
-        let held = self.0.buffer.as_mut().ok_or_else(|| Error::Active)?;
+        let Some(held) = &mut self.0.buffer else {
+            return Err(Error::Active);
+        };
         // SAFETY: as in `buffer`. Only a slice is lent, so the memory cannot be moved or freed.
         Ok(unsafe { held.0.assume_init_mut() })
     }

@@ -116,7 +116,11 @@ impl Shared {
             }
         }
         self.finish_call(engine);
-        found.ok_or_else(|| Error::Timeout)
+        // `ok_or` would make and drop an error on every wait.
+        let Some(found) = found else {
+            return Err(Error::Timeout);
+        };
+        Ok(found)
     }
 
     /// Lets go of the engine, and serves the watchers of requests that have completed.

@@ -192,7 +192,9 @@ impl Engine {
     pub(super) fn queue_access(&mut self, id: Id, access: &Access) -> Result<Option<Ticket>> {
         self.check_access(id, access.offset, access.buffer.len())?;
         let bond = &self.memories.bonds[id];
-        let partner = bond.partner.as_ref().ok_or_else(|| Error::Stale)?;
+        let Some(partner) = &bond.partner else {
+            return Err(Error::Stale);
+        };
         let peer = bond.peer;
         if let Some(Mark { offset, .. }) = access.mark
             && offset + 8 > partner.words.len
