@@ -6,9 +6,19 @@
 
 #include "ompi/request/grequest.h"
 
+/* Weak, because some builds of Open MPI hide it. */
+extern bool ompi_comm_request_progress_active __attribute__((weak));
+
+/* Several MPI_Comm_idup on one communicator start their inner collectives in an order that depends
+ * on timing, and deadlock if two ranks differ. A sleeper that is woken by the first message of a
+ * burst takes the sender's core before the rest is sent, which makes that all but certain. */
+static bool creating_communicators(void) {
+    return &ompi_comm_request_progress_active && ompi_comm_request_progress_active;
+}
+
 void let_others_progress(struct tl_wait *wait) {
     wait->quiet = adapter.others_have_work = false;
-    wait->alert = windows_need_polling();
+    wait->alert = windows_need_polling() || creating_communicators();
     opal_progress();
 }
 

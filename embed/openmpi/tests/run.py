@@ -294,7 +294,7 @@ TESTS = {
     "threads-shm": partial(cases, 2, ["--threads", *THREADS]),
     "threads-levels": thread_levels,
     "threads-ucx": partial(cases, 2, ["--threads", *THREADS], "ucx"),
-    "sleep": partial(cases, 2, ["blocked_calls_sleep"], flags=[]),
+    "sleep": partial(cases, 2, ["duplication_stays_awake", "blocked_calls_sleep"], flags=[]),
     "sleep-locked": partial(cases, 2, ["--threads", "blocked_calls_sleep"], flags=[]),
     "random-2-shm": partial(random_programs, 2, "shm"),
     "random-5-shm": partial(random_programs, 5, "shm"),

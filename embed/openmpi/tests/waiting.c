@@ -1,4 +1,5 @@
 /* Threads, and what blocked calls cost, on two ranks. */
+#define _GNU_SOURCE
 #include "harness.h"
 
 #include <pthread.h>
@@ -129,6 +130,24 @@ CASE(blocked_calls_sleep) {
         if (rank == 1) printf("%s used %.1f%% of a core\n", calls[call], 100 * share);
         CHECK(share < 0.05);
     }
+}
+
+static long times_slept(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+}
+
+/* See creating_communicators in completion.c. Sleeping would take some hundreds of naps. */
+CASE(duplication_stays_awake) {
+    MPI_Comm comm;
+    MPI_Request request;
+    if (rank == 0) usleep(500000);
+    long before = times_slept();
+    MPI_Comm_idup(WORLD, &comm, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(times_slept() - before < 20);
+    MPI_Comm_free(&comm);
 }
 
 /* Rank 1 waits a while for tag 7, with tag 8 in its queue. */
