@@ -1,6 +1,8 @@
 /* Truncation, limits and error handlers, on two ranks. */
 #include "harness.h"
 
+#include <signal.h>
+
 enum { GUARD = 8192, CALLS = 10 };
 
 /* Completes one receive by the chosen call, and gives the error of the receive itself. */
@@ -156,6 +158,32 @@ CASE(contexts_run_out) {
     MPI_Allreduce(&made, &value, 1, MPI_INT, MPI_SUM, comms[made - 1]);
     CHECK(value == made * size);
     while (made > 0) MPI_Comm_free(&comms[--made]);
+}
+
+/* It must come last, on three ranks. Rank 1 dies, and the others leave without MPI_Finalize. */
+CASE(peer_dies) {
+    MPI_Comm comm = forgiving_world();
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    int value = rank;
+    if (rank == 1) {
+        MPI_Send(&value, 1, MPI_INT, 0, 1, comm);
+        raise(SIGKILL);
+    } else if (rank == 0) {
+        for (int i = 0; i < 2; i++) MPI_Irecv(NULL, 0, MPI_INT, 2 - i, 2, comm, &requests[i]);
+        CHECK_CLASS(MPI_Waitall(2, requests, statuses), MPI_ERR_IN_STATUS);
+        CHECK(statuses[0].MPI_ERROR == MPI_ERR_PENDING);
+        CHECK_CLASS(statuses[1].MPI_ERROR, MPI_ERR_OTHER);
+        CHECK(MPI_Recv(&value, 1, MPI_INT, 1, 1, comm, statuses) == MPI_SUCCESS && value == 1);
+        CHECK_CLASS(MPI_Ssend(NULL, 0, MPI_INT, 1, 1, comm), MPI_ERR_OTHER);
+        CHECK(MPI_Send(NULL, 0, MPI_INT, 2, 2, comm) == MPI_SUCCESS);
+        CHECK(MPI_Wait(requests, statuses) == MPI_SUCCESS);
+    } else {
+        CHECK(MPI_Recv(NULL, 0, MPI_INT, 0, 2, comm, statuses) == MPI_SUCCESS);
+        CHECK(MPI_Send(NULL, 0, MPI_INT, 0, 2, comm) == MPI_SUCCESS);
+    }
+    printf("rank %d carried on\n", rank);
+    exit(0);
 }
 
 /* The child runs no case, and fails in MPI_Init. */

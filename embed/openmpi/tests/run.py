@@ -241,6 +241,14 @@ def thread_levels() -> None:
     assert output.count("calls take a lock") == 2, output
 
 
+def peer_dies() -> None:
+    """Without --enable-recovery, mpirun would end the survivors itself."""
+    command = [TAGLANE, "mpirun", "--enable-recovery", "-n", 3, *NO_BTL, CASES, "peer_dies"]
+    output = execute(command)[1]
+    for line in ("taglane: rank 0: rank 1 is gone", "rank 0 carried on", "rank 2 carried on"):
+        assert line in output, output
+
+
 def bad_setting():
     env = by_hand() | {"TAGLANE_RING_SIZE": "3k"}
     complaint = 'TAGLANE_RING_SIZE="3k" is not valid'
@@ -317,6 +325,7 @@ TESTS = {
     "finalize-first-shm": partial(finalize, "others_finalize_first", "shm"),
     "finalize-first-ucx": partial(finalize, "others_finalize_first", "ucx"),
     "finalize-freed-sends": partial(finalize, "freed_sends_outlive_finalize", "shm"),
+    "peer-dies": peer_dies,
     "fatal-truncation": partial(refused, [*JOB, "fatal_truncation"], "MPI_ERR_TRUNCATE"),
     "spawn": partial(refused, [*JOB, "spawn"], "MPI_Comm_spawn", "are not supported"),
     "bad-setting": bad_setting,
