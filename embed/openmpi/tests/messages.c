@@ -159,6 +159,16 @@ CASE(cancel_sends) {
     free(bytes);
 }
 
+/* It needs TAGLANE_EAGER_LIMIT=0. */
+CASE(cancel_short_sends) {
+    MPI_Request request;
+    MPI_Status status;
+    MPI_Isend(&rank, 1, MPI_BYTE, peer, 1, WORLD, &request);
+    MPI_Cancel(&request);
+    MPI_Wait(&request, &status);
+    CHECK(was_cancelled(&status));
+}
+
 CASE(cancel_receives) {
     int value = -1;
     MPI_Request request;

@@ -284,12 +284,14 @@ def one_export():
 ADAPT = [*NO_BTL, "--mca", "coll_adapt_priority", "100"]
 UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
 TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
+NO_EAGER = {"TAGLANE_EAGER_LIMIT": "0"}
 JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
 
 TESTS = {
     **{f"pairs-{name}": partial(cases, 2, [*PAIRS, "leftovers"], name) for name in TRANSPORTS},
     "pairs-locked": partial(cases, 2, ["--threads", *PAIRS, "leftovers"]),
     "pairs-small-rings": partial(cases, 2, ["send_modes", "truncation", *DATATYPES], env=TIGHT),
+    "cancel-short-sends": partial(cases, 2, ["cancel_short_sends"], env=NO_EAGER),
     "unchecked-arguments": partial(cases, 2, ["largest_tag"], flags=UNCHECKED),
     "runtime-no-btl": partial(cases, 3, [*RUNTIME, "windows"]),
     "runtime-default-btls": partial(cases, 4, [*RUNTIME, "windows"], flags=[]),
