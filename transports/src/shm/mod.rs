@@ -49,11 +49,8 @@ pub(crate) const DRIVER: Driver = Driver {
 
 /// The kernel moves a little under 2 GiB in one call.
 const MAX_TRANSFER: usize = 1 << 30;
-
-/// An eighth of the ring, so that a halo's faces all fit before any is read.
-fn eager_limit(inbox_bytes: usize) -> usize {
-    ((1 << inbox_bytes.ilog2()) / 8).clamp(32 << 10, 256 << 10)
-}
+/// Past this a handshake adds under a tenth, and in return nothing is copied aside.
+const EAGER_LIMIT: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -251,7 +248,7 @@ impl Transport for Shm {
             rails: 1,
             mapped: true,
             bulk: Bulk::Copy,
-            eager_limit: eager_limit(self.layout.inbox_bytes),
+            eager_limit: EAGER_LIMIT,
         }
     }
 
