@@ -1,10 +1,15 @@
 //! Where a request's bytes are: in one run, or behind a packer.
 #![allow(unsafe_code)]
 
+use std::ops::RangeInclusive;
 use std::ptr::{self, NonNull};
 
-use crate::bytes::copy;
+use crate::bytes::{copy, copy_backwards};
 use crate::{Bytes, Space, Stores};
+
+/// A message of such a length is read from its end. Read forwards, the CPU would prefetch past it,
+/// and take from the sender the lines that it is about to fill.
+const BACKWARDS: RangeInclusive<usize> = 2 << 10..=16 << 10;
 
 /// Moves pieces of a message between scattered memory and a contiguous range.
 ///
@@ -112,6 +117,9 @@ impl Buffer {
         // SAFETY: the piece is in bounds, and the memory is valid by the constructor's contract.
         unsafe {
             match self.packer {
+                None if offset == 0 && BACKWARDS.contains(&from.len()) => {
+                    copy_backwards(from.as_ptr(), self.base, from.len())
+                }
                 None => copy(from.as_ptr(), self.base.wrapping_add(offset), from.len()),
                 Some(_) if from.is_empty() => {}
                 Some(packer) => packer.as_ref().unpack(self.base, offset, from),

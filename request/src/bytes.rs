@@ -189,6 +189,41 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Copies from the end to the start where the CPU has wide moves, and otherwise like `memcpy`.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(never)]
+pub(crate) unsafe fn copy_backwards(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: by the contract, and the feature is tested before it is used.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx") {
+            return copy_backwards_by_avx(from, to, len);
+        }
+        ptr::copy_nonoverlapping(from, to, len);
+    }
+}
+
+/// # Safety
+/// As for [`copy_backwards`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_backwards_by_avx(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256};
+
+    let whole = len - len % 128;
+    // SAFETY: the ragged end and the blocks before it make up the two ranges.
+    unsafe {
+        copy(from.add(whole), to.add(whole), len - whole);
+        for block in (0..whole / 128).rev() {
+            for at in [0, 32, 64, 96].map(|at| 128 * block + at) {
+                _mm256_storeu_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+            }
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -206,6 +241,18 @@ mod tests {
                     .chain(&target[3 + len..])
                     .all(|&b| b == 0)
             );
+        }
+    }
+
+    #[test]
+    fn a_backward_copy_is_exact() {
+        let source: Vec<u8> = (0..600).map(|n| (n % 255 + 1) as u8).collect();
+        for len in 0..600 {
+            let mut target = [0u8; 610];
+            // SAFETY: both hold `len` bytes.
+            unsafe { copy_backwards(source.as_ptr(), target[3..].as_mut_ptr(), len) };
+            assert_eq!(target[3..3 + len], source[..len]);
+            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
         }
     }
 

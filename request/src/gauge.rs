@@ -11,31 +11,34 @@ use crate::Stores;
 /// A shorter copy is not timed, since the clock would be much of the figure.
 const SHORTEST: usize = 8 << 10;
 
-/// Streaming must win by this factor. Its reader then waits for memory, and so does the next cached
-/// copy, which looks up to three times slower than it would be if they all were cached.
-const MARGIN: u64 = 4;
+/// Streaming is taken up when it wins by the first factor, and kept while it wins by the second.
+/// They differ because either way looks slower on lines that were last written the other way.
+const TO_START: f32 = 1.3;
+const TO_GO_ON: f32 = 3.0;
+
+/// For the same reason, a choice stands for this many timings: a few laps of a ring.
+const SETTLING: u8 = 24;
 
 /// The slower way is tried again once the faster one has had this many times its cost.
-const PATIENCE: u64 = 32;
+const PATIENCE: f32 = 32.0;
 
 /// What each way has cost lately, for one reader.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gauge {
-    /// Nanoseconds for a MiB, cached and streaming. Zero until it is measured.
-    costs: [u64; 2],
+    /// Running means of the time for a byte, cached and streaming. Zero until it is measured.
+    costs: [f32; 2],
+    faster: Stores,
+    /// The timings since `faster` changed.
+    age: u8,
     /// The costs of the faster way since the slower was tried.
-    spent: u64,
+    spent: f32,
 }
 
 impl Gauge {
     /// The faster way.
     #[inline]
     pub fn stores(&self) -> Stores {
-        let [cached, streaming] = self.costs;
-        match streaming != 0 && MARGIN * streaming < cached {
-            true => Stores::Streaming,
-            false => Stores::Cached,
-        }
+        self.faster
     }
 
     /// Has `copy` move `len` bytes, mostly the faster way, and learns from it.
@@ -53,7 +56,7 @@ impl Gauge {
         copy(stores);
         self.record(
             stores,
-            (start.elapsed().as_nanos() as u64).saturating_mul(1 << 20) / len as u64,
+            start.elapsed().as_nanos().max(1) as f32 / len as f32,
         );
     }
 
@@ -68,18 +71,27 @@ impl Gauge {
         }
     }
 
-    fn record(&mut self, stores: Stores, cost: u64) {
-        let cost = cost.clamp(1, u32::MAX.into());
-        self.spent = match stores == self.stores() {
-            true => self.spent + cost,
-            false => 0,
+    fn record(&mut self, stores: Stores, cost: f32) {
+        let mean = &mut self.costs[stores as usize];
+        *mean = match *mean {
+            0.0 => cost,
+            // A copy that was interrupted says little.
+            before => before + (cost.min(3.0 * before) - before) / 4.0,
         };
-        // A copy may be interrupted, but never hurried: so a cost falls at once and rises by steps.
-        let known = &mut self.costs[stores as usize];
-        *known = match *known {
-            0 => cost,
-            before => cost.min(before + before / 2 + 1),
+        self.spent = match stores == self.faster {
+            true => self.spent + *mean,
+            false => 0.0,
         };
+        self.age = self.age.saturating_add(1);
+        let [cached, streaming] = self.costs;
+        let faster = match self.faster {
+            Stores::Cached if cached > TO_START * streaming => Stores::Streaming,
+            Stores::Streaming if cached < TO_GO_ON * streaming => Stores::Cached,
+            same => same,
+        };
+        if faster != self.faster && self.age >= SETTLING {
+            (self.faster, self.age) = (faster, 0);
+        }
     }
 }
 
@@ -88,7 +100,7 @@ mod tests {
     use super::*;
 
     /// Makes so many copies at the given costs, and counts those that streamed.
-    fn streamed(gauge: &mut Gauge, copies: usize, costs: [u64; 2]) -> usize {
+    fn streamed(gauge: &mut Gauge, copies: usize, costs: [f32; 2]) -> usize {
         let streams = |_: &usize| {
             let stores = gauge.next();
             gauge.record(stores, costs[stores as usize]);
@@ -99,18 +111,19 @@ mod tests {
 
     #[test]
     fn it_follows_a_reader_that_moves_away_and_back() {
-        let (near, far, mut gauge) = ([100, 200], [1500, 200], Gauge::default());
+        let (near, far, mut gauge) = ([1.0, 2.0], [12.0, 2.0], Gauge::default());
         assert!(streamed(&mut gauge, 1000, near) < 20);
+        streamed(&mut gauge, 50, far);
         assert!(streamed(&mut gauge, 1000, far) > 980);
-        streamed(&mut gauge, 300, near);
+        streamed(&mut gauge, 1000, near);
         assert!(streamed(&mut gauge, 1000, near) < 20);
     }
 
     #[test]
     fn one_interrupted_copy_changes_nothing() {
         let mut gauge = Gauge::default();
-        streamed(&mut gauge, 10, [100, 200]);
-        gauge.record(Stores::Cached, 1_000_000);
+        streamed(&mut gauge, 100, [1.0, 2.0]);
+        gauge.record(Stores::Cached, 1e6);
         assert_eq!(gauge.stores(), Stores::Cached);
     }
 }
