@@ -100,6 +100,7 @@ impl Both {
     fn arrive(&mut self, tag: PackedTag, id: usize) {
         let oldest = self.receives.iter().position(|r| eligible(r.0, tag));
         let expected = oldest.map(|at| self.receives.remove(at).1);
+        assert!(expected.is_none() || !self.posted.surely_refuses(tag));
         // Every other message tries the head first.
         let mut head = None;
         let taken = self.posted.take_head_if(tag, |&receive| {

@@ -62,10 +62,13 @@ impl Engine {
         let mut handled = false;
         let expecting = !self.posted.is_empty();
         // The short way is given up once it fails, since what follows is mostly more of the same.
-        let mut landed = expecting;
+        let mut in_runs = true;
         for _ in 0..DRAIN_LIMIT {
-            landed = landed && self.land_slots(peer);
-            if !landed && !self.handle_next(peer) {
+            if self.link(peer).reader.peek().is_none() {
+                break;
+            }
+            in_runs = in_runs && self.take_slots(peer);
+            if !in_runs && !self.handle_next(peer) {
                 break;
             }
             handled = true;
@@ -74,7 +77,7 @@ impl Engine {
             if link.reader.owes_credit() {
                 self.return_credit(peer);
                 // A run may be long, and ends at each credit.
-                if landed {
+                if in_runs {
                     break;
                 }
             }
@@ -122,7 +125,7 @@ impl Engine {
         for line in (0..batch.len().min(1024)).step_by(64) {
             super::cache::prefetch(batch.as_ptr().wrapping_add(line));
         }
-        self.land_run(peer, &mut batch);
+        self.take_run(peer, &mut batch);
         while !batch.is_empty() && !self.link(peer).gone {
             self.handle_raw(peer, Raw::take(&mut batch)?)?;
         }

@@ -1,4 +1,5 @@
-//! The short way for arrivals: whole messages that come in the order of their receives.
+//! The short ways for arrivals: runs of whole messages that come in the order of their receives,
+//! or that no receive waits for.
 
 use taglane_request::{Bytes, Flags, Id, Table};
 use taglane_tag::{PackedTag, Posted};
@@ -8,6 +9,8 @@ use super::Engine;
 use super::context::is_current;
 use super::inbound::status_of;
 use super::request::{Notice, Place, Request};
+use super::store::{Arrival, INLINE};
+use super::trace::Stamp;
 use super::wire::{Envelope, Raw, WholeMessages};
 
 /// Ends a receive that has just matched a whole message, if nothing more is to be done for it.
@@ -87,18 +90,19 @@ fn land_in_order<'a>(
 }
 
 impl Engine {
-    /// As [`land_run`](Self::land_run), for the short messages at the front of a peer's ring.
+    /// Lands or keeps the short messages at the front of a peer's ring. Says whether it took any.
     #[inline(always)]
-    pub(super) fn land_slots(&mut self, peer: Peer) -> bool {
+    pub(super) fn take_slots(&mut self, peer: Peer) -> bool {
         let mut slots = self.link(peer).reader.slots();
-        let landed = self.land_run(peer, &mut slots);
+        let taken = self.take_run(peer, &mut slots);
         self.link(peer).reader.pass(slots);
-        landed
+        taken
     }
 
-    /// Lands whole messages while the oldest receive takes each. Says whether there was one.
+    /// Lands whole messages while the oldest receive takes each, or else keeps them while none
+    /// could. Says whether it took any.
     #[inline(always)]
-    pub(super) fn land_run<'a>(
+    pub(super) fn take_run<'a>(
         &mut self,
         peer: Peer,
         packets: &mut impl WholeMessages<'a>,
@@ -114,17 +118,56 @@ impl Engine {
         if !is_current(&self.contexts, peer, Envelope { tag, epoch }) {
             return false;
         }
-        let before = self.arrivals;
-        let bytes = land_in_order(
-            &mut self.posted,
-            &mut self.requests,
-            &mut self.notices,
-            &mut self.arrivals,
-            packets,
-            signature(first),
-        );
+        let (before, checked) = (self.arrivals, signature(first));
+        let bytes = match self.posted.surely_refuses(tag) {
+            true => self.keep_run(peer, packets, checked),
+            false => land_in_order(
+                &mut self.posted,
+                &mut self.requests,
+                &mut self.notices,
+                &mut self.arrivals,
+                packets,
+                checked,
+            ),
+        };
         let count = self.arrivals - before;
         self.link(peer).traffic.count_all_received(count, bytes);
         count != 0
+    }
+
+    /// Keeps tiny messages while each has the given signature and no receive could take it. Gives
+    /// the sum of their lengths.
+    #[inline(never)]
+    fn keep_run<'a>(
+        &mut self,
+        peer: Peer,
+        packets: &mut impl WholeMessages<'a>,
+        checked: u64,
+    ) -> usize {
+        let mut bytes = 0;
+        while let Some(raw) = packets.front().filter(|&raw| signature(raw) == checked)
+            && let (tag, len) = (PackedTag::from_bits(raw.argument), raw.payload.len())
+            && len < INLINE
+            && self.posted.surely_refuses(tag)
+            && self.unexpected.reserve_one().is_ok()
+            && let Ok(mut kept) = self.store.reserve(len)
+        {
+            kept.append(raw.payload);
+            self.arrivals += 1;
+            let arrival = Arrival {
+                peer,
+                announced: false,
+                len,
+                sender: 0,
+                kept,
+                order: self.arrivals,
+                stamp: Stamp::new(peer, 0),
+            };
+            self.unexpected.push(tag, arrival);
+            packets.skip(len);
+            bytes += len;
+        }
+        self.peaks.unexpected = self.peaks.unexpected.max(self.unexpected.len());
+        bytes
     }
 }

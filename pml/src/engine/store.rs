@@ -51,7 +51,7 @@ impl Kept {
     }
 
     /// Adds bytes, for which [`Store::reserve`] made room.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, from: Bytes<'_>) {
         match self {
             Self::Inline(len, bytes) => {
@@ -103,6 +103,7 @@ impl Store {
     }
 
     /// An empty vector with room for `len` bytes, not charged to the budget.
+    #[inline(never)]
     pub fn take_block(&mut self, len: usize) -> Result<Vec<u8>> {
         let class = class_of(len);
         let size = match self.pool.get_mut(class).map(Vec::pop) {
@@ -118,6 +119,7 @@ impl Store {
         Ok(block)
     }
 
+    #[inline(never)]
     pub fn recycle(&mut self, mut block: Vec<u8>) {
         let size = block.capacity();
         if size.is_power_of_two()
@@ -131,7 +133,7 @@ impl Store {
     }
 
     /// Room for `len` bytes of one message.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Result<Kept> {
         let kept = match len {
             ..INLINE => Kept::Inline(0, Default::default()),
@@ -167,7 +169,7 @@ impl Store {
         self.throttling |= self.used > self.budget;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, kept: Kept) {
         self.used -= cost(&kept);
         self.throttling &= self.used > self.budget / 4 * 3;

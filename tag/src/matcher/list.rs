@@ -185,7 +185,7 @@ impl<K: Copy, T> List<K, T> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slot: u32) -> Option<(K, T)> {
         let node = self.nodes.get_mut(slot as usize)?;
         let value = node.value.take()?;

@@ -67,16 +67,19 @@ impl<T> Posted<T> {
     }
 
     /// Removes the oldest receive that accepts a message with this tag.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, tag: PackedTag) -> Option<T> {
         let (head, pattern) = self.list.head()?;
         if pattern.matches(tag) && self.index.is_empty() {
             return self.list.remove(head).map(|(_, value)| value);
         }
-        if !pattern.matches(tag) && self.len() == 1 {
-            return None;
-        }
         self.take_deep(tag)
+    }
+
+    /// Whether no receive accepts this tag, if that shows without a search.
+    #[inline(always)]
+    pub fn surely_refuses(&self, tag: PackedTag) -> bool {
+        (self.list.head()).is_none_or(|(_, pattern)| self.len() == 1 && !pattern.matches(tag))
     }
 
     /// Removes the oldest receive of all, if it accepts this tag and `wanted` then accepts it.

@@ -55,7 +55,7 @@ impl<T> Unexpected<T> {
     }
 
     /// Adds a message behind all the others.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, tag: PackedTag, value: T) -> Ticket {
         Ticket(self.list.push(tag, value))
     }
