@@ -161,7 +161,7 @@ impl Engine {
                 sender: 0,
                 kept,
                 order: self.arrivals,
-                stamp: Stamp::new(peer, 0),
+                stamp: Stamp::default(),
             };
             self.unexpected.push(tag, arrival);
             packets.skip(len);

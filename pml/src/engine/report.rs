@@ -253,10 +253,10 @@ impl Engine {
 
     fn waiting_messages(&self) -> impl Iterator<Item = (Label, usize)> {
         let returned = self.returned.iter().map(|(tag, &holder)| {
-            let holder = &self.requests[holder];
+            let peer = self.members(tag.context()).get(tag.source().get());
             (
-                Label::of_message(tag, holder.stamp.peer()),
-                holder.status.len(),
+                Label::of_message(tag, peer.unwrap_or(ANY_PEER)),
+                self.requests[holder].status.len(),
             )
         });
         let arrived = (self.unexpected.iter())

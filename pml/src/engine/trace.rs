@@ -33,7 +33,7 @@ impl Stamp {
         Self(count << 25 | u64::from(peer) << 1)
     }
 
-    pub fn peer(self) -> Peer {
+    fn peer(self) -> Peer {
         (self.0 >> 1) as Peer & 0xff_ffff
     }
 

@@ -65,6 +65,23 @@ fn near_misses_are_named(worker: &Worker) {
 
 on_transports!([shm ucx_tcp] Job::new(3) => near_misses_are_named);
 
+fn a_message_given_back_keeps_its_source(worker: &Worker) {
+    let world = worker.world();
+    if world.rank() == 1 {
+        world.recv(&mut [0u8; 0], 0, 0).unwrap();
+        world.send("abc", 0, 7).unwrap();
+    } else {
+        let receive = world.irecv(vec![0u8; 16], Any, 7).unwrap();
+        world.send(&[0u8; 0], 1, 0).unwrap();
+        poll_until(worker, || !receive.is_active());
+        drop(receive);
+        assert_lines(&worker.report(), &["tag 7 from rank 1, 3 bytes"]);
+        world.recv(&mut [0u8; 3], 1, 7).unwrap();
+    }
+}
+
+on_transports!([shm] Job::new(2) => a_message_given_back_keeps_its_source);
+
 fn long_queues_are_summarised_and_gone_peers_named(worker: &Worker) {
     let world = worker.world();
     if world.rank() == 1 {
