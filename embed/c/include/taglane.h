@@ -157,6 +157,18 @@ typedef struct {
     // Messages that have begun to arrive, by either protocol.
     uint64_t received_messages;
     uint64_t received_bytes;
+    // Slots published in lanes.
+    uint64_t lane_messages;
+    uint64_t lane_bytes;
+    // Faces and corners sent by halo plans, with those that opening a plan times.
+    uint64_t halo_faces;
+    uint64_t halo_bytes;
+    // Puts to windows. A notification counts as a message besides.
+    uint64_t puts;
+    uint64_t put_bytes;
+    // Gets from windows.
+    uint64_t gets;
+    uint64_t get_bytes;
     // Peers that have been connected. From here on, the counters are of all transports.
     uint64_t connections;
     // Receives that wait for a message.

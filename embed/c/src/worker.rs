@@ -32,6 +32,18 @@ pub struct taglane_counters {
     /// Messages that have begun to arrive, by either protocol.
     pub received_messages: u64,
     pub received_bytes: u64,
+    /// Slots published in lanes.
+    pub lane_messages: u64,
+    pub lane_bytes: u64,
+    /// Faces and corners sent by halo plans, with those that opening a plan times.
+    pub halo_faces: u64,
+    pub halo_bytes: u64,
+    /// Puts to windows. A notification counts as a message besides.
+    pub puts: u64,
+    pub put_bytes: u64,
+    /// Gets from windows.
+    pub gets: u64,
+    pub get_bytes: u64,
     /// Peers that have been connected. From here on, the counters are of all transports.
     pub connections: u64,
     /// Receives that wait for a message.
@@ -191,6 +203,14 @@ pub unsafe extern "C" fn taglane_worker_counters(
             rendezvous_bytes: traffic.rendezvous_bytes,
             received_messages: traffic.received_messages,
             received_bytes: traffic.received_bytes,
+            lane_messages: traffic.lane_messages,
+            lane_bytes: traffic.lane_bytes,
+            halo_faces: traffic.halo_faces,
+            halo_bytes: traffic.halo_bytes,
+            puts: traffic.puts,
+            put_bytes: traffic.put_bytes,
+            gets: traffic.gets,
+            get_bytes: traffic.get_bytes,
             connections: all.connections as u64,
             posted: all.posted as u64,
             posted_peak: all.posted_peak as u64,

@@ -1,7 +1,14 @@
 // Lanes, halo plans and windows.
 #include "harness.h"
 
+static taglane_counters counters(void) {
+    taglane_counters now = {.struct_size = sizeof now};
+    OK(taglane_worker_counters(worker, NULL, &now));
+    return now;
+}
+
 static void pass_slots(taglane_lane lane, size_t slot_len) {
+    taglane_counters before = counters();
     for (int step = 0; step < 20; step++) {
         void *out;
         const void *in;
@@ -15,6 +22,8 @@ static void pass_slots(taglane_lane lane, size_t slot_len) {
         OK(taglane_lane_release(lane));
     }
     OK(taglane_lane_flush(lane));
+    CHECK(counters().lane_messages == before.lane_messages + 20);
+    CHECK(counters().lane_bytes > before.lane_bytes + 19 * slot_len);
 }
 
 CASE(a_lane_carries_slots_until_it_closes) {
@@ -113,12 +122,15 @@ CASE(a_halo_plan_fills_fields_of_any_cell_size_by_every_method) {
         // The last step leaves out the first field.
         for (int step = 1; step <= 3; step++) {
             size_t first = step == 3;
+            taglane_counters before = counters();
             for (int cell = 0; cell < CELLS; cell++) {
                 if (is_interior(cell)) heat[cell] = wind[cell][2] = (float)value_at(cell, step);
             }
             OK(taglane_halo_start(halo, first, 2 - first));
             FAILS(taglane_halo_start(halo, 0, 2), ACTIVE, "");
             OK(taglane_halo_finish(halo, step == 1 ? FOREVER : 60000 * MILLISECOND));
+            CHECK(counters().halo_faces > before.halo_faces);
+            CHECK(counters().halo_bytes > before.halo_bytes);
             for (int cell = 0; cell < CELLS; cell++) {
                 CHECK(wind[cell][2] == value_at(cell, step));
                 CHECK(heat[cell] == value_at(cell, step - (first && !is_interior(cell))));
@@ -141,6 +153,7 @@ static void use_window(void *own, size_t len) {
     OK(taglane_window_len(window, right, &theirs));
     CHECK((!own || memory == own) && theirs == LARGE + (size_t)right);
     unsigned char *bytes = memory;
+    taglane_counters before = counters();
 
     OK(taglane_notification_init(window, TAGLANE_ANY, 5, 2, &arrival));
     OK(taglane_start(arrival));
@@ -156,6 +169,8 @@ static void use_window(void *own, size_t len) {
     OK(taglane_wait(&request, FOREVER, NULL));
     OK(taglane_wait(&arrival, FOREVER, NULL));
     CHECK(has_pattern(in, LARGE, rank));
+    CHECK(counters().puts == before.puts + 2 && counters().put_bytes == before.put_bytes + LARGE);
+    CHECK(counters().gets == before.gets + 2 && counters().get_bytes == before.get_bytes + LARGE);
     OK(taglane_request_free(&arrival));
     OK(taglane_comm_barrier(world));
 
