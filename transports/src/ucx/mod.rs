@@ -33,13 +33,13 @@ pub(crate) const DRIVER: Driver = Driver {
 const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UCX_LIB",
     choices: &[],
-    help: "path of libucp, when the loader's own search will not do",
+    help: "Path of libucp, when the loader's own search will not do",
 };
 
 const WRITES: DriverOption = DriverOption {
     name: "TAGLANE_UCX_WRITES",
     choices: &["auto", "message", "put"],
-    help: "whether writes travel as active messages or as UCP puts; auto uses puts on RDMA devices",
+    help: "Whether writes travel as active messages or as UCP puts; auto uses puts on RDMA devices",
 };
 
 /// The value of [`WRITES`].
