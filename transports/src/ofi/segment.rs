@@ -62,6 +62,13 @@ pub(super) fn path(name: &[u8]) -> Option<PathBuf> {
     owner(&path).filter(|_| plain).map(|_| path)
 }
 
+/// Another name for an endpoint of this process, which makes the provider map its file as it would
+/// another process's. Its short cut for a known name leaves 2.6 with a null base, and it crashes.
+pub(super) fn alias(name: &[u8]) -> Option<Vec<u8>> {
+    let is_local = owner(&path(name)?) == Some(std::process::id());
+    is_local.then(|| [SCHEME.as_bytes(), b"/", &name[SCHEME.len()..]].concat())
+}
+
 fn owner(path: &Path) -> Option<u32> {
     let name = path.file_name()?.to_str()?.strip_prefix(PREFIX)?;
     let (process, cookie) = name.split_once('-')?;

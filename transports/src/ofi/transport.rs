@@ -187,9 +187,13 @@ impl Ofi {
             if let Some((ours, theirs)) = self.segment.as_ref().zip(segment::path(&address.name)) {
                 link.pin = Some(ours.pin(&theirs)?);
             }
+            let alias = self.segment.as_ref().and(segment::alias(&address.name));
             link.route = Some(Route {
                 // SAFETY: `check_address` compared the name's form with the provider's.
-                address: unsafe { self.endpoint.insert(&address.name) }?,
+                address: unsafe {
+                    self.endpoint
+                        .insert(alias.as_ref().unwrap_or(&address.name))
+                }?,
                 cookie: address.cookie,
             });
         }
