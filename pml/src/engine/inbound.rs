@@ -15,7 +15,7 @@ use super::trace::Stamp;
 use super::wire::{Envelope, Kind, Packet, Raw, Verdict, Violation};
 use crate::Error;
 
-/// One poll takes at most this many packets from a peer, so that a flood starves no other.
+/// One poll takes at most this many packets or runs from a peer, so that a flood starves no other.
 const DRAIN_LIMIT: usize = 256;
 
 /// Why a peer's ring cannot be read any further.

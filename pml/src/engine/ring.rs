@@ -291,6 +291,7 @@ impl Writer {
     /// Writes and publishes a packet in a mapped inbox. False if there is no room.
     #[inline(always)]
     pub fn write(&mut self, header: Header, argument: u64, fill: impl FnOnce(Space<'_>)) -> bool {
+        debug_assert!(self.batch == 0, "an open batch lies where this would go");
         let len = header.len();
         let span = match len {
             ..=INLINE_BYTES => 0,
@@ -380,6 +381,7 @@ impl Writer {
         static ZEROS: [u8; TRIAL_BYTES] = [0; TRIAL_BYTES];
         let free = self.limit.data.wrapping_sub(self.next.data);
         if (free.min(self.geometry.left_in_lap(self.next.data)) as usize) < 2 * TRIAL_BYTES {
+            self.untried = TRIAL_INTERVAL / 16;
             return;
         }
         self.untried = TRIAL_INTERVAL;

@@ -59,7 +59,8 @@ impl Engine {
         Ok(())
     }
 
-    /// How a gate's puts ended, once their sources are free again.
+    /// That a gate's puts have ended and their sources are free again, or else why not. After an
+    /// error the device may still be reading them, until the bond is closed.
     pub(crate) fn gate_outcome(&mut self, id: Id) -> Option<Result<()>> {
         let bond = &self.memories.bonds[id];
         match (bond.peer, &bond.gate.outcome) {
