@@ -39,6 +39,8 @@ const LARGEST_STRUCT: usize = 4096;
 
 /// The `struct_size` of the caller's struct, which is at least that of a `T`.
 ///
+/// No struct has grown since its release. One that does must also accept its earlier sizes.
+///
 /// # Safety
 /// `given` must point to a struct that begins with its size.
 pub(crate) unsafe fn size_given<T>(given: *const T) -> Result<usize> {
