@@ -227,6 +227,12 @@ pub trait Transport: Send {
     /// puts that were not flushed may not be.
     fn ring(&mut self, peer: Peer);
 
+    /// A word of this rank or of a connected peer, which starts at zero and which all ranks on the
+    /// host share, if the transport has such words. It suits only hints, since anyone may write it.
+    fn hint(&mut self, _rank: Peer) -> Option<&std::sync::atomic::AtomicU64> {
+        None
+    }
+
     /// Makes a zeroed region of `len` bytes (at least 1), aligned to 256 bytes, ready for any use.
     fn allocate(&mut self, len: usize) -> Result<Region>;
 

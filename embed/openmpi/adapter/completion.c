@@ -19,7 +19,11 @@ static bool creating_communicators(void) {
 void let_others_progress(struct tl_wait *wait) {
     wait->quiet = adapter.others_have_work = false;
     wait->alert = windows_need_polling() || creating_communicators();
+    /* On a crowded host Open MPI would yield too, where the engine may have chosen to stay. */
+    bool held_back = opal_progress_yield_when_idle && !adapter.threaded && !wait->alert;
+    if (held_back) opal_progress_yield_when_idle = false;
     opal_progress();
+    if (held_back) opal_progress_yield_when_idle = true;
 }
 
 /* The null request is inactive too. */

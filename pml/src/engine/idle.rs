@@ -8,6 +8,7 @@ use taglane_transports::Readiness;
 use super::Engine;
 use super::link::link_of;
 use super::progress::TICK;
+use super::turns::Turns;
 use super::word::fence_everyone;
 
 /// Reading the clock costs several polls, so a spinning rank does it only this often.
@@ -40,6 +41,7 @@ pub struct Idle {
     polls: u32,
     since: Option<Instant>,
     yielding: bool,
+    lingering: bool,
     deadline: Option<Instant>,
     longest_sleep: Option<Duration>,
 }
@@ -72,7 +74,7 @@ impl Idle {
     /// Whether the wait has stopped spinning, so that each pause gives up the core.
     #[inline]
     pub fn is_yielding(&self) -> bool {
-        self.yielding
+        self.yielding && !self.lingering
     }
 
     /// Whether the deadline has passed.
@@ -93,6 +95,7 @@ pub(super) struct Sleep {
     pub idle_polls: u32,
     crowded: u8,
     hogged: u8,
+    pub turns: Turns,
     descriptors: Vec<libc::pollfd>,
 }
 
@@ -131,17 +134,23 @@ impl Engine {
     #[inline(never)]
     fn back_off(&mut self, idle: &mut Idle) {
         let now = Instant::now();
+        idle.lingering = false;
         let waited = now - *idle.since.get_or_insert(now);
         if waited < self.settings.spin && self.sleep.may_spin() {
             return;
         }
-        if !std::mem::replace(&mut idle.yielding, true) {
+        let first = !std::mem::replace(&mut idle.yielding, true);
+        if first {
             self.sleep.hogged = self.sleep.hogged.saturating_sub(1);
         }
         if !self.stealable.is_empty() && self.steal() {
             return idle.reset();
         }
         if waited < self.settings.spin + YIELD_TIME && self.sleep.hogged == 0 {
+            idle.lingering = !self.sleep.may_spin() && self.keeps_turn(first, now);
+            if idle.lingering {
+                return;
+            }
             std::thread::yield_now();
             match now.elapsed() {
                 taken if taken >= SLICE_LOST && self.sleep.crowded > 0 => {

@@ -52,6 +52,8 @@ pub(super) struct Link {
     pub backlogged: bool,
     /// The reader's position at the last sweep, and for how many sweeps it has stood there.
     pub quiet: (u32, u8),
+    /// The writer's position when the peer was last flagged as having mail.
+    pub flagged_at: u32,
     pub staged: Staged,
     pub remote: super::remote::Queues,
 }
@@ -212,6 +214,7 @@ impl Engine {
         let eager_limit = eager_limit.unwrap_or(device.capabilities.eager_limit);
         let whole_limit = super::outbound::whole_limit(geometry, writer.is_mapped());
         let mut link = Box::new(Link {
+            flagged_at: writer.position(),
             reader,
             writer,
             direct_below: 0,

@@ -40,6 +40,7 @@ mod send;
 mod shutdown;
 mod store;
 mod trace;
+mod turns;
 mod wire;
 pub(crate) mod word;
 

@@ -287,6 +287,10 @@ impl Transport for Shm {
         self.peers.ring(peer);
     }
 
+    fn hint(&mut self, rank: Peer) -> Option<&atomic::AtomicU64> {
+        self.peers.header_of(rank).map(Header::hint)
+    }
+
     fn allocate(&mut self, len: usize) -> Result<Region> {
         self.regions.allocate(len)
     }

@@ -123,6 +123,14 @@ impl Peers {
         Ok(&mut self.known[index])
     }
 
+    /// This rank's header, or a connected peer's.
+    pub fn header_of(&mut self, rank: Peer) -> Option<&Header> {
+        match rank == self.rank {
+            true => Some(&self.header),
+            false => self.get(rank).ok()?.header(),
+        }
+    }
+
     pub fn link(&mut self, peer: Peer) -> Result<&mut Link> {
         self.get(peer)?
             .link

@@ -5,6 +5,7 @@
 //!      0  owner, once   magic and version, token, rank, wake-up pipe, address of the witness
 //!    128  anyone        summary of the doorbell
 //!    256  owner, waker  sleeping flag
+//!    320  anyone        hint
 //!    384  owner         closed flag
 //!    512  peers         three bitmaps by rank: doorbells, farewells, kernel writes under way
 //!  pages  each peer     an inbox for each rank, backed when either end connects
@@ -29,6 +30,7 @@ const PIPE_INODE: usize = 4;
 const WITNESS: usize = 5;
 const SUMMARY: usize = LINE;
 const SLEEPING: usize = 2 * LINE;
+const HINT: usize = SLEEPING + LINE / 2;
 const CLOSED: usize = 3 * LINE;
 const BITMAPS: usize = 4 * LINE;
 
@@ -163,6 +165,10 @@ impl Header {
             sleeping: self.word(SLEEPING),
             bitmap: &self.mapping.words()[BITMAPS..][..self.bitmap_words],
         }
+    }
+
+    pub fn hint(&self) -> &AtomicU64 {
+        self.word(HINT)
     }
 
     pub fn pipe(&self) -> Handle {

@@ -1,0 +1,131 @@
+//! Keeping a crowded core for a moment, when the awaited rank is about to run on another.
+//!
+//! Ranks that share a core take turns by yielding, and one that yields just before its message
+//! comes leaves it waiting for a whole round. So each rank has a hint word: its core, and whether it
+//! has been sent something since it last found nothing. Only crowded ranks touch these words.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use super::link::link_of;
+
+const HAS_MAIL: u64 = 1;
+
+/// About what a round of four turns takes.
+const LINGER: Duration = Duration::from_micros(10);
+
+/// Lingering in vain delays the others, as it does when many have mail. Each miss is charged this
+/// many hits, and past the tolerance lingering is given up for so many waits.
+const MISS: u32 = 4;
+const TOLERANCE: u32 = 32;
+const REST: u32 = 1024;
+
+#[derive(Debug, Default)]
+pub(super) struct Turns {
+    /// When this turn began to linger.
+    since: Option<Instant>,
+    misses: u32,
+    resting: u32,
+}
+
+impl Turns {
+    fn begin_wait(&mut self) {
+        self.resting = self.resting.saturating_sub(1);
+        if self.since.take().is_some() {
+            self.misses = self.misses.saturating_sub(1);
+        }
+    }
+
+    fn lingers(&mut self, is_due: bool, now: Instant) -> bool {
+        if self.since.is_none() && is_due && self.resting == 0 {
+            self.since = Some(now);
+        }
+        if self.since.take_if(|since| now - *since >= LINGER).is_some() {
+            self.misses += MISS;
+        }
+        if self.misses > TOLERANCE {
+            (self.misses, self.resting) = (0, REST);
+        }
+        self.since.is_some()
+    }
+}
+
+#[allow(unsafe_code)]
+fn core() -> u64 {
+    // SAFETY: it takes no arguments.
+    unsafe { libc::sched_getcpu() as u32 }.into()
+}
+
+impl Engine {
+    /// Whether a wait on a crowded core should poll again instead of yielding.
+    pub(super) fn keeps_turn(&mut self, first: bool, now: Instant) -> bool {
+        if first {
+            self.sleep.turns.begin_wait();
+            self.flag_receivers();
+        }
+        if self.sleep.turns.since.is_some() {
+            return self.sleep.turns.lingers(true, now);
+        }
+        let idle_here = core() << 1;
+        for device in &mut self.devices[1..] {
+            if let Some(hint) = device
+                .transport
+                .hint(self.rank)
+                .filter(|hint| hint.load(Relaxed) != idle_here)
+            {
+                hint.store(idle_here, Relaxed);
+            }
+        }
+        // On its first turn a rank would mostly see the flag of its own last send.
+        let is_due = !first
+            && self
+                .awaited_hint()
+                .is_some_and(|hint| hint & HAS_MAIL != 0 && hint != idle_here | HAS_MAIL);
+        self.sleep.turns.lingers(is_due, now)
+    }
+
+    fn flag_receivers(&mut self) {
+        for &peer in &self.active {
+            let link = link_of(&mut self.links, peer);
+            let position = link.writer.position();
+            if std::mem::replace(&mut link.flagged_at, position) != position
+                && let Some(hint) = self.devices[link.device].transport.hint(peer)
+            {
+                hint.fetch_or(HAS_MAIL, Relaxed);
+            }
+        }
+    }
+
+    /// The hint of the rank that the oldest receive names.
+    fn awaited_hint(&mut self) -> Option<u64> {
+        let (_, &oldest) = self.posted.iter().next()?;
+        let peer = self.requests[oldest].peer;
+        let device = self.links.get(peer as usize)?.as_ref()?.device;
+        Some(self.devices[device].transport.hint(peer)?.load(Relaxed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One wait whose peer is due. Says whether it lingered.
+    fn wait(turns: &mut Turns, is_answered: bool) -> bool {
+        let now = Instant::now();
+        turns.begin_wait();
+        let lingered = turns.lingers(true, now);
+        if lingered && !is_answered {
+            assert!(!turns.lingers(true, now + LINGER));
+        }
+        lingered
+    }
+
+    #[test]
+    fn lingering_goes_on_while_it_pays_and_is_rare_when_it_does_not() {
+        let mut turns = Turns::default();
+        assert!((0..10_000).all(|n| wait(&mut turns, n % 10 != 0)));
+        let lingered = (0..10_000).filter(|_| wait(&mut turns, false)).count();
+        assert!((20..200).contains(&lingered), "{lingered}");
+    }
+}
