@@ -66,15 +66,21 @@ pub fn pages(bytes: usize) -> &'static mut [u64] {
 
 #[inline]
 pub fn stamp(words: &mut [u64], value: u64) {
-    for line in words.chunks_mut(WORDS_PER_LINE) {
-        line[0] = value;
+    let (lines, rest) = words.as_chunks_mut::<WORDS_PER_LINE>();
+    lines.iter_mut().for_each(|line| line[0] = value);
+    if let Some(word) = rest.first_mut() {
+        *word = value;
     }
 }
 
 #[inline]
 pub fn check(words: &[u64], value: u64) -> Result<()> {
-    let lines = words.chunks(WORDS_PER_LINE);
-    match lines.fold(0, |wrong, line| wrong | line[0] ^ value) {
+    let (lines, rest) = words.as_chunks::<WORDS_PER_LINE>();
+    let last = rest.first().map_or(0, |word| word ^ value);
+    match lines
+        .iter()
+        .fold(last, |wrong, line| wrong | line[0] ^ value)
+    {
         0 => Ok(()),
         _ => Err(wrong_payload(words.len() * 8)),
     }
@@ -90,6 +96,7 @@ fn one_wrong_line_is_found() {
     let words = pages(4096);
     stamp(words, 7);
     assert!(check(words, 7).is_ok());
+    assert!(check(&words[..1], 6).is_err());
     words[504] = 6;
     assert!(check(words, 7).is_err());
 }
