@@ -9,7 +9,7 @@ use crate::{Bytes, Space, Stores};
 
 /// A message of such a length is read from its end. Read forwards, the CPU would prefetch past it,
 /// and take from the sender the lines that it is about to fill.
-const BACKWARDS: RangeInclusive<usize> = 2 << 10..=16 << 10;
+const BACKWARDS: RangeInclusive<usize> = 2 << 10..=48 << 10;
 
 /// Moves pieces of a message between scattered memory and a contiguous range.
 ///

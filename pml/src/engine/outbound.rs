@@ -36,12 +36,15 @@ pub(super) struct Batch {
 /// so shorter ones lose more than their pipelining gains.
 const PIECE: usize = 16 << 10;
 
+/// Up to this, pieces gain less than the packet that opens them costs.
+const WHOLE: usize = 3 * PIECE;
+
 /// The longest message that goes in one packet. In mapped memory a longer one goes in pieces,
 /// so that the receiver copies out while the sender copies in.
 pub(super) fn whole_limit(geometry: Geometry, mapped: bool) -> usize {
     geometry
         .max_payload()
-        .min(if mapped { PIECE } else { usize::MAX })
+        .min(if mapped { WHOLE } else { usize::MAX })
 }
 
 /// The length of each piece of a message.

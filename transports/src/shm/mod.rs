@@ -50,7 +50,7 @@ pub(crate) const DRIVER: Driver = Driver {
 /// The kernel moves a little under 2 GiB in one call.
 const MAX_TRANSFER: usize = 1 << 30;
 /// Past this a handshake adds under a tenth, and in return nothing is copied aside.
-const EAGER_LIMIT: usize = 64 << 10;
+const EAGER_LIMIT: usize = 128 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
