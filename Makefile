@@ -5,9 +5,8 @@ CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 PREFIX ?= /usr/local
 
-# Tests never leave this host. Other targets keep the user's own choice of network.
-LOOPBACK := UCX_NET_DEVICES=lo FI_TCP_IFACE=lo \
-	OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl_tcp_if_include=lo
+# Runs a test on loopback and without the caller's settings, which other targets keep.
+LOOPBACK := scripts/test-env.sh
 
 # Works without git, so that a source archive can be checked too.
 sources = $(shell find . \( -name target -o -name '.?*' \) -prune -o -type f -name '$(1)' -print | sort)
@@ -41,7 +40,7 @@ suites: test-rust
 
 # Without the `mpi` feature, which would link every test with MPI. It has a target of its own.
 test-rust:
-	$(LOOPBACK) $(CARGO) test --locked --workspace --no-fail-fast
+	$(CARGO) test --locked --workspace --no-fail-fast
 
 models:
 	$(CARGO) build --locked --release --manifest-path transports/models/utofu/Cargo.toml

@@ -12,7 +12,7 @@ if [[ ${1-} != --inside ]]; then
         echo "hosts: SKIPPED, since this user cannot make namespaces joined by veth: $why"
         exit 0
     fi
-    exec "${outer[@]}" "$0" --inside "$(realpath "$1")" "${2-}"
+    exec "$(dirname "$0")/../../scripts/test-env.sh" "${outer[@]}" "$0" --inside "$(realpath "$1")" "${2-}"
 fi
 
 taglane=$2/taglane
@@ -22,11 +22,8 @@ prefix=$3
 # shellcheck source=tests/hosts/hosts.sh
 source "$(dirname "$0")/hosts.sh"
 
-# The hosts choose their own interfaces, as a user's would. A library's path is the caller's choice.
+# The hosts choose their own interfaces, as a user's would.
 unset UCX_NET_DEVICES FI_TCP_IFACE
-for name in "${!TAGLANE_@}"; do
-    [[ $name == *_LIB ]] || unset "$name"
-done
 # Each host covers /dev/shm with its own, but both can see this.
 mount -t tmpfs tmpfs /run
 log=/run/log

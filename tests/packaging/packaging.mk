@@ -2,4 +2,4 @@
 
 # Not part of `make test`: it builds the workspace three times over, from copies.
 test-packaging:
-	$(LOOPBACK) CARGO='$(CARGO)' tests/packaging/test.sh $(CARGO_TARGET_DIR)/packaging
+	CARGO='$(CARGO)' $(LOOPBACK) tests/packaging/test.sh $(CARGO_TARGET_DIR)/packaging

@@ -18,6 +18,8 @@
 //! | `TAGLANE_TEST_PATIENCE` | A factor for every deadline, such as `0.1` or `20` |
 //! | `TAGLANE_UCX_LIB`, `TAGLANE_OFI_LIB` | The libraries to test against |
 //!
+//! Cargo starts every test through `scripts/test-env.sh`, which removes all other settings.
+//!
 //! `utofu_model` and `ugni_model` run on software devices, never on hardware.
 
 mod child;

@@ -5,6 +5,7 @@ mod cancelling;
 mod communicators;
 mod corruption;
 mod counting;
+mod environment;
 mod failures;
 mod matching;
 mod memory;

@@ -57,12 +57,7 @@ pub fn isolated_behind(wrapper: &[&str], environments: &[Env], body: impl FnOnce
     }
     let start = |environment: &Env| {
         let mut command = again(wrapper, "main");
-        for (name, _) in env::vars().filter(|(name, _)| name.starts_with("UCX_")) {
-            command.env_remove(name);
-        }
-        command
-            .env_remove("TAGLANE_UCX_WRITES")
-            .env("UCX_NET_DEVICES", "lo");
+        command.env("UCX_NET_DEVICES", "lo");
         command.envs(environment.iter().copied());
         command
             .stdout(Stdio::piped())
