@@ -164,7 +164,7 @@ impl Job {
             outcome != Ok(Outcome::Retry)
         });
         self.until("a put", |job| !job.pending);
-        self.corrupt.ring(0);
+        self.corrupt.notify(0);
     }
 
     /// Publishes the next slot, with some bits of its header flipped. It heeds no credits.

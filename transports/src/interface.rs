@@ -14,7 +14,7 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
-use crate::{Access, Error, Region, Remote, Result};
+use crate::{Error, Protection, Region, Remote, Result};
 
 /// A rank's number in the whole job.
 pub type Peer = u32;
@@ -41,6 +41,9 @@ pub struct Capabilities {
     pub mapped: bool,
     /// How large messages travel fastest.
     pub bulk: Bulk,
+    /// A get moves bytes in place only if both addresses and the length are multiples of this
+    /// power of two. Any other get works, but is copied on the way, so a put is faster.
+    pub get_alignment: usize,
     /// The longest message that is cheaper to copy than to announce and transfer in place.
     pub eager_limit: usize,
 }
@@ -225,7 +228,7 @@ pub trait Transport: Send {
     /// Causes an [`Event::Doorbell`] at a connected peer, and wakes it if it is armed. The
     /// transport retries by itself. Stores to mapped memory made earlier are visible by then;
     /// puts that were not flushed may not be.
-    fn ring(&mut self, peer: Peer);
+    fn notify(&mut self, peer: Peer);
 
     /// A word of this rank or of a connected peer, which starts at zero and which all ranks on the
     /// host share, if the transport has such words. It suits only hints, since anyone may write it.
@@ -241,7 +244,7 @@ pub trait Transport: Send {
     ///
     /// # Safety
     /// The memory must stay valid for `access` until it is released.
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region>;
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region>;
 
     /// Ends a registration, or frees an allocation.
     ///

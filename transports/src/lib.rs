@@ -27,7 +27,7 @@ pub use interface::{
     Bulk, Capabilities, Event, MAX_KEY, Op, Outcome, Peer, Rail, Readiness, Signal, Token,
     Transfer, Transport,
 };
-pub use memory::{Access, Pages, Region, Remote};
+pub use memory::{Pages, Protection, Region, Remote};
 
 /// The transport from a rank to itself. It is always open, whatever the settings say.
 pub const LOOPBACK: &Driver = &loopback::DRIVER;

@@ -36,7 +36,7 @@ unsafe impl Send for Remote {}
 
 /// What may be done to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Access {
+pub enum Protection {
     /// The source of local puts and of peers' gets. The pages may be read-only.
     Read,
     /// Any use.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use taglane_transports::conformance::{Threads, Verdict};
 use taglane_transports::sim::Fabric;
 use taglane_transports::{
-    Access, Capabilities, Event, Op, Outcome, Peer, Readiness, Region, Remote, Result, Signal,
+    Capabilities, Event, Op, Outcome, Peer, Protection, Readiness, Region, Remote, Result, Signal,
     Token, Transfer, Transport,
 };
 
@@ -42,7 +42,7 @@ impl Transport for Broken {
     forward! {
         reach(peer: Peer, address: &[u8]) -> Result<()>;
         connect(peer: Peer, address: &[u8]) -> Result<()>;
-        ring(peer: Peer) -> ();
+        notify(peer: Peer) -> ();
         allocate(len: usize) -> Result<Region>;
         export(region: Region, key: &mut Vec<u8>) -> Result<()>;
         disarm() -> ();
@@ -76,7 +76,7 @@ impl Transport for Broken {
         self.inner.import(peer, key)
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         // SAFETY: the contract is the caller's own.
         unsafe { self.inner.register(base, len, access) }
     }

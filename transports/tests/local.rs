@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
 use taglane_transports::{
-    Access, Config, Error, Op, Outcome, Readiness, Transfer, Transport, driver,
+    Config, Error, Op, Outcome, Protection, Readiness, Transfer, Transport, driver,
 };
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
@@ -50,10 +50,10 @@ fn a_warm_rendezvous_and_a_warm_sleep_allocate_nothing() {
             // SAFETY: both arrays outlive their registrations, and each handle is ended once.
             unsafe {
                 let offered = transport
-                    .register(source.as_mut_ptr(), 100, Access::Read)
+                    .register(source.as_mut_ptr(), 100, Protection::Read)
                     .unwrap();
                 let local = transport
-                    .register(target.as_mut_ptr(), 100, Access::ReadWrite)
+                    .register(target.as_mut_ptr(), 100, Protection::ReadWrite)
                     .unwrap();
                 key.clear();
                 transport.export(offered, &mut key).unwrap();
@@ -82,7 +82,7 @@ fn a_warm_rendezvous_and_a_warm_sleep_allocate_nothing() {
             }
             assert_eq!(target, source);
             assert_eq!(transport.arm(), Readiness::Armed);
-            transport.ring(0);
+            transport.notify(0);
             transport.check_peers();
             events.clear();
             transport.progress(&mut events);
@@ -102,7 +102,7 @@ fn the_activity_word_is_set_only_while_there_is_work() {
         // SAFETY: the word lasts as long as the transport.
         let is_active = || unsafe { word.as_ref() }.load(Ordering::Relaxed) != 0;
         assert!(!is_active());
-        transport.ring(0);
+        transport.notify(0);
         assert!(is_active());
         assert_eq!(transport.arm(), Readiness::Busy);
         transport.progress(&mut Vec::new());

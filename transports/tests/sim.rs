@@ -3,7 +3,7 @@
 
 use taglane_transports::sim::Fabric;
 use taglane_transports::{
-    Access, Config, Error, Event, Op, Outcome, Peer, Region, Remote, Result, Signal, Transfer,
+    Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote, Result, Signal, Transfer,
     Transport,
 };
 
@@ -239,7 +239,7 @@ fn limits_are_errors_and_regions_are_counted() {
     fabric.tune(|settings| (settings.registration_limit, settings.allocation_limit) = (1, 2 * LEN));
     assert!(matches!(a.transport.allocate(1), Err(Error::Exhausted(_))));
     // SAFETY: the memory is the rank's own allocation, which lasts as long as its transport.
-    let mut register = || unsafe { a.transport.register(a.region.base, 8, Access::Read) };
+    let mut register = || unsafe { a.transport.register(a.region.base, 8, Protection::Read) };
     register().unwrap();
     assert!(matches!(register(), Err(Error::Exhausted(_))));
     let live =

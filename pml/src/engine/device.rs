@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use taglane_request::Buffer;
-use taglane_transports::{Access, Capabilities, Peer, Region, Remote, Transport};
+use taglane_transports::{Capabilities, Peer, Protection, Region, Remote, Transport};
 
 use crate::Error;
 
@@ -65,7 +65,7 @@ impl Device {
     }
 
     /// Registers a contiguous buffer. With `None` its bytes must be copied instead.
-    pub(super) fn pin(&mut self, buffer: &Buffer, access: Access) -> Option<Pinned> {
+    pub(super) fn pin(&mut self, buffer: &Buffer, access: Protection) -> Option<Pinned> {
         let base = buffer.as_ptr().filter(|_| !buffer.is_empty())?;
         // SAFETY: a request's buffer is valid until the request ends, and it is unpinned by then.
         let region = unsafe { self.transport.register(base, buffer.len(), access) };

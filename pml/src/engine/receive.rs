@@ -2,7 +2,7 @@
 
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_tag::{Context, PackedTag, Pattern, Rank, Tag};
-use taglane_transports::{Access, Peer};
+use taglane_transports::{Peer, Protection};
 
 use super::Engine;
 use super::inbound::status_of;
@@ -95,7 +95,7 @@ impl Engine {
         let id = self.create(Flags::PERSISTENT, peer, Role::Receive(pattern), buffer)?;
         // A peer that is gone may have left messages, so only a start can tell.
         if peer != ANY_PEER && self.connect(peer).is_ok() {
-            self.pin_for_life(id, Access::ReadWrite);
+            self.pin_for_life(id, Protection::ReadWrite);
         }
         Ok(id)
     }

@@ -11,7 +11,7 @@
 //! sender that is busy elsewhere delays nobody. A synchronous eager send has only the `Finish`.
 
 use taglane_request::{Bytes, Flags, Id};
-use taglane_transports::{Access, Bulk, Peer, Region, Transfer};
+use taglane_transports::{Bulk, Peer, Protection, Region, Transfer};
 
 use super::Engine;
 use super::device::{Imported, Pinned};
@@ -118,7 +118,7 @@ impl Engine {
     }
 
     /// The registration of a handshake's buffer, made now if need be.
-    fn region(&mut self, id: Id, access: Access) -> Option<Region> {
+    fn region(&mut self, id: Id, access: Protection) -> Option<Region> {
         let handshake = &mut self.handshakes[id];
         let request = &self.requests[handshake.request];
         let for_life = request.rare.as_ref().and_then(|rare| rare.pinned.as_ref());
@@ -130,7 +130,7 @@ impl Engine {
     }
 
     /// Leaves the key of a handshake's buffer in `self.key`, if it can be registered.
-    fn export(&mut self, id: Id, access: Access) -> bool {
+    fn export(&mut self, id: Id, access: Protection) -> bool {
         let device = self.link(self.handshakes[id].peer).device;
         self.key.clear();
         self.region(id, access).is_some_and(|region| {
@@ -148,7 +148,7 @@ impl Engine {
     }
 
     /// The last `len` bytes that have yet to move, if both buffers can be reached.
-    fn tail(&mut self, id: Id, len: usize, access: Access) -> Option<Transfer> {
+    fn tail(&mut self, id: Id, len: usize, access: Protection) -> Option<Transfer> {
         let remote = self.handshakes[id].imported.as_ref()?.remote();
         let offset = self.handshakes[id].end - len;
         Some(Transfer {
@@ -169,7 +169,7 @@ impl Engine {
             return false;
         }
         if let Some(id) = self.open_handshake(peer, request) {
-            let keyed = keyed && self.export(id, Access::Read);
+            let keyed = keyed && self.export(id, Protection::Read);
             let (kind, words) = ((Kind::Announce, envelope.epoch), [len as u64, id.bits()]);
             self.emit_words(peer, kind, envelope.tag.bits(), &words, keyed);
             self.link(peer).traffic.count_rendezvous(len);
@@ -219,7 +219,7 @@ impl Engine {
             ));
         }
         self.import(id, key);
-        match self.tail(id, len, Access::Read) {
+        match self.tail(id, len, Protection::Read) {
             Some(transfer) => {
                 self.handshakes[id].stage = Stage::Putting;
                 self.submit(
@@ -316,7 +316,7 @@ impl Engine {
     }
 
     fn get_tail(&mut self, id: Id, len: usize) -> bool {
-        let Some(transfer) = self.tail(id, len, Access::ReadWrite) else {
+        let Some(transfer) = self.tail(id, len, Protection::ReadWrite) else {
             return false;
         };
         let handshake = &mut self.handshakes[id];
@@ -348,7 +348,7 @@ impl Engine {
         };
         let keyed = len > self.link(peer).eager_limit && self.bulk(peer) == Bulk::Put;
         self.make_room(peer, if keyed { KEYED_PAYLOAD } else { 16 }) && {
-            let keyed = keyed && self.export(id, Access::ReadWrite);
+            let keyed = keyed && self.export(id, Protection::ReadWrite);
             self.emit_words(
                 peer,
                 (Kind::Clear, 0),

@@ -2,7 +2,7 @@
 
 use taglane_request::{Buffer, Flags, Id};
 use taglane_tag::{Context, Tag};
-use taglane_transports::{Access, Peer};
+use taglane_transports::{Peer, Protection};
 
 use super::Engine;
 use super::link::link_of;
@@ -36,7 +36,7 @@ impl Engine {
     #[cold]
     pub(crate) fn ring(&mut self, peer: Peer) {
         let device = self.link(peer).device;
-        self.devices[device].transport.ring(peer);
+        self.devices[device].transport.notify(peer);
         if peer == self.rank {
             self.disturb();
         }
@@ -77,7 +77,7 @@ impl Engine {
         self.connect_to_send(peer)?;
         let id = self.create(Flags::PERSISTENT, peer, Role::Send(envelope, mode), buffer)?;
         if mode != Mode::Buffered {
-            self.pin_for_life(id, Access::Read);
+            self.pin_for_life(id, Protection::Read);
         }
         Ok(id)
     }
@@ -91,7 +91,7 @@ impl Engine {
     }
 
     /// Registers the buffer of a persistent request that is long enough for a rendezvous.
-    pub(super) fn pin_for_life(&mut self, id: Id, access: Access) {
+    pub(super) fn pin_for_life(&mut self, id: Id, access: Protection) {
         let request = &mut self.requests[id];
         let link = link_of(&mut self.links, request.peer);
         if request.buffer.len() > link.eager_limit {

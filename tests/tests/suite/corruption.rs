@@ -88,7 +88,7 @@ fn scribble(seed: u64) {
     if seed.is_multiple_of(5) {
         inbox[32..48].fill_with(|| 1 << 56 | rng.u64(..1 << 56));
     }
-    vandal.ring(0);
+    vandal.notify(0);
     let error = doomed.wait().unwrap_err();
     assert!(
         matches!(error, Error::PeerGone { rank: 2, .. } | Error::Exhausted(_)),
@@ -131,7 +131,7 @@ fn a_claimed_length_reserves_no_memory() {
     isolated(|| {
         let ([victim, _bystander], inbox, mut vandal) = job();
         write(inbox, 0, FIRST, signed_by(2, 0), &[1 << 30, 0]);
-        vandal.ring(0);
+        vandal.notify(0);
         poll_until(&victim, || victim.counters().total().received_messages == 1);
         assert!(victim.counters().unexpected_bytes < 1 << 20);
         assert_eq!(victim.gone_ranks(), []);
@@ -148,7 +148,7 @@ fn a_peer_cannot_pose_as_another_rank() {
         let receives = posted.then(|| [receive(), receive()]);
         write(inbox, 0, EAGER, signed_by(2, 0), &[]);
         write(inbox, 1, kind, signed_by(source, 0), &[0, 1]);
-        vandal.ring(0);
+        vandal.notify(0);
         poll_until(&victim, || victim.counters().total().received_messages == 2);
         assert_eq!(victim.gone_ranks(), [2]);
         assert!(assert_gone(world.send(&NOTHING, 2, 0), 2).contains("another rank"));
@@ -173,7 +173,7 @@ fn a_forged_message_does_not_wait_for_its_communicator() {
         let ([mut victim, _bystander], inbox, mut vandal) = engines();
         let context = raw::Context::new(1);
         write(inbox, 0, EAGER, signed_by(0, 1), &[]);
-        vandal.ring(0);
+        vandal.notify(0);
         while victim.counters().unexpected == 0 {
             victim.progress();
         }

@@ -175,7 +175,7 @@ pub fn doorbells(rank: &mut Rank) -> Step {
     rank.open_and_reach()?;
     if rank.me != 0 || rank.size == 1 {
         rank.connect(0)?;
-        rank.transport().ring(0);
+        rank.transport().notify(0);
     }
     if rank.me == 0 {
         rank.peers()
@@ -192,9 +192,9 @@ pub fn doorbells(rank: &mut Rank) -> Step {
     for (round, burst) in (1..).zip([1, 1, 2, 3000, 1, 1]) {
         rank.books.doorbells.clear();
         rank.barrier_unattended()?;
-        (1..burst).for_each(|_| rank.transport().ring(next));
+        (1..burst).for_each(|_| rank.transport().notify(next));
         mapping.inspect(|mapping| mapping.store(0, round));
-        rank.transport().ring(next);
+        rank.transport().notify(next);
         hear_doorbell(rank, previous)?;
         while mapping.is_some() && buffer.load(0) != round {
             hear_doorbell(rank, previous)?;
@@ -262,7 +262,7 @@ pub fn wake_up(rank: &mut Rank) -> Step {
             if round > ROUNDS {
                 return rank.post(Post::Signal(None, signal(remote, 0, round)));
             }
-            rank.transport().ring(next);
+            rank.transport().notify(next);
             Ok(())
         };
         // A spurious doorbell lets two rings merge, so each round of those starts afresh.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::buffer::{LINE, Pattern, signal};
 use super::contact::open_inboxes;
 use super::rank::{Post, Rank, Step, Stop, during, ensure, skip_if};
-use crate::{Access, Error, Op, Peer};
+use crate::{Error, Op, Peer, Protection};
 
 /// Short enough for a check to outlast it.
 const PEER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ pub fn silent_peer(rank: &mut Rank) -> Step {
     let (op, mut accepted) = (rank.op(None), false);
     if rank.me != 1 {
         accepted = during("put_signal", rank.try_post(op, post))? != crate::Outcome::Retry;
-        rank.transport().ring(op.peer);
+        rank.transport().notify(op.peer);
         rank.linger(PEER_TIMEOUT * 3 / 2)?;
     }
     rank.barrier_unattended()?;
@@ -42,7 +42,7 @@ pub fn teardown(rank: &mut Rank) -> Step {
     rank.config.peer_timeout = PEER_TIMEOUT;
     rank.start()?;
     let pages = rank.pages(3 * SLOTS * LEN)?;
-    let buffer = match rank.register(pages, 0, pages.0.len, Access::ReadWrite) {
+    let buffer = match rank.register(pages, 0, pages.0.len, Protection::ReadWrite) {
         Err(Stop::Denied(_)) => rank.allocate(pages.0.len)?,
         registered => registered?,
     };
@@ -110,7 +110,7 @@ pub fn peer_left(rank: &mut Rank) -> Step {
     rank.flush_all()?;
     let next = rank.next;
     if rank.me == 0 {
-        rank.transport().ring(next);
+        rank.transport().notify(next);
         rank.close()?;
     } else if next == 0 || rank.previous == 0 {
         await_gone(rank, 0)?;
@@ -138,7 +138,7 @@ pub fn peer_left(rank: &mut Rank) -> Step {
             let _any_answer = rank.insist(op, post)?;
             rank.drain()?;
         }
-        rank.transport().ring(0);
+        rank.transport().notify(0);
         rank.forget(remote);
     } else {
         rank.post(send(2))?;
@@ -162,7 +162,7 @@ pub fn late_connect(rank: &mut Rank) -> Step {
     rank.barrier()?;
     if rank.me == 0 {
         open_inboxes(rank, 1)?.1.fill_all(Pattern::Data(1));
-        rank.transport().ring(1);
+        rank.transport().notify(1);
         rank.close()?;
     }
     rank.barrier_unattended()?;

@@ -10,8 +10,8 @@ use super::books::Books;
 use super::buffer::Buffer;
 use super::{AllGather, Open, Verdict};
 use crate::{
-    Access, Capabilities, Config, Error, MAX_KEY, Op, Outcome, Pages, Peer, Rail, Region, Remote,
-    Result, Signal, Token, Transfer, Transport,
+    Capabilities, Config, Error, MAX_KEY, Op, Outcome, Pages, Peer, Protection, Rail, Region,
+    Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 /// Why a check ends early.
@@ -201,7 +201,7 @@ impl<'a> Rank<'a> {
         pages: Buffer,
         offset: usize,
         len: usize,
-        access: Access,
+        access: Protection,
     ) -> Step<Buffer> {
         assert!(
             offset + len <= pages.0.len,

@@ -3,7 +3,7 @@
 
 use super::buffer::{Buffer, LINE, Pattern, signal};
 use super::rank::{Post, Rank, Step, Stop, ensure, skip_if};
-use crate::{Access, Capabilities, Rail};
+use crate::{Capabilities, Protection, Rail};
 
 pub fn allocation(rank: &mut Rank) -> Step {
     let mapped = rank.start()?.mapped;
@@ -117,7 +117,7 @@ fn make(rank: &mut Rank, kind: Kind, len: usize) -> Step<Buffer> {
     }
     // It starts within a page, as users' buffers do.
     let pages = rank.pages(len + LINE)?;
-    rank.register(pages, LINE, len, Access::ReadWrite)
+    rank.register(pages, LINE, len, Protection::ReadWrite)
 }
 
 /// Runs a batch between a local and a remote buffer, and checks every byte of the target.
@@ -239,7 +239,7 @@ pub fn read_only(rank: &mut Rank) -> Step {
             "mprotect failed: {}",
             std::io::Error::last_os_error()
         );
-        let source = rank.register(pages, 3, LEN, Access::Read)?;
+        let source = rank.register(pages, 3, LEN, Protection::Read)?;
         let (pushed, pulled) = (rank.allocate(LEN)?, rank.allocate(LEN)?);
         let (to, from) = (rank.share(pushed)?, rank.share(source)?);
         rank.post(Post::Put(source.with(0, to, 0, LEN)))?;
@@ -260,9 +260,9 @@ pub fn read_only(rank: &mut Rank) -> Step {
 pub fn overlap(rank: &mut Rank) -> Step {
     unless_denied(rank, |rank, _| {
         let pages = rank.pages(3 * LEN)?;
-        let wide = rank.register(pages, 0, 3 * LEN, Access::Read)?;
-        let twin = rank.register(pages, LEN, LEN, Access::ReadWrite)?;
-        let kept = rank.register(pages, LEN, LEN, Access::ReadWrite)?;
+        let wide = rank.register(pages, 0, 3 * LEN, Protection::Read)?;
+        let twin = rank.register(pages, LEN, LEN, Protection::ReadWrite)?;
+        let kept = rank.register(pages, LEN, LEN, Protection::ReadWrite)?;
         let local = rank.allocate(LEN)?;
         local.fill_all(Pattern::Data(rank.me as usize));
         let (whole, part) = (rank.share(wide)?, rank.share(kept)?);
@@ -305,7 +305,7 @@ pub fn address_reuse(rank: &mut Rank) -> Step {
             );
             let data = |owner: u32| Pattern::Data(owner as usize * 4 + round);
             pages.fill(0, LEN, data(rank.me));
-            let buffer = rank.register(pages, 0, pages.0.len, Access::ReadWrite)?;
+            let buffer = rank.register(pages, 0, pages.0.len, Protection::ReadWrite)?;
             let remote = rank.share(buffer)?;
             rank.post(Post::Get(local.with(0, remote, 0, LEN)))?;
             rank.post(Post::Put(buffer.with(0, remote, 8192, LEN)))?;

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use slab::Slab;
 
 use crate::{
-    Access, Bulk, Capabilities, Config, Driver, Error, Event, Op, Outcome, Pages, Peer, Readiness,
-    Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
+    Bulk, Capabilities, Config, Driver, Error, Event, Op, Outcome, Pages, Peer, Protection,
+    Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
 };
 
 pub(crate) const DRIVER: Driver = Driver {
@@ -27,7 +27,7 @@ const EAGER_LIMIT: usize = 4 << 10;
 struct Block {
     base: NonNull<u8>,
     len: usize,
-    access: Access,
+    access: Protection,
     /// Tells this region from every other that has had its slot, here or in another transport.
     serial: u64,
     released: bool,
@@ -76,7 +76,7 @@ impl Loopback {
         &mut self,
         base: *mut u8,
         len: usize,
-        access: Access,
+        access: Protection,
         pages: Option<Pages>,
     ) -> Result<Region> {
         let Some(start) = NonNull::new(base).filter(|_| len > 0) else {
@@ -103,9 +103,9 @@ impl Loopback {
     }
 
     /// The start of a region whose memory is still there and allows `access`.
-    fn base(&self, id: u64, access: Access) -> Result<*mut u8> {
+    fn base(&self, id: u64, access: Protection) -> Result<*mut u8> {
         match self.blocks.get(id as usize) {
-            Some(block) if access == Access::ReadWrite && block.access == Access::Read => {
+            Some(block) if access == Protection::ReadWrite && block.access == Protection::Read => {
                 Err(Error::Invalid("the region is read-only".into()))
             }
             Some(block) if !block.released || block.pages.is_some() => Ok(block.base.as_ptr()),
@@ -141,6 +141,7 @@ impl Transport for Loopback {
             rails: 1,
             mapped: true,
             bulk: Bulk::Get,
+            get_alignment: 1,
             eager_limit: EAGER_LIMIT,
         }
     }
@@ -174,7 +175,7 @@ impl Transport for Loopback {
         )))
     }
 
-    fn ring(&mut self, peer: Peer) {
+    fn notify(&mut self, peer: Peer) {
         if peer == self.rank {
             self.rung.store(1, Ordering::Relaxed);
         }
@@ -182,10 +183,10 @@ impl Transport for Loopback {
 
     fn allocate(&mut self, len: usize) -> Result<Region> {
         let pages = Pages::new(len)?;
-        self.insert(pages.base(), len, Access::ReadWrite, Some(pages))
+        self.insert(pages.base(), len, Protection::ReadWrite, Some(pages))
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         self.insert(base, len, access, None)
     }
 
@@ -235,7 +236,7 @@ impl Transport for Loopback {
     unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         self.check_peer(op.peer)?;
         transfer.check()?;
-        let target = self.base(transfer.remote.id, Access::ReadWrite)?;
+        let target = self.base(transfer.remote.id, Protection::ReadWrite)?;
         // SAFETY: both regions are live and hold their ranges. `copy` lets them overlap.
         unsafe {
             let source = transfer.local.base.add(transfer.local_offset);
@@ -275,8 +276,8 @@ impl Transport for Loopback {
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         self.check_peer(op.peer)?;
         transfer.check()?;
-        let source = self.base(transfer.remote.id, Access::Read)?;
-        let target = self.base(transfer.local.id, Access::ReadWrite)?;
+        let source = self.base(transfer.remote.id, Protection::Read)?;
+        let target = self.base(transfer.local.id, Protection::ReadWrite)?;
         // SAFETY: both regions are live and hold their ranges. `copy` lets them overlap.
         unsafe {
             let source = source.add(transfer.remote_offset);

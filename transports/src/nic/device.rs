@@ -1,7 +1,7 @@
 //! What a back end supplies: registration, one command at a time, and notices.
 #![allow(unsafe_code)]
 
-use crate::{Access, Capabilities, Error, Peer, Rail, Result};
+use crate::{Capabilities, Error, Peer, Protection, Rail, Result};
 
 /// A place in registered memory: the device's key for the region, and an offset into it.
 #[derive(Clone, Copy)]
@@ -85,7 +85,7 @@ pub(crate) enum Purpose {
     /// Memory of our own, which may hold signals.
     Allocation,
     /// The caller's memory.
-    Caller(Access),
+    Caller(Protection),
 }
 
 /// A NIC behind its vendor's library. Dropping it closes the NIC.

@@ -44,6 +44,7 @@ impl Device for Nowhere {
             rails: 1,
             mapped: false,
             bulk: Bulk::Get,
+            get_alignment: 1,
             eager_limit: 4096,
         }
     }

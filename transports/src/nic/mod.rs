@@ -25,8 +25,8 @@ use self::mail::{Layout, Mail, Outbox, STAMP};
 use self::regions::{Import, Locals, Table};
 use self::tasks::Task;
 use crate::{
-    Access, Capabilities, Config, Error, Event, Op, Outcome, Peer, Region, Remote, Result, Signal,
-    Token, Transfer, Transport,
+    Capabilities, Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote, Result,
+    Signal, Token, Transfer, Transport,
 };
 
 /// The version of addresses, keys and mailboxes.
@@ -241,7 +241,7 @@ impl<D: Device> Transport for Nic<D> {
         self.send_greeting(peer, note)
     }
 
-    fn ring(&mut self, peer: Peer) {
+    fn notify(&mut self, peer: Peer) {
         if let Some(link) = self.links.get(peer) {
             link.outbox.ring();
             self.send_mail(peer);
@@ -252,7 +252,7 @@ impl<D: Device> Transport for Nic<D> {
         (self.locals).allocate(&mut self.device, len, Purpose::Allocation)
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         // SAFETY: the caller keeps the memory valid until it is released.
         unsafe { self.locals.register(&mut self.device, base, len, access) }
     }

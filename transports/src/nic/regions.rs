@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
 use super::device::{Device, Purpose};
-use crate::{Access, Error, Pages, Peer, Region, Remote, Result};
+use crate::{Error, Pages, Peer, Protection, Region, Remote, Result};
 
 /// Registrations held back from the caller's memory: an inbox and a staging region for each of
 /// four new peers. They are topped up before any more of the caller's memory is registered.
@@ -43,7 +43,7 @@ impl<T> IndexMut<u64> for Table<T> {
 }
 
 /// The address, length and access of some of the caller's memory.
-type Buffer = (usize, usize, Access);
+type Buffer = (usize, usize, Protection);
 
 #[derive(Default)]
 pub(super) struct Local {
@@ -94,7 +94,7 @@ impl Locals {
         device: &mut D,
         base: *mut u8,
         len: usize,
-        access: Access,
+        access: Protection,
     ) -> Result<Region> {
         let buffer = (base.addr(), len, access);
         if let Some(&id) = self.buffers.get(&buffer) {

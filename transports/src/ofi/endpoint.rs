@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use ofi_sys::{self as sys, Library, call, fi_addr_t};
 
 use super::provider::{Info, Order, Profile};
-use crate::{Access, Error, Result};
+use crate::{Error, Protection, Result};
 
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 
@@ -229,13 +229,13 @@ impl Endpoint {
         &mut self,
         base: *mut u8,
         len: usize,
-        remote: Option<Access>,
+        remote: Option<Protection>,
     ) -> Result<Registration> {
         let source = sys::FI_WRITE | sys::FI_REMOTE_READ;
         let access = u64::from(match remote {
             None => sys::FI_SEND | sys::FI_RECV,
-            Some(Access::Read) => source,
-            Some(Access::ReadWrite) => source | sys::FI_READ | sys::FI_REMOTE_WRITE,
+            Some(Protection::Read) => source,
+            Some(Protection::ReadWrite) => source | sys::FI_READ | sys::FI_REMOTE_WRITE,
         });
         let (domain, id, none) = (self.domain, self.domain.cast(), ptr::null_mut());
         let (base, mut region, mut code) = (base.cast(), ptr::null_mut(), 0);

@@ -8,11 +8,11 @@ use slab::Slab;
 
 use super::endpoint::{Buffer, Endpoint, Registration};
 use super::wire::{Key, Place};
-use crate::{Access, Error, Pages, Region, Result, Transfer};
+use crate::{Error, Pages, Protection, Region, Result, Transfer};
 
 struct Entry {
     region: Region,
-    access: Access,
+    access: Protection,
     // Declared before the pages, so that it closes before they are unmapped.
     registration: Registration,
     pages: Option<Pages>,
@@ -29,7 +29,7 @@ impl Regions {
     pub fn allocate(&mut self, endpoint: &mut Endpoint, len: usize) -> Result<Region> {
         let pages = Pages::new(len)?;
         // SAFETY: the entry owns the pages from the next line until it is released.
-        let region = unsafe { self.register(endpoint, pages.base(), len, Access::ReadWrite) }?;
+        let region = unsafe { self.register(endpoint, pages.base(), len, Protection::ReadWrite) }?;
         self.entries[index(region.id)].pages = Some(pages);
         Ok(region)
     }
@@ -41,7 +41,7 @@ impl Regions {
         endpoint: &mut Endpoint,
         base: *mut u8,
         len: usize,
-        access: Access,
+        access: Protection,
     ) -> Result<Region> {
         if len == 0 {
             return Err(Error::Invalid("a region cannot be empty".into()));
@@ -80,12 +80,12 @@ impl Regions {
             start: if virtual_addresses { address } else { 0 },
             len: entry.region.len,
             key: entry.registration.key(),
-            writable: entry.access == Access::ReadWrite,
+            writable: entry.access == Protection::ReadWrite,
         })
     }
 
     /// The local side of a transfer.
-    pub fn buffer(&self, transfer: &Transfer, access: Access) -> Result<Buffer> {
+    pub fn buffer(&self, transfer: &Transfer, access: Protection) -> Result<Buffer> {
         let place = Place {
             region: transfer.local.id,
             offset: transfer.local_offset as u64,
@@ -93,7 +93,7 @@ impl Regions {
         self.range(place, transfer.len, access)
     }
 
-    fn range(&self, place: Place, len: usize, access: Access) -> Result<Buffer> {
+    fn range(&self, place: Place, len: usize, access: Protection) -> Result<Buffer> {
         let entry = self.find(place.region)?;
         let (offset, size) = (place.offset, entry.region.len);
         if offset.saturating_add(len as u64) > size as u64 {
@@ -101,7 +101,7 @@ impl Regions {
                 "{len} bytes at {offset} are outside a region of {size} bytes"
             )));
         }
-        if access == Access::ReadWrite && entry.access == Access::Read {
+        if access == Protection::ReadWrite && entry.access == Protection::Read {
             return Err(Error::Invalid("the local region is read-only".into()));
         }
         Ok(Buffer {
@@ -113,12 +113,15 @@ impl Regions {
 
     /// Does what a peer's signal asks, or nothing if any of it is out of bounds.
     pub fn signal(&self, data: Place, payload: &[u8], word: Place, value: u64) -> Result<()> {
-        let word = self.range(word, 8, Access::ReadWrite)?.base.cast::<u64>();
+        let word = self
+            .range(word, 8, Protection::ReadWrite)?
+            .base
+            .cast::<u64>();
         if !word.is_aligned() {
             return Err(Error::Invalid("the signal is not aligned".into()));
         }
         if !payload.is_empty() {
-            let target = self.range(data, payload.len(), Access::ReadWrite)?.base;
+            let target = self.range(data, payload.len(), Protection::ReadWrite)?.base;
             // SAFETY: the range lies in a live region that peers may write, and the payload is in
             // a buffer of the transport's own.
             unsafe { ptr::copy_nonoverlapping(payload.as_ptr(), target, payload.len()) };

@@ -9,7 +9,7 @@ use super::provider::Order;
 use super::slots::Part;
 use super::transport::Ofi;
 use super::wire::{Envelope, Key, Note, Place};
-use crate::{Access, Error, Event, Op, Outcome, Peer, Remote, Result, Signal, Token, Transfer};
+use crate::{Error, Event, Op, Outcome, Peer, Protection, Remote, Result, Signal, Token, Transfer};
 
 impl Ofi {
     pub fn connected(&self, peer: Peer) -> Result<&Link> {
@@ -67,7 +67,7 @@ impl Ofi {
             transfer.check()?;
             data.region = self.key(op.peer, transfer.remote, Direction::Write)?.region;
             data.offset = transfer.remote_offset as u64;
-            let source = self.regions.buffer(transfer, Access::Read)?;
+            let source = self.regions.buffer(transfer, Protection::Read)?;
             // SAFETY: the range lies in a live region, and the caller keeps it unchanged.
             payload = unsafe { std::slice::from_raw_parts(source.base, source.len) };
         }
@@ -104,8 +104,8 @@ impl Ofi {
             key: key.key,
         };
         let local = match direction {
-            Direction::Write => self.regions.buffer(transfer, Access::Read)?,
-            Direction::Read => self.regions.buffer(transfer, Access::ReadWrite)?,
+            Direction::Write => self.regions.buffer(transfer, Protection::Read)?,
+            Direction::Read => self.regions.buffer(transfer, Protection::ReadWrite)?,
         };
         let room = self.has_room(peer)?;
         if let Some(error) = &self.jammed {

@@ -21,8 +21,8 @@ use super::segment::{self, Segment};
 use super::slots::Slots;
 use super::wire::{Address, HEADER, Key, Note};
 use crate::{
-    Access, Bulk, Capabilities, Config, Error, Event, Op, Outcome, Peer, Readiness, Region, Remote,
-    Result, Signal, Token, Transfer, Transport,
+    Bulk, Capabilities, Config, Error, Event, Op, Outcome, Peer, Protection, Readiness, Region,
+    Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 /// The most that one signalled put of the engine carries. A longer message takes several, and then
@@ -253,6 +253,7 @@ impl Transport for Ofi {
             rails: 1,
             mapped: false,
             bulk: Bulk::Get,
+            get_alignment: 1,
             eager_limit: EAGER_LIMIT,
         }
     }
@@ -297,7 +298,7 @@ impl Transport for Ofi {
         Ok(())
     }
 
-    fn ring(&mut self, peer: Peer) {
+    fn notify(&mut self, peer: Peer) {
         if (self.connected(peer)).is_ok_and(|link| link.is_good() && link.doorbell.is_none()) {
             self.post_or_end(peer, Note::Doorbell);
         }
@@ -307,7 +308,7 @@ impl Transport for Ofi {
         self.regions.allocate(&mut self.endpoint, len)
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         // SAFETY: the caller's promise.
         unsafe { self.regions.register(&mut self.endpoint, base, len, access) }
     }

@@ -30,7 +30,7 @@ use self::process::{Handle, Process};
 use self::regions::{Key, Place, Regions};
 use self::segment::{Header, Layout};
 use crate::{
-    Access, Bulk, Capabilities, Config, Driver, DriverOption, Error, Event, Op, Outcome, Peer,
+    Bulk, Capabilities, Config, Driver, DriverOption, Error, Event, Op, Outcome, Peer, Protection,
     Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
 };
 
@@ -248,6 +248,7 @@ impl Transport for Shm {
             rails: 1,
             mapped: true,
             bulk: Bulk::Copy,
+            get_alignment: 1,
             eager_limit: EAGER_LIMIT,
         }
     }
@@ -283,7 +284,7 @@ impl Transport for Shm {
         Ok(Some(self.peers.link(peer)?.inboxes))
     }
 
-    fn ring(&mut self, peer: Peer) {
+    fn notify(&mut self, peer: Peer) {
         self.peers.ring(peer);
     }
 
@@ -295,7 +296,7 @@ impl Transport for Shm {
         self.regions.allocate(len)
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         Regions::register(base, len, access)
     }
 

@@ -7,7 +7,7 @@ use slab::Slab;
 use super::address::words;
 use super::os::{self, Mapping};
 use super::segment::Layout;
-use crate::{Access, Error, Peer, Region, Remote, Result};
+use crate::{Error, Peer, Protection, Region, Remote, Result};
 
 // A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
 const READ_ONLY: u64 = u64::MAX;
@@ -145,11 +145,11 @@ impl Regions {
         Ok(self.adopt(offset, mapping, len))
     }
 
-    pub fn register(base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    pub fn register(base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         if base.is_null() || len == 0 {
             return Err(Error::Invalid("a region cannot be null or empty".into()));
         }
-        let id = if access == Access::Read {
+        let id = if access == Protection::Read {
             READ_ONLY
         } else {
             READ_WRITE

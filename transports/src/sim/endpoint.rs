@@ -7,7 +7,7 @@ use super::Fabric;
 use super::network::Network;
 use super::node::{Alarm, Cargo, Import, Link, Memory, Movement, Node, Place};
 use crate::{
-    Access, Capabilities, Error, Event, Op, Outcome, Pages, Peer, Readiness, Region, Remote,
+    Capabilities, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness, Region, Remote,
     Result, Signal, Token, Transfer, Transport,
 };
 
@@ -98,9 +98,9 @@ impl Endpoint {
             local,
             len,
             if is_put {
-                Access::Read
+                Protection::Read
             } else {
-                Access::ReadWrite
+                Protection::ReadWrite
             },
         )?;
         let remote = Place {
@@ -205,7 +205,7 @@ fn insert(
     node: &mut Node,
     base: *mut u8,
     len: usize,
-    access: Access,
+    access: Protection,
     pages: Option<Pages>,
 ) -> Region {
     let region = Region { id: 0, base, len };
@@ -286,7 +286,7 @@ impl Transport for Endpoint {
         Ok(())
     }
 
-    fn ring(&mut self, peer: Peer) {
+    fn notify(&mut self, peer: Peer) {
         let mut network = self.fabric.lock();
         match link(network.node(self.rank), peer, Link::CONNECTED)
             .map(|link| link.set(Link::RINGING))
@@ -315,12 +315,12 @@ impl Transport for Endpoint {
             node,
             pages.base(),
             len,
-            Access::ReadWrite,
+            Protection::ReadWrite,
             Some(pages),
         ))
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         if base.is_null() || len == 0 {
             return invalid("a region cannot be null or empty");
         }
@@ -357,8 +357,8 @@ impl Transport for Endpoint {
         };
         let flags = match (&memory.pages, memory.access) {
             (Some(_), _) => ALLOCATED | WRITABLE,
-            (None, Access::ReadWrite) => WRITABLE,
-            (None, Access::Read) => 0,
+            (None, Protection::ReadWrite) => WRITABLE,
+            (None, Protection::Read) => 0,
         };
         let words = [self.rank.into(), region.id, memory.region.len as u64, flags];
         key.extend(

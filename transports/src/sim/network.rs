@@ -13,7 +13,7 @@ use fastrand::Rng;
 
 use super::node::{Cargo, Link, Movement, Node, Packet, Place};
 use super::{Counts, Settings};
-use crate::{Access, Error, Event, Peer, Result, Token};
+use crate::{Error, Event, Peer, Protection, Result, Token};
 
 /// Longer puts are never copied: a real device's bounce buffers are about this size.
 const BUFFER_LIMIT: usize = 16 << 10;
@@ -281,10 +281,10 @@ impl Network {
     fn land_put(&mut self, origin: Peer, target: Peer, put: &mut Movement) -> Result<bool> {
         if !put.left.is_empty() {
             let piece = self.next_piece(&mut put.left, put.remote.offset);
-            let to = self.address(target, put.remote, &piece, Access::ReadWrite)?;
+            let to = self.address(target, put.remote, &piece, Protection::ReadWrite)?;
             let from = match &put.copy {
                 Some(copy) => copy[piece.clone()].as_ptr(),
-                None => self.address(origin, put.local, &piece, Access::Read)?,
+                None => self.address(origin, put.local, &piece, Protection::Read)?,
             };
             // SAFETY: each range is in the copy or in a live region that allows this access.
             unsafe { ptr::copy(from, to, piece.len()) };
@@ -294,7 +294,7 @@ impl Network {
             }
         }
         if let Some((place, value)) = put.signal {
-            let word = self.node(target).resolve(place, 8, Access::ReadWrite)?;
+            let word = self.node(target).resolve(place, 8, Protection::ReadWrite)?;
             // SAFETY: the word is in live pages, at an offset that was checked to be aligned.
             let word = unsafe { AtomicU64::from_ptr(word.cast()) };
             // Publishes the bytes to whoever loads the word with acquire order.
@@ -305,8 +305,8 @@ impl Network {
 
     fn land_get(&mut self, origin: Peer, target: Peer, get: &mut Movement) -> Result<bool> {
         let piece = self.next_piece(&mut get.left, get.local.offset);
-        let from = self.address(target, get.remote, &piece, Access::Read)?;
-        let to = self.address(origin, get.local, &piece, Access::ReadWrite)?;
+        let from = self.address(target, get.remote, &piece, Protection::Read)?;
+        let to = self.address(origin, get.local, &piece, Protection::ReadWrite)?;
         // SAFETY: each range is in a live region that allows this access.
         unsafe { ptr::copy(from, to, piece.len()) };
         Ok(get.left.is_empty())
@@ -317,7 +317,7 @@ impl Network {
         rank: Peer,
         start: Place,
         piece: &Range<usize>,
-        access: Access,
+        access: Protection,
     ) -> Result<*mut u8> {
         let place = Place {
             offset: start.offset + piece.start,

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use slab::Slab;
 
-use crate::{Access, Error, Event, Pages, Peer, Region, Result, Token};
+use crate::{Error, Event, Pages, Peer, Protection, Region, Result, Token};
 
 /// A slab whose ids are never used twice: the low half is the slot, the high half a serial.
 pub struct Table<T> {
@@ -51,7 +51,7 @@ impl<T> Table<T> {
 /// A live region.
 pub struct Memory {
     pub region: Region,
-    pub access: Access,
+    pub access: Protection,
     /// What backs an allocation.
     pub pages: Option<Pages>,
 }
@@ -205,7 +205,7 @@ impl Node {
     }
 
     /// The address of `len` bytes of a live region that allows `access`.
-    pub fn resolve(&self, place: Place, len: usize, access: Access) -> Result<*mut u8> {
+    pub fn resolve(&self, place: Place, len: usize, access: Protection) -> Result<*mut u8> {
         let refuse = |why| {
             Err(Error::Invalid(format!(
                 "a region of rank {} {why}",
@@ -222,7 +222,7 @@ impl Node {
         {
             return refuse("is shorter than an operation on it");
         }
-        if access == Access::ReadWrite && memory.access == Access::Read {
+        if access == Protection::ReadWrite && memory.access == Protection::Read {
             return refuse("is read-only");
         }
         Ok(memory.region.base.wrapping_add(place.offset))
@@ -230,7 +230,7 @@ impl Node {
 
     /// The bytes of a live region. Nothing may write them while the slice is in use.
     pub fn source(&self, place: Place, len: usize) -> Result<&[u8]> {
-        let start = self.resolve(place, len, Access::Read)?;
+        let start = self.resolve(place, len, Protection::Read)?;
         // SAFETY: the range is inside a live region, and whoever posts promises that a source
         // does not change until completion.
         Ok(unsafe { std::slice::from_raw_parts(start, len) })

@@ -64,6 +64,7 @@ impl Settings {
                 rails: pick(rng, &[1, 1, 2, 6]),
                 mapped: false,
                 bulk: pick(rng, &[Bulk::Copy, Bulk::Get, Bulk::Put]),
+                get_alignment: 1,
                 eager_limit: pick(rng, &[256, 2 << 10, 8 << 10, 32 << 10]),
             },
             max_delay: pick(rng, &[1, 2, 4, 8]),

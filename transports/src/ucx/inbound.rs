@@ -8,7 +8,7 @@ use super::link::{DEPTH, Link, Links};
 use super::outbox::{Awaited, Message, Outbox};
 use super::regions::Regions;
 use super::wire::{Address, Header, Kind};
-use crate::{Access, Error, Event, Peer};
+use crate::{Error, Event, Peer, Protection};
 
 /// What a message can change.
 pub(super) struct Inbound<'a> {
@@ -83,7 +83,7 @@ fn apply(
         Kind::Write => store(regions, header, body)?,
         Kind::Signal => {
             let word = regions
-                .resolve(header.signal, 8, Access::ReadWrite)
+                .resolve(header.signal, 8, Protection::ReadWrite)
                 .map(<*mut u8>::cast::<u64>)
                 .filter(|word| word.is_aligned())
                 .ok_or("a signal that is not an aligned word of a writable region")?;
@@ -94,7 +94,7 @@ fn apply(
         }
         Kind::Get => {
             regions
-                .resolve(header.target, header.value, Access::Read)
+                .resolve(header.target, header.value, Protection::Read)
                 .ok_or("a get from outside any region")?;
             answer(link, Message::data(header))?;
         }
@@ -133,7 +133,7 @@ fn apply(
 fn store(regions: &Regions, header: &Header, body: &[u8]) -> Result<(), &'static str> {
     if !body.is_empty() {
         let target = regions
-            .resolve(header.target, body.len() as u64, Access::ReadWrite)
+            .resolve(header.target, body.len() as u64, Protection::ReadWrite)
             .ok_or("a write outside any writable region")?;
         // SAFETY: the range lies in a live, writable region, and the body is in UCX's buffer.
         unsafe { target.copy_from_nonoverlapping(body.as_ptr(), body.len()) };

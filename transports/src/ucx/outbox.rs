@@ -14,7 +14,7 @@ use ucx_sys::UCS_ERR_INVALID_ADDR;
 use super::regions::Regions;
 use super::wire::{EncodedHeader, Header, Kind};
 use super::worker::{Endpoint, Request, Status};
-use crate::{Access, Event, Peer, Token};
+use crate::{Event, Peer, Protection, Token};
 
 /// Stands in for an empty body, which UCX would send by copying. See `ZCOPY_THRESH`.
 static PADDING: [u8; 8] = [0; 8];
@@ -161,7 +161,7 @@ impl Outbox {
                 _ if len == 0 => PADDING.as_ptr(),
                 // The region is looked up for each piece, in case it has been released since.
                 Kind::Data => regions
-                    .resolve(header.target, len as u64, Access::Read)
+                    .resolve(header.target, len as u64, Protection::Read)
                     .ok_or(UCS_ERR_INVALID_ADDR)?,
                 _ => message.body,
             };

@@ -9,7 +9,7 @@ use ucx_sys::*;
 
 use super::wire::{Key, Spot};
 use super::worker::{Context, Endpoint, Started, Status, bytes, check};
-use crate::{Access, Error, MAX_KEY, Pages, Peer, Region, Result};
+use crate::{Error, MAX_KEY, Pages, Peer, Protection, Region, Result};
 
 /// What the contract promises of an allocation.
 const ALIGNMENT: usize = 256;
@@ -26,7 +26,7 @@ impl Mapping {
         context: &Rc<Context>,
         base: *mut u8,
         len: usize,
-        access: Access,
+        access: Protection,
     ) -> Status<Self> {
         let read = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ;
         let write = UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_WRITE;
@@ -43,7 +43,7 @@ impl Mapping {
             } else {
                 0
             },
-            prot: if access == Access::Read {
+            prot: if access == Protection::Read {
                 read
             } else {
                 read | write
@@ -109,7 +109,7 @@ struct Local {
     id: u64,
     base: *mut u8,
     len: usize,
-    access: Access,
+    access: Protection,
     allocated: bool,
     mapping: Option<Mapping>,
     _pages: Option<Pages>,
@@ -166,7 +166,7 @@ impl Regions {
                     &self.context,
                     ptr::null_mut(),
                     len + ALIGNMENT,
-                    Access::ReadWrite,
+                    Protection::ReadWrite,
                 )
                 .map_err(exhausted)?;
                 let start = mapping.base().map_err(exhausted)?;
@@ -178,7 +178,7 @@ impl Regions {
             let pages = Pages::new(len)?;
             (pages.base(), None, Some(pages))
         };
-        let access = Access::ReadWrite;
+        let access = Protection::ReadWrite;
         Ok(self.insert(Local {
             id: 0,
             base,
@@ -192,7 +192,12 @@ impl Regions {
 
     /// # Safety
     /// The memory must stay valid for `access` until it is released.
-    pub unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    pub unsafe fn register(
+        &mut self,
+        base: *mut u8,
+        len: usize,
+        access: Protection,
+    ) -> Result<Region> {
         if base.is_null() {
             return Err(Error::Invalid("cannot register a null pointer".into()));
         }
@@ -249,9 +254,9 @@ impl Regions {
     }
 
     /// The address of a range that a peer named, if it lies in a live region that allows `access`.
-    pub fn resolve(&self, spot: Spot, len: u64, access: Access) -> Option<*mut u8> {
+    pub fn resolve(&self, spot: Spot, len: u64, access: Protection) -> Option<*mut u8> {
         let local = self.get(spot.region)?;
-        let allowed = access == Access::Read || local.access == Access::ReadWrite;
+        let allowed = access == Protection::Read || local.access == Protection::ReadWrite;
         let inside = spot.offset.checked_add(len)? <= local.len as u64;
         (allowed && inside).then(|| local.base.wrapping_add(spot.offset as usize))
     }

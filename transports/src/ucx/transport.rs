@@ -13,7 +13,7 @@ use super::settings::Medium;
 use super::state::State;
 use super::wire::{Header, Key, Kind};
 use crate::{
-    Access, Bulk, Capabilities, Config, Error, Event, MAX_KEY, Op, Outcome, Peer, Readiness,
+    Bulk, Capabilities, Config, Error, Event, MAX_KEY, Op, Outcome, Peer, Protection, Readiness,
     Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
@@ -57,6 +57,7 @@ impl Transport for State {
             mapped: false,
             // A put would need a flush, which is one more round trip.
             bulk: Bulk::Get,
+            get_alignment: 1,
             eager_limit: if rdma {
                 RDMA_EAGER_LIMIT
             } else {
@@ -96,7 +97,7 @@ impl Transport for State {
         Ok(())
     }
 
-    fn ring(&mut self, peer: Peer) {
+    fn notify(&mut self, peer: Peer) {
         self.catch_up();
         if let Some(link) = self.links.get(peer).filter(|link| link.error().is_none()) {
             if !link.outbox.ends_with_ring() {
@@ -110,7 +111,7 @@ impl Transport for State {
         self.regions.allocate(len)
     }
 
-    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Access) -> Result<Region> {
+    unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
         // SAFETY: the contracts are the same.
         unsafe { self.regions.register(base, len, access) }
     }

@@ -17,7 +17,9 @@ use self::credentials::Credentials;
 use self::domain::{Domain, check};
 use self::posts::{BOUNCE_BYTES, Posts, SLOTS};
 use crate::nic::{Device, Nic, Notice, Purpose, Step, Work, missing_library};
-use crate::{Access, Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Result, Span};
+use crate::{
+    Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Protection, Result, Span,
+};
 
 const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UGNI_LIB",
@@ -149,6 +151,7 @@ impl Device for Ugni {
             rails: 1,
             mapped: false,
             bulk: Bulk::Get,
+            get_alignment: 4,
             eager_limit: plan::FMA,
         }
     }
@@ -221,7 +224,7 @@ impl Device for Ugni {
     ) -> Result<()> {
         let (queue, flags) = match purpose {
             Purpose::Mailboxes => (self.domain.bells, WRITABLE),
-            Purpose::Caller(Access::Read) => (ptr::null_mut(), sys::MEM_READ_ONLY),
+            Purpose::Caller(Protection::Read) => (ptr::null_mut(), sys::MEM_READ_ONLY),
             _ => (ptr::null_mut(), WRITABLE),
         };
         // SAFETY: the caller keeps the memory valid, and the queue is null or ours.

@@ -14,7 +14,9 @@ use utofu_sys::{self as sys, Api, OnesidedCaps, TniId, VcqId};
 
 use self::vcq::{Vcq, failure};
 use crate::nic::{Device, Nic, Notice, Purpose, Step, Work, missing_library};
-use crate::{Access, Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Result, Span};
+use crate::{
+    Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Protection, Result, Span,
+};
 
 const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UTOFU_LIB",
@@ -201,6 +203,7 @@ impl Device for Utofu {
             rails: self.vcqs.len() as u8,
             mapped: false,
             bulk: Bulk::Get,
+            get_alignment: 1,
             // Unmeasured: copying this much twice takes about as long as registering it on six
             // TNIs at both ends and making two more trips.
             eager_limit: 32 << 10,
@@ -259,7 +262,7 @@ impl Device for Utofu {
         key: &mut Vec<u64>,
     ) -> Result<()> {
         let flags = match purpose {
-            Purpose::Caller(Access::Read) => sys::REG_MEM_FLAG_READ_ONLY,
+            Purpose::Caller(Protection::Read) => sys::REG_MEM_FLAG_READ_ONLY,
             _ => 0,
         };
         for rail in 0..self.vcqs.len() {

@@ -119,7 +119,7 @@ fn a_peer_that_is_gone_before_we_connect_is_reported(provider: &str) {
     let card = Rank::new(provider, 1).card();
     let mut here = Rank::new(provider, 0);
     here.connect(1, &card);
-    here.transport.ring(1);
+    here.transport.notify(1);
     here.until("its end", |here| here.gone().is_some());
     assert!(here.send(1, 0, 0, 1).is_err());
 }

@@ -140,7 +140,7 @@ fn other_rank() {
                 eprintln!("> shaken");
             }
             "serve" => rank.until("the last signal", |rank| rank.signal() == u64::MAX),
-            "ring" => rank.transport.ring(0),
+            "ring" => rank.transport.notify(0),
             "burst" => {
                 rank.data()[..PIECES * PIECE].fill(7);
                 for piece in 0..PIECES {

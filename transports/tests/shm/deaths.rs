@@ -35,7 +35,7 @@ fn a_killed_peer_is_reported_and_what_it_wrote_stays() {
                 end.connect().unwrap();
                 let (_, outbox) = end.inboxes();
                 fill(outbox.mapped.unwrap().as_ptr(), outbox.len, 7);
-                end.transport.ring(0);
+                end.transport.notify(0);
                 line.meet();
                 line.hang();
             });

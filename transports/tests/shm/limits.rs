@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
-use taglane_transports::{Access, Config, Error, Event, LOOPBACK, Outcome, Readiness, Result};
+use taglane_transports::{Config, Error, Event, LOOPBACK, Outcome, Protection, Readiness, Result};
 
 use crate::support::{End, alone, alone_under, exit, filter, fork, holds, open, open_with, refuse};
 
@@ -113,7 +113,7 @@ fn a_shortage_of_descriptors_loses_no_peer_and_no_wake_up() {
         assert_exhausted(a.import(&key), "open files");
         assert_eq!((a.events(), b.events()), (vec![], vec![]));
         assert_eq!(b.transport.arm(), Readiness::Armed);
-        a.transport.ring(1);
+        a.transport.notify(1);
         assert!(!b.is_woken());
         assert_eq!(a.transport.arm(), Readiness::Unarmed);
         drop(hoard);
@@ -155,7 +155,7 @@ fn sixty_four_ranks_wake_each_other_within_few_descriptors() {
             for source in (0..64).filter(|&source| source != target) {
                 ranks[source].connect(target as u32, &address).unwrap();
                 assert_eq!(ranks[target].arm(), Readiness::Armed);
-                ranks[source].ring(target as u32);
+                ranks[source].notify(target as u32);
                 let fd = ranks[target].descriptor().unwrap();
                 let mut bytes = [0_u8; 2];
                 // SAFETY: `bytes` is valid for the write.
@@ -177,7 +177,7 @@ fn warm_paths_make_no_system_call() {
         unsafe {
             let region = end
                 .transport
-                .register(bytes.as_mut_ptr(), 64, Access::Read)
+                .register(bytes.as_mut_ptr(), 64, Protection::Read)
                 .unwrap();
             let key = end.key(region);
             let remote = end.import(&key).unwrap();
@@ -186,7 +186,7 @@ fn warm_paths_make_no_system_call() {
             end.transport.forget(remote);
             end.transport.release(region);
         }
-        end.transport.ring(0);
+        end.transport.notify(0);
         end.transport.progress(&mut events);
         assert_eq!(events, [Event::Doorbell(0)]);
     };

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use taglane_transports::{
-    Access, Config, Error, Event, Op, Outcome, Peer, Region, Remote, Result, Transfer, Transport,
-    driver,
+    Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote, Result, Transfer,
+    Transport, driver,
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -229,7 +229,7 @@ impl End {
     pub fn register(&mut self, len: usize, byte: u8) -> Region {
         let base = vec![byte; len].leak().as_mut_ptr();
         // SAFETY: the memory is leaked, so it stays valid.
-        unsafe { self.transport.register(base, len, Access::ReadWrite) }.unwrap()
+        unsafe { self.transport.register(base, len, Protection::ReadWrite) }.unwrap()
     }
 
     pub fn key(&mut self, region: Region) -> Vec<u8> {

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::{env, fs, mem, ptr};
 
-use taglane_transports::{Access, Error};
+use taglane_transports::{Error, Protection};
 
 use crate::harness::*;
 
@@ -109,7 +109,7 @@ fn exercise() {
     unsafe {
         let region = a
             .transport
-            .register(buffer.as_mut_ptr(), buffer.len(), Access::ReadWrite);
+            .register(buffer.as_mut_ptr(), buffer.len(), Protection::ReadWrite);
         a.transport.release(region.unwrap());
     }
     assert!(a.put_signal(1 << 20, 1, 0).unwrap());

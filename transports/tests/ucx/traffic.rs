@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use taglane_transports::{Access, Error, Event, Readiness, Remote, Transfer};
+use taglane_transports::{Error, Event, Protection, Readiness, Remote, Transfer};
 
 use crate::harness::*;
 
@@ -104,7 +104,7 @@ fn a_signal_wakes_a_sleeper() {
 /// Has `a` use a range of `b`'s that `spoil` has made wrong, and checks that both hear of it and
 /// that the memory is untouched.
 fn misuse(
-    access: Access,
+    access: Protection,
     get: bool,
     spoil: fn(&mut Rank, taglane_transports::Region, &mut Remote),
 ) {
@@ -151,18 +151,18 @@ fn misuse(
 fn messages_cannot_reach_outside_a_region() {
     isolated(&[TCP, SM_MESSAGE], || {
         for get in [false, true] {
-            misuse(Access::ReadWrite, get, |_, _, remote| remote.len += 1);
-            misuse(Access::ReadWrite, get, |b, region, _| {
+            misuse(Protection::ReadWrite, get, |_, _, remote| remote.len += 1);
+            misuse(Protection::ReadWrite, get, |b, region, _| {
                 // SAFETY: the second registration takes over the first one's memory and slot.
                 unsafe {
                     b.transport.release(region);
                     b.transport
-                        .register(region.base, region.len, Access::ReadWrite)
+                        .register(region.base, region.len, Protection::ReadWrite)
                         .unwrap();
                 }
             });
         }
-        misuse(Access::Read, false, |_, _, _| {});
+        misuse(Protection::Read, false, |_, _, _| {});
     });
 }
 

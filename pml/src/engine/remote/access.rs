@@ -380,7 +380,7 @@ impl Engine {
         let local = match access.area {
             Some(area) => self.area_region(area, peer)?,
             None => {
-                use taglane_transports::Access::{Read, ReadWrite};
+                use taglane_transports::Protection::{Read, ReadWrite};
                 let device = self.link(peer).device;
                 let needs = if access.is_get { ReadWrite } else { Read };
                 let pinned = self.devices[device].pin(&access.buffer, needs)?;

@@ -1,7 +1,7 @@
 //! Local memory that devices can reach, kept for as long as anything uses it.
 #![allow(unsafe_code)]
 
-use taglane_transports::{Access, Peer, Region};
+use taglane_transports::{Peer, Protection, Region};
 
 use crate::Result;
 use crate::engine::Engine;
@@ -85,7 +85,8 @@ impl Engine {
         }
         let transport = &mut self.devices[device].transport;
         // SAFETY: the memory is valid until the area ends, which releases this region first.
-        let region = unsafe { transport.register(area.base, area.len, Access::ReadWrite) }.ok()?;
+        let region =
+            unsafe { transport.register(area.base, area.len, Protection::ReadWrite) }.ok()?;
         regions.push((device, region));
         Some(region)
     }

@@ -230,7 +230,7 @@ fn a_peer_that_closes_has_left_after_its_last_words() {
         vendor.with(&[], || {
             let [mut a, mut b] = vendor.pair(PATIENT);
             a.net.greet(1, b"hello").unwrap();
-            a.net.ring(1);
+            a.net.notify(1);
             drop(a);
             assert_eq!(b.await_gone(), Error::Left);
             assert_eq!(b.greetings[&0], b"hello");

@@ -45,7 +45,7 @@ fn warm_operations_allocate_nothing() {
                     unsafe {
                         let region = b
                             .net
-                            .register(pages.base(), 4096, Access::ReadWrite)
+                            .register(pages.base(), 4096, Protection::ReadWrite)
                             .unwrap();
                         key.clear();
                         b.net.export(region, &mut key).unwrap();
@@ -54,7 +54,7 @@ fn warm_operations_allocate_nothing() {
                         let odd = transfer((local, 2049), (remote, 2050), 999);
                         a.post(|net| net.get(op(1), odd)).unwrap();
                         a.post(|net| net.flush(1, 0)).unwrap();
-                        a.net.ring(1);
+                        a.net.notify(1);
                         a.net.forget(remote);
                         a.drain();
                         b.poll();
@@ -123,7 +123,7 @@ fn registering_until_exhaustion_leaves_room_to_allocate() {
                 let mut register = || {
                     len += 1;
                     // SAFETY: the pages outlive the transport.
-                    unsafe { net.register(pages.base(), len, Access::Read) }
+                    unsafe { net.register(pages.base(), len, Protection::Read) }
                 };
                 assert!(register().is_ok());
                 let refusal = (0..5000).find_map(|_| register().err());
@@ -144,7 +144,7 @@ fn a_buffer_that_is_sent_many_times_at_once_takes_one_registration() {
             let mut net = vendor.open(&vendor.config(0, 2)).unwrap();
             for _ in 0..5000 {
                 // SAFETY: the pages outlive the transport.
-                unsafe { net.register(pages.base(), 64, Access::Read) }.unwrap();
+                unsafe { net.register(pages.base(), 64, Protection::Read) }.unwrap();
             }
         });
     }
@@ -159,7 +159,7 @@ fn registrations_that_share_a_stadd_end_apart() {
         for (kept, ended) in [(4096, 4096), (4096, 64), (64, 4096)] {
             // SAFETY: the pages outlive the transports.
             let mut register =
-                |len| unsafe { b.net.register(pages.base(), len, Access::ReadWrite) };
+                |len| unsafe { b.net.register(pages.base(), len, Protection::ReadWrite) };
             let [kept, ended] = [kept, ended].map(|len| register(len).unwrap());
             // SAFETY: nothing is pending on it, and no peer has its key.
             unsafe { b.net.release(ended) };
@@ -221,14 +221,14 @@ fn ringing_cannot_overflow_a_rank_that_makes_no_calls() {
         let remote = a.net.import(1, &b.key(region)).unwrap();
         for _ in 0..3 {
             for _ in 0..200 {
-                a.net.ring(1);
+                a.net.notify(1);
                 a.send(1, (local, remote), (8, 8), (0, 1)).unwrap();
                 a.drain();
             }
             // Only a notice can bring each of these, since nothing calls `check_peers`.
             for _ in 0..3 {
                 b.doorbells.clear();
-                a.net.ring(1);
+                a.net.notify(1);
                 wait_until("a doorbell", || {
                     a.poll();
                     b.poll();
