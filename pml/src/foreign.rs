@@ -2,9 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Layout;
 use crate::data::sealed::{self, Memory};
+
+/// Whether this process lends the library memory that the library does not own.
+static EXPECTED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn is_expected() -> bool {
+    // A worker is dropped by the thread that lent it the memory, so no ordering is needed.
+    EXPECTED.load(Ordering::Relaxed)
+}
 
 /// Bytes that need not be initialised, and that nothing here frees.
 #[derive(Debug)]
@@ -15,12 +24,19 @@ pub struct Foreign {
 }
 
 impl Foreign {
+    /// Says that this process lends memory which it frees by itself. A worker that ends while a
+    /// peer may still write to its memory then waits for that write, instead of leaking.
+    pub fn expect() {
+        EXPECTED.store(true, Ordering::Relaxed);
+    }
+
     /// The `extent` bytes at `base`, or those of them that `layout` chooses.
     ///
     /// # Safety
     /// While a call or an active request has this value, the chosen bytes must be valid: unchanged
     /// for a send, and writable and otherwise unused for a receive. A receive that is dropped
-    /// unreported, and not detached, stays active until its worker closes.
+    /// unreported, and not detached, stays active until its worker closes. This thread must have
+    /// called [`expect`](Self::expect).
     #[inline]
     pub unsafe fn new(base: *mut u8, extent: usize, layout: Option<Layout<u8>>) -> Self {
         Self {

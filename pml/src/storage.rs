@@ -32,6 +32,7 @@ impl<T: Pod> Storage<T> {
     /// that was made from it are dropped. Until then the caller may touch it only when and as the
     /// library's safe methods could.
     pub unsafe fn from_raw_parts(start: *mut T, len: usize) -> Self {
+        crate::foreign::Foreign::expect();
         // SAFETY: it is not null, by the caller's contract.
         let start = unsafe { NonNull::new_unchecked(start) };
         Self {

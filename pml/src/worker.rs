@@ -167,6 +167,15 @@ impl Shared {
     }
 }
 
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // Memory that was only lent cannot be leaked, so the engine's drop then waits for it.
+        if !crate::foreign::is_expected() && self.engine.get_mut().must_leak_memory() {
+            std::mem::forget(self.watchers.take());
+        }
+    }
+}
+
 impl Worker {
     /// Joins the job that `taglane run` started, or else forms a job of this process alone, with
     /// the settings in the environment.

@@ -182,11 +182,22 @@ pub enum Readiness {
     Unarmed,
 }
 
+/// Whether local memory can still be written, as told by [`Transport::close`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Closed {
+    /// It is certain that neither the device nor a peer will write to registered memory again.
+    Released,
+    /// A write may still land, for the reason given. Every registered region must stay allocated,
+    /// and the transport must be closed again or leaked, never dropped.
+    InUse(String),
+}
+
 /// One rank's end of a device.
 ///
-/// No call blocks on a peer. Dropping it releases every region, key and connection, ends all
-/// device access to local memory, and returns in bounded time whatever peers do. A transport
-/// spends at most a few dozen bytes on a peer that is not connected.
+/// No call blocks on a peer. Dropping it [closes](Self::close) it if need be, releases every
+/// region, key and connection, and returns in bounded time whatever peers do. A transport spends
+/// at most a few dozen bytes on a peer that is not connected.
 pub trait Transport: Send {
     /// The name in `TAGLANE_TRANSPORTS`.
     fn name(&self) -> &'static str;
@@ -320,4 +331,12 @@ pub trait Transport: Send {
 
     /// Says that the caller is awake again, so that peers need not pay to wake it.
     fn disarm(&mut self) {}
+
+    /// Says goodbye to peers and ends all access to registered memory, in bounded time. The
+    /// passing of time proves nothing, so the answer is [`Closed::InUse`] unless the end is known.
+    /// Afterwards the only call allowed is this one, which tries again. The default suits a
+    /// transport whose drop is sure to end all access.
+    fn close(&mut self) -> Closed {
+        Closed::Released
+    }
 }

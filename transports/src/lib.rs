@@ -24,7 +24,7 @@ mod utofu;
 pub use driver::{Config, Driver, DriverOption, Span};
 pub use error::{Error, Result};
 pub use interface::{
-    Bulk, Capabilities, Event, MAX_KEY, Op, Outcome, Peer, Rail, Readiness, Signal, Token,
+    Bulk, Capabilities, Closed, Event, MAX_KEY, Op, Outcome, Peer, Rail, Readiness, Signal, Token,
     Transfer, Transport,
 };
 pub use memory::{Pages, Protection, Region, Remote};

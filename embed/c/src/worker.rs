@@ -73,6 +73,7 @@ pub unsafe extern "C" fn taglane_worker_open(
     guard(|| {
         let out = &mut required(worker, "worker")?.id;
         *out = 0;
+        taglane::raw::Foreign::expect();
         // The objects are not borrowed yet, so the all-gather may use another worker.
         // SAFETY: the caller keeps to the header.
         let worker = unsafe { join(options::read(options)?) }?;

@@ -213,5 +213,6 @@ impl Drop for Engine {
         if self.is_forked() {
             std::mem::forget(std::mem::take(&mut self.devices));
         }
+        self.release_memory();
     }
 }

@@ -1,9 +1,9 @@
 //! Shutting down: deliver what is queued, say goodbye, and return whatever peers do.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use taglane_request::Flags;
-use taglane_transports::Peer;
+use taglane_transports::{Closed, Peer};
 
 use super::operation::{Owner, Work};
 use super::outbound::Control;
@@ -54,6 +54,49 @@ impl Engine {
             }),
             None => Ok(()),
         }
+    }
+
+    /// Closes and drops the transports. If one may still write to the caller's memory, it is
+    /// kept and its reason is given.
+    fn close_devices(&mut self) -> Option<String> {
+        let mut reason = None;
+        self.devices
+            .retain_mut(|device| match device.transport.close() {
+                Closed::Released => false,
+                Closed::InUse(why) => {
+                    reason = Some(format!("{}: {why}", device.transport.name()));
+                    true
+                }
+            });
+        reason
+    }
+
+    /// Waits, for as long as it takes, until nothing can write to the caller's memory. The owner
+    /// of an engine may free every buffer once the engine has been dropped.
+    pub(super) fn release_memory(&mut self) {
+        let Some(why) = self.close_devices() else {
+            return;
+        };
+        let rank = self.rank;
+        crate::error::warn(format_args!(
+            "rank {rank} waits for the last write to its memory to end ({why})"
+        ));
+        while self.close_devices().is_some() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// Ends the transports without that wait, for an owner that can leak its buffers, and says
+    /// whether it must. The engine may only be dropped afterwards.
+    #[must_use]
+    pub(crate) fn must_leak_memory(&mut self) -> bool {
+        let in_use = !self.is_forked() && self.close_devices().is_some();
+        if in_use {
+            std::mem::forget(std::mem::take(&mut self.devices));
+            // A get may be landing in the engine's own memory, such as a requeued message's.
+            std::mem::forget(std::mem::take(&mut self.requests));
+        }
+        in_use
     }
 
     fn linger(&mut self) {
