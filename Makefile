@@ -25,12 +25,14 @@ packages:
 
 lint: lint-rust lint-shell
 
-# The two checks select only the library, since features are shared within one cargo command.
+# Each check selects few packages, since features are shared within one cargo command.
 lint-rust:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	$(CARGO) check --locked -p taglane --no-default-features
 	$(CARGO) check --locked -p taglane --all-features
+	$(CARGO) check --locked -p taglane-transports --features conformance
+	$(CARGO) check --locked -p taglane-transports -p taglane-tag --features sim,model
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --no-deps --all-features
 
 lint-shell:

@@ -4,7 +4,8 @@
 use std::ops::RangeInclusive;
 use std::ptr::{self, NonNull};
 
-use crate::bytes::{copy, copy_backwards};
+use taglane_sys::copy::{copy, copy_backwards};
+
 use crate::{Bytes, Space, Stores};
 
 /// A message of such a length is read from its end. Read forwards, the CPU would prefetch past it,

@@ -3,7 +3,8 @@
 
 use std::ptr;
 
-use crate::bytes::copy;
+use taglane_sys::copy::copy;
+
 use crate::{Bytes, Packer, Space};
 
 /// Runs of bytes at offsets from a base address, in message order.

@@ -6,17 +6,14 @@
 mod buffer;
 mod bytes;
 mod flags;
-mod gauge;
 mod layout;
 mod status;
-mod stores;
 mod table;
 
 pub use buffer::{Buffer, Packer};
 pub use bytes::{Bytes, Space};
 pub use flags::Flags;
-pub use gauge::Gauge;
 pub use layout::Runs;
 pub use status::{NULL_RANK, Status};
-pub use stores::Stores;
 pub use table::{Entry, Id, Table, Vacancy};
+pub use taglane_sys::{Gauge, Stores};

@@ -24,7 +24,7 @@
 
 mod fields;
 mod matcher;
-#[doc(hidden)]
+#[cfg(feature = "model")]
 pub mod model;
 mod packed;
 

@@ -324,9 +324,25 @@ pub trait Transport: Send {
         None
     }
 
-    /// Prepares to sleep, and clears stale readiness from the descriptor.
+    /// A second descriptor to sleep on, which tells only of peers that this rank has not heard
+    /// from before. It lasts as long as the transport.
+    fn listener(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Prepares to sleep, and clears stale readiness from the descriptors. A caller arms, looks at
+    /// memory, and arms again just before it sleeps. So a call that follows another, with no event
+    /// or [`disarm`](Self::disarm) between them, says [`Readiness::Busy`] if a put has landed
+    /// since the last [`progress`](Self::progress) or may have.
     fn arm(&mut self) -> Readiness {
         Readiness::Unarmed
+    }
+
+    /// Runs a full fence on every connected peer that stores to this rank's mapped memory, so that
+    /// they need none of their own. If one is out of reach the answer is false: it may have missed
+    /// this rank's last stores, and the caller may sleep only briefly.
+    fn fence_peers(&mut self) -> bool {
+        true
     }
 
     /// Says that the caller is awake again, so that peers need not pay to wake it.

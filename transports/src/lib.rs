@@ -6,6 +6,7 @@
 //! This crate is a part of `taglane`, which is the crate to depend on. Its interface may change
 //! in any release.
 
+#[cfg(feature = "conformance")]
 pub mod conformance;
 mod driver;
 mod error;
@@ -16,6 +17,7 @@ mod memory;
 mod nic;
 mod ofi;
 mod shm;
+#[cfg(feature = "sim")]
 pub mod sim;
 mod ucx;
 mod ugni;

@@ -1,7 +1,9 @@
 //! Handles to memory that a device can reach, and plain pages to put behind them.
 #![allow(unsafe_code)]
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
+
+use taglane_sys::memory::{Mapping, check_room_for_mapping};
 
 use crate::{Error, Result};
 
@@ -45,40 +47,18 @@ pub enum Protection {
 
 /// Zeroed, page-aligned private memory, unmapped on drop.
 #[derive(Debug)]
-pub struct Pages {
-    base: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: the mapping belongs to this value alone and is tied to no thread.
-unsafe impl Send for Pages {}
+pub struct Pages(Mapping);
 
 impl Pages {
     /// Maps at least `len` bytes.
     pub fn new(len: usize) -> Result<Self> {
-        let len = len.max(1);
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
-        let base = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
-        match NonNull::new(base.cast()) {
-            Some(start) if base != libc::MAP_FAILED => Ok(Self { base: start, len }),
-            _ => Err(Error::Exhausted(format!(
-                "cannot map {len} bytes: {}",
-                std::io::Error::last_os_error()
-            ))),
-        }
+        let mapping = check_room_for_mapping().and_then(|()| Mapping::private(len.max(1)));
+        let failed = |error| Error::Exhausted(format!("cannot map {len} bytes: {error}"));
+        mapping.map(Self).map_err(failed)
     }
 
     /// The first byte.
     pub fn base(&self) -> *mut u8 {
-        self.base.as_ptr()
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole mapping that `new` made, and nothing else unmaps it.
-        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+        self.0.base().as_ptr()
     }
 }

@@ -4,14 +4,13 @@
 //! all-gather. The launcher answers with a piece that is empty on success, followed by the piece of
 //! every rank, or else holds the reason for failure.
 
-#![allow(unsafe_code)]
-
 use std::io::{self, Read};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
+
+use taglane_sys::descriptor::{self, duplicate};
+pub(super) use taglane_sys::socket::send_all as send;
 
 /// Far above any address, yet small enough that stray text read as a length is refused.
 const MAX_PIECE: usize = 64 << 20;
@@ -41,45 +40,11 @@ pub(super) fn read_piece(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
     Ok(piece)
 }
 
-/// Like `write_all`, but a closed socket raises no SIGPIPE, which would kill a C host.
-pub(super) fn send(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let (fd, data) = (socket.as_raw_fd(), bytes.as_ptr().cast());
-        // SAFETY: `data` points to `bytes.len()` readable bytes.
-        let sent = unsafe { libc::send(fd, data, bytes.len(), libc::MSG_NOSIGNAL) };
-        match usize::try_from(sent).map_err(|_| io::Error::last_os_error()) {
-            Ok(sent) => bytes = &bytes[sent..],
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
-}
-
 /// Names the socket open at `fd` as `descriptor:device:inode`. A number alone would not do: a
 /// wrapper may have closed it, and the program opened something else there.
 fn name(fd: RawFd) -> io::Result<String> {
-    let mut stat = MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: `stat` has room for the answer, and a closed descriptor only makes the call fail.
-    if unsafe { libc::fstat(fd, stat.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: `fstat` succeeded, so it filled `stat`.
-    let stat = unsafe { stat.assume_init() };
-    if stat.st_mode & libc::S_IFMT != libc::S_IFSOCK {
-        return Err(io::Error::from_raw_os_error(libc::ENOTSOCK));
-    }
-    Ok(format!("{fd}:{}:{}", stat.st_dev, stat.st_ino))
-}
-
-/// A new descriptor for the socket at `fd`, numbered `lowest` or above and closed on exec.
-fn duplicate(fd: RawFd, lowest: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes no pointers and leaves `fd` as it is.
-    match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, lowest) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
-    }
+    let (device, inode) = descriptor::identify_socket(fd)?;
+    Ok(format!("{fd}:{device}:{inode}"))
 }
 
 /// Makes `command`, and no other child, inherit `socket`. Returns the name for [`inherited`].
@@ -89,15 +54,7 @@ pub(super) fn bequeath(socket: &UnixStream, command: &mut Command) -> io::Result
 
     let socket = duplicate(socket.as_raw_fd(), LOWEST)?;
     let name = name(socket.as_raw_fd())?;
-    // SAFETY: the closure owns the descriptor, and calls only `fcntl`, which is async-signal-safe.
-    unsafe {
-        command.pre_exec(
-            move || match libc::fcntl(socket.as_raw_fd(), libc::F_SETFD, 0) {
-                -1 => Err(io::Error::last_os_error()),
-                _ => Ok(()),
-            },
-        );
-    }
+    descriptor::pass_to(command, socket);
     Ok(name)
 }
 
@@ -108,7 +65,6 @@ pub(super) fn inherited(expected: &str) -> io::Result<Option<UnixStream>> {
     let Some(fd) = fd.filter(|&fd| name(fd).is_ok_and(|name| name == expected)) else {
         return Ok(None);
     };
-    // SAFETY: the call takes no pointers, and `fd` was just seen to be the launcher's socket.
-    unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    descriptor::close_on_exec(fd)?;
     Ok(Some(duplicate(fd, 3)?.into()))
 }

@@ -3,14 +3,14 @@
 //!
 //! A sleeper that set an alarm does not hold the engine, so other calls may take the very event
 //! that it waits for, or start work that no descriptor announces. They sound the alarm instead.
-#![allow(unsafe_code)]
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
+
+use taglane_sys::event::{Epoll, Flag, Timer};
 
 use super::Engine;
 use crate::{Error, Result};
@@ -27,18 +27,8 @@ pub(crate) enum Sleeper {
 /// An epoll descriptor over the engine's descriptors and a timer.
 #[derive(Debug)]
 pub(crate) struct Alarm {
-    epoll: OwnedFd,
-    timer: OwnedFd,
-}
-
-/// # Safety
-/// `fd` must be what a call that creates a descriptor has just returned.
-unsafe fn created(fd: RawFd) -> io::Result<OwnedFd> {
-    match fd {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: it is open and has no other owner, by the caller's contract.
-        _ => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
+    epoll: Epoll,
+    timer: Timer,
 }
 
 fn exhausted(cause: io::Error) -> Error {
@@ -47,60 +37,26 @@ fn exhausted(cause: io::Error) -> Error {
 
 impl Alarm {
     fn new(descriptors: impl Iterator<Item = RawFd>) -> io::Result<Self> {
-        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
-        // SAFETY: both calls take no pointers and create a descriptor.
-        let alarm = unsafe {
-            Self {
-                epoll: created(libc::epoll_create1(libc::EPOLL_CLOEXEC))?,
-                timer: created(libc::timerfd_create(libc::CLOCK_MONOTONIC, flags))?,
-            }
-        };
+        let (epoll, timer) = (Epoll::new()?, Timer::new()?);
+        let alarm = Self { epoll, timer };
         for fd in descriptors.chain([alarm.timer.as_raw_fd()]) {
-            alarm.add(fd)?;
+            alarm.epoll.add(fd)?;
         }
         Ok(alarm)
-    }
-
-    fn add(&self, fd: RawFd) -> io::Result<()> {
-        let mut event = libc::epoll_event {
-            events: libc::EPOLLIN as u32,
-            u64: 0,
-        };
-        // SAFETY: the pointer is to a local, which the call only reads.
-        match unsafe { libc::epoll_ctl(self.descriptor(), libc::EPOLL_CTL_ADD, fd, &mut event) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
     }
 
     pub fn descriptor(&self) -> RawFd {
         self.epoll.as_raw_fd()
     }
 
-    /// Clears the timer's readiness until `time`, which is not zero, has passed.
-    fn sound_after(&self, time: Duration) {
-        let timespec = |time: Duration| libc::timespec {
-            tv_sec: time.as_secs() as _,
-            tv_nsec: time.subsec_nanos() as _,
-        };
-        let setting = libc::itimerspec {
-            it_interval: timespec(Duration::ZERO),
-            it_value: timespec(time),
-        };
-        // SAFETY: the pointer is to a local. With a timer and a valid time it cannot fail.
-        unsafe { libc::timerfd_settime(self.timer.as_raw_fd(), 0, &setting, std::ptr::null_mut()) };
-    }
-
     /// Makes the descriptor readable.
     pub fn sound(&self) {
-        self.sound_after(Duration::from_nanos(1));
+        self.timer.set(Duration::from_nanos(1));
     }
 
     /// Sleeps until the descriptor is readable, or a little less.
     pub fn sleep(&self) {
-        let mut event = libc::epoll_event { events: 0, u64: 0 };
-        // SAFETY: there is room for the one event asked for.
-        unsafe { libc::epoll_wait(self.descriptor(), &mut event, 1, -1) };
+        self.epoll.sleep();
     }
 }
 
@@ -115,15 +71,14 @@ const RAISED: u8 = 2;
 #[derive(Debug)]
 pub(crate) struct Interrupt {
     state: AtomicU8,
-    event: File,
+    event: Flag,
 }
 
 impl Interrupt {
     pub fn raise(&self) {
         // Publishes the caller's work to the swap in `take`.
         if self.state.swap(RAISED, Ordering::AcqRel) == ASLEEP {
-            // It never blocks, and fails only when it is readable already.
-            let _ = (&self.event).write(&1u64.to_ne_bytes());
+            self.event.raise();
         }
     }
 
@@ -136,7 +91,7 @@ impl Interrupt {
 
     /// Says whether a sleep may begin.
     fn arm(&self) -> bool {
-        let _ = (&self.event).read(&mut [0; 8]);
+        self.event.clear();
         let sleep = |state| (state != RAISED).then_some(ASLEEP);
         self.state
             .fetch_update(Ordering::AcqRel, Ordering::Acquire, sleep)
@@ -188,11 +143,9 @@ impl Engine {
         if self.closing {
             return Err(Error::Closed);
         }
-        // SAFETY: the call takes no pointers and creates a descriptor.
-        let event = unsafe { created(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) };
-        let event = File::from(event.map_err(exhausted)?);
+        let event = Flag::new().map_err(exhausted)?;
         for alarm in self.alarms.by_sleeper.iter().flatten() {
-            alarm.add(event.as_raw_fd()).map_err(exhausted)?;
+            alarm.epoll.add(event.as_raw_fd()).map_err(exhausted)?;
         }
         // Whoever sleeps now has not armed it.
         self.disturb();
@@ -213,7 +166,7 @@ impl Engine {
         if longest.is_zero() || self.advance() || !self.sleep.armed {
             alarm.sound();
         } else {
-            alarm.sound_after(longest);
+            alarm.timer.set(longest);
             self.alarms.set |= 1 << sleeper as u8;
         }
         Ok(())

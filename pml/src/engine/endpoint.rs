@@ -101,9 +101,6 @@ impl Endpoint {
 
     /// Adds a transport, less preferred than those before it.
     pub fn add(&mut self, transport: Box<dyn Transport>) {
-        if transport.capabilities().mapped && self.size > 1 && !self.devices.is_empty() {
-            super::word::accept_fences();
-        }
         self.devices.push(Device::new(transport));
     }
 

@@ -3,13 +3,13 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use taglane_sys::event::Poller;
 use taglane_transports::Readiness;
 
 use super::Engine;
 use super::link::link_of;
 use super::progress::TICK;
 use super::turns::Turns;
-use super::word::fence_everyone;
 
 /// Reading the clock costs several polls, so a spinning rank does it only this often.
 const POLLS_PER_READING: u32 = 64;
@@ -96,7 +96,7 @@ pub(super) struct Sleep {
     crowded: u8,
     hogged: u8,
     pub turns: Turns,
-    descriptors: Vec<libc::pollfd>,
+    poller: Poller,
 }
 
 impl Sleep {
@@ -208,8 +208,9 @@ impl Engine {
             longest = Duration::ZERO;
         }
         if newly {
-            let shared = self.set_polling(false);
-            self.sleep.fenced = !shared || fence_everyone();
+            self.set_polling(false);
+            let mut used = self.devices[1..].iter_mut().filter(|device| device.used);
+            self.sleep.fenced = used.all(|device| device.transport.fence_peers());
         }
         // A full device queue may drain with no event.
         let stalled = |&peer: &u32| {
@@ -223,8 +224,8 @@ impl Engine {
         }
     }
 
-    /// Sets the flag of every polled ring that is mapped. Says whether another rank has one.
-    fn set_polling(&mut self, polling: bool) -> bool {
+    /// Sets the flag of every polled ring that is mapped.
+    fn set_polling(&mut self, polling: bool) {
         for &peer in &self.active {
             let link = link_of(&mut self.links, peer);
             if link.writer.is_mapped() {
@@ -234,9 +235,6 @@ impl Engine {
                 }
             }
         }
-        self.devices[1..]
-            .iter()
-            .any(|device| device.used && device.capabilities.mapped)
     }
 
     /// Takes back the request for wake-ups.
@@ -255,32 +253,14 @@ impl Engine {
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
         self.devices
             .iter()
-            .filter_map(|device| device.transport.descriptor())
+            .flat_map(|device| [device.transport.descriptor(), device.transport.listener()])
+            .flatten()
             .chain(self.alarms.interrupt_descriptor())
     }
 
-    #[allow(unsafe_code)]
     fn block(&mut self, time: Duration) {
-        let mut descriptors = std::mem::take(&mut self.sleep.descriptors);
-        descriptors.clear();
-        descriptors.extend(self.descriptors().map(|fd| libc::pollfd {
-            fd,
-            events: libc::POLLIN,
-            revents: 0,
-        }));
-        let time = libc::timespec {
-            tv_sec: time.as_secs() as _,
-            tv_nsec: time.subsec_nanos() as _,
-        };
-        // SAFETY: the pointers are to locals, with the right count. An early return does no harm.
-        unsafe {
-            libc::ppoll(
-                descriptors.as_mut_ptr(),
-                descriptors.len() as _,
-                &time,
-                std::ptr::null(),
-            )
-        };
-        self.sleep.descriptors = descriptors;
+        let mut poller = std::mem::take(&mut self.sleep.poller);
+        poller.sleep(self.descriptors(), time);
+        self.sleep.poller = poller;
     }
 }

@@ -123,7 +123,7 @@ impl Engine {
     fn handle_batch(&mut self, peer: Peer, mut batch: Bytes<'_>) -> Result<(), Fault> {
         // Each header is found from the one before, so their lines would come one by one.
         for line in (0..batch.len().min(1024)).step_by(64) {
-            super::cache::prefetch(batch.as_ptr().wrapping_add(line));
+            taglane_sys::cache::prefetch(batch.as_ptr().wrapping_add(line));
         }
         self.take_run(peer, &mut batch);
         while !batch.is_empty() && !self.link(peer).gone {

@@ -15,7 +15,6 @@
 
 mod address;
 mod alarm;
-mod cache;
 mod context;
 mod counters;
 mod device;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use taglane_sys::clock::coarse_now;
 use taglane_transports::{Event, Peer};
 
 use super::Engine;
@@ -26,18 +27,6 @@ pub(super) struct Clock {
     next_tick: Duration,
     /// The poll at which the clock is next read in any case.
     next_reading: u64,
-}
-
-/// The time by the kernel's last timer interrupt, which costs a few nanoseconds to read.
-#[allow(unsafe_code)]
-fn coarse_now() -> Duration {
-    let mut now = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: the pointer is to a local of the right type.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
 impl Engine {

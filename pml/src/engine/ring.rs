@@ -18,8 +18,8 @@ use std::ptr;
 use std::sync::atomic::{Ordering, fence};
 
 use taglane_request::{Bytes, Gauge, Space, Stores};
+use taglane_sys::cache::prefetch_to_write;
 
-use super::cache::prefetch_to_write;
 use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages, round_up};
 use super::word::{Polling, Word};
 

@@ -55,15 +55,8 @@ impl Stamp {
 struct Time(u64);
 
 impl Time {
-    #[allow(unsafe_code)]
     fn now() -> Self {
-        let mut now = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
-        };
-        // SAFETY: the pointer is to a local of the right type.
-        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-        Self(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
+        Self(taglane_sys::clock::now().as_nanos() as u64)
     }
 }
 

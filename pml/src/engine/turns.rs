@@ -51,12 +51,6 @@ impl Turns {
     }
 }
 
-#[allow(unsafe_code)]
-fn core() -> u64 {
-    // SAFETY: it takes no arguments.
-    unsafe { libc::sched_getcpu() as u32 }.into()
-}
-
 impl Engine {
     /// Whether a wait on a crowded core should poll again instead of yielding.
     pub(super) fn keeps_turn(&mut self, first: bool, now: Instant) -> bool {
@@ -67,7 +61,7 @@ impl Engine {
         if self.sleep.turns.since.is_some() {
             return self.sleep.turns.lingers(true, now);
         }
-        let idle_here = core() << 1;
+        let idle_here = u64::from(taglane_sys::process::processor()) << 1;
         for device in &mut self.devices[1..] {
             if let Some(hint) = device
                 .transport

@@ -3,9 +3,7 @@
 //! The atomics come from the parent module, so that a model checker can supply its own.
 #![allow(unsafe_code)]
 
-use std::sync::OnceLock;
-
-use super::atomic::{AtomicU64, Ordering, compiler_fence, fence};
+use super::atomic::{AtomicU64, Ordering, compiler_fence};
 
 /// A 64-bit word in memory that a peer or a device shares.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +35,7 @@ impl Word<'_> {
 ///
 /// The writer publishes and then loads the flag; the owner clears the flag and then looks once
 /// more. One of them must see the other's store, which takes a full fence on both sides. The
-/// writer has only a compiler fence, and the owner pays for both with [`fence_everyone`].
+/// writer has only a compiler fence, and the owner pays for both with `Transport::fence_peers`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Polling<'a>(pub Word<'a>);
 
@@ -52,22 +50,4 @@ impl Polling<'_> {
         compiler_fence(Ordering::SeqCst);
         self.0.0.load(Ordering::Relaxed) == 0
     }
-}
-
-fn membarrier(command: libc::c_int) -> bool {
-    // SAFETY: the call takes no pointers, and fails harmlessly where it is not allowed.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
-}
-
-/// Lets other ranks' [`fence_everyone`] reach this process. False if the system forbids it.
-pub(super) fn accept_fences() -> bool {
-    static ACCEPTED: OnceLock<bool> = OnceLock::new();
-    *ACCEPTED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
-}
-
-/// Runs a full fence on every running thread of every rank on this host. If the system forbids
-/// it the answer is false, and the caller may sleep only briefly.
-pub(super) fn fence_everyone() -> bool {
-    fence(Ordering::SeqCst);
-    accept_fences() && membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED)
 }

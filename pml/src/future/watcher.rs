@@ -153,21 +153,11 @@ pub(crate) fn contain(user_code: impl FnOnce()) {
 }
 
 /// Starts a thread that takes none of the host program's signals.
-#[allow(unsafe_code)]
 pub(crate) fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    // A thread inherits its mask, so there is no moment at which a signal could reach it.
-    // SAFETY: zeroes are a valid set, and the pointers are to locals.
-    let before = unsafe {
-        let (mut all, mut before) = std::mem::zeroed::<(libc::sigset_t, libc::sigset_t)>();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        before
-    };
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-    // SAFETY: the pointer is to the mask that was read above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    let builder = std::thread::Builder::new().name(name.into());
+    let thread = taglane_sys::process::without_signals(|| builder.spawn(body));
     thread.map_err(|cause| Error::Exhausted(format!("cannot start a thread: {cause}")))
 }

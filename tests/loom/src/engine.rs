@@ -1,7 +1,5 @@
 //! The ring with its credits, and the sleep handshake.
 
-#[path = "../../../pml/src/engine/cache.rs"]
-mod cache;
 #[path = "../../../transports/src/shm/doorbell.rs"]
 mod doorbell;
 #[path = "../../../pml/src/engine/ring.rs"]
@@ -139,7 +137,7 @@ fn a_sleeper_sees_the_message_or_is_woken() {
         });
         let idle = door.arm();
         receiver.reader.polling().set(false);
-        word::fence_everyone();
+        atomic::fence(atomic::Ordering::SeqCst);
         if idle && receiver.reader.peek().is_none() {
             door.sleep();
         }

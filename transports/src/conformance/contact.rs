@@ -206,20 +206,11 @@ pub fn doorbells(rank: &mut Rank) -> Step {
 
 fn is_readable(descriptor: RawFd, within: Duration) -> bool {
     let began = Instant::now();
-    let mut entry = libc::pollfd {
-        fd: descriptor,
-        events: libc::POLLIN,
-        revents: 0,
-    };
     loop {
-        let left = within
-            .saturating_sub(began.elapsed())
-            .as_millis()
-            .min(i32::MAX as u128);
-        // SAFETY: `entry` is one valid `pollfd`.
-        let ready = unsafe { libc::poll(&mut entry, 1, left as i32) };
-        if ready >= 0 || left == 0 {
-            return ready > 0;
+        let left = within.saturating_sub(began.elapsed());
+        let ready = taglane_sys::event::Poller::default().sleep([descriptor], left);
+        if ready || left.is_zero() {
+            return ready;
         }
     }
 }

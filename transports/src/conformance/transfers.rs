@@ -233,12 +233,8 @@ pub fn read_only(rank: &mut Rank) -> Step {
         let pages = rank.pages(LEN + 3)?;
         pages.fill(3, LEN, Pattern::Data(rank.me as usize));
         // SAFETY: these are the check's own pages, and it does not write to them again.
-        let result = unsafe { libc::mprotect(pages.0.base.cast(), pages.0.len, libc::PROT_READ) };
-        ensure!(
-            result == 0,
-            "mprotect failed: {}",
-            std::io::Error::last_os_error()
-        );
+        let result = unsafe { taglane_sys::memory::make_read_only(pages.0.base, pages.0.len) };
+        ensure!(result.is_ok(), "mprotect failed: {result:?}");
         let source = rank.register(pages, 3, LEN, Protection::Read)?;
         let (pushed, pulled) = (rank.allocate(LEN)?, rank.allocate(LEN)?);
         let (to, from) = (rank.share(pushed)?, rank.share(source)?);
@@ -293,16 +289,9 @@ pub fn address_reuse(rank: &mut Rank) -> Step {
         let pages = rank.pages(4 * 4096)?;
         let local = rank.allocate(2 * 4096)?;
         for round in 0..4 {
-            let protection = libc::PROT_READ | libc::PROT_WRITE;
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
             // SAFETY: this replaces only the check's own pages, which are not registered now.
-            let base =
-                unsafe { libc::mmap(pages.0.base.cast(), pages.0.len, protection, flags, -1, 0) };
-            ensure!(
-                base != libc::MAP_FAILED,
-                "mmap failed: {}",
-                std::io::Error::last_os_error()
-            );
+            let result = unsafe { taglane_sys::memory::renew_pages(pages.0.base, pages.0.len) };
+            ensure!(result.is_ok(), "mmap failed: {result:?}");
             let data = |owner: u32| Pattern::Data(owner as usize * 4 + round);
             pages.fill(0, LEN, data(rank.me));
             let buffer = rank.register(pages, 0, pages.0.len, Protection::ReadWrite)?;

@@ -102,6 +102,7 @@ impl Shm {
             witness.address(),
         )?;
         let line_size = line_size();
+        taglane_sys::barrier::accept_fences();
         Ok(Self {
             address: Address::new(config, locator, line_size)?,
             layout,
@@ -390,6 +391,10 @@ impl Transport for Shm {
 
     fn arm(&mut self) -> Readiness {
         self.peers.arm()
+    }
+
+    fn fence_peers(&mut self) -> bool {
+        taglane_sys::barrier::fence_everyone()
     }
 
     fn disarm(&mut self) {

@@ -3,7 +3,7 @@
 
 /// Fetches a line that is about to be read.
 #[inline(always)]
-pub(crate) fn prefetch(line: *const u8) {
+pub fn prefetch(line: *const u8) {
     // SAFETY: a prefetch accesses no memory, whatever its address.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -19,7 +19,7 @@ pub(crate) fn prefetch(line: *const u8) {
 
 /// Fetches a line that is about to be written.
 #[inline(always)]
-pub(crate) fn prefetch_to_write(line: *const u8) {
+pub fn prefetch_to_write(line: *const u8) {
     // SAFETY: a prefetch accesses no memory, whatever its address.
     #[cfg(target_arch = "x86_64")]
     unsafe {

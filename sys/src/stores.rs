@@ -57,13 +57,13 @@ unsafe fn stream(runs: impl Iterator<Item = (*const u8, *mut u8)>, len: usize) {
         for (from, to) in runs {
             let start = (to.addr().wrapping_neg() % 64).min(len);
             let end = start + (len - start) / 64 * 64;
-            crate::bytes::copy(from, to, start);
+            crate::copy::copy(from, to, start);
             for line in (start..end).step_by(64) {
                 for at in [line, line + 16, line + 32, line + 48] {
                     _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
                 }
             }
-            crate::bytes::copy(from.add(end), to.add(end), len - end);
+            crate::copy::copy(from.add(end), to.add(end), len - end);
         }
         _mm_sfence();
     }

@@ -1,0 +1,48 @@
+//! Descriptors that are known only by number: those of vendor libraries, and inherited ones.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::fs::{FileType, fstat};
+use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+
+/// Makes one call on a number, which fails if that is not open. The call must not read, write or
+/// close the file.
+pub(crate) fn with_number<T>(
+    fd: RawFd,
+    call: impl FnOnce(BorrowedFd<'_>) -> Result<T, Errno>,
+) -> io::Result<T> {
+    if fd < 0 {
+        return Err(Errno::BADF.into());
+    }
+    // SAFETY: it is not -1, and the borrow lasts for one call that leaves the file as it is.
+    Ok(call(unsafe { BorrowedFd::borrow_raw(fd) })?)
+}
+
+/// The device and inode of the socket that is open at `fd`.
+pub fn identify_socket(fd: RawFd) -> io::Result<(u64, u64)> {
+    let stat = with_number(fd, |fd| fstat(fd))?;
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Socket => Ok((stat.st_dev, stat.st_ino)),
+        _ => Err(Errno::NOTSOCK.into()),
+    }
+}
+
+/// A new descriptor for the file at `fd`, numbered `lowest` or above and closed on exec.
+pub fn duplicate(fd: RawFd, lowest: RawFd) -> io::Result<OwnedFd> {
+    with_number(fd, |fd| fcntl_dupfd_cloexec(fd, lowest))
+}
+
+/// Keeps a descriptor from the programs that this process starts.
+pub fn close_on_exec(fd: RawFd) -> io::Result<()> {
+    with_number(fd, |fd| fcntl_setfd(fd, FdFlags::CLOEXEC))
+}
+
+/// Makes `command`, and no other child, inherit a descriptor under its present number.
+pub fn pass_to(command: &mut Command, fd: OwnedFd) {
+    // SAFETY: the closure makes one `fcntl` call, which is safe between fork and exec.
+    unsafe { command.pre_exec(move || Ok(fcntl_setfd(&fd, FdFlags::empty())?)) };
+}

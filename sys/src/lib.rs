@@ -1,0 +1,45 @@
+//! What taglane asks of the kernel and the processor.
+//!
+//! System calls go through `rustix`, which needs no `unsafe` and nothing of a recent C library.
+//! Only those that it lacks go through `libc`.
+//!
+//! This crate is a part of `taglane`, which is the crate to depend on. Its interface may change
+//! in any release.
+
+pub mod barrier;
+pub mod cache;
+pub mod clock;
+pub mod copy;
+pub mod descriptor;
+pub mod event;
+pub mod file;
+mod gauge;
+pub mod memory;
+pub mod process;
+pub mod reserve;
+pub mod socket;
+mod stores;
+
+pub use gauge::Gauge;
+pub use rustix::io::Errno;
+pub use stores::Stores;
+
+/// The error number of a failed call, if it has one.
+pub fn errno(error: &std::io::Error) -> Option<Errno> {
+    Errno::from_io_error(error)
+}
+
+/// Whether a call failed for want of memory or descriptors, and so says nothing about a peer.
+pub fn is_shortage(error: &std::io::Error) -> bool {
+    const SHORTAGES: [Errno; 8] = [
+        Errno::MFILE,
+        Errno::NFILE,
+        Errno::NOMEM,
+        Errno::NOBUFS,
+        Errno::NOSPC,
+        Errno::FBIG,
+        Errno::AGAIN,
+        Errno::TOOMANYREFS,
+    ];
+    errno(error).is_some_and(|errno| SHORTAGES.contains(&errno))
+}

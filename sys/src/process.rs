@@ -1,0 +1,97 @@
+//! This process and its threads, and copies to and from the memory of another.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{self, DumpableBehavior, Pid, Resource};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// The calling thread. Under `/proc` it shows the process's descriptors even after the first
+/// thread has exited, which the process's own id does not.
+pub fn thread_id() -> u32 {
+    rustix::thread::gettid().as_raw_nonzero().get() as u32
+}
+
+/// The processor that the calling thread runs on.
+#[inline]
+pub fn processor() -> u32 {
+    // SAFETY: it takes no arguments. The C library needs no system call for it, even on aarch64.
+    unsafe { libc::sched_getcpu() as u32 }
+}
+
+/// The effective user and group.
+pub fn credentials() -> (u32, u32) {
+    (process::geteuid().as_raw(), process::getegid().as_raw())
+}
+
+/// How many descriptors this process may have.
+pub fn descriptor_limit() -> u64 {
+    (process::getrlimit(Resource::Nofile).current).unwrap_or(u64::MAX)
+}
+
+/// Whether other processes of this user may look into this one.
+pub fn is_dumpable() -> bool {
+    process::dumpable_behavior() == Ok(DumpableBehavior::Dumpable)
+}
+
+/// Whether it is certain that no process has this id.
+pub fn is_vacant(pid: u32) -> bool {
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    pid.is_none_or(|pid| process::test_kill_process(pid) == Err(Errno::SRCH))
+}
+
+/// A number that nobody can guess, and never zero.
+pub fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    // The kernel never cuts so short a read.
+    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
+    Ok(u64::from_ne_bytes(bytes) | 1)
+}
+
+/// Runs `body` with all signals blocked. A thread that it starts inherits that, so there is no
+/// moment at which one of the host program's signals could reach that thread.
+pub fn without_signals<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: zeroes are a valid set, and the pointers are to locals.
+    let before = unsafe {
+        let (mut all, mut before) = std::mem::zeroed::<(libc::sigset_t, libc::sigset_t)>();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        before
+    };
+    let value = body();
+    // SAFETY: the pointer is to the mask that was read above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    value
+}
+
+/// An address and a length, laid out as the kernel's `iovec`.
+pub type Span = [u64; 2];
+
+const _: () = assert!(size_of::<Span>() == size_of::<libc::iovec>());
+
+/// Copies two ranges of another process to two of this one, and says how many bytes moved.
+///
+/// # Safety
+/// The ranges in `to` must be valid for writes.
+pub unsafe fn read_from(pid: u32, from: &[Span; 2], to: &[Span; 2]) -> io::Result<usize> {
+    let (from, to) = (from.as_ptr().cast(), to.as_ptr().cast());
+    // SAFETY: each list has two entries. The kernel checks `from`, and the caller vouches for `to`.
+    moved(unsafe { libc::process_vm_readv(pid as i32, to, 2, from, 2, 0) })
+}
+
+/// Copies a range of this process to one of another, and says how many bytes moved. The kernel
+/// reads `to` when the call begins, so until then whoever shares it can shorten the write.
+///
+/// # Safety
+/// If `pid` is this process, the range in `to` must be valid for writes.
+pub unsafe fn write_to(pid: u32, from: &Span, to: &[AtomicU64; 2]) -> io::Result<usize> {
+    let (from, to) = (from.as_ptr().cast(), to.as_ptr().cast());
+    // SAFETY: each list has one entry. The kernel checks `from`, and the caller vouches for `to`.
+    moved(unsafe { libc::process_vm_writev(pid as i32, from, 1, to, 1, 0) })
+}
+
+fn moved(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
