@@ -60,19 +60,17 @@ impl Rounds<'_> {
             Some(_) => u64::from(self.communicator.job_rank(rank)) + 1,
         }];
         let mut heard = [0];
-        let outcome = match out.is_empty() {
-            true => self
-                .communicator
-                .sendrecv(&blamed, to, self.tag, &mut heard, from, self.tag),
-            false => {
-                let (out, mut into) = (
-                    Gather::new([&blamed, out]),
-                    Scatter::new([&mut heard, into]),
-                );
-                self.communicator
-                    .sendrecv(&out, to, self.tag, &mut into, from, self.tag)
-            }
-        };
+        let (out, mut into) = (
+            Gather::new([&blamed, out]),
+            Scatter::new([&mut heard, into]),
+        );
+        let (communicator, tag) = (self.communicator, self.tag);
+        // Each half runs to its end although the other fails, so that the members stay in step.
+        let sent = communicator.scope(|scope| {
+            scope.irecv(&mut into, from, tag)?;
+            Ok(communicator.send(&out, to, tag))
+        });
+        let outcome = sent.and_then(|sent| sent);
         let passed_on = heard[0].checked_sub(1).map(|rank| Error::PeerGone {
             rank: rank as u32,
             cause: "another member of the communicator has lost it".into(),

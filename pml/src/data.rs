@@ -19,6 +19,8 @@ pub(crate) mod sealed {
         pub(crate) base: *mut u8,
         /// The bytes that may be touched from `base`.
         pub(crate) extent: usize,
+        /// The size of an element, if there are no runs.
+        pub(crate) element: usize,
         pub(crate) runs: Option<NonNull<Runs>>,
     }
 
@@ -28,6 +30,7 @@ pub(crate) mod sealed {
             Self {
                 base: base.cast_mut().cast(),
                 extent: count * size_of::<T>(),
+                element: size_of::<T>(),
                 runs: None,
             }
         }
@@ -40,7 +43,7 @@ pub(crate) mod sealed {
         pub(crate) unsafe fn buffer(self) -> Result<Buffer> {
             let Some(runs) = self.runs else {
                 // SAFETY: by the caller's contract.
-                return Ok(unsafe { Buffer::contiguous(self.base, self.extent) });
+                return Ok(unsafe { Buffer::elements(self.base, self.extent, self.element) });
             };
             // SAFETY: the value holds its runs, and it is alive.
             let (len, reach) = unsafe { (runs.as_ref().len(), runs.as_ref().extent()) };
@@ -76,7 +79,8 @@ pub trait SendData: sealed::SendData {}
 
 /// Memory that can be received into: a slice, array, `Vec` or `Box` of elements for which any
 /// bits are valid ([`bytemuck::Pod`]), a [`View`](crate::View) or a [`Scatter`](crate::Scatter).
-/// A `Vec` is filled up to its length, not its capacity.
+/// A `Vec` is filled up to its length, not its capacity. A message that ends inside an element is
+/// [`Error::PartialElement`](crate::Error::PartialElement).
 pub trait RecvData: sealed::RecvData {}
 
 /// Memory that a request can own, because it stays in place when its owner moves: a `Vec`, `Box`,

@@ -38,6 +38,19 @@ pub enum Error {
         /// The buffer's length in bytes.
         capacity: usize,
     },
+    /// The message ended inside an element of the buffer, so the two ends' types differ. The
+    /// buffer holds all of its bytes.
+    #[error(
+        "a message of {} bytes from rank {} with tag {} is no whole number of {element}-byte elements",
+        status.len(), status.source(), status.tag()
+    )]
+    #[non_exhaustive]
+    PartialElement {
+        /// The message's source, tag and length.
+        status: Status,
+        /// The size in bytes of the buffer's elements.
+        element: usize,
+    },
     /// The peer has died, shut down or broken the protocol. Other peers are unaffected.
     #[error("rank {rank} is gone: {cause}")]
     #[non_exhaustive]
@@ -108,7 +121,8 @@ pub enum Error {
         /// What it said.
         cause: String,
     },
-    /// Shutdown gave up on a peer that did not take its messages within `TAGLANE_LINGER`.
+    /// Something that this rank had started never reached its peer, and no other call has said so.
+    /// The peer was gone, or did not take it within `TAGLANE_LINGER`.
     #[error("shut down with {count} messages not delivered, some of them to rank {rank}")]
     #[non_exhaustive]
     Undelivered {

@@ -53,6 +53,7 @@ impl sealed::SendData for Foreign {
         Memory {
             base: self.base,
             extent: self.extent,
+            element: 1,
             runs: (self.layout.as_ref()).map(|layout| NonNull::from(&*layout.runs)),
         }
     }

@@ -15,8 +15,34 @@ pub struct Handle {
     pub(crate) communicator: Communicator,
     /// `None` for a send that completed as it started.
     pub(crate) id: Option<Id>,
-    /// Its last run has been given to the caller, or it has had none.
-    pub(crate) reported: Cell<bool>,
+    pub(crate) seen: Cell<Seen>,
+}
+
+/// What the caller has seen of a request's last run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Seen(u8);
+
+impl Seen {
+    pub const NOTHING: Self = Self(0);
+    /// A test or wait has reported it.
+    pub const OUTCOME: Self = Self(1);
+    /// Its buffer has been lent, so its message is spent and may have been overwritten.
+    pub const BUFFER: Self = Self(2);
+    /// It is a persistent request that has had no run.
+    pub const UNSTARTED: Self = Self(4);
+    /// As `UNSTARTED`, for a receive.
+    pub const UNSTARTED_RECEIVE: Self = Self(4 | 8);
+
+    #[inline(always)]
+    pub const fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// Whether it has any part of `other`.
+    #[inline(always)]
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
 }
 
 impl Handle {
@@ -25,7 +51,7 @@ impl Handle {
         Self {
             communicator: communicator.clone(),
             id,
-            reported: Cell::new(false),
+            seen: Cell::new(Seen::NOTHING),
         }
     }
 
@@ -34,10 +60,16 @@ impl Handle {
         self.id.is_some_and(|id| engine.is_active(id))
     }
 
+    /// Adds to what the caller has seen, and gives what it had seen before.
+    #[inline(always)]
+    pub(crate) fn see(&self, more: Seen) -> Seen {
+        self.seen.replace(self.seen.get().and(more))
+    }
+
     /// The outcome of a request that is not active.
     #[inline]
     pub(crate) fn report(&self, engine: &Engine) -> Result<Status> {
-        self.reported.set(true);
+        self.see(Seen::OUTCOME);
         self.id.map_or(Ok(Status::EMPTY), |id| engine.outcome(id))
     }
 

@@ -56,7 +56,8 @@ impl<T> Layout<T> {
     fn new(runs: Option<Runs>) -> Result<Self> {
         let too_large = || Error::Invalid("the layout is larger than any memory".into());
         let runs = runs.filter(|runs| runs.len() <= isize::MAX as usize);
-        let (runs, element) = (Arc::new(runs.ok_or_else(too_large)?), PhantomData);
+        let runs = runs.ok_or_else(too_large)?.in_elements(size_of::<T>());
+        let (runs, element) = (Arc::new(runs), PhantomData);
         Ok(Self { runs, element })
     }
 
@@ -127,6 +128,7 @@ fn memory_of(runs: &Runs) -> Memory {
     Memory {
         base: std::ptr::null_mut(),
         extent: usize::MAX,
+        element: 1,
         runs: Some(runs.into()),
     }
 }
@@ -159,7 +161,8 @@ impl<'a> Scatter<'a> {
     /// The slices, in order. For different element types, use [`bytemuck::cast_slice_mut`].
     pub fn new<T: Pod>(slices: impl IntoIterator<Item = &'a mut [T]>) -> Self {
         Self(
-            runs_at(slices.into_iter().map(sealed::RecvData::memory_mut)),
+            runs_at(slices.into_iter().map(sealed::RecvData::memory_mut))
+                .in_elements(size_of::<T>()),
             PhantomData,
         )
     }

@@ -5,7 +5,9 @@ use taglane_request::{Buffer, Id};
 use taglane_tag::Tag;
 
 use crate::worker::Shared;
-use crate::{Communicator, Mode, RecvData, RecvTag, Result, SendData, SendTag, Source, Status};
+use crate::{
+    Communicator, Error, Mode, RecvData, RecvTag, Result, SendData, SendTag, Source, Status,
+};
 
 /// A request whose buffer is borrowed. It is withdrawn or completed, and freed, before the borrow
 /// ends, also when a panic unwinds. It never leaves the function that made it.
@@ -101,8 +103,8 @@ impl Communicator {
     }
 
     /// Sends and receives at once, so that ranks in a ring cannot wait for each other. If an
-    /// argument is wrong, neither is done. Otherwise both run to their end; the receive's error
-    /// comes first, and the buffer may hold a message even though the send failed.
+    /// argument is wrong, neither is done. If the send fails, the receive is withdrawn unless it
+    /// has matched, so the buffer may hold a message. If both fail, the receive's error comes first.
     pub fn sendrecv(
         &self,
         data: &(impl SendData + ?Sized),
@@ -119,12 +121,17 @@ impl Communicator {
         if self.members().get(to).is_none() {
             shared.engine().expect_null(context, to)?;
         }
-        let receive = shared
-            .engine()
-            .irecv(context, from.source(), recv_tag, buffer)?;
+        let receive = (shared.engine()).irecv(context, from.source(), recv_tag, buffer)?;
         let receive = Borrowed(shared, receive);
+        // If every rank of a ring is short of resources, no send will find its receive.
+        if let Err(error @ Error::Exhausted(_)) = shared.engine().outcome(receive.1) {
+            return Err(error);
+        }
         let send = self.start_send(Mode::Standard, &data, to, send_tag);
         let sent = send.and_then(|id| id.map(|id| Borrowed(shared, id).wait()).transpose());
+        if sent.is_err() {
+            shared.engine().cancel(receive.1)?;
+        }
         let status = receive.wait()?;
         sent.map(|_| status)
     }

@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut};
 
 use taglane_request::Id;
 
-use crate::handle::has_handle;
+use crate::handle::{Seen, has_handle};
 use crate::worker::Watcher;
 use crate::{
     Communicator, Error, Handle, Mode, OwnedData, RecvData, RecvTag, Result, SendData, SendTag,
@@ -114,7 +114,7 @@ impl<B: 'static> Drop for Owned<B> {
     #[inline]
     fn drop(&mut self) {
         if self.handle.id.is_some() {
-            self.release(self.handle.reported.get());
+            self.release(self.handle.seen.get() != Seen::NOTHING);
         }
     }
 }
@@ -205,7 +205,8 @@ impl<B> Request<B> {
 }
 
 /// A send or receive that is set up once and started many times. It owns its buffer for life, and
-/// dereferences to its [`Handle`]. Dropping it is as for a [`Request`].
+/// dereferences to its [`Handle`]. Dropping it is as for a [`Request`], except that a message
+/// counts as received once the buffer has been lent.
 ///
 /// A borrow of the buffer cannot last over a start:
 ///
@@ -222,6 +223,13 @@ pub struct Persistent<B: 'static>(Owned<B>);
 
 has_handle!([B] Persistent<B>, 0.handle);
 
+const UNSTARTED_AND_AWAITED: Seen = Seen::UNSTARTED_RECEIVE.and(Seen::OUTCOME).and(Seen::BUFFER);
+
+#[cold]
+fn never_started() -> Error {
+    Error::Invalid("this persistent receive was waited for, but has never been started".into())
+}
+
 impl<B> Persistent<B> {
     /// Takes a persistent request that `init` makes on `buffer`.
     pub(crate) fn new(
@@ -230,7 +238,7 @@ impl<B> Persistent<B> {
         init: impl FnOnce(&mut B) -> Result<Id>,
     ) -> Result<Self, Failure<B>> {
         let owned = Owned::new(communicator, buffer, |buffer| init(buffer).map(Some))?;
-        owned.handle.reported.set(true);
+        owned.handle.seen.set(Seen::UNSTARTED);
         Ok(Self(owned))
     }
 
@@ -241,18 +249,23 @@ impl<B> Persistent<B> {
             return Err(Error::Stale);
         };
         self.communicator.shared().engine().start(id)?;
-        self.reported.set(false);
+        self.seen.set(Seen::NOTHING);
         Ok(())
     }
 
-    /// The buffer, or [`Error::Active`].
+    /// The buffer, or [`Error::Active`]. A receive that was waited for without ever having been
+    /// started has no message to show, which is [`Error::Invalid`].
     #[inline]
     pub fn buffer<T>(&self) -> Result<&[T]>
     where
         B: Deref<Target = [T]>,
     {
+        let held = self.0.idle_buffer()?;
+        if self.see(Seen::BUFFER).and(Seen::BUFFER) == UNSTARTED_AND_AWAITED {
+            return Err(never_started());
+        }
         // SAFETY: it is initialised and idle, and no start can happen while `self` is borrowed.
-        Ok(unsafe { self.0.idle_buffer()?.0.assume_init_ref() })
+        Ok(unsafe { held.0.assume_init_ref() })
     }
 
     /// The buffer, or [`Error::Active`].
@@ -262,6 +275,7 @@ impl<B> Persistent<B> {
         B: DerefMut<Target = [T]>,
     {
         self.0.idle_buffer()?;
+        self.see(Seen::BUFFER);
         let Some(held) = &mut self.0.buffer else {
             return Err(Error::Active);
         };
@@ -297,7 +311,7 @@ pub fn start_all<B>(requests: &mut [Persistent<B>]) -> Result<()> {
     engine.start_all(requests.iter().filter_map(|request| request.id))?;
     requests
         .iter()
-        .for_each(|request| request.reported.set(false));
+        .for_each(|request| request.seen.set(Seen::NOTHING));
     Ok(())
 }
 
@@ -388,5 +402,6 @@ impl Communicator {
                 .engine()
                 .recv_init(self.context(), from.source(), tag, buffer)
         })
+        .inspect(|receive| receive.seen.set(Seen::UNSTARTED_RECEIVE))
     }
 }

@@ -7,10 +7,14 @@ use std::marker::PhantomData;
 use taglane_request::Id;
 
 use crate::engine::Engine;
-use crate::handle::has_handle;
+use crate::handle::{Seen, has_handle};
 use crate::{
     Communicator, Error, Handle, Mode, RecvData, RecvTag, Result, SendData, SendTag, Source,
 };
+
+/// How long a panic waits for peers to end a scope's requests. Longer would spare more programs
+/// that catch the panic a copy, and keep every job that ends by it waiting.
+const PANIC_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// Starts requests on borrowed buffers. See [`Communicator::scope`].
 ///
@@ -55,7 +59,7 @@ impl Drop for Scoped<'_> {
     #[inline]
     fn drop(&mut self) {
         // The caller has seen its outcome, so the scope must not report it again.
-        if let (true, Some(id)) = (self.reported.get(), self.id) {
+        if let (true, Some(id)) = (self.seen.get().has(Seen::OUTCOME), self.id) {
             self.communicator.shared().engine().free(id);
         }
     }
@@ -144,6 +148,19 @@ impl Ending<'_> {
         shared.spare_lists.borrow_mut().push(requests);
         first_error.map_or(Ok(()), Err)
     }
+
+    /// Takes the buffers back from the requests whose peers do not answer soon.
+    fn stop_waiting_for_peers(&self) {
+        let (shared, mut requests) = (self.communicator.shared(), self.requests.take());
+        let mut active = requests.iter().peekable();
+        let _ = shared.wait_for(Some(PANIC_PATIENCE), |engine| {
+            while active.next_if(|&&id| !engine.is_active(id)).is_some() {}
+            active.peek().is_none().then_some(())
+        });
+        let mut engine = shared.engine();
+        requests.retain(|&id| !(engine.is_active(id) && engine.release_buffer(id)));
+        self.requests.replace(requests);
+    }
 }
 
 impl Drop for Ending<'_> {
@@ -156,6 +173,9 @@ impl Drop for Ending<'_> {
             // One that was reported and freed is stale, which is as good as ended.
             let _ = self.communicator.shared().engine().cancel(id);
         }
+        if std::thread::panicking() {
+            self.stop_waiting_for_peers();
+        }
         // The scope has an error or a panic of its own to report.
         let _ = self.drain();
     }
@@ -166,7 +186,7 @@ impl Communicator {
     ///
     /// If it returns `Ok`, the scope waits for all of them, and gives the first error that no test
     /// or wait has reported. If it returns `Err` or panics, those that have not matched are
-    /// withdrawn, and the rest are waited for.
+    /// withdrawn, and the rest are waited for. A panic waits for a peer for only a second.
     ///
     /// ```
     /// # let worker = taglane::Worker::from_env()?;

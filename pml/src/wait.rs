@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::engine::Engine;
+use crate::handle::Seen;
 use crate::worker::Shared;
 use crate::{Error, Handle, Result};
 
@@ -57,7 +58,8 @@ fn some(
     for (index, request) in requests.iter().map(AsRef::as_ref).enumerate() {
         if request.is_active_in(engine) {
             active = true;
-        } else if !request.reported.replace(true) {
+        } else if !request.seen.get().has(Seen::OUTCOME.and(Seen::UNSTARTED)) {
+            request.see(Seen::OUTCOME);
             found(index);
             count += 1;
             if count == most {

@@ -229,7 +229,9 @@ impl Worker {
     /// ranks to do the same. Posted receives fail with [`Error::Closed`], as does every later use
     /// of its communicators.
     ///
-    /// It gives up with [`Error::Undelivered`] when no send has ended for `TAGLANE_LINGER`.
+    /// [`Error::Undelivered`] counts the sends, published slots and puts that did not reach their
+    /// peers, unless another call has reported that. It gives up on them when none has ended for
+    /// `TAGLANE_LINGER`.
     pub fn close(self) -> Result<()> {
         self.world.shared().close()
     }
@@ -241,6 +243,9 @@ impl Drop for Worker {
         let shared = self.world.shared();
         if shared.engine.try_borrow_mut().is_err() {
             return;
+        }
+        if std::thread::panicking() {
+            shared.engine().shorten_linger();
         }
         if let Err(error) = shared.close() {
             crate::error::warn(format_args!("rank {} {error}", self.world.rank()));

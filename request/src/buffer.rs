@@ -27,6 +27,11 @@ pub trait Packer {
     /// # Safety
     /// As for [`pack`](Self::pack), and the memory must be writable.
     unsafe fn unpack(&self, base: *mut u8, offset: usize, from: Bytes<'_>);
+
+    /// The size in bytes of the elements that it moves.
+    fn element(&self) -> usize {
+        1
+    }
 }
 
 /// A request's memory. Making one is the unsafe step, so that the engine that uses it is safe code.
@@ -34,7 +39,14 @@ pub trait Packer {
 pub struct Buffer {
     base: *mut u8,
     len: usize,
-    packer: Option<NonNull<dyn Packer>>,
+    shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Shape {
+    /// One run of elements of this many bytes.
+    Run(usize),
+    Packed(NonNull<dyn Packer>),
 }
 
 // SAFETY: whoever made the buffer vouched for it on every thread that drives its request.
@@ -45,7 +57,7 @@ impl Buffer {
     pub const EMPTY: Self = Self {
         base: ptr::null_mut(),
         len: 0,
-        packer: None,
+        shape: Shape::Run(1),
     };
 
     /// One run of memory.
@@ -55,8 +67,18 @@ impl Buffer {
     /// unchanged for a send, and writable and otherwise unused for a receive.
     #[inline]
     pub unsafe fn contiguous(base: *mut u8, len: usize) -> Self {
-        let packer = None;
-        Self { base, len, packer }
+        // SAFETY: by the caller's contract.
+        unsafe { Self::elements(base, len, 1) }
+    }
+
+    /// One run of `len` bytes, in elements of `size` bytes that a message must not split.
+    ///
+    /// # Safety
+    /// As for [`contiguous`](Self::contiguous).
+    #[inline]
+    pub unsafe fn elements(base: *mut u8, len: usize, size: usize) -> Self {
+        let shape = Shape::Run(size);
+        Self { base, len, shape }
     }
 
     /// `len` packed bytes that `packer` finds from `base`.
@@ -65,8 +87,8 @@ impl Buffer {
     /// As for [`contiguous`](Self::contiguous), for the packer itself and for all that it touches.
     #[inline]
     pub unsafe fn packed(base: *mut u8, len: usize, packer: NonNull<dyn Packer>) -> Self {
-        let packer = Some(packer);
-        Self { base, len, packer }
+        let shape = Shape::Packed(packer);
+        Self { base, len, shape }
     }
 
     /// The length in packed bytes.
@@ -81,10 +103,26 @@ impl Buffer {
         self.len == 0
     }
 
+    /// The size of its elements in bytes.
+    #[inline(always)]
+    pub fn element(&self) -> usize {
+        match self.shape {
+            Shape::Run(size) => size,
+            // SAFETY: the packer is valid by the constructor's contract.
+            Shape::Packed(packer) => unsafe { packer.as_ref() }.element(),
+        }
+    }
+
+    /// Whether a message of `len` bytes fits, and ends where an element does.
+    #[inline(always)]
+    pub fn holds(&self, len: usize) -> bool {
+        len == self.len || len == 0 || len < self.len && len.is_multiple_of(self.element())
+    }
+
     /// The first byte, if the memory is one run.
     #[inline]
     pub fn as_ptr(&self) -> Option<*mut u8> {
-        self.packer.is_none().then_some(self.base)
+        matches!(self.shape, Shape::Run(_)).then_some(self.base)
     }
 
     /// All of a send buffer, if the memory is one run.
@@ -101,12 +139,12 @@ impl Buffer {
         assert!(offset <= self.len && to.len() <= self.len - offset);
         // SAFETY: the piece is in bounds, and the memory is valid by the constructor's contract.
         unsafe {
-            match self.packer {
-                None if to.stores == Stores::Streaming => {
+            match self.shape {
+                Shape::Run(_) if to.stores == Stores::Streaming => {
                     (to.stores).copy_runs((self.base.add(offset), 0), (to.as_ptr(), 0), to.len(), 1)
                 }
-                None => copy(self.base.wrapping_add(offset), to.as_ptr(), to.len()),
-                Some(packer) => packer.as_ref().pack(self.base, offset, to),
+                Shape::Run(_) => copy(self.base.wrapping_add(offset), to.as_ptr(), to.len()),
+                Shape::Packed(packer) => packer.as_ref().pack(self.base, offset, to),
             }
         }
     }
@@ -117,13 +155,13 @@ impl Buffer {
         let from = from.first(self.len.saturating_sub(offset));
         // SAFETY: the piece is in bounds, and the memory is valid by the constructor's contract.
         unsafe {
-            match self.packer {
-                None if offset == 0 && BACKWARDS.contains(&from.len()) => {
+            match self.shape {
+                Shape::Run(_) if offset == 0 && BACKWARDS.contains(&from.len()) => {
                     copy_backwards(from.as_ptr(), self.base, from.len())
                 }
-                None => copy(from.as_ptr(), self.base.wrapping_add(offset), from.len()),
-                Some(_) if from.is_empty() => {}
-                Some(packer) => packer.as_ref().unpack(self.base, offset, from),
+                Shape::Run(_) => copy(from.as_ptr(), self.base.wrapping_add(offset), from.len()),
+                Shape::Packed(_) if from.is_empty() => {}
+                Shape::Packed(packer) => packer.as_ref().unpack(self.base, offset, from),
             }
         }
     }

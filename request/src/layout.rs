@@ -13,6 +13,7 @@ pub struct Runs {
     shape: Shape,
     len: usize,
     extent: usize,
+    element: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -42,7 +43,12 @@ impl Runs {
             block,
             stride,
         };
-        Some(Self { shape, len, extent })
+        Some(Self {
+            shape,
+            len,
+            extent,
+            element: 1,
+        })
     }
 
     /// The given runs, each an offset and a length. `None` on overflow.
@@ -55,7 +61,17 @@ impl Runs {
             ends.push((end, len));
         }
         let shape = Shape::Listed(ends);
-        Some(Self { shape, len, extent })
+        Some(Self {
+            shape,
+            len,
+            extent,
+            element: 1,
+        })
+    }
+
+    /// The same runs, in elements of `element` bytes that a message must not split.
+    pub fn in_elements(self, element: usize) -> Self {
+        Self { element, ..self }
     }
 
     /// The bytes in all runs together.
@@ -120,6 +136,10 @@ impl Runs {
 }
 
 impl Packer for Runs {
+    fn element(&self) -> usize {
+        self.element
+    }
+
     unsafe fn pack(&self, base: *mut u8, offset: usize, to: Space<'_>) {
         self.walk(base, offset, to.len(), |memory, at, len| {
             // SAFETY: the run is valid by the caller's contract, and `walk` stays inside `to`.

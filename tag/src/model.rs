@@ -46,7 +46,7 @@ pub fn check(script: &[u8]) {
             22..=24 => both.probe(pattern),
             25..=26 => both.cancel_receive(extra.into()),
             27..=28 => both.cancel_message(extra.into()),
-            29..=30 => both.find(message, usize::from(extra % 3) + 1),
+            29..=30 => both.probe(Pattern::exact(message)),
             _ if op == u8::MAX => both.drain(usize::from(extra % 4) + 1),
             _ => both.compare(),
         }
@@ -137,12 +137,6 @@ impl Both {
         assert_eq!(self.unexpected.remove(Ticket::default()), None);
     }
 
-    fn find(&mut self, tag: PackedTag, divisor: usize) {
-        let wanted = |id: &usize| id.is_multiple_of(divisor);
-        let expected = self.messages.iter().find(|m| m.0 == tag && wanted(&m.1));
-        assert_eq!(self.unexpected.find(tag, wanted), expected.map(|m| m.2));
-    }
-
     fn drain(&mut self, divisor: usize) {
         let wanted = |id: &usize| id.is_multiple_of(divisor);
         let receives = self.receives.extract_if(.., |r| wanted(&r.1));
@@ -160,5 +154,7 @@ impl Both {
         assert!(self.posted.iter().eq(receives));
         let messages = self.messages.iter().map(|m| (m.0, &m.1));
         assert!(self.unexpected.iter().eq(messages));
+        let backwards = self.messages.iter().rev().map(|m| (m.2, &m.1));
+        assert!(self.unexpected.newest_first().eq(backwards));
     }
 }

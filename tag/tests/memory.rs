@@ -91,7 +91,7 @@ fn without_memory_reserving_fails_and_matching_still_works() {
     queues.fill(256);
     REFUSE.set(true);
     let refused = queues.0.reserve_one().is_err() && queues.1.reserve_one().is_err();
-    let found = queues.1.find(tag(200), |_| true).is_some();
+    let found = queues.1.peek(Pattern::exact(tag(200))).is_some();
     let matched = queues.match_in_reverse(256);
     let reused = queues.0.reserve_one().is_ok() && queues.1.reserve_one().is_ok();
     REFUSE.set(false);

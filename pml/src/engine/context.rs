@@ -64,6 +64,9 @@ pub(super) struct ContextState {
     epochs: Vec<u16>,
     /// A member that is gone, once all but this rank are.
     pub deserted_by: Option<Peer>,
+    /// Set once a receive or probe from any source has had to wait: whether this rank is known to
+    /// be connected to another member that is not gone.
+    connected: Option<bool>,
 }
 
 impl ContextState {
@@ -72,7 +75,13 @@ impl ContextState {
         rank: Rank::MAX,
         epochs: Vec::new(),
         deserted_by: None,
+        connected: None,
     };
+
+    #[inline]
+    pub fn note_wildcard(&mut self) {
+        self.connected.get_or_insert(false);
+    }
 
     #[inline(always)]
     pub fn peer(&self, rank: u32) -> Option<Peer> {
@@ -151,7 +160,7 @@ impl Engine {
             return;
         };
         let members = std::mem::replace(&mut state.members, Members::First(0));
-        state.deserted_by = None;
+        (state.deserted_by, state.connected) = (None, None);
         let needed = members.iter().max().map_or(0, |peer| peer as usize + 1);
         state.epochs.resize(state.epochs.len().max(needed), 0);
         for peer in members.iter() {
@@ -218,5 +227,35 @@ impl Engine {
         let deserted = others().all(|peer| self.gone.contains_key(&peer));
         let by = others().next().filter(|_| deserted);
         state.deserted_by = by;
+        state.connected = state.connected.map(|_| false);
+    }
+
+    /// A wait for any source ends when all other members are gone, but a network reports the death
+    /// only of a connected peer. One live connection for each such context is enough. While those
+    /// that are tried turn out to be dead, twice as many are tried each time.
+    pub(super) fn connect_for_wildcards(&mut self) {
+        for index in 0..self.contexts.len() {
+            if self.contexts[index].connected != Some(false) {
+                continue;
+            }
+            let (members, rank) = (
+                self.contexts[index].members.clone(),
+                self.contexts[index].rank,
+            );
+            let size = members.size();
+            // Each rank starts after itself, so that not all connect to the same one.
+            let others = (1..=size).filter_map(|step| members.get((rank.get() + step) % size));
+            let (gone, left): (Vec<Peer>, Vec<Peer>) = others
+                .filter(|&peer| peer != self.rank)
+                .partition(|peer| self.gone.contains_key(peer));
+            let connected = left.iter().any(|&peer| self.links[peer as usize].is_some());
+            let made = left
+                .iter()
+                .filter(|&&peer| !connected && self.connect(peer).is_ok());
+            let made = made.take(gone.len().max(1)).count();
+            if connected || made != 0 || left.is_empty() {
+                self.contexts[index].connected = Some(true);
+            }
+        }
     }
 }

@@ -215,7 +215,7 @@ impl Engine {
         }
         let pattern = Pattern::new(tag, Some(Rank::new(from).ok()?), context);
         // With no handshake, all its bytes are here and nobody waits for an answer.
-        let plain = |arrival: &Arrival| arrival.sender == 0 && arrival.len <= buffer.len();
+        let plain = |arrival: &Arrival| arrival.sender == 0 && buffer.holds(arrival.len);
         let (tag, arrival) = self.unexpected.take_if(pattern, plain)?;
         buffer.write(0, arrival.kept.as_slice().into());
         self.store.release(arrival.kept);
@@ -273,7 +273,7 @@ impl Engine {
             return None;
         }
         // All that can be worked out before the message comes has been, since it delays no reply.
-        let (expected, capacity) = (Header::new(Kind::Eager, epoch, 0), buffer.len());
+        let expected = Header::new(Kind::Eager, epoch, 0);
         let polls = if self.sleep.may_spin() {
             DIRECT_POLLS
         } else {
@@ -281,7 +281,7 @@ impl Engine {
         };
         let raw = link.reader.await_and_take(polls, |header, tag| {
             header.is_like(expected)
-                && header.len() <= capacity
+                && buffer.holds(header.len())
                 && pattern.matches(PackedTag::from_bits(tag))
         })?;
         buffer.write(0, raw.payload);

@@ -136,14 +136,15 @@ impl Engine {
         link.writer.shut();
         link.controls.clear();
         link.sending = None;
-        let (sends, batched) = (std::mem::take(&mut link.sends), link.staged.batched.take());
+        link.streams.clear();
+        let (mut sends, batched) = (std::mem::take(&mut link.sends), link.staged.batched.take());
         match link.incoming.take().map(|incoming| incoming.target) {
             Some(Target::Request(id)) => self.fail(id, error.clone()),
             Some(Target::Store(kept)) => self.store.release(kept),
             Some(Target::Nowhere) | None => {}
         }
         self.finish_batch(batched, Some(error));
-        for id in sends {
+        while let Some(id) = sends.pop() {
             match self.requests[id].place {
                 Place::Handshake(_) => {}
                 _ => self.fail(id, error.clone()),
@@ -177,7 +178,9 @@ impl Engine {
         }
     }
 
-    fn expects_from_itself(&self) -> bool {
+    /// Whether this rank has sent itself something that the next poll will handle. No descriptor
+    /// announces that.
+    pub fn expects_from_itself(&self) -> bool {
         let link = self.links[self.rank as usize].as_ref();
         link.is_some_and(|link| link.reader.peek().is_some() || link.has_backlog())
     }

@@ -192,7 +192,7 @@ impl Engine {
                 link.writer.throttled = throttled;
                 self.handle_finish(peer, sender, verdict)?;
             }
-            Packet::Cancel(tag, sender) => self.handle_cancel(peer, tag, sender),
+            Packet::Cancel(sender) => self.handle_cancel(peer, sender),
             Packet::Memory(verb, bytes) => self.handle_memory(peer, verb, bytes)?,
             Packet::Doze => link.staged.peer_dozed_at = Some(link.reader.position()),
             Packet::Goodbye => self.fail_peer(peer, super::failure::has_left(peer)),
@@ -425,11 +425,9 @@ impl Engine {
         Ok(())
     }
 
-    fn handle_cancel(&mut self, peer: Peer, tag: PackedTag, sender: u64) {
-        let named = |arrival: &Arrival| arrival.peer == peer && arrival.sender == sender;
-        let ticket = self.unexpected.find(tag, named).filter(|_| sender != 0);
+    fn handle_cancel(&mut self, peer: Peer, sender: u64) {
         // A message that is not here has matched, and its own answer is on the way.
-        if let Some(arrival) = ticket.and_then(|ticket| self.unexpected.remove(ticket)) {
+        if let Some(arrival) = self.take_withdrawn(peer, sender) {
             self.discard(arrival, Verdict::Cancelled);
         }
     }

@@ -33,7 +33,7 @@ pub(super) struct Link {
     /// Every message must take the general path, which records it.
     pub traced: bool,
     /// Sends whose first packet or last eager piece is not written yet, oldest first.
-    pub sends: VecDeque<Id>,
+    pub sends: taglane_tag::Queue<Id>,
     /// How much of the first of `sends` is written, once its first packet is.
     pub sending: Option<usize>,
     /// Handshakes whose data is being written to the ring.
@@ -84,6 +84,12 @@ pub(super) struct Staged {
     /// An operation failed. The peer is given up at the next tick, once its data has been read.
     pub broken: Option<Error>,
     pub said_goodbye: bool,
+    /// A batch has left, so the connection is up and later ones need no call by the peer.
+    pub established: bool,
+    /// What the copies of sends that were started before then have cost, in bytes.
+    pub copied: usize,
+    /// A blocking send has given the peer time to connect.
+    pub awaited: bool,
 }
 
 impl Link {
@@ -224,7 +230,7 @@ impl Engine {
             closing: self.closing,
             unreadable: false,
             traced: self.trace.is_some(),
-            sends: VecDeque::new(),
+            sends: Default::default(),
             sending: None,
             streams: VecDeque::new(),
             controls: VecDeque::new(),

@@ -73,9 +73,11 @@ pub struct Engine {
     requests: Table<request::Request>,
     posted: Posted<Id>,
     unexpected: Unexpected<store::Arrival>,
-    /// Messages whose receive was abandoned, and whether they must be sorted before a match.
-    returned: Unexpected<Id>,
-    returned_unsorted: bool,
+    /// Messages whose receive or matched probe was abandoned.
+    returned: taglane_tag::Requeued<receive::Claimed>,
+    withdrawable: returned::Withdrawable,
+    undelivered: shutdown::Undelivered,
+    local_early_sends: bool,
     /// How many messages have been matched or queued. A message that is given back finds its
     /// place by this number.
     arrivals: u64,
@@ -144,8 +146,10 @@ impl Engine {
             requests: Table::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
-            returned: Unexpected::default(),
-            returned_unsorted: false,
+            returned: Default::default(),
+            withdrawable: Default::default(),
+            undelivered: Default::default(),
+            local_early_sends: false,
             arrivals: 0,
             arriving: trace::Stamp::default(),
             alarms: alarm::Alarms::default(),

@@ -1,7 +1,6 @@
 //! Writing what waits for a peer into its ring, as far as credits allow.
 
 use taglane_request::{Id, Space};
-use taglane_tag::PackedTag;
 use taglane_transports::{Peer, Signal, Transfer};
 
 use super::Engine;
@@ -19,7 +18,7 @@ pub(super) enum Control {
     Clear(Id),
     Written(u64),
     Finish(u64, Verdict),
-    Cancel(PackedTag, Id),
+    Cancel(Id),
     Goodbye,
 }
 
@@ -86,7 +85,7 @@ impl Engine {
         while let Some(&id) = self.link(peer).sends.front()
             && self.write_traced_send(peer, id)
         {
-            self.link(peer).sends.pop_front();
+            self.link(peer).sends.pop();
         }
         while let Some(&handshake) = self.link(peer).streams.front()
             && self.write_stream(peer, handshake)
@@ -229,7 +228,7 @@ impl Engine {
             Control::Finish(sender, verdict) => {
                 emit(Kind::Finish, sender, &[verdict as u64, throttled])
             }
-            Control::Cancel(tag, handshake) => emit(Kind::Cancel, tag.bits(), &[handshake.bits()]),
+            Control::Cancel(handshake) => emit(Kind::Cancel, handshake.bits(), &[]),
             Control::Goodbye => emit(Kind::Goodbye, 0, &[]),
         }
     }
@@ -343,6 +342,7 @@ impl Engine {
             && let Some(Some(outcome)) = staged.flying.front_mut().map(|b| b.outcome.take())
         {
             let sends = staged.flying.pop_front().and_then(|batch| batch.sends);
+            staged.established = true;
             staged.lost = staged.lost.take().or(outcome.err());
             let error = staged.lost.clone();
             self.finish_batch(sends, error.as_ref());

@@ -208,6 +208,7 @@ impl Engine {
             busy |= self.check_abort(peer) || self.check_broken(peer);
             self.doze_if_quiet(peer);
         }
+        self.connect_for_wildcards();
         busy | self.fail_deserted_receives() | self.steal()
     }
 

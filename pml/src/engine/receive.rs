@@ -28,6 +28,16 @@ pub(super) enum Claimed {
     Null,
 }
 
+impl Claimed {
+    pub fn len(&self, requests: &taglane_request::Table<super::request::Request>) -> usize {
+        match self {
+            Self::Arrived(_, arrival) => arrival.len,
+            Self::Returned(holder) => requests[*holder].status.len(),
+            Self::Null => 0,
+        }
+    }
+}
+
 impl Engine {
     /// The peer and pattern of a receive, or `None` for the null rank.
     #[inline(always)]
@@ -158,9 +168,9 @@ impl Engine {
         {
             return;
         }
-        if peer != ANY_PEER
-            && let Err(error) = self.connect(peer)
-        {
+        if peer == ANY_PEER {
+            self.contexts[pattern.context().get() as usize].note_wildcard();
+        } else if let Err(error) = self.connect(peer) {
             return self.fail(id, error);
         }
         if let Err(cause) = self.posted.reserve_one() {
@@ -180,10 +190,9 @@ impl Engine {
     #[inline(always)]
     fn claim(&mut self, pattern: Pattern) -> Option<Claimed> {
         if !self.returned.is_empty()
-            && let Some(holder) = self.oldest_if_returned(pattern)
+            && let Some((order, _)) = self.oldest_if_returned(pattern)
         {
-            self.returned.take(pattern);
-            return Some(Claimed::Returned(holder));
+            return self.returned.remove(order).map(|(_, message)| message);
         }
         let (tag, arrival) = self.unexpected.take(pattern)?;
         Some(Claimed::Arrived(tag, arrival))
@@ -226,15 +235,18 @@ impl Engine {
             return Ok(Some(Status::EMPTY));
         };
         self.stall.forget_probe(pattern);
-        if let Some(holder) = self.oldest_if_returned(pattern) {
-            return Ok(Some(self.requests[holder].status));
+        if let Some((_, status)) = self.oldest_if_returned(pattern) {
+            return Ok(Some(status));
         }
         if let Some((tag, arrival)) = self.unexpected.peek(pattern) {
             return Ok(Some(status_of(tag, arrival.len)));
         }
         match peer {
             _ if self.closing => return Err(Error::Closed),
-            ANY_PEER => self.check_deserted(context)?,
+            ANY_PEER => {
+                self.contexts[context.get() as usize].note_wildcard();
+                self.check_deserted(context)?
+            }
             _ => self.connect(peer)?,
         }
         self.stall.note_probe(pattern, peer);
@@ -283,8 +295,12 @@ impl Engine {
         for (_, arrival) in self.unexpected.drain_where(|tag, _| chosen(tag)) {
             self.discard(arrival, verdict);
         }
-        for (_, holder) in self.returned.drain_where(|tag, _| chosen(tag)) {
-            self.release_holder(holder);
+        for (_, message) in self.returned.drain_where(chosen) {
+            match message {
+                Claimed::Arrived(_, arrival) => self.discard(arrival, verdict),
+                Claimed::Returned(holder) => self.release_holder(holder),
+                Claimed::Null => {}
+            }
         }
         self.settle();
     }

@@ -18,7 +18,7 @@ use super::device::{Imported, Pinned};
 use super::link::link_of;
 use super::operation::{Owner, Work};
 use super::outbound::Control;
-use super::request::{Place, Role, remove_near_an_end};
+use super::request::{Place, Role};
 use super::wire::{Envelope, Kind, Verdict, Violation};
 use crate::Error;
 
@@ -91,9 +91,6 @@ impl Engine {
     pub(super) fn close_handshake(&mut self, id: Id) -> Id {
         let handshake = self.handshakes.remove(id).expect("the handshake is open");
         let link = link_of(&mut self.links, handshake.peer);
-        if handshake.stage == Stage::Streaming {
-            remove_near_an_end(&mut link.streams, id);
-        }
         let device = &mut self.devices[link.device];
         if let Some(pinned) = handshake.pinned {
             device.unpin(pinned);
@@ -192,10 +189,8 @@ impl Engine {
 
     pub(super) fn request_withdrawal(&mut self, id: Id) {
         let handshake = &self.handshakes[id];
-        if let (Stage::Offered, Role::Send(envelope, _)) =
-            (handshake.stage, self.requests[handshake.request].role)
-        {
-            self.queue_control(handshake.peer, Control::Cancel(envelope.tag, id));
+        if handshake.stage == Stage::Offered {
+            self.queue_control(handshake.peer, Control::Cancel(id));
         }
     }
 
@@ -242,13 +237,17 @@ impl Engine {
 
     /// Says whether all of a cleared message is written.
     pub(super) fn write_stream(&mut self, peer: Peer, id: Id) -> bool {
-        let Handshake {
+        // The receiver may have read the rest itself, which ends the handshake.
+        let Some(&Handshake {
             request,
             partner,
             moved,
             end,
             ..
-        } = self.handshakes[id];
+        }) = self.handshakes.get(id)
+        else {
+            return true;
+        };
         let moved = self.write_pieces(peer, request, (Kind::Data, partner), moved..end);
         let handshake = &mut self.handshakes[id];
         handshake.moved = moved;
@@ -416,6 +415,35 @@ impl Engine {
 
     // Both sides.
 
+    /// Makes a handshake stop using its request's buffer other than through the request. False
+    /// if a device or the peer may still touch it.
+    pub(super) fn unshare_buffer(&mut self, id: Id) -> bool {
+        let Handshake {
+            peer,
+            stage,
+            request,
+            ..
+        } = self.handshakes[id];
+        let sends = matches!(self.requests[request].role, Role::Send(..));
+        let is_pinned = self.handshakes[id].pinned.is_some();
+        match stage {
+            Stage::Putting | Stage::Getting(_) => return false,
+            _ if is_pinned && !self.link(peer).writer.is_mapped() => return false,
+            _ if is_pinned && sends => self.link(peer).writer.revoke_keys(),
+            _ if is_pinned && self.bulk(peer) == Bulk::Put => return false,
+            _ => {}
+        }
+        let device = &mut self.devices[link_of(&mut self.links, peer).device];
+        let handshake = &mut self.handshakes[id];
+        if let Some(pinned) = handshake.pinned.take() {
+            device.unpin(pinned);
+        }
+        if let Some(imported) = handshake.imported.take() {
+            device.unimport(imported);
+        }
+        true
+    }
+
     /// A handshake's put or get has ended.
     pub(super) fn handle_transfer(&mut self, id: Id, result: taglane_transports::Result<()>) {
         use taglane_transports::Error::{Denied, Exhausted, Failed};
@@ -427,6 +455,7 @@ impl Engine {
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         let result = match link.reader.is_aborted() {
             true => result.and(Err(Failed("it gave up on this rank".into()))),
+            false if link.reader.keys_are_revoked() => Err(Denied("it revoked its keys".into())),
             false => result,
         };
         link.unreadable |= matches!(result, Err(Denied(_)));

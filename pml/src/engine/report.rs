@@ -252,11 +252,11 @@ impl Engine {
     }
 
     fn waiting_messages(&self) -> impl Iterator<Item = (Label, usize)> {
-        let returned = self.returned.iter().map(|(tag, &holder)| {
+        let returned = self.returned.iter().map(|(tag, message)| {
             let peer = self.members(tag.context()).get(tag.source().get());
             (
                 Label::of_message(tag, peer.unwrap_or(ANY_PEER)),
-                self.requests[holder].status.len(),
+                message.len(&self.requests),
             )
         });
         let arrived = (self.unexpected.iter())
@@ -288,7 +288,7 @@ impl Engine {
                     return None;
                 };
                 let state = match request.place {
-                    Place::Queued => "waiting for room at the receiver",
+                    Place::Queued(_) => "waiting for room at the receiver",
                     Place::Handshake(id) if self.handshakes[id].stage == Stage::Offered => {
                         "not matched yet"
                     }

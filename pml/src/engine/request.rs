@@ -29,7 +29,7 @@ pub(super) enum Role {
 pub(super) enum Place {
     Posted(Ticket),
     /// In its link's queue of sends, with nothing written.
-    Queued,
+    Queued(Ticket),
     Handshake(Id),
     /// In a batch, which also completes this other send.
     Batched(Option<Id>),
@@ -43,6 +43,8 @@ pub(super) enum Place {
 #[derive(Debug, Default)]
 pub(super) struct Rare {
     pub error: Option<Error>,
+    /// It is a send that failed, and nobody has asked for its outcome.
+    pub unreported: std::cell::Cell<bool>,
     /// A persistent request's registration.
     pub pinned: Option<Pinned>,
     /// The memory behind the buffer of a buffered send.
@@ -85,20 +87,30 @@ impl Request {
         }
     }
 
+    /// Whether it is an active send that its owner has not asked to withdraw.
+    pub fn is_owed(&self) -> bool {
+        matches!(self.role, Role::Send(..))
+            && self.flags & (Flags::ACTIVE | Flags::CANCELLING) == Flags::ACTIVE
+    }
+
     pub fn rare(&mut self) -> &mut Rare {
         self.rare.get_or_insert_default()
     }
 
     #[cold]
     fn error(&self) -> Option<Error> {
-        let truncated = (self.status.len() > self.buffer.len()).then(|| Error::Truncated {
-            status: self.status,
-            capacity: self.buffer.len(),
-        });
-        self.rare
-            .as_ref()
-            .and_then(|rare| rare.error.clone())
-            .or(truncated)
+        if let Some(rare) = self.rare.as_ref().filter(|rare| rare.error.is_some()) {
+            rare.unreported.set(false);
+            return rare.error.clone();
+        }
+        let (status, capacity) = (self.status, self.buffer.len());
+        if status.len() > capacity {
+            return Some(Error::Truncated { status, capacity });
+        }
+        (!self.buffer.holds(status.len())).then(|| {
+            let element = self.buffer.element();
+            Error::PartialElement { status, element }
+        })
     }
 }
 
@@ -168,6 +180,9 @@ impl Engine {
         request.status = Status::EMPTY;
         if let Some(rare) = &mut request.rare {
             rare.error = None;
+            if rare.unreported.take() {
+                self.undelivered.add(request.peer);
+            }
         }
         match request.role {
             Role::Send(envelope, mode) => {
@@ -263,7 +278,7 @@ impl Engine {
         if request.flags.contains(Flags::ACTIVE) {
             return Err(Error::Active);
         }
-        if (request.rare.is_some() || request.status.len() > request.buffer.len())
+        if (request.rare.is_some() || !request.buffer.holds(request.status.len()))
             && let Some(error) = request.error()
         {
             return Err(error);
@@ -330,6 +345,9 @@ impl Engine {
 
     #[cold]
     fn destroy_rare(&mut self, peer: Peer, rare: Rare) {
+        if rare.unreported.get() {
+            self.undelivered.add(peer);
+        }
         if let Some(pinned) = rare.pinned {
             let device = self.link(peer).device;
             self.devices[device].unpin(pinned);
@@ -354,10 +372,10 @@ impl Engine {
                 self.posted.remove(ticket);
                 self.complete_cancelled(id);
             }
-            (Role::Send(..), Place::Queued) => {
+            (Role::Send(..), Place::Queued(ticket)) => {
                 let peer = request.peer;
                 let link = self.link(peer);
-                remove_near_an_end(&mut link.sends, id);
+                link.sends.remove(ticket);
                 link.update_direct();
                 self.complete_cancelled(id);
             }
@@ -411,16 +429,11 @@ impl Engine {
     #[cold]
     pub(super) fn fail(&mut self, id: Id, error: Error) {
         if self.is_active(id) {
-            self.requests[id].rare().error = Some(error);
+            let request = &mut self.requests[id];
+            let is_lost = request.is_owed();
+            request.rare().error = Some(error);
+            request.rare().unreported.set(is_lost);
             self.complete(id);
         }
-    }
-}
-
-/// Removes an id from a queue, quickly if it is near either end.
-pub(super) fn remove_near_an_end(queue: &mut std::collections::VecDeque<Id>, id: Id) {
-    let mut places = (0..queue.len()).flat_map(|n| [n, queue.len() - 1 - n]);
-    if let Some(place) = places.find(|&place| queue[place] == id) {
-        queue.remove(place);
     }
 }

@@ -4,13 +4,28 @@
 //! receive is its heir, and gets a copy once the holder is complete. Among the messages that still
 //! wait, it has the place in which it arrived, whatever the order in which receives are abandoned.
 
-use taglane_request::{Flags, Id, NULL_RANK};
-use taglane_tag::{Context, PackedTag, Pattern, Rank, Tag};
+use std::collections::HashMap;
+
+use taglane_request::{Flags, Id, NULL_RANK, Status};
+use taglane_tag::{Context, PackedTag, Pattern, Rank, Tag, Ticket};
+use taglane_transports::Peer;
 
 use super::Engine;
 use super::receive::{Claimed, MessageId};
 use super::request::{Place, Role};
+use super::store::Arrival;
 use crate::Error;
+
+/// Where the unmatched messages are whose senders may cancel them. It is brought up to date only
+/// when a cancel comes, so a job without cancels pays nothing.
+#[derive(Debug, Default)]
+pub(super) struct Withdrawable {
+    /// From a sender and its handshake to an arrival number and a place in the unexpected queue.
+    /// An entry stays when its message leaves, so the number is checked.
+    places: HashMap<(Peer, u64), (u64, Ticket)>,
+    /// All arrivals up to this number have been entered.
+    newest: u64,
+}
 
 impl Engine {
     /// Frees a request as [`free`](Self::free) does, but a receive as if it had never been
@@ -56,33 +71,72 @@ impl Engine {
         self.free(id) && self.notify(id, cookie())
     }
 
+    /// Lets a cancelled request that is not persistent end by itself, with no further use of its
+    /// buffer, if that needs nothing from its peer. A send goes on from a copy, and a receive drops
+    /// the rest of its message. A send that only its peer could release costs the connection.
+    pub(crate) fn release_buffer(&mut self, id: Id) -> bool {
+        let Some(request) = self.requests.get(id).filter(|_| self.is_active(id)) else {
+            return true;
+        };
+        let (peer, sends) = (request.peer, matches!(request.role, Role::Send(..)));
+        let released = match request.place {
+            Place::Handshake(handshake) => self.unshare_buffer(handshake),
+            _ => true,
+        };
+        if released && !sends {
+            self.requests[id].buffer = taglane_request::Buffer::EMPTY;
+        } else if !(released && self.replace_with_copy(id).is_ok()) {
+            if sends {
+                let cause = "this rank gave it up after a panic, to get a buffer back".into();
+                self.abort_link(peer, Error::PeerGone { rank: peer, cause });
+            }
+            return !self.is_active(id);
+        }
+        self.free(id)
+    }
+
     fn offer_again(&mut self, tag: PackedTag, holder: Id) {
         self.disturb();
         match self.posted.take(tag) {
             Some(heir) => self.inherit(heir, holder),
             None => {
-                self.returned.push(tag, holder);
-                self.returned_unsorted = true;
+                let order = self.requests[holder].order;
+                self.returned.insert(order, tag, Claimed::Returned(holder));
             }
         }
     }
 
-    /// The holder of the oldest eligible message, unless that message is in the unexpected queue.
+    /// The arrival number of the oldest eligible message, if that message was put back.
     #[inline(never)]
-    pub(super) fn oldest_if_returned(&mut self, pattern: Pattern) -> Option<Id> {
-        if std::mem::take(&mut self.returned_unsorted) {
-            let mut all = self.returned.drain_where(|_, _| true);
-            all.sort_by_key(|&(_, holder)| self.requests[holder].order);
-            for (tag, holder) in all {
-                self.returned.push(tag, holder);
-            }
-        }
-        let (_, &holder) = self.returned.peek(pattern)?;
+    pub(super) fn oldest_if_returned(&mut self, pattern: Pattern) -> Option<(u64, Status)> {
+        let (order, tag, message) = self.returned.oldest(pattern)?;
         let rival = self.unexpected.peek(pattern);
-        let order = self.requests[holder].order;
-        rival
-            .is_none_or(|(_, arrival)| order < arrival.order)
-            .then_some(holder)
+        let status = super::inbound::status_of(tag, message.len(&self.requests));
+        (rival.is_none_or(|(_, arrival)| order < arrival.order)).then_some((order, status))
+    }
+
+    /// Takes out the unmatched message whose sender has this handshake.
+    pub(super) fn take_withdrawn(&mut self, peer: Peer, sender: u64) -> Option<Arrival> {
+        let Withdrawable { places, newest } = &mut self.withdrawable;
+        if places.len() > 2 * (self.unexpected.len() + self.returned.len()) {
+            places.retain(|_, &mut (order, _)| self.returned.get(order).is_some());
+            *newest = 0;
+        }
+        let unseen = self.unexpected.newest_first();
+        let unseen = unseen.take_while(|(_, arrival)| arrival.order > *newest);
+        for (ticket, arrival) in unseen.filter(|(_, arrival)| arrival.sender != 0) {
+            places.insert((arrival.peer, arrival.sender), (arrival.order, ticket));
+        }
+        *newest = self.arrivals;
+        let (order, ticket) = places.remove(&(peer, sender))?;
+        if (self.unexpected.get_mut(ticket)).is_some_and(|arrival| arrival.order == order) {
+            return self.unexpected.remove(ticket);
+        }
+        let is_unmatched = matches!(self.returned.get(order), Some(Claimed::Arrived(..)));
+        match is_unmatched.then(|| self.returned.remove(order))?? {
+            (_, Claimed::Arrived(_, arrival)) => Some(arrival),
+            _ => None,
+        }
     }
 
     /// Puts a claimed message back in its place in its queue.
@@ -92,12 +146,14 @@ impl Engine {
                 Some(id) => self.deliver(id, Claimed::Arrived(tag, arrival)),
                 None => {
                     self.disturb();
-                    let later = self
-                        .unexpected
-                        .drain_where(|_, other| other.order > arrival.order);
-                    for (tag, arrival) in [(tag, arrival)].into_iter().chain(later) {
-                        self.unexpected.push(tag, arrival);
+                    let order = arrival.order;
+                    if arrival.sender != 0 {
+                        let (name, place) =
+                            ((arrival.peer, arrival.sender), (order, Ticket::default()));
+                        self.withdrawable.places.insert(name, place);
                     }
+                    self.returned
+                        .insert(order, tag, Claimed::Arrived(tag, arrival));
                 }
             },
             Some(Claimed::Arrived(_, arrival)) => {

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! 0     polling flag     written by the owner; see `word::Polling`
-//! 256   credit words     written by the peer: 16 for the opposite ring, then its abort word
+//! 256   credit words     written by the peer: 16 for the opposite ring, then its abort word and its
+//!                        revocation word
 //! 512   slots            64 bytes each: header, argument, up to 48 bytes of payload
 //! ...   data ring        longer payloads, each starting on a line
 //! ```
@@ -42,6 +43,9 @@ const TRIAL_BYTES: usize = 8 << 10;
 
 /// Where a peer says that it has given up on this link.
 pub(super) const ABORT_AT: usize = CREDITS_AT + 8 * CREDIT_WORDS as usize;
+
+/// Where a peer says that the buffers whose keys it has sent may no longer hold their messages.
+const REVOKED_AT: usize = ABORT_AT + 8;
 
 /// The sizes of a ring, which all ranks of a job share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -210,9 +214,17 @@ impl Writer {
 
     /// Stores a word in the peer's mapped inbox, as a signal-only put would.
     pub fn store(&self, offset: usize, value: u64) {
-        assert!(self.is_mapped() && (CREDITS_AT..=ABORT_AT).contains(&offset));
+        assert!(self.is_mapped() && (CREDITS_AT..=REVOKED_AT).contains(&offset));
         // SAFETY: the offset is that of a credit or abort word, inside the inbox.
         unsafe { Word::at(self.inbox, offset & !7) }.publish(value);
+    }
+
+    /// Tells the owner of a mapped inbox to trust nothing more that it reads from this rank's
+    /// buffers. It asks for those messages by CTS instead.
+    pub fn revoke_keys(&self) {
+        self.store(REVOKED_AT, 1);
+        // Orders that store before any that reuses a buffer. The peer reads, fences, then checks.
+        fence(Ordering::SeqCst);
     }
 
     /// Whether the owner of a mapped inbox must be rung to see what was just stored.
@@ -529,6 +541,12 @@ impl Reader {
     pub fn is_aborted(&self) -> bool {
         // SAFETY: the abort word is inside the inbox.
         unsafe { Word::at(self.inbox, ABORT_AT) }.read() != 0
+    }
+
+    /// Whether the peer has called [`Writer::revoke_keys`].
+    pub fn keys_are_revoked(&self) -> bool {
+        // SAFETY: the revocation word is inside the inbox.
+        unsafe { Word::at(self.inbox, REVOKED_AT) }.read() != 0
     }
 
     /// The header of the next packet, if it has arrived.

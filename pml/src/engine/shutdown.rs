@@ -2,15 +2,28 @@
 
 use std::time::{Duration, Instant};
 
-use taglane_request::Flags;
 use taglane_transports::{Closed, Peer};
 
 use super::operation::{Owner, Work};
 use super::outbound::Control;
-use super::request::Role;
 use super::wire::Verdict;
 use super::{Engine, Idle};
 use crate::{Error, Result};
+
+/// What failed to reach its peer with nobody told, which `close` reports.
+#[derive(Debug, Default)]
+pub(super) struct Undelivered {
+    count: usize,
+    /// The peer of the last.
+    rank: Peer,
+}
+
+impl Undelivered {
+    #[cold]
+    pub fn add(&mut self, peer: Peer) {
+        (self.count, self.rank) = (self.count + 1, peer);
+    }
+}
 
 impl Engine {
     /// Fails posted receives, refuses further messages, and waits until this rank's own sends
@@ -40,20 +53,27 @@ impl Engine {
         if self.settings.stats {
             crate::error::print(&self.counters().report(self.rank));
         }
-        let mut left = self
-            .requests
-            .iter()
-            .map(|(_, request)| request)
-            .filter(|request| {
-                request.flags.contains(Flags::ACTIVE) && matches!(request.role, Role::Send(..))
-            });
-        match left.next().map(|request| request.peer) {
-            Some(rank) => Err(Error::Undelivered {
-                count: 1 + left.count(),
-                rank,
-            }),
-            None => Ok(()),
+        for (_, request) in self.requests.iter() {
+            if request.is_owed() || request.rare.as_ref().is_some_and(|r| r.unreported.take()) {
+                self.undelivered.add(request.peer);
+            }
         }
+        match std::mem::take(&mut self.undelivered) {
+            Undelivered { count: 0, .. } => Ok(()),
+            Undelivered { count, rank } => Err(Error::Undelivered { count, rank }),
+        }
+    }
+
+    /// Counts a message, slot or put that will never reach `peer`, and whose starter was not told.
+    #[allow(dead_code)]
+    pub(crate) fn note_undelivered(&mut self, peer: Peer) {
+        self.undelivered.add(peer);
+    }
+
+    /// Makes [`close`](Self::close) give up almost at once on a peer that takes nothing. A rank
+    /// that is ending by a panic must not keep its job waiting.
+    pub(crate) fn shorten_linger(&mut self) {
+        self.settings.linger = self.settings.linger.min(super::progress::TICK);
     }
 
     /// Closes and drops the transports. If one may still write to the caller's memory, it is

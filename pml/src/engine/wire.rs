@@ -13,7 +13,7 @@ use taglane_request::{Bytes, Space};
 use taglane_tag::PackedTag;
 
 /// Raised with every change to packets, rings or addresses. Ranks that differ refuse each other.
-pub const WIRE_VERSION: u32 = 1;
+pub const WIRE_VERSION: u32 = 2;
 
 /// The bytes before a packet's payload.
 pub(super) const HEADER_BYTES: usize = 16;
@@ -45,7 +45,7 @@ pub(super) enum Kind {
     Written,
     /// A handshake is over. Sender's handshake; a [`Verdict`], and whether eager sends must wait.
     Finish,
-    /// Withdraws an announced or synchronous message, unless it has matched. Tag; handshake.
+    /// Withdraws an announced or synchronous message, unless it has matched. Sender's handshake.
     Cancel,
     /// The sender will ring before it sends again, so its ring need not be polled.
     Doze,
@@ -217,7 +217,7 @@ pub(super) enum Packet<'a> {
         verdict: Verdict,
         throttled: bool,
     },
-    Cancel(PackedTag, u64),
+    Cancel(u64),
     Doze,
     Goodbye,
     Memory(u64, Bytes<'a>),
@@ -275,7 +275,7 @@ impl<'a> Packet<'a> {
                 throttled: word()? != 0,
             },
             h if h.is(Kind::Written) => Self::Written(argument),
-            h if h.is(Kind::Cancel) => Self::Cancel(envelope.tag, word()?),
+            h if h.is(Kind::Cancel) => Self::Cancel(argument),
             h if h.is(Kind::Memory) => Self::Memory(argument, payload),
             h if h.is(Kind::Doze) => Self::Doze,
             h if h.is(Kind::Goodbye) => Self::Goodbye,

@@ -89,6 +89,12 @@ impl ProgressThread {
         let Some((calls, thread)) = self.running.take() else {
             return Ok(());
         };
+        if std::thread::panicking() {
+            // A thread that has ended needs no hurrying.
+            let _ = calls.send(Box::new(|worker| {
+                worker.world().shared().engine().shorten_linger()
+            }));
+        }
         drop(calls);
         self.world.0.mailbox.interrupt.raise();
         // A waker or a call on the thread itself may hold the last reference to this.

@@ -119,13 +119,6 @@ impl Index {
         None
     }
 
-    /// `leader` and the entries filed with it, oldest first.
-    pub fn ring(&self, leader: u32) -> impl Iterator<Item = u32> {
-        std::iter::successors(Some(leader), move |&slot| {
-            Some(self.links[slot as usize].younger).filter(|&next| next != leader)
-        })
-    }
-
     /// Looks among the first few entries that are not indexed.
     #[inline]
     pub fn scan<K: Copy, T>(&self, list: &List<K, T>, eligible: impl Fn(K) -> bool) -> Scan {

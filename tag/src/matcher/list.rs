@@ -94,6 +94,12 @@ impl<K: Copy, T> List<K, T> {
         })
     }
 
+    /// The slots of all entries, youngest first.
+    pub fn slots_from_tail(&self) -> impl Iterator<Item = u32> {
+        let valid = |slot: u32| (slot != NIL).then_some(slot);
+        std::iter::successors(valid(self.tail), move |&slot| valid(self.prev(slot)))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (K, &T)> {
         self.after(NIL).filter_map(|(slot, _)| self.get(slot))
     }

@@ -9,9 +9,13 @@
 mod index;
 mod list;
 mod posted;
+mod queue;
+mod requeued;
 mod unexpected;
 
 pub use posted::Posted;
+pub use queue::Queue;
+pub use requeued::Requeued;
 pub use unexpected::Unexpected;
 
 /// Names an entry of the queue that issued it, until that entry leaves.

@@ -111,8 +111,11 @@ fn a_backlog_of_one_tag_does_not_slow_another() {
 
         unexpected.push(stuck, n);
         assert_eq!(unexpected.peek(any_source(flowing)), None);
-        let ticket = unexpected.push(flowing, n);
-        assert_eq!(unexpected.find(flowing, |_| true), Some(ticket));
+        unexpected.push(flowing, n);
+        assert_eq!(
+            unexpected.peek(Pattern::exact(flowing)),
+            Some((flowing, &n))
+        );
         assert_eq!(unexpected.take(any_source(flowing)), Some((flowing, n)));
     }
     let steps = STEPS.get() as f64 / f64::from(5 * COUNT);

@@ -100,22 +100,10 @@ impl<T> Unexpected<T> {
         self.unlink(ticket.0).map(|(_, value)| value)
     }
 
-    /// The oldest message with exactly this tag that `wanted` accepts.
-    ///
-    /// It takes a step for each message with this tag that `wanted` refuses.
-    pub fn find(&mut self, tag: PackedTag, mut wanted: impl FnMut(&T) -> bool) -> Option<Ticket> {
-        let pattern = Pattern::exact(tag);
-        if let Scan::TooLong = self.indexes[pattern.kind()].scan(&self.list, |_| false) {
-            self.extend(pattern);
-        }
-        let index = &self.indexes[pattern.kind()];
-        let leader = index.leader(&self.list, Pattern::exact, pattern);
-        let indexed = leader.into_iter().flat_map(|leader| index.ring(leader));
-        let rest = self.list.after(index.last()).filter(|&(_, t)| t == tag);
-        indexed
-            .chain(rest.map(|(slot, _)| slot))
-            .find(|&slot| self.list.holds(slot, &mut wanted))
-            .map(Ticket)
+    /// The messages and their tickets, newest first.
+    pub fn newest_first(&self) -> impl Iterator<Item = (Ticket, &T)> {
+        let slots = self.list.slots_from_tail();
+        slots.filter_map(|slot| Some((Ticket(slot), self.list.get(slot)?.1)))
     }
 
     /// The messages, oldest first.

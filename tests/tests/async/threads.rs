@@ -50,7 +50,7 @@ fn no_sender_starves(worker: &Worker) {
     thread::scope(|threads| {
         let flood = threads.spawn(|| {
             while !done.load(Ordering::Relaxed) {
-                let flood: Vec<_> = (0..200).map(|_| shared.isend("x", 0, 9)).collect();
+                let flood: Vec<_> = (0..200).map(|_| shared.isend(vec![0u32], 0, 9)).collect();
                 flood.iter().for_each(|send| _ = send.wait().unwrap());
             }
         });

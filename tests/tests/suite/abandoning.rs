@@ -115,3 +115,61 @@ fn forgotten_requests_keep_their_buffers(worker: &Worker) {
 
 on_transports!([shm shm_no_cma ucx_tcp ofi_tcp] every_protocol(2) =>
     forgotten_requests_keep_their_buffers);
+
+fn a_message_whose_buffer_was_lent_is_not_delivered_again(worker: &Worker) {
+    let world = worker.world();
+    for overwrite in [true, false] {
+        let mut receive = world.recv_init(vec![0u8; 4], 0, 7).unwrap();
+        receive.start().unwrap();
+        world.send(&[1u8, 2, 3, 4], 0, 7).unwrap();
+        poll_until(worker, || !receive.is_active());
+        match overwrite {
+            true => receive.buffer_mut().unwrap().fill(99),
+            false => assert_eq!(receive.buffer().unwrap(), [1, 2, 3, 4]),
+        }
+        drop(receive);
+        assert_eq!(world.iprobe(0, 7), Ok(None));
+    }
+}
+
+/// At quadratic cost these would take hours, and so miss the deadline.
+const MANY: usize = 200_000;
+
+fn arrive_many(world: &Communicator, mode: Mode) -> Vec<Request<Vec<usize>>> {
+    let send = |n| world.isend_in(mode, vec![n], 0, 1).unwrap();
+    let sends = (0..MANY).map(send).collect();
+    let last = world.isend(vec![0u8], 0, 2).unwrap();
+    world.recv(&mut [0u8], 0, 2).and(last.wait()).unwrap();
+    sends
+}
+
+fn putting_a_message_back_does_not_walk_its_queue(worker: &Worker) {
+    let world = worker.world();
+    let _sends = arrive_many(world, Mode::Standard);
+    let post = |_| world.irecv(vec![0usize], 0, 1).unwrap();
+    drop((0..MANY / 2).map(post).collect::<Vec<_>>());
+    for n in 0..MANY {
+        drop((world.mprobe(0, 1).unwrap(), post(n)));
+        let mut found = [0usize];
+        world.recv(&mut found, 0, 1).unwrap();
+        assert_eq!(found, [n]);
+    }
+}
+
+fn cancelling_a_send_walks_no_queue_at_either_end(worker: &Worker) {
+    let world = worker.world();
+    let at_the_receiver = arrive_many(world, Mode::Synchronous);
+    // With no poll between them, all but a ring of these stay at the sender.
+    let send = |n| world.isend_in(Mode::Synchronous, vec![n], 0, 1).unwrap();
+    for sends in [(0..MANY).map(send).collect(), at_the_receiver] {
+        (0..MANY).for_each(|n| sends[n * 7919 % MANY].cancel());
+        assert!(sends.iter().all(|send| send.wait().unwrap().is_cancelled()));
+    }
+    assert_eq!(worker.counters().unexpected, 0);
+}
+
+on_transports!([loopback] Job::new(1) =>
+    a_message_whose_buffer_was_lent_is_not_delivered_again,
+    putting_a_message_back_does_not_walk_its_queue,
+    cancelling_a_send_walks_no_queue_at_either_end,
+);

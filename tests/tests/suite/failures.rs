@@ -400,3 +400,55 @@ fn a_loop_of_window_accesses_ends_when_their_target_dies() {
         }
     }
 }
+
+/// Ranks 1 and 2 die before any call names them, and rank 0 waits for any source.
+fn a_wait_for_any_source_ends_when_unconnected_peers_die(net: Net) -> Option<()> {
+    let rank = |worker: Worker| {
+        let world = worker.world();
+        if world.rank() != 0 {
+            wait_to_be_killed();
+        }
+        thread::sleep(100 * BRIEF);
+        let gone = |outcome| matches!(outcome, Err(Error::PeerGone { .. }));
+        assert!(gone(world.recv(&mut [0u8], Any, 1)) && gone(world.probe(Any, 1)));
+    };
+    let mut job = mortal(3).spawn(net, rank)?;
+    for rank in [1, 2] {
+        job.expect(rank, "ready");
+    }
+    job.kill(1);
+    job.kill(2);
+    job.finish(&[1, 2]);
+    Some(())
+}
+
+between_processes!(a_wait_for_any_source_ends_when_unconnected_peers_die: shm ucx_tcp ofi_tcp);
+
+fn a_wait_for_any_source_connects_to_one_peer_only(worker: &Worker) {
+    if worker.world().rank() == 0 {
+        let outcome = worker.world().probe_timeout(Any, 1, 100 * BRIEF);
+        assert_eq!(outcome, Err(Error::Timeout));
+        assert_eq!(worker.counters().connections, 1);
+    }
+    meet();
+}
+
+on_transports!([shm ofi_tcp] Job::new(5).silent() => a_wait_for_any_source_connects_to_one_peer_only);
+
+/// Rank 2 is alive and sends nothing, so the receive alone would wait for ever.
+fn sendrecv_returns_when_its_send_fails(worker: &Worker) {
+    let world = worker.world();
+    world.barrier().unwrap();
+    match world.rank() {
+        0 => {
+            let data = pattern(1, LONG);
+            assert_gone(world.sendrecv(&data, 1, 1, &mut [0u8], 2, 1), 1);
+            assert_eq!(worker.counters().posted, 0);
+            world.send(&NOTHING, 2, 2).unwrap();
+        }
+        2 => _ = expect(world, 0, 0, 0, 2),
+        _ => {}
+    }
+}
+
+on_every_transport!(Job::new(3) => sendrecv_returns_when_its_send_fails);

@@ -2,6 +2,7 @@
 
 mod abandoning;
 mod cancelling;
+mod closing;
 mod communicators;
 mod corruption;
 mod counting;
@@ -9,6 +10,8 @@ mod environment;
 mod failures;
 mod matching;
 mod memory;
+mod mistakes;
+mod panics;
 mod persistent;
 mod sending;
 mod shortages;

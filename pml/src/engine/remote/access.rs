@@ -502,15 +502,12 @@ impl Engine {
         }
         // Not by `create`, because a notice is owed even while the engine closes.
         let role = Role::Send(envelope, Mode::Standard);
-        let mut request =
+        let request =
             crate::engine::request::Request::new(Flags::ACTIVE, peer, role, Buffer::EMPTY);
-        request.place = Place::Queued;
         match self.requests.insert(request) {
             Ok(send) => {
                 self.entry(peer, number).stage = Stage::Noticing(send);
-                let link = self.link(peer);
-                link.sends.push_back(send);
-                link.update_direct();
+                self.enqueue_send(send, peer);
             }
             Err(cause) => self.end_access(peer, number, Some(Error::no_memory(cause))),
         }
