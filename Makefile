@@ -11,7 +11,7 @@ LOOPBACK := scripts/test-env.sh
 # Works without git, so that a source archive can be checked too.
 sources = $(shell find . \( -name target -o -name '.?*' \) -prune -o -type f -name '$(1)' -print | sort)
 
-.PHONY: build test packages lint lint-rust lint-shell suites test-rust models
+.PHONY: build test packages lint lint-rust lint-imports lint-shell suites test-rust models
 
 build:
 	$(CARGO) build --locked --release -p taglane-cli
@@ -34,6 +34,10 @@ lint-rust:
 	$(CARGO) check --locked -p taglane-transports --features conformance
 	$(CARGO) check --locked -p taglane-transports -p taglane-tag --features sim,model
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --no-deps --all-features
+
+lint-imports:
+	scripts/test-check-imports.py
+	scripts/check-imports.py
 
 lint-shell:
 	shellcheck .ci/run $(call sources,*.sh)

@@ -10,7 +10,7 @@ lint: lint-python
 lint-python: $(PYTHON_TOOLS)/installed
 	$(PYTHON_TOOLS)/bin/ruff check --no-cache --line-length 100 $(call sources,*.py)
 	$(PYTHON_TOOLS)/bin/ruff format --no-cache --line-length 100 --check $(call sources,*.py)
-	$(PYTHON_TOOLS)/bin/mypy --strict --cache-dir $(PYTHON_TOOLS)/cache $(wildcard bench/*.py)
+	$(PYTHON_TOOLS)/bin/mypy --strict --cache-dir $(PYTHON_TOOLS)/cache $(wildcard bench/*.py scripts/*.py)
 
 $(PYTHON_TOOLS)/installed: scripts/python.mk
 	python3 -m venv $(PYTHON_TOOLS)
