@@ -1,15 +1,18 @@
 //! The calls that every member of a communicator makes together, in the same order.
 //!
-//! Each step takes `log2(size)` rounds. A rank that meets a failure goes through the remaining rounds
-//! all the same and passes the failure on, so that nobody is left waiting for it.
+//! Each runs inside [`Communicator::collective`] and waits only through its [`Rounds`]. That is
+//! what makes it return on every member when one dies, fails, frees the communicator or is in
+//! another call; `engine/collective.rs` says how. Each step takes `log2(size)` rounds.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use taglane_tag::Context;
+use taglane_transports::Peer;
 
-use crate::engine::Members;
+use crate::engine::{Call, CollectiveWait, Engine, Members};
 use crate::select::LibraryTag;
-use crate::{Communicator, Error, Gather, Result, Scatter};
+use crate::{Communicator, Error, Result};
 
 /// One bit for each context, set while it is free on this rank.
 pub(crate) struct FreeContexts(Vec<u64>);
@@ -33,133 +36,187 @@ fn lowest(free: &[u64]) -> Option<Context> {
     Some(Context::new((word * 64 + bit) as u16))
 }
 
-/// The rounds of one collective call, and the first failure that they met.
-struct Rounds<'a> {
+/// The buffers of a round's two messages, kept so that a warm call allocates nothing.
+pub(crate) type RoundBuffers = Cell<[Vec<u64>; 2]>;
+
+/// One collective call that is under way.
+#[derive(Clone, Copy)]
+pub(crate) struct Rounds<'a> {
     communicator: &'a Communicator,
-    tag: LibraryTag,
-    failure: Option<Error>,
+    call: Call,
 }
 
 impl Rounds<'_> {
-    fn distances(&self) -> impl Iterator<Item = u32> + use<> {
-        let size = self.communicator.size();
-        (0..u32::BITS)
-            .map(|round| 1 << round)
-            .take_while(move |&distance| distance < size)
+    /// Waits for something that `peer` does in this call, unless that becomes hopeless.
+    #[inline]
+    pub fn wait<T>(
+        self,
+        peer: Peer,
+        mut check: impl FnMut(&mut Engine) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let (context, rank) = (self.communicator.context(), self.communicator.rank());
+        let mut wait = CollectiveWait::new(context, rank, Some(peer), Vec::new());
+        self.communicator.shared().wait_for(None, |engine| {
+            if let Some(outcome) = check(engine) {
+                return Some(outcome.map_err(|error| engine.blame(context, peer, error)));
+            }
+            engine.note_collective(context, self.call, peer);
+            engine.check_collective(&mut wait).err().map(Err)
+        })?
     }
 
     /// Sends to the rank `distance` below and receives from the one as far above.
-    fn shift(&mut self, distance: u32, out: &[u64], into: &mut [u64]) {
-        let (rank, size) = (self.communicator.rank(), self.communicator.size());
-        let (to, from) = ((rank + size - distance) % size, (rank + distance) % size);
-        let blamed = [match self.failure {
-            None => 0,
-            Some(Error::PeerGone { rank, .. } | Error::Unreachable { rank, .. }) => {
-                u64::from(rank) + 1
-            }
-            Some(_) => u64::from(self.communicator.job_rank(rank)) + 1,
-        }];
-        let mut heard = [0];
-        let (out, mut into) = (
-            Gather::new([&blamed, out]),
-            Scatter::new([&mut heard, into]),
+    ///
+    /// The requests own their buffers, so that a failed round never has to wait for them.
+    fn shift(self, distance: u32, out: &[u64], into: &mut [u64]) -> Result<()> {
+        let (communicator, call) = (self.communicator, self.call as u64);
+        let (context, rank, size) = (
+            communicator.context(),
+            communicator.rank(),
+            communicator.size(),
         );
-        let (communicator, tag) = (self.communicator, self.tag);
-        // Each half runs to its end although the other fails, so that the members stay in step.
-        let sent = communicator.scope(|scope| {
-            scope.irecv(&mut into, from, tag)?;
-            Ok(communicator.send(&out, to, tag))
-        });
-        let outcome = sent.and_then(|sent| sent);
-        let passed_on = heard[0].checked_sub(1).map(|rank| Error::PeerGone {
-            rank: rank as u32,
-            cause: "another member of the communicator has lost it".into(),
-        });
-        self.failure = self.failure.take().or(passed_on).or(outcome.err());
+        let (to, from) = ((rank + size - distance) % size, (rank + distance) % size);
+        let (to_peer, from_peer) = (communicator.job_rank(to), communicator.job_rank(from));
+        let buffers = &communicator.shared().round_buffers;
+        let [mut sent, mut received] = buffers.take();
+        sent.clear();
+        sent.push(call);
+        sent.extend_from_slice(out);
+        received.resize(1 + into.len(), 0);
+        let blame = |peer, error| communicator.shared().engine().blame(context, peer, error);
+        let send = communicator.isend(sent, to, LibraryTag);
+        let send = send.map_err(|failure| blame(to_peer, failure.error))?;
+        let exchanged = (|| {
+            let receive = communicator.irecv(received, from, LibraryTag)?;
+            self.wait(from_peer, |engine| receive.check(engine).map(|_| Ok(())))?;
+            let received = match receive.finish() {
+                Ok((received, _)) => received,
+                Err(failure) if matches!(failure.error, Error::Truncated { .. }) => failure.buffer,
+                Err(failure) => return Err(blame(from_peer, failure.error)),
+            };
+            if received[0] != call {
+                return Err(self.other_call(from_peer, received[0]));
+            }
+            // A rank that is absent either has the message or will never take it.
+            self.wait(to_peer, |engine| match send.check(engine) {
+                Some(Ok(_)) => Some(Ok(())),
+                _ if engine.is_absent(context, to_peer) => Some(Ok(())),
+                outcome => outcome.map(|outcome| outcome.map(drop)),
+            })?;
+            Ok(received)
+        })();
+        let sent = match send.is_active() {
+            true => {
+                send.cancel();
+                Vec::new()
+            }
+            false => send.finish().map_or(Vec::new(), |(sent, _)| sent),
+        };
+        let received = exchanged?;
+        into.copy_from_slice(&received[1..]);
+        buffers.set([sent, received]);
+        Ok(())
     }
 
-    fn intersect(&mut self, bits: &mut [u64]) {
+    #[cold]
+    fn other_call(self, rank: Peer, theirs: u64) -> Error {
+        let own = self.communicator.job_rank(self.communicator.rank());
+        let what = format!(
+            "rank {rank} is in {} and rank {own} in {}, but all members must make their \
+             collective calls in the same order",
+            Call::name(theirs),
+            Call::name(self.call as u64)
+        );
+        Error::Mismatch { rank, what }
+    }
+
+    /// Returns once every member has come this far.
+    pub fn meet(self) -> Result<()> {
+        Call::distances(self.communicator.size()).try_for_each(|d| self.shift(d, &[], &mut []))
+    }
+
+    /// Leaves in `bits` those that every member has set.
+    fn intersect(self, bits: &mut [u64]) -> Result<()> {
         let mut theirs = vec![0; bits.len()];
-        for distance in self.distances() {
-            self.shift(distance, bits, &mut theirs);
-            bits.iter_mut()
-                .zip(&theirs)
-                .for_each(|(mine, theirs)| *mine &= theirs);
+        for distance in Call::distances(self.communicator.size()) {
+            self.shift(distance, bits, &mut theirs)?;
+            (bits.iter_mut().zip(&theirs)).for_each(|(mine, theirs)| *mine &= theirs);
         }
+        Ok(())
     }
 
     /// Every member's words, in rank order. All give equally many.
-    fn all_gather(&mut self, mine: &[u64]) -> Vec<u64> {
+    pub fn all_gather(self, mine: &[u64]) -> Result<Vec<u64>> {
         let mut all = mine.to_vec();
         all.resize(mine.len() * self.communicator.size() as usize, 0);
-        for distance in self.distances() {
+        for distance in Call::distances(self.communicator.size()) {
             let (known, rest) = all.split_at_mut(distance as usize * mine.len());
             let count = known.len().min(rest.len());
-            self.shift(distance, &known[..count], &mut rest[..count]);
+            self.shift(distance, &known[..count], &mut rest[..count])?;
         }
         all.rotate_right(self.communicator.rank() as usize * mine.len());
-        all
+        Ok(all)
     }
 
     /// Opens this rank's `group`, if it has one, on the lowest context that is free on every member.
+    /// The inner error is that none is, which all members find alike and which fails no later call.
     ///
     /// A death may fail the call on some members only. So none succeeds until it has heard that
     /// all have opened, and one that opens and then fails never uses that context again: it cannot
     /// know whether the others count it in their epochs, or have sent in it.
-    fn open(mut self, group: Option<(u32, Members)>) -> Result<Option<Communicator>> {
+    fn open(self, group: Option<(u32, Members)>) -> Result<Result<Option<Communicator>>> {
         let shared = self.communicator.shared();
         let mut free = shared.free_contexts.borrow().0.clone();
-        self.intersect(&mut free);
-        let mut opened = None;
-        if self.failure.is_none()
-            && let Some((context, (rank, members))) = lowest(&free).zip(group)
-        {
-            match Communicator::open(Rc::clone(shared), context, rank, members) {
-                Ok(communicator) => opened = Some(communicator),
-                Err(error) => self.failure = Some(error),
-            }
-        }
-        self.intersect(&mut []);
-        let Err(error) = self.end() else {
-            return lowest(&free).map(|_| opened).ok_or(Error::NoContext);
+        self.intersect(&mut free)?;
+        let Some(context) = lowest(&free) else {
+            return Ok(Err(Error::NoContext));
         };
-        if let Some(context) = opened.map(|dropped| dropped.context()) {
+        let open = |(rank, members)| Communicator::open(Rc::clone(shared), context, rank, members);
+        let opened = group.map(open).transpose()?;
+        let Err(error) = self.meet() else {
+            return Ok(Ok(opened));
+        };
+        if let Some(opened) = opened {
+            // The members on which this call succeeds must not wait for this rank in their next.
+            (shared.engine()).end_collective(context, opened.rank(), Some(&error));
+            drop(opened);
             shared.free_contexts.borrow_mut().set(context, false);
         }
         Err(error)
     }
-
-    fn end(self) -> Result<()> {
-        self.failure.map_or(Ok(()), Err)
-    }
 }
 
 impl Communicator {
-    fn rounds(&self, tag: LibraryTag) -> Rounds<'_> {
-        Rounds {
-            communicator: self,
-            tag,
-            failure: None,
-        }
-    }
-
-    /// Leaves in `bits` those that every member has set.
-    pub(crate) fn intersect(&self, bits: &mut [u64]) -> Result<()> {
-        let mut rounds = self.rounds(LibraryTag::Agree);
-        rounds.intersect(bits);
-        rounds.end()
+    /// Runs this rank's part of a collective call. If `body` fails, for whatever reason, then so
+    /// does every wait of another member for this rank, and every later call on the communicator.
+    #[inline]
+    pub(crate) fn collective<T>(
+        &self,
+        call: Call,
+        body: impl FnOnce(Rounds<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (shared, communicator) = (self.shared(), self);
+        let begun = shared.engine().begin_collective(self.context());
+        let outcome = begun.and_then(|()| body(Rounds { communicator, call }));
+        (shared.engine()).end_collective(self.context(), self.rank(), outcome.as_ref().err());
+        outcome.inspect_err(|_| crate::storage::spread_failure(shared))
     }
 
     /// Returns once every member has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.intersect(&mut [])
+        self.collective(Call::Barrier, |rounds| rounds.meet())
     }
 
     /// A communicator of the same ranks, whose messages never mix with this one's. Every member
     /// must call it.
     pub fn duplicate(&self) -> Result<Self> {
+        self.duplicate_in(Call::Duplicate)
+    }
+
+    /// [`duplicate`](Self::duplicate), as the first step of another call.
+    pub(crate) fn duplicate_in(&self, call: Call) -> Result<Self> {
         let group = (self.rank(), self.members().clone());
-        let opened = self.rounds(LibraryTag::Agree).open(Some(group))?;
+        let opened = self.collective(call, |rounds| rounds.open(Some(group)))??;
         opened.ok_or(Error::NoContext)
     }
 
@@ -167,20 +224,18 @@ impl Communicator {
     /// rank here. Every member must call it; one that gives no colour gets none.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         let colour = colour.map_or(u64::MAX, u64::from);
-        let mut rounds = self.rounds(LibraryTag::Gather);
-        let all = rounds.all_gather(&[colour, key as u64]);
-        if colour == u64::MAX {
-            return rounds.open(None);
-        }
-        let mut ranks: Vec<u32> = (0..self.size())
-            .filter(|&rank| all[2 * rank as usize] == colour)
-            .collect();
-        ranks.sort_by_key(|&rank| all[2 * rank as usize + 1] as i64);
-        let rank = ranks
-            .iter()
-            .take_while(|&&rank| rank != self.rank())
-            .count() as u32;
-        let peers: Vec<u32> = ranks.iter().map(|&rank| self.job_rank(rank)).collect();
-        rounds.open(Some((rank, Members::new(&peers))))
+        self.collective(Call::Split, |rounds| {
+            let all = rounds.all_gather(&[colour, key as u64])?;
+            if colour == u64::MAX {
+                return rounds.open(None);
+            }
+            let mut ranks: Vec<u32> = (0..self.size())
+                .filter(|&rank| all[2 * rank as usize] == colour)
+                .collect();
+            ranks.sort_by_key(|&rank| all[2 * rank as usize + 1] as i64);
+            let before = ranks.iter().take_while(|&&rank| rank != self.rank());
+            let peers: Vec<u32> = ranks.iter().map(|&rank| self.job_rank(rank)).collect();
+            rounds.open(Some((before.count() as u32, Members::new(&peers))))
+        })?
     }
 }

@@ -11,7 +11,9 @@ use crate::SettingsError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call or a request failed. The worker stays usable after every one of these.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+///
+/// `Debug` gives the same text as `Display`, since that is what `unwrap` and `main` print.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A tag or rank does not fit its field. Nothing was done.
@@ -60,14 +62,16 @@ pub enum Error {
         /// What happened to it.
         cause: String,
     },
-    /// The peer has closed its end of a lane, halo plan or window. What it sent has been delivered.
+    /// The peer has closed its end of a lane, halo plan or window, or has freed the communicator
+    /// of a collective call. What it sent has been delivered.
     #[error("rank {rank} has closed its end")]
     #[non_exhaustive]
     PeerClosed {
         /// Its rank in the whole job.
         rank: u32,
     },
-    /// The two ends of a lane, halo plan or window were described differently.
+    /// The two ends of a lane, halo plan or window were described differently, or two members made
+    /// different collective calls.
     #[error("rank {rank} disagrees: {what}")]
     #[non_exhaustive]
     Mismatch {
@@ -126,7 +130,7 @@ pub enum Error {
     #[error("shut down with {count} messages not delivered, some of them to rank {rank}")]
     #[non_exhaustive]
     Undelivered {
-        /// How many sends had not completed.
+        /// How many sends, published slots and puts were not delivered.
         count: usize,
         /// The rank, in the whole job, that one of them was for.
         rank: u32,
@@ -134,6 +138,12 @@ pub enum Error {
     /// The worker has been closed or dropped.
     #[error("the worker is closed")]
     Closed,
+}
+
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

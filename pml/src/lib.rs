@@ -80,7 +80,7 @@ pub use wait::{
     test_all, test_any, test_some, wait_all, wait_all_timeout, wait_any, wait_any_timeout,
     wait_some, wait_some_timeout,
 };
-pub use window::{Target, Window};
+pub use window::{ElementsOf, Target, Window};
 pub use worker::Worker;
 
 /// The pointer-and-length core, for this project's other fronts and its tests. It is not

@@ -17,12 +17,9 @@ pub struct Any;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RuntimeTag(pub i32);
 
-/// One of the tags that the library keeps for itself.
+/// The tag of the messages of collective calls, which is among those that the library keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LibraryTag {
-    Agree,
-    Gather,
-}
+pub(crate) struct LibraryTag;
 
 const LIBRARY_TAGS: i32 = 1024;
 
@@ -102,7 +99,7 @@ impl sealed::SendTag for RuntimeTag {
 
 impl sealed::SendTag for LibraryTag {
     fn tag(self) -> Result<Tag> {
-        Ok(Tag::runtime(Tag::MIN_RUNTIME.get() + self as i32)?)
+        Ok(Tag::runtime(Tag::MIN_RUNTIME.get())?)
     }
 }
 

@@ -75,7 +75,7 @@ impl Default for Settings {
 }
 
 /// A setting has a value that it does not accept.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{name}={value:?} is not valid: expected {accepts}")]
 #[non_exhaustive]
 pub struct SettingsError {
@@ -85,6 +85,12 @@ pub struct SettingsError {
     pub value: String,
     /// What would have been accepted.
     pub accepts: String,
+}
+
+impl std::fmt::Debug for SettingsError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 /// One line of [`Settings::list`].

@@ -196,6 +196,15 @@ fn linger(shared: &Shared, mut check: impl FnMut(&mut Engine) -> Option<Result<(
     })?
 }
 
+/// Waits until the peers will learn of a failure with no further call on this rank, which may never
+/// make one. A peer that makes no calls itself can prevent that, so the wait is short.
+#[cold]
+pub(crate) fn spread_failure(shared: &Shared) {
+    let patience = Some(std::time::Duration::from_millis(500));
+    let told = |engine: &mut Engine| (engine.is_closing() || engine.has_told_peers()).then_some(());
+    let _ = shared.wait_for(patience, told);
+}
+
 /// One end of a bond. Dropping it closes it, and the engine finishes that during later calls.
 pub(crate) struct End {
     pub shared: Rc<Shared>,
@@ -220,14 +229,16 @@ impl End {
     /// Waits for the other end's offer.
     pub fn partner(&self, timeout: Option<std::time::Duration>) -> Result<crate::engine::Partner> {
         (self.shared).wait_for(timeout, |engine| {
-            let peer = self.peer;
-            engine.note_wait(|| format!("rank {peer} to open its end of a lane or window"));
+            engine.note_unpaired(self.bond);
             engine.partner(self.bond)
         })?
     }
 
-    /// Closes several at once, and waits until their accesses have ended and their peers are told.
+    /// Closes several at once, and waits until their puts have landed and their peers are told.
     pub fn close_all(shared: &Shared, ends: impl IntoIterator<Item = Self>) -> Result<()> {
+        let ends: Vec<Self> = ends.into_iter().collect();
+        (ends.iter()).try_for_each(|end| shared.engine().flush_bond(end.bond, None).map(drop))?;
+        (ends.iter()).try_for_each(|end| linger(shared, |engine| engine.delivery(end.bond)))?;
         let closed: Vec<_> = ends.into_iter().map(|end| (end.bond, end.peer)).collect();
         let parted = |(bond, peer)| linger(shared, |engine| engine.parting(bond, peer));
         closed.into_iter().try_for_each(parted)

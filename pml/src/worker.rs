@@ -10,8 +10,8 @@ use slab::Slab;
 use taglane_request::Id;
 use taglane_tag::Context;
 
-use crate::bootstrap::{Alone, Bootstrap, Launched};
-use crate::collective::FreeContexts;
+use crate::bootstrap::{self, Bootstrap};
+use crate::collective::{FreeContexts, RoundBuffers};
 use crate::engine::{Addresses, Endpoint, Engine, Idle, Members};
 use crate::future::Reactor;
 use crate::shared::Desk;
@@ -31,6 +31,7 @@ pub(crate) struct Shared {
     /// By notification cookie. They are dropped after the engine, which may still use them.
     pub watchers: RefCell<Slab<Watcher>>,
     pub free_contexts: RefCell<FreeContexts>,
+    pub round_buffers: RoundBuffers,
     /// The lists of ended scopes, kept so that a warm scope allocates nothing.
     pub spare_lists: RefCell<Vec<Vec<Id>>>,
     pub reactor: Reactor,
@@ -178,13 +179,11 @@ impl Drop for Shared {
 
 impl Worker {
     /// Joins the job that `taglane run` started, or else forms a job of this process alone, with
-    /// the settings in the environment.
+    /// the settings in the environment. In one of several tasks of `mpirun` or `srun` it is an
+    /// error, which says how to join those.
     pub fn from_env() -> Result<Self> {
         let settings = Settings::from_env()?;
-        match Launched::from_env().map_err(bootstrap_error)? {
-            Some(mut launched) => Self::new(&mut launched, settings),
-            None => Self::new(&mut Alone, settings),
-        }
+        Self::new(&mut *bootstrap::from_env()?, settings)
     }
 
     /// Joins a job. Every rank must call this, and none returns before all have.
@@ -235,6 +234,31 @@ impl Worker {
     pub fn close(self) -> Result<()> {
         self.world.shared().close()
     }
+
+    /// Closes the worker of a process that is exiting, for the C library, and warns of what is
+    /// lost. The addresses in `ended` must not be touched. A process that has `failed` hardly waits.
+    #[doc(hidden)]
+    pub fn close_at_exit(&self, failed: bool, ended: std::ops::Range<usize>) {
+        let mut engine = self.world.shared().engine();
+        if engine.uses_memory_in(&ended) {
+            return crate::error::warn(format_args!(
+                "rank {} exits with a transfer or window on its stack, so its worker cannot be \
+                 closed and its sends may be lost; close it before `main` returns",
+                self.world.rank()
+            ));
+        }
+        if failed {
+            engine.shorten_linger();
+        }
+        drop(engine);
+        self.close_or_warn();
+    }
+
+    fn close_or_warn(&self) {
+        if let Err(error) = self.world.shared().close() {
+            crate::error::warn(format_args!("rank {} {error}", self.world.rank()));
+        }
+    }
 }
 
 impl Drop for Worker {
@@ -247,9 +271,7 @@ impl Drop for Worker {
         if std::thread::panicking() {
             shared.engine().shorten_linger();
         }
-        if let Err(error) = shared.close() {
-            crate::error::warn(format_args!("rank {} {error}", self.world.rank()));
-        }
+        self.close_or_warn();
     }
 }
 
@@ -266,6 +288,7 @@ pub fn worker(engine: Engine) -> Result<Worker> {
         engine: RefCell::new(engine),
         watchers: RefCell::default(),
         free_contexts: RefCell::default(),
+        round_buffers: RoundBuffers::default(),
         spare_lists: RefCell::default(),
         reactor: Reactor::default(),
         desk: OnceCell::new(),

@@ -119,6 +119,11 @@ impl Buffer {
         len == self.len || len == 0 || len < self.len && len.is_multiple_of(self.element())
     }
 
+    /// The address that it was made from.
+    pub fn address(&self) -> usize {
+        self.base.addr()
+    }
+
     /// The first byte, if the memory is one run.
     #[inline]
     pub fn as_ptr(&self) -> Option<*mut u8> {

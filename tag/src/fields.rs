@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A value does not fit its field of the packed tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RangeError {
     /// A user's tag is negative or above [`Tag::MAX`].
@@ -15,6 +15,12 @@ pub enum RangeError {
     /// A rank is above [`Rank::MAX`].
     #[error("rank {0} is out of range: ranks go from 0 to {max}", max = Rank::MAX)]
     Rank(u32),
+}
+
+impl std::fmt::Debug for RangeError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 /// The label of a message: a signed 24-bit number.

@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_void};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
-use taglane::bootstrap::{Alone, Bootstrap, Launched};
+use taglane::bootstrap::{self, Bootstrap};
 use taglane::{Error, Settings, Worker};
 
 use crate::error::{Fault, Result, TAGLANE_ERROR_SETTINGS, invalid};
@@ -145,11 +145,7 @@ pub(crate) unsafe fn join(options: Option<taglane_worker_options>) -> Result<Wor
             ));
         }
         let settings = settings?;
-        let launched = Launched::from_env().map_err(|cause| Error::Bootstrap(cause.to_string()))?;
-        return Ok(match launched {
-            Some(mut launched) => Worker::new(&mut launched, settings),
-            None => Worker::new(&mut Alone, settings),
-        }?);
+        return Ok(Worker::new(&mut *bootstrap::from_env()?, settings)?);
     }
     if !(0..size).contains(&rank) {
         return Err(invalid!("rank {rank} is not in a job of {size} ranks"));

@@ -8,6 +8,7 @@ mod arguments;
 mod bootstrap;
 mod communicator;
 mod error;
+mod exit;
 mod halo;
 mod handles;
 mod lane;

@@ -118,6 +118,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().flatten().map(|entry| &entry.value)
+    }
+
     /// Takes an object out, and makes the caller's handle null.
     #[inline(always)]
     pub(crate) fn take(&mut self, id: &mut u64) -> Result<T> {

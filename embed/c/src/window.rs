@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use taglane::{Target, Window};
 
 use crate::arguments::{
-    TAGLANE_NO_TAG, check_array, duration_of, filter_of, rank_of, required, source_of, storage_of,
+    TAGLANE_NO_TAG, duration_of, filter_of, rank_of, required, source_of, storage_of,
 };
 use crate::error::Result;
 use crate::handles::{taglane_comm, taglane_request, taglane_window};
@@ -56,17 +56,16 @@ pub unsafe extern "C" fn taglane_window_open(
         objects.windows.add(&mut out.id, comm.owner, || {
             // SAFETY: the caller keeps to the header.
             Ok(match unsafe { storage_of(memory, len) } {
-                Some(storage) => {
-                    check_array(memory.cast::<u8>(), len, "memory")?;
-                    comm.value.register_window(storage)
-                }
-                None => comm.value.allocate_window(len),
+                Some(storage) if len <= isize::MAX as usize => comm.value.register_window(storage),
+                // A length that no memory has fails here, and so on the other members too.
+                _ => comm.value.allocate_window(len),
             }?)
         })
     })
 }
 
-/// Gives this rank's bytes. Order your own use of them with peers' by notifications or fences.
+/// Gives this rank's bytes. Order your own use of them with peers' by notifications or fences. To
+/// poll them for a flag, use `taglane_get` on this rank, which also lands the puts that need it.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_window_memory(
     window: taglane_window,

@@ -14,7 +14,7 @@ use crate::options;
 
 /// A worker, and what C has been lent from it.
 pub(crate) struct Rank {
-    worker: Worker,
+    pub worker: Worker,
     pub world: u64,
     report: CString,
 }
@@ -64,7 +64,8 @@ pub extern "C" fn taglane_version() -> *const c_char {
 }
 
 /// Joins the job that `taglane run` started, or the one that `options` describes, or else forms a
-/// job of this process alone. Every rank must call it, and none returns before all have.
+/// job of this process alone. Every rank must call it, and none returns before all have. In one of
+/// several tasks of `mpirun` or `srun` it needs an `all_gather`, and fails without one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_worker_open(
     options: *const taglane_worker_options,
@@ -77,6 +78,7 @@ pub unsafe extern "C" fn taglane_worker_open(
         // The objects are not borrowed yet, so the all-gather may use another worker.
         // SAFETY: the caller keeps to the header.
         let worker = unsafe { join(options::read(options)?) }?;
+        crate::exit::prepare();
         with_objects(|objects| {
             let rank = Rank {
                 worker,

@@ -42,6 +42,8 @@ cc -std=c99 "${cflags[@]}" ring.c -o ring "${shared[@]}"
 cc -std=c99 "${cflags[@]}" ring.c -o ring-static "${static[@]}"
 c++ -std=c++11 "${cflags[@]}" -x c++ ring.c -o ring-c++ "${shared[@]}"
 cc -std=gnu99 -g -pthread "${cflags[@]}" "$source"/tests/cases/*.c -o cases "${shared[@]}"
+cc -std=gnu99 -pthread "${cflags[@]}" "$source"/tests/cases/{harness,endings}.c -o cases-static \
+    "${static[@]}"
 
 expect 0 "^taglane $(pkg-config --modversion taglane)$" taglane --version
 expect 0 'NEEDED.*libtaglane\.so\.0' readelf -d ring
@@ -63,6 +65,19 @@ expect 0 "$passed" env TAGLANE_TRANSPORTS=shm taglane run -n 3 -- ./cases
 expect 0 "$passed" env TAGLANE_TRANSPORTS=ucx UCX_TLS=tcp taglane run -n 2 -- ./cases
 expect 0 "$passed" ./cases threads_are_ranks
 expect 0 '^closed at exit$' taglane run -n 2 -- ./cases exits_leave_the_worker_alone
+for transport in shm ucx ofi; do
+    expect 0 "$passed" env TAGLANE_TRANSPORTS=$transport UCX_TLS=tcp TAGLANE_OFI_PROVIDER=tcp \
+        taglane run -n 2 -- ./cases an_exit_delivers_queued_sends
+done
+expect 0 "$passed" taglane run -n 2 -- ./cases-static an_exit_delivers_queued_sends
+expect 0 'with a transfer or window on its stack' ./cases an_exit_leaves_an_ended_stack_alone
+expect 7 'exited with code 7' taglane run -n 1 -- ./cases an_exit_inside_a_call_is_safe
+expect 7 'exited with code 7' taglane run -n 1 -- ./cases an_exit_on_another_thread_is_safe
+
+mpirun=(mpirun --allow-run-as-root --oversubscribe)
+expect 1 'one of several tasks' "${mpirun[@]}" -n 2 ./ring
+expect 1 'one of several tasks' "${mpirun[@]}" -n 2 ./cases a_worker_with_options_opens
+expect 0 '^1 ranks passed' "${mpirun[@]}" -n 1 ./ring
 
 expect 137 'rank 0 carried on' taglane run -n 3 --keep-going -- ./cases a_killed_rank_is_named
 also 'rank 1 carried on'

@@ -10,6 +10,7 @@ mod launched;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod socket;
+mod task;
 mod threads;
 
 use std::io;
@@ -19,6 +20,8 @@ pub use hub::Hub;
 pub use launched::Launched;
 #[cfg(feature = "mpi")]
 pub use mpi::Mpi;
+#[doc(hidden)]
+pub use task::Task;
 pub use threads::Threads;
 
 const RANK_VARIABLE: &str = "TAGLANE_RANK";
@@ -27,6 +30,17 @@ const SOCKET_VARIABLE: &str = "TAGLANE_BOOTSTRAP";
 
 /// The variables that `taglane run` gives each rank.
 pub(crate) const LAUNCH_VARIABLES: [&str; 3] = [RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE];
+
+/// The job that `taglane run` started, or else this process alone, unless it is one of several
+/// tasks of another launcher.
+#[doc(hidden)]
+pub fn from_env() -> crate::Result<Box<dyn Bootstrap>> {
+    let found = Launched::from_env().and_then(|launched| match launched {
+        Some(launched) => Ok(Box::new(launched) as Box<dyn Bootstrap>),
+        None => task::ensure_alone().map(|()| Box::new(Alone) as _),
+    });
+    found.map_err(|cause| crate::Error::Bootstrap(cause.to_string()))
+}
 
 /// One rank's view of a job that is starting.
 pub trait Bootstrap {

@@ -166,6 +166,8 @@ impl Engine {
         for peer in members.iter() {
             state.epochs[peer as usize] = state.epochs[peer as usize].wrapping_add(1);
         }
+        self.free_collectives(context, &members);
+        self.refuse_offers(context, &members);
         for id in self
             .posted
             .drain_where(|pattern, _| pattern.context() == context)
@@ -175,6 +177,18 @@ impl Engine {
             }
         }
         self.discard_messages(|tag| tag.context() == context, Verdict::Delivered);
+    }
+
+    /// The epoch of this rank's messages to a peer in a context.
+    pub(super) fn epoch(&self, context: Context, peer: Peer) -> u16 {
+        let state = self.contexts.get(context.get() as usize);
+        state.map_or(0, |state| state.epoch(peer))
+    }
+
+    /// Whether this rank has freed the communicator that a peer names by its context and epoch.
+    pub(super) fn has_freed(&self, context: Context, peer: Peer, epoch: u16) -> bool {
+        let state = self.contexts.get(context.get() as usize);
+        state.is_some_and(|state| state.has_outlived(peer, epoch))
     }
 
     /// The members of an open context.

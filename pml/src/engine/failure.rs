@@ -127,6 +127,7 @@ impl Engine {
         for index in 0..self.contexts.len() {
             self.update_deserted(index);
         }
+        self.answer_queries();
     }
 
     fn fail_link(&mut self, peer: Peer, error: &Error) {

@@ -15,6 +15,7 @@
 
 mod address;
 mod alarm;
+mod collective;
 mod context;
 mod counters;
 mod device;
@@ -53,6 +54,7 @@ use taglane_transports::{Event, Peer};
 
 pub use address::{Addresses, Directory};
 pub(crate) use alarm::{Alarm, Interrupt, Sleeper};
+pub(crate) use collective::{Call, CollectiveWait};
 pub use context::Members;
 pub use counters::{Counters, Traffic};
 pub use endpoint::Endpoint;
@@ -60,7 +62,7 @@ pub use idle::Idle;
 pub(crate) use receive::MAX_COUNT;
 pub use receive::MessageId;
 pub(crate) use remote::{
-    Access, Area, MOST_ACCESSES, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE,
+    Access, Area, MOST_ACCESSES, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE, order,
 };
 pub use request::Notice;
 pub use send::Mode;
@@ -108,6 +110,7 @@ pub struct Engine {
     claimed: Table<receive::Claimed>,
     store: store::Store,
     memories: remote::Memories,
+    collectives: collective::Collectives,
     operations: Slab<operation::Operation>,
     /// Operations that have ended, whose owners have not been told.
     ended: Vec<(operation::Owner, taglane_transports::Result<()>)>,
@@ -170,6 +173,7 @@ impl Engine {
             claimed: Table::default(),
             store: store::Store::new(endpoint.settings.unexpected_budget),
             memories: remote::Memories::default(),
+            collectives: collective::Collectives::default(),
             operations: Slab::new(),
             ended: Vec::new(),
             events: Vec::new(),

@@ -209,7 +209,7 @@ impl Engine {
             self.doze_if_quiet(peer);
         }
         self.connect_for_wildcards();
-        busy | self.fail_deserted_receives() | self.steal()
+        busy | self.fail_deserted_receives() | self.tick_collectives() | self.steal()
     }
 
     fn doze_if_quiet(&mut self, peer: Peer) {

@@ -1,18 +1,18 @@
 //! Saying what a rank waits for, on demand or when it has stalled.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
 use std::time::Duration;
 
 use taglane_request::Flags;
 use taglane_tag::{Context, PackedTag, Pattern, Tag};
 use taglane_transports::Peer;
 
-use super::Engine;
 use super::rendezvous::Stage;
 use super::request::{ANY_PEER, Place, Role};
+use super::{Call, Engine};
 
 /// A list shows this many different entries, so that a report fits a screen.
-const SHOWN: usize = 8;
+pub(super) const SHOWN: usize = 8;
 
 /// A probe or a note that has not been repeated for this many ticks is no longer a wait. A rank
 /// that returns from a long computation also gets this many ticks before it counts as stalled.
@@ -24,12 +24,19 @@ struct Label {
     tag: Option<Tag>,
     peer: Peer,
     context: Context,
+    /// The number of the collective call that a message belongs to, if that is known.
+    call: Option<u64>,
 }
 
 impl Label {
     fn of_pattern(pattern: Pattern, peer: Peer) -> Self {
         let (tag, context) = (pattern.tag(), pattern.context());
-        Self { tag, peer, context }
+        Self {
+            tag,
+            peer,
+            context,
+            call: None,
+        }
     }
 
     fn of_message(tag: PackedTag, peer: Peer) -> Self {
@@ -47,31 +54,8 @@ impl Label {
         fits.iter().filter(|&&fits| fits).count() == 2
     }
 
-    fn tag(self) -> String {
-        match self.tag.map(Tag::get) {
-            None => "any tag".into(),
-            Some(tag) if crate::select::is_library_tag(tag) => {
-                "a message of the library's own".into()
-            }
-            Some(tag) => format!("tag {tag}"),
-        }
-    }
-
-    /// The world goes without saying.
-    fn place(self) -> String {
-        match self.context.get() {
-            0 => String::new(),
-            context => format!(" in communicator {context}"),
-        }
-    }
-}
-
-impl Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.peer {
-            ANY_PEER => write!(f, "{} from any rank{}", self.tag(), self.place()),
-            peer => write!(f, "{} from rank {peer}{}", self.tag(), self.place()),
-        }
+    fn is_collective(self) -> bool {
+        (self.tag).is_some_and(|tag| crate::select::is_library_tag(tag.get()))
     }
 }
 
@@ -123,8 +107,9 @@ pub(super) struct Stall {
     /// How many more notes are taken before the next tick.
     listening: u8,
     ticks: u32,
-    /// The messages sent and matched, and the transfers open, when they last changed.
-    moved: (u64, u64, usize),
+    /// The messages sent and matched, the transfers open and the accesses ended, when they last
+    /// changed.
+    moved: (u64, u64, usize, u64),
     /// When they did.
     since: Option<(Duration, u32)>,
     reported: bool,
@@ -176,8 +161,81 @@ impl Engine {
     /// change when the wait has moved on, as in "message 12 of the lane from rank 1".
     #[inline(always)]
     pub fn note_wait(&mut self, what: impl FnOnce() -> String) {
+        self.note_wait_with(|_| what());
+    }
+
+    #[inline(always)]
+    pub(super) fn note_wait_with(&mut self, what: impl FnOnce(&Self) -> String) {
         if self.stall.listening != 0 {
-            self.stall.note(what());
+            self.note_now(what);
+        }
+    }
+
+    #[cold]
+    fn note_now(&mut self, what: impl FnOnce(&Self) -> String) {
+        let line = what(self);
+        self.stall.note(line);
+    }
+
+    /// Notes a wait for a peer's part in a collective call.
+    #[inline(always)]
+    pub(crate) fn note_collective(&mut self, context: Context, call: Call, peer: Peer) {
+        self.note_wait_with(|engine| {
+            let (call, group) = (Call::name(call as u64), engine.context_name(context));
+            format!("rank {peer} in {call} of {group}")
+        });
+    }
+
+    /// The user's name for a context.
+    pub(super) fn context_name(&self, context: Context) -> String {
+        match (self.collectives.window(context), context.get()) {
+            (Some(number), _) => format!("window {number}"),
+            (None, 0) => "the world communicator".into(),
+            (None, number) => format!("communicator {number}"),
+        }
+    }
+
+    /// Says which context something is in. The world goes without saying.
+    pub(super) fn place(&self, context: Context) -> String {
+        match context.get() {
+            0 => String::new(),
+            _ => format!(" in {}", self.context_name(context)),
+        }
+    }
+
+    /// What kind of message a label stands for.
+    fn subject(&self, label: Label) -> String {
+        let tag = (label.tag).map_or("any tag".into(), |tag| format!("tag {}", tag.get()));
+        match self.collectives.window(label.context) {
+            _ if label.is_collective() => {
+                format!("a step of {}", Call::name(label.call.unwrap_or(u64::MAX)))
+            }
+            Some(_) => format!("a notification with {tag}"),
+            None => tag,
+        }
+    }
+
+    fn describe(&self, label: &Label) -> String {
+        let (subject, place) = (self.subject(*label), self.place(label.context));
+        match label.peer {
+            ANY_PEER => format!("{subject} from any rank{place}"),
+            peer => format!("{subject} from rank {peer}{place}"),
+        }
+    }
+
+    /// At shutdown, names the messages that were never received, if stall reports are wanted.
+    pub(super) fn report_unreceived(&self) {
+        if self.settings.stall_report.is_none() {
+            return;
+        }
+        let messages = self.waiting_messages();
+        let left: Summary<Label> = messages
+            .filter(|(label, _)| !label.is_collective())
+            .collect();
+        if left.total > 0 {
+            let mut text = format!("taglane: rank {} is closing\n", self.rank);
+            let _ = left.write(&mut text, "messages never received", |l| self.describe(l));
+            crate::error::print(&text);
         }
     }
 
@@ -193,6 +251,7 @@ impl Engine {
             (traffic.eager_messages).wrapping_add(traffic.rendezvous_messages),
             (traffic.received_messages).wrapping_sub(self.unexpected.len() as u64),
             self.handshakes.len(),
+            self.accesses_retired(),
         );
         let stall = &mut self.stall;
         let waits = !(self.posted.is_empty()
@@ -227,6 +286,8 @@ impl Engine {
         let posted: Summary<Label> = (self.posted.iter())
             .map(|(pattern, &id)| (pattern, &self.requests[id]))
             .map(|(pattern, r)| (Label::of_pattern(pattern, r.peer), r.buffer.len()))
+            // A collective call describes its own wait.
+            .filter(|(label, _)| !label.is_collective())
             .collect();
         for &(label, ..) in &posted.shown {
             self.write_wait(text, "waiting", label)?;
@@ -237,9 +298,10 @@ impl Engine {
         for (note, _) in &self.stall.notes {
             writeln!(text, "  waiting for {note}")?;
         }
-        posted.write(text, "posted receives", Label::to_string)?;
+        self.write_accesses(text)?;
+        posted.write(text, "posted receives", |label| self.describe(label))?;
         let unexpected: Summary<Label> = self.waiting_messages().collect();
-        unexpected.write(text, "unexpected messages", Label::to_string)?;
+        unexpected.write(text, "unexpected messages", |label| self.describe(label))?;
         self.write_transfers(text)?;
         let gone = self.gone_ranks();
         for rank in gone.iter().take(SHOWN) {
@@ -259,22 +321,33 @@ impl Engine {
                 message.len(&self.requests),
             )
         });
-        let arrived = (self.unexpected.iter())
-            .map(|(tag, arrival)| (Label::of_message(tag, arrival.peer), arrival.len));
+        let arrived = (self.unexpected.iter()).map(|(tag, arrival)| {
+            let mut label = Label::of_message(tag, arrival.peer);
+            if label.is_collective() && !arrival.announced {
+                let first = arrival.kept.as_slice().first_chunk();
+                label.call = first.map(|&word| u64::from_ne_bytes(word));
+            }
+            (label, arrival.len)
+        });
         returned.chain(arrived)
     }
 
     fn write_wait(&self, text: &mut String, verb: &str, wait: Label) -> fmt::Result {
-        write!(text, "  {verb} for {wait}")?;
+        write!(text, "  {verb} for {}", self.describe(&wait))?;
         let misses: Summary<Label> = (self.waiting_messages())
             .filter(|&(message, _)| wait.narrowly_misses(message))
             .collect();
         for (miss, ..) in misses.shown.iter().take(3) {
             let place = match miss.context.get() {
                 0 if miss.context != wait.context => " in the world communicator".into(),
-                _ => miss.place(),
+                _ => self.place(miss.context),
             };
-            write!(text, "; rank {} sent {}{place}", miss.peer, miss.tag())?;
+            write!(
+                text,
+                "; rank {} sent {}{place}",
+                miss.peer,
+                self.subject(*miss)
+            )?;
         }
         writeln!(text)
     }
@@ -299,7 +372,12 @@ impl Engine {
             })
             .collect();
         sends.write(text, "unfinished sends", |(to, state)| {
-            format!("{} to rank {}{}, {state}", to.tag(), to.peer, to.place())
+            format!(
+                "{} to rank {}{}, {state}",
+                self.subject(*to),
+                to.peer,
+                self.place(to.context)
+            )
         })?;
         let receives: Summary<(i32, Peer)> = (self.handshakes.iter())
             .map(|(_, handshake)| (&self.requests[handshake.request], handshake.peer))

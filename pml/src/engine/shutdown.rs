@@ -37,6 +37,7 @@ impl Engine {
         for id in self.posted.drain_where(|_, _| true) {
             self.fail(id, Error::Closed);
         }
+        self.report_unreceived();
         self.discard_messages(|_| true, Verdict::Refused);
         let claimed: Vec<_> = self.claimed.iter().map(|(id, _)| id).collect();
         for id in claimed {
@@ -48,6 +49,7 @@ impl Engine {
             link.update_direct();
         }
         self.linger();
+        self.count_lost_puts();
         self.flush_trace();
         self.disturb();
         if self.settings.stats {
@@ -65,8 +67,7 @@ impl Engine {
     }
 
     /// Counts a message, slot or put that will never reach `peer`, and whose starter was not told.
-    #[allow(dead_code)]
-    pub(crate) fn note_undelivered(&mut self, peer: Peer) {
+    pub(super) fn note_undelivered(&mut self, peer: Peer) {
         self.undelivered.add(peer);
     }
 

@@ -13,8 +13,8 @@ use super::face::{Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
 use super::field::{Cells, Field};
 use super::grid::{DIRECTIONS, Grid};
 use super::{HaloMethod, HaloPlan};
-use crate::engine::{Offer, Partner, Purpose};
-use crate::storage::{Block, End, bytes_of, peer_of};
+use crate::engine::{CollectiveWait, Offer, Partner, Purpose};
+use crate::storage::{Block, End, bytes_of, peer_of, spread_failure};
 use crate::{Communicator, Error, NULL_RANK, Result, SendTag, Storage};
 
 /// A [`HaloPlan`] that is still taking fields, from [`Communicator::halo_plan`].
@@ -25,6 +25,12 @@ pub struct HaloBuilder {
     grid: Grid,
     fields: Vec<Rc<Cells>>,
     timeout: Option<Duration>,
+    /// The neighbours of the eight directions that are known, and have had no offer.
+    ungreeted: [u32; 8],
+    /// One of its calls has failed, so the neighbours must not wait for it once it is dropped.
+    has_failed: bool,
+    /// The ranks that were gone before the plan was begun, and so are no part of it.
+    gone_before: Vec<u32>,
 }
 
 /// A neighbour on another rank, while the plan is being built.
@@ -43,12 +49,17 @@ impl Communicator {
         for rank in grid.neighbours.into_iter().filter(|&r| r != NULL_RANK) {
             peer_of(self, rank)?;
         }
+        let mut ungreeted = [NULL_RANK; 8];
+        ungreeted[..4].copy_from_slice(&grid.neighbours);
         Ok(HaloBuilder {
             communicator: self.clone(),
             tag: tag.tag()?,
             grid,
             fields: Vec::new(),
             timeout: None,
+            ungreeted,
+            has_failed: false,
+            gone_before: self.shared().engine().gone_ranks(),
         })
     }
 }
@@ -56,7 +67,7 @@ impl Communicator {
 impl HaloBuilder {
     /// Adds a zeroed field in the library's memory, which neighbours on this host write directly.
     pub fn allocate<T: Pod>(&mut self) -> Result<Field<T>> {
-        let block = self.allocate_block(bytes_of::<T>(self.grid.cells())?)?;
+        let block = bytes_of::<T>(self.grid.cells()).and_then(|bytes| self.allocate_block(bytes));
         self.add(block, size_of::<T>())
     }
 
@@ -69,14 +80,12 @@ impl HaloBuilder {
     /// Adds a field in the caller's memory, which has [`Grid::cells`] elements.
     pub fn register<T: Pod>(&mut self, storage: impl Into<Storage<T>>) -> Result<Field<T>> {
         let (storage, cells) = (storage.into(), self.grid.cells());
-        bytes_of::<T>(cells)?;
-        if storage.len() != cells {
-            let len = storage.len();
-            return Err(Error::Invalid(format!(
+        let block = bytes_of::<T>(cells).and_then(|_| match storage.len() {
+            len if len == cells => Ok(Block::adopt(self.communicator.shared(), storage)),
+            len => Err(Error::Invalid(format!(
                 "a field has {len} cells, and its grid {cells}"
-            )));
-        }
-        let block = Block::adopt(self.communicator.shared(), storage);
+            ))),
+        });
         self.add(block, size_of::<T>())
     }
 
@@ -88,19 +97,20 @@ impl HaloBuilder {
         size: usize,
         storage: impl FnOnce(usize) -> Option<Storage<u8>>,
     ) -> Result<Field<u8>> {
-        let bytes = bytes_of::<u8>(self.grid.cells().saturating_mul(size))?;
-        let block = match storage(bytes) {
-            _ if size == 0 => return Err(Error::Invalid("a field's cells have no size".into())),
+        let bytes = bytes_of::<u8>(self.grid.cells().saturating_mul(size));
+        let block = bytes.and_then(|bytes| match storage(bytes) {
+            _ if size == 0 => Err(Error::Invalid("a field's cells have no size".into())),
             Some(storage) if storage.len() != bytes => {
-                return Err(Error::Invalid("a field does not fit its grid".into()));
+                Err(Error::Invalid("a field does not fit its grid".into()))
             }
-            Some(storage) => Block::adopt(self.communicator.shared(), storage),
-            None => self.allocate_block(bytes)?,
-        };
+            Some(storage) => Ok(Block::adopt(self.communicator.shared(), storage)),
+            None => self.allocate_block(bytes),
+        });
         self.add(block, size)
     }
 
-    fn add<T: Pod>(&mut self, block: Block<T>, size: usize) -> Result<Field<T>> {
+    fn add<T: Pod>(&mut self, block: Result<Block<T>>, size: usize) -> Result<Field<T>> {
+        let block = block.inspect_err(|_| self.has_failed = true)?;
         if self.fields.len() == super::MAX_FIELDS {
             return Err(Error::Exhausted("a plan has a million fields".into()));
         }
@@ -111,7 +121,13 @@ impl HaloBuilder {
 
     /// Meets the neighbours, checks that they agree, and times both methods on each face. It waits
     /// for those ranks, so all must build their plans in the same order. Cells keep their values.
-    pub fn build(self) -> Result<HaloPlan> {
+    pub fn build(mut self) -> Result<HaloPlan> {
+        let built = self.try_build();
+        self.has_failed = built.is_err();
+        built
+    }
+
+    fn try_build(&mut self) -> Result<HaloPlan> {
         (self.fields.iter()).try_for_each(|field| field.check_unborrowed())?;
         let (mut contacts, mut ranks) = (Vec::new(), [NULL_RANK; 8]);
         ranks[..4].copy_from_slice(&self.grid.neighbours);
@@ -120,6 +136,7 @@ impl HaloBuilder {
             for (direction, rank) in ranks.iter_mut().enumerate().skip(4) {
                 *rank = self.diagonal(direction, &contacts, &grids)?;
             }
+            self.ungreeted[4..].copy_from_slice(&ranks[4..]);
             grids = self.greet(&ranks, 4..8, &mut contacts)?;
         }
         let mut plan = self.connect(contacts, &grids)?;
@@ -138,9 +155,8 @@ impl HaloBuilder {
     }
 
     /// What neighbours must have in common, and then what they need not.
-    fn terms(&self) -> [u64; 12] {
+    fn terms(&self) -> [u64; 11] {
         let Grid { interior, halo, .. } = self.grid;
-        let mix = |digest: u64, field: &Rc<Cells>| digest.rotate_left(5) ^ field.size as u64;
         let [west, east, south, north] = self.grid.neighbours.map(u64::from);
         [
             self.grid.levels as u64,
@@ -148,7 +164,6 @@ impl HaloBuilder {
             halo[1] as u64,
             u64::from(self.grid.corners) | (self.grid.method as u64) << 1,
             self.fields.len() as u64,
-            self.fields.iter().fold(0, mix),
             interior[0] as u64,
             interior[1] as u64,
             west,
@@ -160,40 +175,53 @@ impl HaloBuilder {
 
     /// A neighbour's grid, if it fits this one.
     fn their_grid(&self, contact: &Contact, partner: &Partner) -> Result<Grid> {
-        const COMMON: [&str; 8] = [
+        const COMMON: [&str; 7] = [
             "the number of levels",
             "the halo's width in i",
             "the halo's width in j",
             "the choice of corners and method",
             "the number of fields",
-            "the digest of the fields' cell sizes",
             "the length of the shared edge in i",
             "the length of the shared edge in j",
         ];
         let (ours, theirs, rank) = (self.terms(), partner.terms, contact.control.peer);
-        let shared = |term: usize| term < 6 || DIRECTIONS[contact.direction][term - 6] == 0;
-        if let Some(term) = (0..8).find(|&term| shared(term) && ours[term] != theirs[term]) {
+        if partner.words.len == 0 {
+            // Only a builder that has failed shows no words.
+            return Err(Error::PeerClosed { rank });
+        }
+        let shared = |term: usize| term < 5 || DIRECTIONS[contact.direction][term - 5] == 0;
+        if let Some(term) = (0..7).find(|&term| shared(term) && ours[term] != theirs[term]) {
             let (name, there, here) = (COMMON[term], theirs[term], ours[term]);
             let what = format!("{name} is {there} there and {here} here");
             return Err(Error::Mismatch { rank, what });
         }
         let grid = Grid {
-            interior: [6, 7].map(|term| theirs[term] as usize),
-            neighbours: [8, 9, 10, 11].map(|term| theirs[term] as u32),
+            interior: [5, 6].map(|term| theirs[term] as usize),
+            neighbours: [7, 8, 9, 10].map(|term| theirs[term] as u32),
             ..self.grid
         };
         let what = grid.check().err().map(|error| error.to_string());
         what.map_or(Ok(grid), |what| Err(Error::Mismatch { rank, what }))
     }
 
+    fn open_control(&self, direction: usize, rank: u32, words: Option<&Block<u64>>) -> Result<End> {
+        let offer = Offer {
+            purpose: Purpose::Neighbour(direction as u8),
+            terms: &self.terms(),
+            data: None,
+            words: words.map(|words| words.area),
+        };
+        End::open(&self.communicator, rank, self.tag, offer)
+    }
+
     /// Opens the bonds of some directions, and gives the grids of all contacts.
     fn greet(
-        &self,
+        &mut self,
         ranks: &[u32; 8],
         directions: Range<usize>,
         contacts: &mut Vec<Contact>,
     ) -> Result<Vec<Grid>> {
-        let (communicator, own) = (&self.communicator, self.communicator.rank());
+        let (communicator, own) = (&self.communicator.clone(), self.communicator.rank());
         for direction in directions {
             let rank = ranks[direction];
             if (rank == own) != (ranks[direction ^ 1] == own) {
@@ -205,16 +233,12 @@ impl HaloBuilder {
             }
             let peer = peer_of(communicator, rank)?;
             let words = Block::allocate(communicator.shared(), [peer], WORDS_BYTES)?;
-            let offer = Offer {
-                purpose: Purpose::Neighbour(direction as u8),
-                terms: &self.terms(),
-                data: None,
-                words: Some(words.area),
-            };
+            let control = self.open_control(direction, rank, Some(&words))?;
+            self.ungreeted[direction] = NULL_RANK;
             contacts.push(Contact {
                 direction,
                 rank,
-                control: End::open(communicator, rank, self.tag, offer)?,
+                control,
                 words,
             });
         }
@@ -232,17 +256,40 @@ impl HaloBuilder {
     }
 
     /// Waits for the other ends of `bonds`. A neighbour that gives up closes one of `controls`,
-    /// and then this rank does too, so that nobody is left waiting.
+    /// and then this rank does too, so that nobody is left waiting. A neighbour may also never come
+    /// because another member has died.
     fn await_partners(&self, bonds: &[Id], controls: &[Id]) -> Result<()> {
+        let (context, rank) = (self.communicator.context(), self.communicator.rank());
+        let mut wait = CollectiveWait::new(context, rank, None, self.gone_before.clone());
         let mut paired = 0;
         (self.communicator.shared()).wait_for(self.timeout, |engine| {
             let is_paired = |&&bond: &&Id| matches!(engine.partner(bond), Some(Ok(_)));
             paired += bonds[paired..].iter().take_while(is_paired).count();
-            match paired == bonds.len() {
-                true => Some(Ok(())),
-                false => (controls.iter()).find_map(|&bond| engine.check_bond(bond).err().map(Err)),
-            }
+            let Some(&next) = bonds.get(paired) else {
+                return Some(Ok(()));
+            };
+            engine.note_unpaired(next);
+            let open = (controls.iter()).try_for_each(|&bond| engine.check_bond(bond));
+            open.and_then(|()| engine.check_collective(&mut wait))
+                .err()
+                .map(Err)
         })?
+    }
+
+    /// Checks that each neighbour's fields have cells of the same sizes, which `ends` have told.
+    fn compare_fields(&self, ends: &[End]) -> Result<()> {
+        for (end, (number, field)) in ends.iter().zip(self.fields.iter().enumerate().cycle()) {
+            if let Some(Ok(Partner { terms, .. })) = end.shared.engine().partner(end.bond)
+                && terms[0] != field.size as u64
+            {
+                let (rank, there, here) = (end.peer, terms[0], field.size);
+                let what = format!(
+                    "the cell sizes differ: field {number} has {there} bytes there and {here} here"
+                );
+                return Err(Error::Mismatch { rank, what });
+            }
+        }
+        Ok(())
     }
 
     /// The rank across a corner: the neighbour of either neighbour beside it.
@@ -277,7 +324,7 @@ impl HaloBuilder {
                 for field in &self.fields {
                     let offer = Offer {
                         purpose: Purpose::Field,
-                        terms: &[],
+                        terms: &[field.size as u64],
                         data: Some(field.area),
                         words: None,
                     };
@@ -310,12 +357,28 @@ impl HaloBuilder {
             });
         }
         awaited.extend(plan.ends.iter().map(|end| end.bond));
-        self.await_partners(&awaited, &controls)?;
+        let paired = self.await_partners(&awaited, &controls);
+        self.compare_fields(&plan.ends).and(paired)?;
         for face in &mut plan.faces {
             face.out.lane()?.connect()?;
             face.into.lane()?.connect()?;
         }
         Ok(plan)
+    }
+}
+
+impl Drop for HaloBuilder {
+    fn drop(&mut self) {
+        if !self.has_failed {
+            return;
+        }
+        // An end that closes at once fails the neighbour's build, as the ends that were open do.
+        for (direction, rank) in self.ungreeted.into_iter().enumerate() {
+            if rank != NULL_RANK && rank != self.communicator.rank() {
+                drop(self.open_control(direction, rank, None));
+            }
+        }
+        spread_failure(self.communicator.shared());
     }
 }
 

@@ -191,8 +191,6 @@ impl Face {
         if self.into.pending && self.into.direct {
             self.into.pending = self.word(DONE_AT) != round.stamp;
             if self.into.pending {
-                let (stamp, peer) = (round.stamp, self.control.peer);
-                engine.note_wait(|| format!("the halo of exchange {stamp:#x} from rank {peer}"));
                 engine.check_bond(self.control.bond)?;
             }
             return Ok(false);

@@ -32,8 +32,12 @@ impl HaloPlan {
             lane.publish(1)?;
         }
         for face in &mut self.faces {
-            let lane = face.into.lane()?;
-            let direct = lane.receive_timeout(timeout.unwrap_or(Duration::MAX))? == [1];
+            let (control, lane) = (face.control.bond, face.into.lane()?);
+            self.communicator.shared().wait_for(timeout, |engine| {
+                engine.note_neighbour(control, None);
+                lane.has_news(engine).then_some(())
+            })?;
+            let direct = lane.receive()? == [1];
             lane.release()?;
             face.into.direct = direct;
         }
@@ -45,6 +49,7 @@ impl HaloPlan {
                 way.lane.take_if(|_| way.direct);
             }
         }
+        self.trials = Some(self.serial);
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use field::{Cells, State};
 use grid::{DIRECTIONS, Patch};
 pub use grid::{Grid, HaloMethod};
 
-use crate::storage::End;
+use crate::storage::{End, spread_failure};
 use crate::{Communicator, Error, Result};
 use taglane_request::Stores;
 
@@ -56,6 +56,8 @@ pub struct HaloPlan {
     fields: Vec<Rc<Cells>>,
     /// How many exchanges have started.
     serial: u64,
+    /// How many of them `build` made, once it has ended.
+    trials: Option<u64>,
     /// The fields of the one that is under way.
     active: Option<Range<usize>>,
     failure: Option<Error>,
@@ -70,6 +72,7 @@ impl HaloPlan {
             copies: Vec::new(),
             fields,
             serial: 0,
+            trials: None,
             active: None,
             failure: None,
             communicator: communicator.clone(),
@@ -192,7 +195,12 @@ impl HaloPlan {
                 let mut pending = false;
                 for (index, face) in self.faces.iter_mut().enumerate() {
                     match face.poll(engine, round) {
-                        Ok(false) => pending |= face.out.pending || face.into.pending,
+                        Ok(false) if face.out.pending || face.into.pending => {
+                            pending = true;
+                            let exchange = self.trials.map(|trials| self.serial - trials);
+                            engine.note_neighbour(face.control.bond, exchange);
+                        }
+                        Ok(false) => {}
                         found => return Some(found.map(|_| Some(index))),
                     }
                 }
@@ -215,6 +223,7 @@ impl HaloPlan {
         self.end_exchange(State::Abandoned);
         self.faces.clear();
         self.ends.clear();
+        spread_failure(self.communicator.shared());
         self.failure.insert(error).clone()
     }
 

@@ -23,6 +23,8 @@ pub(super) struct Receiver<T: Pod> {
     watchdogs: *mut u8,
     /// The sender's credit words, if they are mapped.
     credits: *mut u8,
+    /// A halo plan describes the waits of its lanes itself.
+    is_users: bool,
     pub is_mapped: bool,
     /// The identity of the sender's lane, once it is open.
     pub partner: Option<u64>,
@@ -64,6 +66,7 @@ impl<T: Pod> Receiver<T> {
             held: None,
             watchdogs: watchdogs.base,
             credits: ptr::null_mut(),
+            is_users: number == 0,
             is_mapped: device.mapped,
             partner: None,
             slots,
@@ -115,8 +118,9 @@ impl<T: Pod> Receiver<T> {
         match self.next.lap.wrapping_sub(watchdog.lap()) {
             0 => Some(Ok(watchdog)),
             1 => {
-                let (count, peer) = (self.next.count, self.end.peer);
-                engine.note_wait(|| format!("message {count} of a lane from rank {peer}"));
+                if self.is_users {
+                    engine.note_slot(self.end.bond, self.next.count, self.terms.depth);
+                }
                 engine.check_bond(self.end.bond).err().map(Err)
             }
             _ => {

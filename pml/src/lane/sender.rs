@@ -148,9 +148,7 @@ impl<T: Pod> Sender<T> {
             let (word, freed) = self.credit();
             match word.read() {
                 credit if credit < freed => {
-                    let (count, peer) = (self.next.count, self.end.peer);
-                    engine
-                        .note_wait(|| format!("room for message {count} in a lane to rank {peer}"));
+                    engine.note_slot(self.end.bond, self.next.count, self.terms.depth);
                     return None;
                 }
                 credit if credit == freed => self.limit = self.next.count + 1,

@@ -3,19 +3,26 @@
 
 mod transfer;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
-use std::ptr;
 use std::time::Duration;
 
 use bytemuck::Pod;
 use taglane_tag::Tag;
 
-pub use transfer::Target;
+pub use transfer::{ElementsOf, Target};
 
-use crate::engine::{Offer, Partner, Purpose};
+use crate::collective::Rounds;
+use crate::engine::{Call, Offer, Partner, Purpose, order};
 use crate::storage::{Block, End, bytes_of};
 use crate::{Communicator, Error, Persistent, RecvTag, Request, Result, Source, Storage};
+
+/// One in so many reads of a rank's own elements makes progress, so that a loop of them sees a put
+/// that only this rank can land. Fewer would slow a scan, and more would delay a flag.
+const READS_PER_POLL: u32 = 16;
+
+/// The same where every put lands by itself, and progress only serves the rank's other traffic.
+const MAPPED_READS_PER_POLL: u32 = 4096;
 
 /// Elements on each member of a communicator, which all can put to and get from.
 ///
@@ -39,13 +46,26 @@ use crate::{Communicator, Error, Persistent, RecvTag, Request, Result, Source, S
 ///
 /// A peer may write it at any time, so its elements are copied in and out and never lent.
 /// Accesses that overlap, with no flush or notification between them, give a mix of their bytes.
+/// A [`flush`](Self::flush) orders this rank's accesses, and nothing overtakes a read or a get.
 ///
-/// Dropping it waits for nobody: the other members' later accesses to this rank fail.
+/// Puts and gets take elements of the window's own type:
+///
+/// ```compile_fail,E0277
+/// # fn f(window: &taglane::Window<f64>) -> taglane::Result<()> {
+/// window.put(&[1f32, 2.0], taglane::Target::new(0, 0))
+/// # }
+/// ```
+///
+/// Dropping it waits for nobody. Once the other members have learnt of that, their accesses to
+/// this rank, their requests for its notifications and their fences are [`Error::PeerClosed`].
 pub struct Window<T: Pod> {
     /// By rank.
     members: Vec<Member>,
     block: Block<T>,
     bounce: RefCell<transfer::Bounce>,
+    /// Every member's puts land here without this rank's help.
+    is_mapped: bool,
+    reads_until_poll: Cell<u32>,
     /// Its own, so that notifications meet no other message.
     communicator: Communicator,
 }
@@ -75,45 +95,64 @@ impl Communicator {
 
 impl<T: Pod> Window<T> {
     fn open(parent: &Communicator, block: Result<Block<T>>) -> Result<Self> {
-        let communicator = parent.duplicate()?;
-        let opened = block.and_then(|block| {
+        let communicator = parent.duplicate_in(Call::OpenWindow)?;
+        (communicator.shared().engine()).name_window(communicator.context());
+        // They outlive a failed call, so that the others hear its cause before they see them close.
+        let mut members = Vec::new();
+        let block = communicator.collective(Call::OpenWindow, |rounds| {
+            let block = block?;
             let offer = Offer {
                 purpose: Purpose::Window,
                 terms: &[],
                 data: Some(block.area),
                 words: None,
             };
-            let open = |rank| End::open(&communicator, rank, Tag::MAX, offer);
-            let ends = (0..communicator.size()).map(open);
-            Ok((ends.collect::<Result<Vec<_>>>()?, block))
-        });
-        // A member that has failed must not leave the others waiting for its offers.
-        let mut all_opened = [u64::from(opened.is_ok())];
-        let agreed = communicator.intersect(&mut all_opened);
-        let (ends, block) = opened?;
-        agreed?;
-        if all_opened == [0] {
-            let why = "another member could not make its part of the window";
-            return Err(Error::Exhausted(why.into()));
-        }
-        let meet = |end: End| {
-            let Partner { data, .. } = end.partner(None)?;
-            let (bytes, is_mapped) = (data.len, data.mapped().is_some());
-            Ok(Member {
-                end,
-                bytes,
-                is_mapped,
-            })
-        };
-        let members = ends.into_iter().map(meet).collect::<Result<Vec<_>>>();
-        // Nobody leaves while an offer of its own is still queued.
-        let met = communicator.barrier();
+            for rank in 0..communicator.size() {
+                let end = End::open(&communicator, rank, Tag::MAX, offer)?;
+                members.push(Member {
+                    end,
+                    bytes: 0,
+                    is_mapped: false,
+                });
+            }
+            // After this no member can fail by itself, so all that are alive send their offers.
+            Self::agree_on_elements(&communicator, rounds)?;
+            for member in &mut members {
+                let End { bond, peer, .. } = member.end;
+                let Partner { data, .. } = rounds.wait(peer, |engine| engine.partner(bond))?;
+                (member.bytes, member.is_mapped) = (data.len, data.mapped().is_some());
+            }
+            // Nobody leaves while an offer of its own is still queued.
+            rounds.meet().map(|()| block)
+        })?;
         Ok(Self {
-            members: members.and_then(|members| met.map(|()| members))?,
+            is_mapped: !block.area.foreign && members.iter().all(|member| member.is_mapped),
+            members,
             block,
             bounce: RefCell::default(),
+            reads_until_poll: Cell::new(0),
             communicator,
         })
+    }
+
+    /// Checks that the members' elements have one size. Bytes, as in C, go with any.
+    fn agree_on_elements(communicator: &Communicator, rounds: Rounds<'_>) -> Result<()> {
+        let sizes = rounds.all_gather(&[size_of::<T>() as u64])?;
+        let mut typed = (communicator.members().iter().zip(sizes)).filter(|&(_, size)| size != 1);
+        let first = typed.next().unwrap_or_default();
+        let Some(other) = typed.find(|&(_, size)| size != first.1) else {
+            return Ok(());
+        };
+        let what = format!(
+            "the window's elements have {} bytes on rank {} and {} on rank {}",
+            first.1, first.0, other.1, other.0
+        );
+        let rank = if size_of::<T>() as u64 == first.1 {
+            other.0
+        } else {
+            first.0
+        };
+        Err(Error::Mismatch { rank, what })
     }
 
     /// How many elements this rank has.
@@ -157,12 +196,37 @@ impl<T: Pod> Window<T> {
         }
     }
 
-    /// Copies this rank's elements at `offset` into `to`.
+    /// Keeps a loop that watches this rank's own elements from holding up what it waits for.
+    #[inline(always)]
+    fn count_read(&self) {
+        let shared = self.communicator.shared();
+        match self.reads_until_poll.get().checked_sub(1) {
+            Some(left) => self.reads_until_poll.set(left),
+            None => self.poll(),
+        }
+        if !self.is_mapped {
+            shared.engine().progress_if_due();
+        }
+    }
+
+    #[cold]
+    fn poll(&self) {
+        (self.reads_until_poll).set(if self.is_mapped {
+            MAPPED_READS_PER_POLL
+        } else {
+            READS_PER_POLL
+        });
+        self.communicator.shared().poll(|_| ());
+    }
+
+    /// Copies this rank's elements at `offset` into `to`. A loop of reads sees a peer's put with no
+    /// other call, and whatever that peer had flushed before the put.
     #[inline]
     pub fn read(&self, offset: usize, to: &mut [T]) -> Result<()> {
         let from = self.locate(offset, to.len())?;
+        self.count_read();
         // SAFETY: the range is inside the window, and whatever bits a peer leaves are a `T`.
-        unsafe { ptr::copy(from, to.as_mut_ptr(), to.len()) };
+        unsafe { order::load(from.cast(), to.as_mut_ptr().cast(), size_of_val(to)) };
         Ok(())
     }
 
@@ -171,7 +235,7 @@ impl<T: Pod> Window<T> {
     pub fn write(&self, offset: usize, from: &[T]) -> Result<()> {
         let to = self.locate(offset, from.len())?;
         // SAFETY: the range is inside the window, to which no reference exists.
-        unsafe { ptr::copy(from.as_ptr(), to, from.len()) };
+        unsafe { order::store(from.as_ptr().cast(), to.cast(), size_of_val(from)) };
         Ok(())
     }
 
@@ -196,7 +260,8 @@ impl<T: Pod> Window<T> {
     }
 
     /// Waits until every earlier put to `rank` is visible there, every get from it has ended, and
-    /// their notifications are on their way.
+    /// their notifications are on their way. Those, and every earlier [`write`](Self::write), take
+    /// effect before any later access of this rank.
     pub fn flush(&self, rank: u32) -> Result<()> {
         self.flush_members(std::slice::from_ref(self.member(rank)?), None)
     }
@@ -219,7 +284,6 @@ impl<T: Pod> Window<T> {
         }
         shared.wait_for(timeout, |engine| {
             for Member { end, .. } in &members[done..] {
-                engine.note_accesses(end.peer);
                 if let Err(error) = engine.bond_outcome(end.bond)? {
                     first_error.get_or_insert(error);
                 }
@@ -227,22 +291,37 @@ impl<T: Pod> Window<T> {
             }
             Some(())
         })?;
+        order::flush();
         first_error.map_or(Ok(()), Err)
     }
 
     /// Flushes, and waits until every member has. Afterwards all see all earlier puts.
     pub fn fence(&self) -> Result<()> {
-        let flushed = self.flush_all();
-        flushed.and(self.communicator.barrier())
+        self.fence_in(Call::Fence)
+    }
+
+    fn fence_in(&self, call: Call) -> Result<()> {
+        self.communicator.collective(call, |rounds| {
+            let shared = self.communicator.shared();
+            for Member { end, .. } in &self.members {
+                shared.engine().flush_bond(end.bond, None)?;
+            }
+            for Member { end, .. } in &self.members {
+                let outcome = shared.engine().bond_outcome(end.bond);
+                outcome.unwrap_or_else(|| rounds.wait(end.peer, |e| e.bond_outcome(end.bond)))?;
+            }
+            order::flush();
+            rounds.meet()
+        })
     }
 
     /// [`fence`](Self::fence), then frees the window and gives back the caller's memory. Every
     /// member must call it. After an error the worker keeps the memory for as long as a peer might
     /// write it.
     pub fn close(self) -> Result<Option<Storage<T>>> {
-        let fenced = self.fence();
+        self.fence_in(Call::CloseWindow)?;
         let ends = self.members.into_iter().map(|member| member.end);
-        fenced.and(End::close_all(self.communicator.shared(), ends))?;
+        End::close_all(self.communicator.shared(), ends)?;
         self.block.reclaim()
     }
 }

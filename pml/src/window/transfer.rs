@@ -7,7 +7,7 @@ use taglane_tag::{Context, Tag};
 use taglane_transports::Peer;
 
 use super::{Member, Window};
-use crate::engine::{Access, Engine, Ticket};
+use crate::engine::{Access, Engine, Ticket, order};
 use crate::messages::Borrowed;
 use crate::storage::Block;
 use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
@@ -16,6 +16,47 @@ use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
 /// registration that it saves.
 const BOUNCE_BYTES: usize = 1024;
 const BOUNCE_SLOTS: usize = 64;
+
+/// Memory whose elements are of type `T`, which a [`Window<T>`] can put or get.
+///
+/// A [`Gather`](crate::Gather) or [`Scatter`](crate::Scatter) has no element type. It goes with any
+/// window, and must hold a whole number of its elements.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not hold the window's elements, which are `{T}`",
+    note = "to move the same bytes as another type, use `bytemuck::cast_slice`"
+)]
+pub trait ElementsOf<T> {
+    #[doc(hidden)]
+    const IS_TYPED: bool = true;
+}
+
+impl<T> ElementsOf<T> for [T] {}
+impl<T, const N: usize> ElementsOf<T> for [T; N] {}
+impl<T> ElementsOf<T> for Vec<T> {}
+impl<T> ElementsOf<T> for Box<[T]> {}
+impl<T> ElementsOf<T> for std::rc::Rc<[T]> {}
+impl<T> ElementsOf<T> for std::sync::Arc<[T]> {}
+impl<T> ElementsOf<T> for crate::Storage<T> {}
+impl<T, D: ElementsOf<T>> ElementsOf<T> for crate::View<D> {}
+impl ElementsOf<u8> for str {}
+impl ElementsOf<u8> for String {}
+impl ElementsOf<u8> for crate::foreign::Foreign {}
+
+impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &D {
+    const IS_TYPED: bool = D::IS_TYPED;
+}
+
+impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &mut D {
+    const IS_TYPED: bool = D::IS_TYPED;
+}
+
+impl<T> ElementsOf<T> for crate::Gather<'_> {
+    const IS_TYPED: bool = false;
+}
+
+impl<T> ElementsOf<T> for crate::Scatter<'_> {
+    const IS_TYPED: bool = false;
+}
 
 /// Where a put or get goes in a [`Window`], and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,8 +110,19 @@ pub(super) struct Bounce {
 impl<T: Pod> Window<T> {
     /// Checks an access, and waits until there is room for it.
     #[inline(always)]
-    fn prepare(&self, buffer: Buffer, target: Target) -> Result<(&Member, Access)> {
+    fn prepare<D: ElementsOf<T> + ?Sized>(
+        &self,
+        buffer: Buffer,
+        _: &D,
+        target: Target,
+    ) -> Result<(&Member, Access)> {
         let member = self.member(target.rank)?;
+        if !D::IS_TYPED && !buffer.len().is_multiple_of(size_of::<T>()) {
+            let (len, size) = (buffer.len(), size_of::<T>());
+            return Err(Error::Invalid(format!(
+                "{len} bytes are no whole number of the window's {size}-byte elements"
+            )));
+        }
         let notice = match target.tag {
             Some(tag) => Some((self.communicator.context(), target.rank, Tag::new(tag)?)),
             None => None,
@@ -109,6 +161,10 @@ impl<T: Pod> Window<T> {
         if !matches!(started, Ok(Some(_))) {
             engine.free(request);
         }
+        // The request of a put promises what a flush does.
+        if access.remote {
+            order::flush();
+        }
         Ok(started?.map(|_| request))
     }
 
@@ -133,9 +189,9 @@ impl<T: Pod> Window<T> {
     /// [`flush`](Self::flush), or when its notification arrives. Until then both may need further
     /// calls into the library on this rank.
     #[inline]
-    pub fn put(&self, data: &(impl SendData + ?Sized), to: Target) -> Result<()> {
+    pub fn put(&self, data: &(impl SendData + ElementsOf<T> + ?Sized), to: Target) -> Result<()> {
         // SAFETY: `data` is borrowed until it has been copied, or its access has ended.
-        let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;
+        let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
         match member.is_mapped || access.buffer.len() > BOUNCE_BYTES {
             true => self.run(member, &access),
             false => self.put_copy(member, &access, to),
@@ -179,14 +235,14 @@ impl<T: Pod> Window<T> {
 
     /// Starts a put whose request keeps `data` until it is visible at the target. To complete a
     /// group by one flush, [detach](Request::detach) their requests.
-    pub fn iput<B: SendData + OwnedData>(
+    pub fn iput<B: SendData + OwnedData + ElementsOf<T>>(
         &self,
         data: B,
         to: Target,
     ) -> Result<Request<B>, Failure<B>> {
         Request::new(&self.communicator, data, |data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
-            let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;
+            let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
             let remote = true;
             self.start(member, &Access { remote, ..access })
         })
@@ -194,7 +250,7 @@ impl<T: Pod> Window<T> {
 
     /// Starts a put with two requests. The first gives `data` back as soon as it may be reused,
     /// and the second completes when it is visible at the target.
-    pub fn iput_split<B: SendData + OwnedData>(
+    pub fn iput_split<B: SendData + OwnedData + ElementsOf<T>>(
         &self,
         data: B,
         to: Target,
@@ -202,7 +258,8 @@ impl<T: Pod> Window<T> {
         let mut remote = Err(Error::Stale);
         let local = Request::new(&self.communicator, data, |data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
-            let (member, mut access) = self.prepare(unsafe { data.memory().buffer() }?, to)?;
+            let (member, mut access) =
+                self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
             let notice = access.notice.take();
             let request = self.start(member, &access)?;
             remote = self.flush_request(member, notice);
@@ -225,6 +282,7 @@ impl<T: Pod> Window<T> {
         Ok(Request::new(&self.communicator, (), |()| {
             let mut engine = self.communicator.shared().engine();
             let ticket = engine.flush_bond(member.end.bond, notice)?;
+            order::flush();
             if ticket.is_none() {
                 engine.bond_outcome(member.end.bond).transpose()?;
                 return Ok(None);
@@ -237,22 +295,31 @@ impl<T: Pod> Window<T> {
 
     /// Fills `buffer` from the target's elements.
     #[inline]
-    pub fn get(&self, buffer: &mut (impl RecvData + ?Sized), from: Target) -> Result<()> {
+    pub fn get(
+        &self,
+        buffer: &mut (impl RecvData + ElementsOf<T> + ?Sized),
+        from: Target,
+    ) -> Result<()> {
         // SAFETY: `buffer` is borrowed until its access has ended.
-        let (member, access) = self.prepare(unsafe { buffer.memory_mut().buffer() }?, from)?;
+        let (member, access) =
+            self.prepare(unsafe { buffer.memory_mut().buffer() }?, buffer, from)?;
+        if from.rank == self.communicator.rank() {
+            self.count_read();
+        }
         let is_get = true;
         self.run(member, &Access { is_get, ..access })
     }
 
     /// Starts a get, whose request keeps `buffer` until it is full.
-    pub fn iget<B: RecvData + OwnedData>(
+    pub fn iget<B: RecvData + OwnedData + ElementsOf<T>>(
         &self,
         buffer: B,
         from: Target,
     ) -> Result<Request<B>, Failure<B>> {
         Request::new(&self.communicator, buffer, |buffer| {
             // SAFETY: the request owns the buffer, and gives nobody access while it is active.
-            let (member, access) = self.prepare(unsafe { buffer.memory_mut().buffer() }?, from)?;
+            let (member, access) =
+                self.prepare(unsafe { buffer.memory_mut().buffer() }?, buffer, from)?;
             let is_get = true;
             self.start(member, &Access { is_get, ..access })
         })

@@ -12,6 +12,7 @@ mod engine;
 mod lane;
 mod memory;
 mod stand_ins;
+mod window;
 
 use stand_ins::{Communicator, Error, MAX_KEY, Rail, Result, Storage, storage};
 

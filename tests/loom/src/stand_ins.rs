@@ -151,7 +151,7 @@ pub mod engine {
 
         pub fn count_slot(&mut self, _: usize) {}
 
-        pub fn note_wait(&mut self, _: impl FnOnce() -> String) {}
+        pub fn note_slot(&mut self, (): (), _: u64, _: usize) {}
 
         pub fn spin_on(&mut self, word: Word<'_>, wanted: impl Fn(u64) -> bool) -> Option<u64> {
             Some(word.read()).filter(|&value| wanted(value))

@@ -1,9 +1,14 @@
 //! Lanes, halo plans and windows, on every transport.
 
+mod collectives;
 mod counters;
 mod deaths;
+mod endings;
 mod halo;
 mod lanes;
+mod launchers;
+mod mistakes;
+mod polling;
 mod warm;
 mod windows;
 

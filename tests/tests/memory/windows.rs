@@ -73,7 +73,7 @@ fn bounds_are_each_members_own(worker: &Worker) {
     let failure = window.iput(vec![7u32], Target::new(9, 0)).unwrap_err();
     assert_eq!(failure.buffer, [7]);
     assert_error(
-        window.put(&[0u8; 0], Target::new(right, 0).notify(-1)),
+        window.put(&[0u32; 0], Target::new(right, 0).notify(-1)),
         "tag",
     );
     assert_error(window.write(len, &[1]), "outside");

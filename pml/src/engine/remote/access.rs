@@ -5,13 +5,14 @@
 //! leave as their accesses retire, and so keep their order too.
 #![allow(unsafe_code)]
 
-use taglane_request::{Buffer, Bytes, Flags, Id, Space};
+use taglane_request::{Buffer, Bytes, Flags, Id, Space, Table};
 use taglane_tag::{Context, Tag};
 use taglane_transports::{Peer, Rail, Signal, Transfer};
 
 use super::Queues;
 use super::area::Area;
-use super::bond::Partner;
+use super::bond::{Bond, Partner, Purpose};
+use super::order;
 use crate::engine::device::Pinned;
 use crate::engine::link::link_of;
 use crate::engine::operation::{Owner, Work};
@@ -113,6 +114,31 @@ pub(super) struct Entry {
     notice: Option<Envelope>,
     pinned: Option<Pinned>,
     error: Option<Error>,
+    /// A request that somebody holds has been told how it ended.
+    reported: bool,
+    /// It is a flush that alone can show whether earlier puts have landed.
+    covers_puts: bool,
+}
+
+impl Entry {
+    /// Whether it stands for data of the user's that has not arrived, and the user does not know.
+    pub fn is_undelivered(&self, bonds: &Table<Bond>) -> bool {
+        let Access {
+            is_get,
+            buffer,
+            mark,
+            ..
+        } = self.access;
+        let is_put = !is_get && (!buffer.is_empty() || mark.is_some());
+        let landed = self.error.is_none() && matches!(self.stage, Stage::Done | Stage::Noticing(_));
+        let is_users = match bonds[self.bond].wanted.purpose() {
+            Purpose::Window => is_put || self.covers_puts,
+            // A slot's put lands by itself once it has completed, so it needs no flush.
+            Purpose::Receiving(0) => is_put,
+            _ => false,
+        };
+        is_users && !landed && !self.reported
+    }
 }
 
 impl Queues {
@@ -134,9 +160,14 @@ fn copy_mapped(partner: &Partner, access: &Access) -> bool {
         // SAFETY: the range was checked against the mapping, which lasts as long as the bond.
         unsafe {
             let there = data.add(access.offset);
-            match access.is_get {
-                true => access.buffer.write(0, Bytes::new(there, len)),
-                false => access.buffer.read(0, Space::new(there, len)),
+            match (access.is_get, access.buffer.as_ptr().filter(|_| len == 8)) {
+                (true, Some(word)) => order::load(there, word, 8),
+                (false, Some(word)) => order::store(word, there, 8),
+                (true, None) => {
+                    access.buffer.write(0, Bytes::new(there, len));
+                    order::after_load();
+                }
+                (false, None) => access.buffer.read(0, Space::new(there, len)),
             }
         }
     }
@@ -178,13 +209,13 @@ impl Engine {
     }
 
     /// As [`access`](Self::access), for a window. One in mapped memory never waits, so this is
-    /// where a loop of them learns of its target's death.
+    /// where it learns that its target has died or dropped the window.
     #[inline(always)]
     pub(crate) fn access_window(&mut self, id: Id, access: &Access) -> Result<Option<Ticket>> {
+        self.keep_time();
         let ticket = self.access(id, access)?;
         let traffic = self.traffic(self.memories.bonds[id].peer);
         traffic.count_access(access.is_get, access.buffer.len());
-        self.keep_time();
         Ok(ticket)
     }
 
@@ -239,16 +270,21 @@ impl Engine {
     /// Once a bond has no access under way, whether any has failed.
     pub(crate) fn bond_outcome(&self, id: Id) -> Option<Result<()>> {
         let bond = &self.memories.bonds[id];
-        (bond.pending == 0).then(|| bond.failure.clone().map_or(Ok(()), Err))
+        let failure = (bond.pending == 0).then(|| bond.failure.clone())?;
+        Some(
+            failure
+                .inspect(|_| bond.reported.set(true))
+                .map_or(Ok(()), Err),
+        )
     }
 
     pub(super) fn queue_flush(&mut self, id: Id) -> Ticket {
         self.enqueue_access(id, &Access::put(Buffer::EMPTY, None, 0), Stage::Flush)
     }
 
-    pub(super) fn queue_quiet(&mut self, id: Id) -> Ticket {
+    pub(super) fn queue_quiet(&mut self, id: Id) {
         self.queue_flush(id);
-        self.enqueue_access(id, &Access::put(Buffer::EMPTY, None, 0), Stage::Quiet)
+        self.enqueue_access(id, &Access::put(Buffer::EMPTY, None, 0), Stage::Quiet);
     }
 
     #[inline(never)]
@@ -270,6 +306,8 @@ impl Engine {
             notice,
             pinned: None,
             error: None,
+            reported: false,
+            covers_puts: false,
         });
         let ticket = Ticket(queues.retired + queues.accesses.len() as u64);
         self.note_backlog(peer);
@@ -280,16 +318,6 @@ impl Engine {
     #[inline]
     pub(crate) fn has_retired(&mut self, peer: Peer, ticket: Ticket) -> bool {
         ticket.0 <= self.link(peer).remote.retired
-    }
-
-    /// Names the oldest unfinished access to a peer in a stall report.
-    pub(crate) fn note_accesses(&mut self, peer: Peer) {
-        if let Some(link) = &self.links[peer as usize]
-            && !link.remote.accesses.is_empty()
-        {
-            let next = link.remote.retired + 1;
-            self.note_wait(|| format!("put, get or flush {next} to rank {peer}"));
-        }
     }
 
     /// The error of a link on which an access may have failed.
@@ -325,12 +353,18 @@ impl Engine {
         }
     }
 
-    fn end_request(&mut self, request: Option<Id>, error: Option<Error>) {
+    /// Says whether that gave an error to a request that somebody holds.
+    fn end_request(&mut self, request: Option<Id>, error: Option<Error>) -> bool {
         match (request, error) {
-            (Some(request), Some(error)) => self.fail(request, error),
+            (Some(request), Some(error)) => {
+                let is_held = !self.requests[request].flags.contains(Flags::DETACHED);
+                self.fail(request, error);
+                return is_held;
+            }
             (Some(request), None) => self.complete(request),
             (None, _) => {}
         }
+        false
     }
 
     pub(super) fn entry(&mut self, peer: Peer, number: u64) -> &mut Entry {
@@ -432,7 +466,9 @@ impl Engine {
         let entry = self.entry(peer, number);
         (entry.stage, entry.error) = (Stage::Done, error.clone());
         let request = entry.request.take_if(|_| entry.notice.is_none());
-        self.end_request(request, error);
+        if self.end_request(request, error) {
+            self.entry(peer, number).reported = true;
+        }
     }
 
     /// Takes the oldest accesses through the steps that must be in order. Says whether any moved.
@@ -457,11 +493,13 @@ impl Engine {
         match entry.stage {
             Stage::Device | Stage::Carried(_) => return false,
             Stage::Flush | Stage::Ordered | Stage::Quiet if failed => {
+                let bond = &mut self.memories.bonds[entry.bond];
+                entry.covers_puts = std::mem::take(&mut bond.unflushed);
                 let error = self.link_failure(peer);
                 self.end_access(peer, number, error);
             }
             Stage::Flush if std::mem::take(&mut self.memories.bonds[entry.bond].unflushed) => {
-                entry.stage = Stage::Device;
+                (entry.stage, entry.covers_puts) = (Stage::Device, true);
                 self.submit(Work::flush(peer), Owner::Access(peer, number));
             }
             Stage::Flush => {
@@ -519,13 +557,25 @@ impl Engine {
             return;
         };
         queues.retired += 1;
-        let bond = &mut self.memories.bonds[entry.bond];
-        bond.pending -= 1;
-        bond.failure = bond.failure.take().or(entry.error.clone());
-        self.end_request(entry.request, entry.error);
+        self.memories.bonds[entry.bond].pending -= 1;
+        match entry.error {
+            None => _ = self.end_request(entry.request, None),
+            Some(_) => self.retire_failed(&entry),
+        }
         if let Some(area) = entry.access.area {
             self.drop_area(area);
         }
         self.review_bond(entry.bond);
+    }
+
+    #[cold]
+    fn retire_failed(&mut self, entry: &Entry) {
+        let reported = self.end_request(entry.request, entry.error.clone()) || entry.reported;
+        let is_lost = entry.is_undelivered(&self.memories.bonds);
+        let bond = &mut self.memories.bonds[entry.bond];
+        bond.failure = bond.failure.take().or(entry.error.clone());
+        bond.lost_puts += usize::from(is_lost && !entry.covers_puts);
+        bond.unconfirmed |= is_lost && entry.covers_puts;
+        bond.reported.set(bond.reported.get() || reported);
     }
 }

@@ -1,6 +1,9 @@
 //! Local memory that devices can reach, kept for as long as anything uses it.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
+use std::ops::Range;
+
 use taglane_transports::{Peer, Protection, Region};
 
 use crate::Result;
@@ -22,6 +25,8 @@ unsafe impl Send for Area {}
 pub(super) struct Entry {
     /// By device. An allocation comes first, and the rest are registrations.
     regions: Vec<(usize, Region)>,
+    /// The address of its first byte.
+    address: usize,
     /// Its owner, the bonds that show it, and the accesses that read it.
     users: usize,
     /// Queued as a notification when the area ends.
@@ -62,6 +67,7 @@ impl Engine {
         let foreign = regions.is_empty();
         let index = self.memories.areas.insert(Entry {
             regions,
+            address: base.addr(),
             users: 1,
             cookie: None,
         });
@@ -89,6 +95,20 @@ impl Engine {
             unsafe { transport.register(area.base, area.len, Protection::ReadWrite) }.ok()?;
         regions.push((device, region));
         Some(region)
+    }
+
+    /// Whether closing could touch memory that starts in a range: that of a lane, halo plan or
+    /// window, or the buffer of a transfer. It never touches that of a receive that is only posted.
+    pub(crate) fn uses_memory_in(&self, range: &Range<usize>) -> bool {
+        let posted: HashSet<u64> = self.posted.iter().map(|(_, id)| id.bits()).collect();
+        let requests = (self.requests.iter())
+            .filter(|&(id, _)| self.is_active(id) && !posted.contains(&id.bits()))
+            .map(|(_, request)| request.buffer);
+        let accesses = (self.links.iter().flatten()).flat_map(|link| &link.remote.accesses);
+        let buffers = requests.chain(accesses.map(|entry| entry.access.buffer));
+        let areas = self.memories.areas.iter().map(|(_, area)| area.address);
+        let mut starts = areas.chain(buffers.map(|buffer| buffer.address()));
+        !self.is_forked() && starts.any(|start| range.contains(&start))
     }
 
     pub(super) fn hold_area(&mut self, area: Area) {

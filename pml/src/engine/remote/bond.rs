@@ -9,19 +9,24 @@
 //! pair oldest first. `Quiet` promises that the sender's accesses have all ended and that none
 //! follows. An end whose partner shows it the caller's memory answers `Quiet` by itself, because
 //! that caller is waiting. Any other keeps the mappings, which it may have lent, until it closes.
+//!
+//! An end that closes before it is paired says `Withdraw` in place of `Quiet`. An offer that is
+//! withdrawn, or whose communicator has been freed, is answered with `Quiet` at once, so that its
+//! memory can go. A withdrawn one keeps its turn, and its partner starts closed and sends no offer.
+
+use std::cell::Cell;
 
 use taglane_request::Id;
 use taglane_tag::{Context, Tag};
 use taglane_transports::{Peer, Remote};
 
-use super::access::Ticket;
 use super::area::Area;
 use super::carry::Received;
 use super::gate::Gate;
-use crate::engine::Engine;
 use crate::engine::device::Imported;
 use crate::engine::failure::has_left;
 use crate::engine::link::link_of;
+use crate::engine::{Engine, Members};
 use crate::{Error, Result};
 
 /// What a bond is for. Its two ends give the same purpose, or opposite ones where there are two.
@@ -53,6 +58,39 @@ impl Purpose {
             Self::Receiving(number) => Self::Sending(number),
             Self::Neighbour(direction) => Self::Neighbour(direction ^ 1),
             same => same,
+        }
+    }
+}
+
+/// What a bond is called on the wire: its context, epoch and tag, and then its purpose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Name(pub [u64; 2]);
+
+impl Name {
+    fn new(context: Context, epoch: u16, tag: Tag, purpose: Purpose) -> Self {
+        let scope = u64::from(context.get()) << 48 | u64::from(epoch) << 32;
+        Self([scope | u64::from(tag.get() as u32), purpose.bits()])
+    }
+
+    pub fn context(self) -> Context {
+        Context::new((self.0[0] >> 48) as u16)
+    }
+
+    fn epoch(self) -> u16 {
+        (self.0[0] >> 32) as u16
+    }
+
+    pub fn tag(self) -> i32 {
+        self.0[0] as i32
+    }
+
+    pub fn purpose(self) -> Purpose {
+        match (self.0[1] >> 8, self.0[1] as u8) {
+            (1, number) => Purpose::Sending(number),
+            (2, number) => Purpose::Receiving(number),
+            (3, direction) => Purpose::Neighbour(direction),
+            (4, _) => Purpose::Field,
+            _ => Purpose::Window,
         }
     }
 }
@@ -102,7 +140,7 @@ impl Reach {
 pub(super) struct Bond {
     pub peer: Peer,
     /// The name that the partner's offer will have.
-    wanted: [u64; 2],
+    pub wanted: Name,
     pub data: Option<Area>,
     pub words: Option<Area>,
     pub partner: Option<Partner>,
@@ -112,15 +150,21 @@ pub(super) struct Bond {
     pub pending: usize,
     /// The first error of any of them.
     pub failure: Option<Error>,
+    /// How many of its puts have failed with no request to tell of it.
+    pub lost_puts: usize,
+    /// A flush of its puts has failed, so they may not have landed.
+    pub unconfirmed: bool,
+    /// Its front has been given an error, so the user knows that it is broken.
+    pub reported: Cell<bool>,
     /// The device has been given a put that no flush has followed.
     pub unflushed: bool,
     /// The device has denied an access, so it is not asked again.
     pub denied: bool,
     /// Its front has closed it.
     closed: bool,
-    /// The access that says `Quiet`.
-    quiet: Option<Ticket>,
-    /// The partner has said it.
+    /// It has said `Quiet` or `Withdraw`, or has queued that.
+    quiet: bool,
+    /// The partner has said either.
     heard: bool,
 }
 
@@ -141,12 +185,11 @@ impl Engine {
             return Err(Error::NoSuchRank { rank, size });
         };
         self.connect(peer)?;
-        let scope = u64::from(context.get()) << 48
-            | u64::from(envelope.epoch) << 32
-            | u64::from(tag.get() as u32);
+        let named = |purpose| Name::new(context, envelope.epoch, tag, purpose);
+        let wanted = named(offer.purpose.opposite());
         let bond = self.memories.bonds.insert(Bond {
             peer,
-            wanted: [scope, offer.purpose.opposite().bits()],
+            wanted,
             data: offer.data,
             words: offer.words,
             partner: None,
@@ -154,29 +197,38 @@ impl Engine {
             gate: Gate::default(),
             pending: 0,
             failure: None,
+            lost_puts: 0,
+            unconfirmed: false,
+            reported: Cell::new(false),
             unflushed: false,
             denied: false,
             closed: false,
-            quiet: None,
+            quiet: false,
             heard: false,
         });
         let id = bond.map_err(Error::no_memory)?;
         for area in [offer.data, offer.words].into_iter().flatten() {
             self.hold_area(area);
         }
-        self.queue_offer(peer, id, [scope, offer.purpose.bits()], offer);
-        let wanted = self.memories.bonds[id].wanted;
         let queues = &mut self.link(peer).remote;
         let early = queues.early.iter().position(|early| early.name == wanted);
         match early.and_then(|place| queues.early.remove(place)) {
-            Some(received) => self.pair(id, received),
-            None => queues.unpaired.push_back(id),
+            Some(received) if received.withdrawn => self.handle_quiet(id),
+            Some(received) => {
+                self.queue_offer(peer, id, named(offer.purpose), offer);
+                self.pair(id, received);
+            }
+            None => {
+                queues.unpaired.push_back(id);
+                self.queue_offer(peer, id, named(offer.purpose), offer);
+            }
         }
         self.settle();
         Ok(id)
     }
 
     pub(super) fn handle_offer(&mut self, peer: Peer, received: Received) {
+        let is_stale = self.has_freed(received.name.context(), peer, received.name.epoch());
         let (queues, bonds) = (
             &mut link_of(&mut self.links, peer).remote,
             &self.memories.bonds,
@@ -185,7 +237,39 @@ impl Engine {
         let place = queues.unpaired.iter().position(named);
         match place.and_then(|place| queues.unpaired.remove(place)) {
             Some(id) => self.pair(id, received),
+            None if is_stale => self.queue_refusal(peer, received.id),
             None => queues.early.push_back(received),
+        }
+    }
+
+    pub(super) fn handle_withdrawal(&mut self, peer: Peer, theirs: u64) {
+        let mut early = self.link(peer).remote.early.iter_mut();
+        if let Some(received) = early.rfind(|early| early.id == theirs && !early.withdrawn) {
+            (received.withdrawn, received.keys) = (true, Default::default());
+            return self.queue_refusal(peer, theirs);
+        }
+        // This rank's offer or refusal crossed the withdrawal on its way.
+        let is_its_partner = |bond: &Bond| bond.partner.is_some_and(|partner| partner.id == theirs);
+        let paired = (self.memories.bonds.iter())
+            .find_map(|(id, bond)| (bond.peer == peer && is_its_partner(bond)).then_some(id));
+        if let Some(id) = paired {
+            self.handle_quiet(id);
+        }
+    }
+
+    /// Refuses the offers that wait in a context that has just been freed.
+    pub(in crate::engine) fn refuse_offers(&mut self, context: Context, members: &Members) {
+        for peer in members.iter() {
+            let Some(link) = &mut self.links[peer as usize] else {
+                continue;
+            };
+            let mut refused = Vec::new();
+            link.remote.early.retain(|early| {
+                let is_stale = early.name.context() == context;
+                refused.extend((is_stale && !early.withdrawn).then_some(early.id));
+                !is_stale
+            });
+            (refused.into_iter()).for_each(|theirs| self.queue_refusal(peer, theirs));
         }
     }
 
@@ -229,6 +313,7 @@ impl Engine {
 
     #[cold]
     fn why_broken(&self, bond: &Bond) -> Error {
+        bond.reported.set(true);
         match self.gone.get(&bond.peer) {
             _ if self.closing => Error::Closed,
             Some(error) if !bond.heard => error.clone(),
@@ -255,6 +340,20 @@ impl Engine {
         self.settle();
     }
 
+    /// Whether every put of a bond has been delivered, once that is known. It must follow a flush.
+    pub(crate) fn delivery(&self, id: Id) -> Option<Result<()>> {
+        let bond = &self.memories.bonds[id];
+        match self.untold_losses(bond) {
+            _ if bond.pending > 0 => None,
+            0 => Some(Ok(())),
+            // Whether the peer had left is known only once all that it sent has been read.
+            _ => self
+                .gone
+                .get(&bond.peer)
+                .and_then(|_| self.bond_outcome(id)),
+        }
+    }
+
     /// Whether a closed bond has nothing left to do but wait for its partner, and if so whether
     /// its peer has failed.
     pub(crate) fn parting(&self, id: Id, peer: Peer) -> Option<Result<()>> {
@@ -265,7 +364,15 @@ impl Engine {
     }
 
     pub(super) fn handle_quiet(&mut self, id: Id) {
-        self.memories.bonds[id].heard = true;
+        let bond = &mut self.memories.bonds[id];
+        bond.heard = true;
+        let (peer, name) = (bond.peer, bond.wanted);
+        if bond.partner.is_none() {
+            (self.link(peer).remote.unpaired).retain(|&unpaired| unpaired != id);
+        }
+        if name.purpose() == Purpose::Window {
+            self.note_closed_window(name.context(), peer, name.epoch());
+        }
         self.review_bond(id);
     }
 
@@ -279,9 +386,13 @@ impl Engine {
         if closed || heard {
             link.remote.gated.retain(|&gated| gated != id);
         }
-        let speaks = bond.partner.is_some() && !gone && !self.closing;
-        if (closed || awaited) && bond.quiet.is_none() && speaks {
-            self.memories.bonds[id].quiet = Some(self.queue_quiet(id));
+        if (closed || awaited) && !(bond.quiet || gone || self.closing) {
+            bond.quiet = true;
+            match bond.partner {
+                Some(_) => self.queue_quiet(id),
+                None if heard => {}
+                None => self.queue_withdrawal(peer, id),
+            }
         }
         let bond = &self.memories.bonds[id];
         if !closed || bond.pending > 0 {
@@ -293,6 +404,7 @@ impl Engine {
         if (heard || lost || left)
             && let Some(bond) = self.memories.bonds.remove(id)
         {
+            (0..self.untold_losses(&bond)).for_each(|_| self.note_undelivered(peer));
             let device = self.link(peer).device;
             for imported in bond.imports.into_iter().flatten() {
                 self.devices[device].unimport(imported);
@@ -312,6 +424,7 @@ impl Engine {
         let queues = &mut link.remote;
         queues.lost |= lost;
         queues.offers.clear();
+        queues.advisories.clear();
         queues.answers.clear();
         queues.gated.clear();
         self.fail_carried(peer);
@@ -322,6 +435,35 @@ impl Engine {
         for id in ids.collect::<Vec<_>>() {
             self.review_bond(id);
         }
+    }
+
+    /// How many of a bond's puts have failed without its user's knowledge.
+    fn untold_losses(&self, bond: &Bond) -> usize {
+        // A peer that has taken all it wanted may leave before a flush of that can be answered.
+        let parted = || bond.heard || self.gone.get(&bond.peer) == Some(&has_left(bond.peer));
+        match bond.reported.get() {
+            true => 0,
+            false => bond
+                .lost_puts
+                .max(usize::from(bond.unconfirmed && !parted())),
+        }
+    }
+
+    /// At shutdown, counts the puts and slots that have failed unseen or are still under way.
+    pub(in crate::engine) fn count_lost_puts(&mut self) {
+        let mut lost = Vec::new();
+        for (_, bond) in self.memories.bonds.iter() {
+            lost.extend(std::iter::repeat_n(bond.peer, self.untold_losses(bond)));
+        }
+        for &peer in &self.connected {
+            let accesses = self.links[peer as usize]
+                .iter()
+                .flat_map(|link| &link.remote.accesses);
+            let unfinished = accesses.filter(|entry| entry.is_undelivered(&self.memories.bonds));
+            lost.extend(unfinished.map(|_| peer));
+        }
+        lost.into_iter()
+            .for_each(|peer| self.note_undelivered(peer));
     }
 
     /// Makes every put land before the engine says goodbye.

@@ -7,12 +7,15 @@
 //! ```
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
+
 use taglane_request::{Bytes, Id, Space};
 use taglane_transports::Peer;
 
+use super::Queues;
 use super::access::{Entry, Stage};
 use super::area::Area;
-use super::bond::{Offer, Terms};
+use super::bond::{Name, Offer, Terms};
 use crate::engine::Engine;
 use crate::engine::wire::{Header, Kind, Violation};
 use crate::engine::word::Word;
@@ -41,6 +44,21 @@ const READ: u64 = 4;
 const PIECE_READ: u64 = 5;
 /// Access.
 const FINISHED: u64 = 6;
+/// The sender's own bond, which it has closed before it was paired.
+const WITHDRAW: u64 = 7;
+/// Context, epoch. This and the next belong to collective calls.
+pub(in crate::engine) const QUERY: u64 = 8;
+/// Context, epoch, the kind of error, the rank that it names; then its text.
+pub(in crate::engine) const ABSENT: u64 = 9;
+
+/// A packet that waits for room in the ring: its argument and its payload.
+pub(super) struct Queued(u64, Vec<u8>);
+
+impl Queued {
+    fn new(verb: u64, words: &[u64], bytes: &[u8]) -> Self {
+        Self(verb, [bytemuck::cast_slice(words), bytes].concat())
+    }
+}
 
 // The flags of an offer.
 const FOREIGN: u64 = 1;
@@ -48,8 +66,10 @@ const ONE_AREA: u64 = 2;
 
 /// A peer's offer. Its pairs are for the data and then the words.
 pub(super) struct Received {
-    pub name: [u64; 2],
+    pub name: Name,
     pub id: u64,
+    /// The peer has closed it, and has been told that nothing will touch its memory.
+    pub withdrawn: bool,
     pub foreign: bool,
     pub one_area: bool,
     pub lens: [usize; 2],
@@ -65,7 +85,9 @@ pub(super) struct Answer {
     len: u64,
 }
 
-fn take_words<const N: usize>(payload: &mut Bytes<'_>) -> Result<[u64; N], Violation> {
+pub(in crate::engine) fn take_words<const N: usize>(
+    payload: &mut Bytes<'_>,
+) -> Result<[u64; N], Violation> {
     let mut words = [0; N];
     for word in &mut words {
         *word = (payload.take_word()).ok_or(Violation("a packet is too short"))?;
@@ -101,8 +123,9 @@ impl Received {
             key
         });
         Ok(Self {
-            name: [scope, purpose],
+            name: Name([scope, purpose]),
             id,
+            withdrawn: false,
             foreign: flags & FOREIGN != 0,
             one_area: flags & ONE_AREA != 0,
             lens: lens.map(|len| len as usize),
@@ -149,7 +172,7 @@ impl Engine {
         key
     }
 
-    pub(super) fn queue_offer(&mut self, peer: Peer, id: Id, name: [u64; 2], offer: Offer<'_>) {
+    pub(super) fn queue_offer(&mut self, peer: Peer, id: Id, name: Name, offer: Offer<'_>) {
         let mut terms = Terms::default();
         terms[..offer.terms.len()].copy_from_slice(offer.terms);
         let one_area = offer.data == offer.words;
@@ -160,18 +183,67 @@ impl Engine {
         let flags = (u64::from(foreign) * FOREIGN) | (u64::from(one_area) * ONE_AREA);
         let [data, words] = [offer.data, offer.words].map(|a| a.map_or(0, |a| a.len as u64));
         let rest = [id.bits(), flags, data, words, data_key.len() as u64];
-        let head = name.into_iter().chain(rest).chain(terms);
+        let head = name.0.into_iter().chain(rest).chain(terms);
         let packet = (head.flat_map(u64::to_ne_bytes).chain(data_key)).chain(words_key);
-        self.link(peer).remote.offers.push_back(packet.collect());
-        self.note_backlog(peer);
+        self.queue_pairing(peer, Queued(OFFER, packet.collect()));
+    }
+
+    /// Takes back the offer of a bond that has not been paired.
+    pub(super) fn queue_withdrawal(&mut self, peer: Peer, id: Id) {
+        self.queue_pairing(peer, Queued::new(WITHDRAW, &[id.bits()], &[]));
+    }
+
+    /// Says `Quiet` to a peer's bond that has no partner here, and will get none.
+    pub(super) fn queue_refusal(&mut self, peer: Peer, theirs: u64) {
+        self.queue_pairing(peer, Queued::new(QUIET, &[theirs], &[]));
+    }
+
+    fn queue_pairing(&mut self, peer: Peer, packet: Queued) {
+        let link = self.link(peer);
+        if !(link.gone || link.staged.said_goodbye) {
+            link.remote.offers.push_back(packet);
+            self.note_backlog(peer);
+        }
+    }
+
+    /// Queues a packet that is written behind every message that is queued for the peer.
+    pub(in crate::engine) fn queue_advisory(
+        &mut self,
+        peer: Peer,
+        verb: u64,
+        words: &[u64],
+        bytes: &[u8],
+    ) {
+        let link = self.link(peer);
+        if !link.gone {
+            (link.remote.advisories).push_back(Queued::new(verb, words, bytes));
+            self.note_backlog(peer);
+        }
     }
 
     /// Says whether all are written.
     pub(super) fn write_offers(&mut self, peer: Peer) -> bool {
-        while let Some(packet) = self.link(peer).remote.offers.pop_front() {
-            let fill = |mut to: Space<'_>| to.put(packet.as_slice().into());
-            if !self.emit_memory(peer, OFFER, &[], (packet.len(), fill)) {
-                self.link(peer).remote.offers.push_front(packet);
+        self.write_queued(peer, |queues| &mut queues.offers)
+    }
+
+    pub(super) fn write_advisories(&mut self, peer: Peer) {
+        let link = self.link(peer);
+        if link.staged.said_goodbye {
+            link.remote.advisories.clear();
+        } else if !link.remote.advisories.is_empty() && link.sends.is_empty() {
+            self.write_queued(peer, |queues| &mut queues.advisories);
+        }
+    }
+
+    fn write_queued(
+        &mut self,
+        peer: Peer,
+        queue: impl Fn(&mut Queues) -> &mut VecDeque<Queued>,
+    ) -> bool {
+        while let Some(packet) = queue(&mut self.link(peer).remote).pop_front() {
+            let fill = |mut to: Space<'_>| to.put(packet.1.as_slice().into());
+            if !self.emit_memory(peer, packet.0, &[], (packet.1.len(), fill)) {
+                queue(&mut self.link(peer).remote).push_front(packet);
                 return false;
             }
         }
@@ -309,6 +381,12 @@ impl Engine {
                 let [bond] = take_words(&mut payload)?;
                 self.handle_quiet(self.bond_named(peer, bond)?);
             }
+            WITHDRAW => {
+                let [theirs] = take_words(&mut payload)?;
+                self.handle_withdrawal(peer, theirs);
+            }
+            QUERY => self.handle_query(peer, payload)?,
+            ABSENT => self.handle_absent(peer, payload)?,
             WRITE => {
                 let [bond, offset] = take_words(&mut payload)?;
                 let area = self.memories.bonds[self.bond_named(peer, bond)?].data;
@@ -400,6 +478,9 @@ mod tests {
             (FINISHED, &[9], "not made"),
             (OFFER, &[0; 18], "too short"),
             (OFFER, &[u64::MAX; 19], "malformed"),
+            (WITHDRAW, &[], "too short"),
+            (QUERY, &[0], "too short"),
+            (ABSENT, &[0; 3], "too short"),
             (99, &[], "unknown"),
         ] {
             assert!(handle(verb, words).unwrap_err().contains(complaint));

@@ -13,8 +13,11 @@ mod area;
 mod bond;
 mod carry;
 mod gate;
+pub(crate) mod order;
+mod waits;
 
 use std::collections::VecDeque;
+use std::sync::atomic;
 
 use slab::Slab;
 use taglane_request::{Id, Table};
@@ -23,6 +26,7 @@ use taglane_transports::Peer;
 pub(crate) use access::{Access, MOST_ACCESSES, Mark, Ticket};
 pub(crate) use area::Area;
 pub(crate) use bond::{Offer, Partner, Purpose};
+pub(super) use carry::{ABSENT, QUERY, take_words};
 pub(crate) use gate::Rows;
 
 use super::Engine;
@@ -44,8 +48,10 @@ pub(super) struct Memories {
 /// What is under way with one peer.
 #[derive(Default)]
 pub(super) struct Queues {
-    /// Offers that the ring has had no room for.
-    offers: VecDeque<Vec<u8>>,
+    /// The packets that pair bonds and refuse them, for which the ring has had no room.
+    offers: VecDeque<carry::Queued>,
+    /// Packets that follow every queued message, and for which shutdown does not wait.
+    advisories: VecDeque<carry::Queued>,
     /// Bonds that wait for the peer's offer, and offers that wait for a bond, oldest first.
     unpaired: VecDeque<Id>,
     early: VecDeque<carry::Received>,
@@ -72,7 +78,7 @@ impl Queues {
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        !(self.is_settled() && self.gated.is_empty())
+        !(self.is_settled() && self.gated.is_empty() && self.advisories.is_empty())
     }
 }
 
@@ -87,7 +93,22 @@ impl Engine {
             self.write_carried(peer);
             self.write_answers(peer);
         }
+        self.write_advisories(peer);
         moved | self.retire_accesses(peer)
+    }
+
+    /// Whether every peer will learn what this rank has closed or given up, with no further call.
+    pub(crate) fn has_told_peers(&self) -> bool {
+        let mut links =
+            (self.backlogged.iter()).filter_map(|&peer| self.links[peer as usize].as_ref());
+        self.operations.is_empty()
+            && links.all(|link| link.remote.is_settled() && link.remote.advisories.is_empty())
+    }
+
+    /// Makes progress if a tick is due, for a call that needs none but may be made for ever.
+    #[inline]
+    pub(crate) fn progress_if_due(&mut self) {
+        self.keep_time();
     }
 
     /// Whether [`close`](Self::close) has been called.
