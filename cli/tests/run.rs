@@ -6,6 +6,7 @@
 mod common;
 
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -114,6 +115,40 @@ fn signals_are_passed_on() {
         next.inspect(|signal| kill(signal, job.child.id()));
     }
     assert_eq!(job.finish().code, Some(0));
+}
+
+/// Each rank names the signals that it gets, and rank 1 leaves the process group. The SIGUSR2 after
+/// each signal is passed on behind any copy of that.
+#[test]
+fn a_signal_arrives_once_whoever_it_was_sent_to() {
+    let count = "
+import os, signal
+signals = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, signals | {signal.SIGUSR2})
+if os.environ['TAGLANE_RANK'] == '1':
+    os.setpgid(0, 0)
+os.write(1, b'%d\\n' % os.getppid())
+while True:
+    number = signal.sigwait(signals | {signal.SIGUSR2})
+    os.write(1, b'%s\\n' % signal.Signals(number).name.encode())
+";
+    let mut command = Command::new("env");
+    command.args(["--default-signal", env!("CARGO_BIN_EXE_taglane")]);
+    command.args(["run", "-n", "2", "--", "python3", "-c", count]);
+    let job = start(command.process_group(0));
+    let (launcher, [supervisor, _]) = (job.child.id(), [job.line(), job.line()]);
+    let targets = [format!("-{launcher}"), format!("{launcher} {supervisor}")];
+    for target in targets {
+        for name in ["HUP", "INT", "QUIT", "TERM", "USR1"] {
+            for (name, target) in [(name, &target), ("USR2", &launcher.to_string())] {
+                kill(name, target);
+                assert_eq!(
+                    [job.line(), job.line()],
+                    [0; 2].map(|_| format!("SIG{name}"))
+                );
+            }
+        }
+    }
 }
 
 #[test]

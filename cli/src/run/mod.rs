@@ -1,18 +1,20 @@
 //! `taglane run`: starts the ranks of a job on this host and sees them all end.
 //!
 //! ```text
-//! launcher ── supervisor ─┬─ rank 0
-//!                         └─ rank 1 ── whatever a wrapper starts
+//! launcher ─┬─ supervisor ─┬─ rank 0
+//!           └─ witness     └─ rank 1 ── whatever a wrapper starts
 //! ```
 //!
 //! The launcher only passes on signals and the exit code. The [supervisor] is a second `taglane`
 //! process, there so that somebody is left to end the job when the launcher gets SIGKILL. All stay
 //! in the caller's process group and inherit its output, so terminals, job control and debuggers
-//! work as they do for a single program.
+//! work as they do for a single program. A signal to that group reaches the ranks by itself, and
+//! the [witness] tells the launcher not to pass it on again.
 
 mod bind;
 mod os;
 mod supervisor;
+mod witness;
 
 use std::ffi::OsString;
 use std::io;
@@ -23,6 +25,7 @@ use taglane_tag::Rank;
 
 pub use bind::keep_to_cores;
 use os::Signals;
+use witness::Witness;
 
 /// A job to start. Other subcommands launch their ranks by filling one in.
 #[derive(Clone, Debug, clap::Args)]
@@ -92,9 +95,12 @@ impl Job {
 pub fn launch(mut command: Command) -> io::Result<u8> {
     /// In a caller with other threads, one of them may swallow SIGCHLD.
     const RECHECK: Duration = Duration::from_millis(250);
+    /// `timeout` signals its child and then the whole group. Within this time the two count as one.
+    const MERGE: Duration = Duration::from_millis(20);
 
     // The supervisor inherits the blocked signals, so none is lost while it starts.
     let signals = Signals::block();
+    let mut witness = Witness::start();
     let mut supervisor = command
         .spawn()
         .map_err(|error| io::Error::new(error.kind(), format!("cannot start the job: {error}")))?;
@@ -105,8 +111,11 @@ pub fn launch(mut command: Command) -> io::Result<u8> {
             }
             return Ok(os::exit_code(status));
         }
-        if let Some(signal) = signals.next_to_forward(RECHECK) {
-            os::kill(supervisor.id(), signal);
+        if let Some(mut relay) = signals.next_to_forward(RECHECK) {
+            std::thread::sleep(MERGE);
+            signals.take(relay.signal);
+            relay.group_has_it |= witness.take(relay.signal);
+            relay.send(supervisor.id());
         }
     }
 }

@@ -7,11 +7,19 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 use std::{fs, io, mem, ptr};
 
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, c_ulong};
+use libc::{c_int, c_ulong};
+use rustix::process::{self, Pid, Signal, WaitOptions};
 
-const FORWARDED: [c_int; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+const FORWARDED: [Signal; 6] = [
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+];
 
-/// The most CPUs that Linux can be built for; `cpu_set_t` stops at 1,024.
+/// The most CPUs that Linux can be built for; `cpu_set_t` and rustix's set stop at 1,024.
 const MAX_CPUS: usize = 8192;
 const WORD: usize = c_ulong::BITS as usize;
 type CpuMask = [c_ulong; MAX_CPUS / WORD];
@@ -44,7 +52,52 @@ fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-/// While it lives, SIGCHLD and the forwarded signals wait to be asked for.
+/// The launcher's word to the supervisor that the ranks are to get a signal.
+///
+/// It travels as a real-time signal. The signal itself would merge with, or be taken for, the one
+/// that the supervisor gets as a member of the process group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Relay {
+    pub signal: Signal,
+    /// The process group has got it, so only the ranks that have left the group lack it.
+    pub group_has_it: bool,
+}
+
+impl Relay {
+    /// Each one, with the number of the signal that carries it.
+    fn all() -> impl Iterator<Item = (Self, c_int)> {
+        let both = |signal| {
+            [false, true].map(|group_has_it| Self {
+                signal,
+                group_has_it,
+            })
+        };
+        FORWARDED.into_iter().flat_map(both).zip(libc::SIGRTMIN()..)
+    }
+
+    pub fn send(self, supervisor: u32) {
+        if let Some((_, carrier)) = Self::all().find(|&(relay, _)| relay == self) {
+            // SAFETY: it is one of the real-time signals that the C library leaves to programs.
+            kill(supervisor, unsafe { Signal::from_raw_unchecked(carrier) });
+        }
+    }
+}
+
+/// Takes one of `set`, which must be blocked, if it is pending or comes in time.
+fn take_signal(set: &libc::sigset_t, patience: Duration) -> Option<(c_int, libc::siginfo_t)> {
+    let timeout = libc::timespec {
+        tv_sec: patience.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: patience.subsec_nanos() as _,
+    };
+    // SAFETY: all zeros is a valid `siginfo_t`, and all three pointers are to live values.
+    let (signal, info) = unsafe {
+        let mut info: libc::siginfo_t = mem::zeroed();
+        (libc::sigtimedwait(set, &mut info, &timeout), info)
+    };
+    (signal > 0).then_some((signal, info))
+}
+
+/// While it lives, SIGCHLD, the forwarded signals and their relays wait to be asked for.
 pub(super) struct Signals {
     blocked: libc::sigset_t,
     before: libc::sigset_t,
@@ -54,35 +107,51 @@ impl Signals {
     /// Blocks them in this thread and the threads that it starts. Those that the caller had
     /// ignored, as `nohup` does, stay ignored.
     pub fn block() -> Self {
-        let wanted = FORWARDED.into_iter().filter(|&signal| !is_ignored(signal));
-        let blocked = signal_set(wanted.chain([SIGCHLD]));
+        let wanted = FORWARDED
+            .map(Signal::as_raw)
+            .into_iter()
+            .filter(|&s| !is_ignored(s));
+        let carriers = Relay::all().map(|(_, carrier)| carrier);
+        let blocked = signal_set(wanted.chain(carriers).chain([libc::SIGCHLD]));
         let mut before = signal_set([]);
         // SAFETY: both sets are initialised, and `SIG_DFL` installs no code. An ignored SIGCHLD
         // would make the kernel discard exit codes.
         unsafe {
-            libc::signal(SIGCHLD, libc::SIG_DFL);
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut before);
         }
         Self { blocked, before }
     }
 
-    /// Waits for any blocked signal, and returns it if the ranks should get it from us.
-    pub fn next_to_forward(&self, patience: Duration) -> Option<c_int> {
-        let timeout = libc::timespec {
-            tv_sec: patience.as_secs().min(i32::MAX as u64) as _,
-            tv_nsec: patience.subsec_nanos() as _,
-        };
-        // SAFETY: all zeros is a valid `siginfo_t`, and all three pointers are to live values.
-        let (signal, info) = unsafe {
-            let mut info: libc::siginfo_t = mem::zeroed();
-            (libc::sigtimedwait(&self.blocked, &mut info, &timeout), info)
-        };
-        match signal {
-            -1 | SIGCHLD => None,
-            // A terminal sends these to the whole process group, so the ranks have them already.
-            SIGINT | SIGQUIT if info.si_code == libc::SI_KERNEL => None,
-            _ => Some(signal),
-        }
+    /// Waits for any blocked signal, and returns it if it is one of those that are forwarded.
+    pub fn next_to_forward(&self, patience: Duration) -> Option<Relay> {
+        let (number, info) = take_signal(&self.blocked, patience)?;
+        let signal = FORWARDED
+            .into_iter()
+            .find(|signal| signal.as_raw() == number)?;
+        // A terminal sends these to the whole process group.
+        let is_key = matches!(signal, Signal::INT | Signal::QUIT);
+        let group_has_it = is_key && info.si_code == libc::SI_KERNEL;
+        Some(Relay {
+            signal,
+            group_has_it,
+        })
+    }
+
+    /// Waits for any blocked signal, and returns the relay that it carries, if any.
+    pub fn next_relay(&self, patience: Duration) -> Option<Relay> {
+        let (number, _) = take_signal(&self.blocked, patience)?;
+        Relay::all().find_map(|(relay, carrier)| (carrier == number).then_some(relay))
+    }
+
+    /// Takes a signal if it is pending, and says whether it was.
+    pub fn take(&self, signal: Signal) -> bool {
+        take_signal(&signal_set([signal.as_raw()]), Duration::ZERO).is_some()
+    }
+
+    /// Takes the forwarded signals that are pending.
+    pub fn take_pending(&self) -> impl Iterator<Item = Signal> {
+        FORWARDED.into_iter().filter(|&signal| self.take(signal))
     }
 }
 
@@ -94,30 +163,33 @@ impl Drop for Signals {
 }
 
 /// Signals a child that has not been reaped.
-pub(super) fn kill(child: u32, signal: c_int) {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::kill(child as libc::pid_t, signal) };
+pub(super) fn kill(child: u32, signal: Signal) {
+    Pid::from_raw(child as i32).map(|child| process::kill_process(child, signal));
+}
+
+/// Whether a child is still in this process's group.
+pub(super) fn is_in_group(child: u32) -> bool {
+    process::getpgid(Pid::from_raw(child as i32)) == process::getpgid(None)
 }
 
 /// Makes orphaned descendants our children, and our parent's death raise SIGCHLD.
 pub(super) fn adopt_orphans_and_watch_parent() -> io::Result<()> {
-    // SAFETY: neither option takes a pointer.
-    unsafe {
-        checked(libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as c_ulong))?;
-        checked(libc::prctl(libc::PR_SET_PDEATHSIG, SIGCHLD as c_ulong))
-    }
+    process::set_child_subreaper(Some(process::getpid()))?;
+    Ok(process::set_parent_process_death_signal(Some(
+        Signal::CHILD,
+    ))?)
 }
 
 /// Makes a rank start with no signal blocked, on `cpu` if given, and die with the calling thread.
 pub(super) fn prepare_rank(command: &mut Command, cpu: Option<usize>) {
-    let supervisor = std::process::id() as libc::pid_t;
+    let supervisor = process::getpid();
     let nothing = signal_set([]);
     // SAFETY: the closure allocates nothing, takes no lock and makes only plain system calls, with
     // pointers to values that it owns.
     unsafe {
         command.pre_exec(move || {
-            checked(libc::prctl(libc::PR_SET_PDEATHSIG, SIGKILL as c_ulong))?;
-            if libc::getppid() != supervisor {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if process::getppid() != Some(supervisor) {
                 return Err(io::Error::from_raw_os_error(libc::ESRCH));
             }
             if let Some(cpu) = cpu {
@@ -157,12 +229,13 @@ pub(super) enum Reaped {
 }
 
 pub(super) fn reap() -> Reaped {
-    let mut status = 0;
-    // SAFETY: `status` is a live integer.
-    match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-        0 => Reaped::NoneYet,
-        -1 => Reaped::NoChildren,
-        pid => Reaped::Child(pid as u32, ExitStatus::from_raw(status)),
+    match process::wait(WaitOptions::NOHANG) {
+        Ok(Some((pid, status))) => Reaped::Child(
+            pid.as_raw_nonzero().get() as u32,
+            ExitStatus::from_raw(status.as_raw()),
+        ),
+        Ok(None) => Reaped::NoneYet,
+        Err(_) => Reaped::NoChildren,
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::process::{ExitStatusExt, parent_id};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use libc::{SIGKILL, SIGTERM};
+use rustix::process::Signal;
 use taglane::bootstrap::Hub;
 
 use super::os::{self, Reaped, Signals};
@@ -46,7 +46,7 @@ pub(super) fn supervise(job: &Job, launcher: u32) -> io::Result<u8> {
         terminate_at: None,
         code: 0,
     };
-    supervisor.start(&cpus);
+    supervisor.start(&cpus, &signals);
     while supervisor.reap() {
         let abandoned = parent_id() != launcher;
         let ending = abandoned || supervisor.terminate_at.is_some();
@@ -54,9 +54,11 @@ pub(super) fn supervise(job: &Job, launcher: u32) -> io::Result<u8> {
             supervisor.sweep(abandoned);
         }
         let patience = if ending { SWEEP } else { Duration::MAX };
-        if let Some(signal) = signals.next_to_forward(patience) {
+        if let Some(relay) = signals.next_relay(patience) {
             for &pid in supervisor.ranks.keys() {
-                os::kill(pid, signal);
+                if !(relay.group_has_it && os::is_in_group(pid)) {
+                    os::kill(pid, relay.signal);
+                }
             }
         }
     }
@@ -64,10 +66,13 @@ pub(super) fn supervise(job: &Job, launcher: u32) -> io::Result<u8> {
 }
 
 impl Supervisor<'_> {
-    fn start(&mut self, cpus: &[usize]) {
+    fn start(&mut self, cpus: &[usize], signals: &Signals) {
         let program = &self.job.program[0];
         let mut cpus = cpus.iter().copied().cycle();
+        // What the process group has got so far, which a rank that starts later would miss.
+        let mut missed = Vec::new();
         for rank in 0..self.job.ranks {
+            missed.extend(signals.take_pending());
             let mut command = Command::new(program);
             command.args(&self.job.program[1..]);
             if rank != 0 {
@@ -75,7 +80,12 @@ impl Supervisor<'_> {
             }
             os::prepare_rank(&mut command, cpus.next());
             match self.hub.spawn(command) {
-                Ok(child) => self.ranks.insert(child.id(), rank),
+                Ok(child) => {
+                    missed
+                        .iter()
+                        .for_each(|&signal| os::kill(child.id(), signal));
+                    self.ranks.insert(child.id(), rank)
+                }
                 Err(error) => {
                     complain(format_args!(
                         "cannot start {program:?} as rank {rank}: {error}"
@@ -142,7 +152,7 @@ impl Supervisor<'_> {
         }
         for pid in os::children().chain(self.ranks.keys().copied()) {
             if self.told.insert(pid) || kill {
-                os::kill(pid, if kill { SIGKILL } else { SIGTERM });
+                os::kill(pid, if kill { Signal::KILL } else { Signal::TERM });
             }
         }
     }

@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 /// Long enough for a loaded machine.
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// The command, on the loopback interface and with none of the caller's settings.
+/// The command. Cargo has started this test without the shell's settings: see `test-env.sh`.
 pub fn taglane(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_taglane"));
+    // The script keeps the variables of tests and libraries, which the command would show.
     for (name, _) in std::env::vars_os() {
         if name.to_string_lossy().starts_with("TAGLANE_") {
             command.env_remove(name);
         }
     }
-    command.envs([("UCX_NET_DEVICES", "lo"), ("FI_TCP_IFACE", "lo")]);
     command.args(args);
     command
 }
