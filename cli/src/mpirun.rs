@@ -63,9 +63,12 @@ fn find_component(executable: &Path) -> Result<PathBuf, String> {
 /// Where Open MPI looks for components now. Setting the path replaces this, so it must be kept.
 fn open_mpi_search_path() -> Result<String, String> {
     let version = ompi_info(&["--version"], "Open MPI v")?;
-    if !version.starts_with("4.1.") {
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
+    let mut next = || numbers.next().and_then(|number| number.parse::<u32>().ok());
+    if !matches!((next(), next(), next()), (Some(4), Some(1), Some(2..))) {
         return Err(format!(
-            "Open MPI {version} is first on the PATH, and the component supports only 4.1"
+            "Open MPI {version} is first on the PATH, and the component supports only 4.1, from \
+             4.1.2"
         ));
     }
     let query = ["--parsable", "--level", "9", "--param", "mca", "base"];

@@ -41,7 +41,7 @@ suites: test-openmpi
 
 $(OPENMPI_CASES): $(wildcard embed/openmpi/tests/*.[ch])
 	@mkdir -p $(@D)
-	$(MPICC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -o $@ $(filter %.c,$^)
+	$(MPICC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -o $@ $(filter %.c,$^) -ldl
 
 # ONLY="PREFIX..." chooses some of the tests.
 test-openmpi: openmpi models $(OPENMPI_CASES)

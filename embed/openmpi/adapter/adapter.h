@@ -12,8 +12,8 @@
 
 #include "core.h"
 
-#if OMPI_MAJOR_VERSION != 4 || OMPI_MINOR_VERSION != 1
-#error "taglane's component supports Open MPI 4.1 only"
+#if OMPI_MAJOR_VERSION != 4 || OMPI_MINOR_VERSION != 1 || OMPI_RELEASE_VERSION < 2
+#error "taglane's component supports only Open MPI 4.1, from 4.1.2"
 #endif
 
 _Static_assert(MPI_ANY_SOURCE == -1 && MPI_PROC_NULL == -2, "see operation.rs");
@@ -38,12 +38,13 @@ struct request {
     bool spared;          /* see request_free */
     struct request *twin; /* see buffered.c */
     struct scatter *scatter;
-    struct request *next_free;
+    struct request *next; /* in the pool, or in the queue of callbacks */
 };
 
 struct adapter {
     struct tl_rank *rank;
     struct request *free_requests;
+    struct request *callbacks; /* see callbacks.c */
     bool threaded;
     __typeof__(tl_try_send) *try_send; /* the form that suits `threaded` */
     /* A request of another component has completed, so that component has work to do. */
@@ -65,9 +66,20 @@ struct request *request_take_slowly(void);
 void request_recycle_slowly(struct request *);
 int request_free(ompi_request_t **);
 void request_complete_slowly(struct request *);
+void request_signal(struct request *);
 void requests_destroy(void);
 int mpi_error(enum tl_code);
 void release_after_error(ompi_communicator_t *);
+
+/* callbacks.c */
+void queue_callback(struct request *);
+void run_callbacks(void);
+void run_callback_of(const struct request *started);
+void forget_callbacks(void);
+
+/* errors.c */
+void explain_fatal_errors(void);
+void explain_truncation(const struct request *);
 
 /* messages.c */
 void install_messaging(mca_pml_base_module_t *);
@@ -80,11 +92,21 @@ void forget_copy(struct request *original);
 
 /* completion.c */
 extern const ompi_request_fns_t completion_functions;
-void let_others_progress(struct tl_wait *);
+void let_others_progress(struct tl_wait *, size_t count, ompi_request_t **awaited);
 
 /* onesided.c */
 void prepare_for_windows(void);
+void keep_accumulates_in_order(void); /* once the osc framework is open */
 bool windows_need_polling(void);
+
+/* Whether osc/pt2pt keeps the communicator for a window. The field is the PML's to use. */
+HOT bool serves_window(const ompi_communicator_t *comm) {
+    return comm->c_pml_comm;
+}
+
+HOT void mark_as_window(ompi_communicator_t *comm) {
+    comm->c_pml_comm = (void *)comm;
+}
 
 /* Where the bytes of `count` elements are, if they are one run. */
 HOT bool is_one_run(const void *buffer, size_t count, const ompi_datatype_t *type, void **base,
@@ -115,7 +137,7 @@ HOT int32_t add_to(volatile int32_t *counter, int32_t change) {
 HOT struct request *request_take(void) {
     if (OPAL_UNLIKELY(adapter.threaded || !adapter.free_requests)) return request_take_slowly();
     struct request *request = adapter.free_requests;
-    adapter.free_requests = request->next_free;
+    adapter.free_requests = request->next;
     return request;
 }
 
@@ -146,7 +168,7 @@ HOT void request_drop(struct request *request) {
         return;
     }
     comm->obj_reference_count--;
-    request->next_free = adapter.free_requests;
+    request->next = adapter.free_requests;
     adapter.free_requests = request;
 }
 
@@ -177,27 +199,31 @@ HOT void complete_all(struct tl_op *ended) {
     }
 }
 
+/* Says whether anything happened. */
+HOT bool poll_once(void) {
+    bool busy = false;
+    struct tl_op *ended = tl_progress(adapter.rank, &busy);
+    complete_all(ended);
+    if (OPAL_LIKELY(!adapter.callbacks)) return busy || ended;
+    run_callbacks();
+    return true;
+}
+
 HOT void wait_begin(struct tl_wait *wait) {
-    wait->started = wait->alert = wait->quiet = false;
+    wait->started = wait->alert = wait->quiet = wait->probing = false;
 }
 
 /* One step of a blocking call, which checks its condition between steps. A step is the engine's
  * turn or the other components', never both, so that no sleep follows an unseen completion. */
-HOT void wait_step(struct tl_wait *wait) {
+HOT void wait_step(struct tl_wait *wait, size_t count, ompi_request_t **awaited) {
     if (OPAL_UNLIKELY(wait->quiet || adapter.others_have_work))
-        let_others_progress(wait);
+        let_others_progress(wait, count, awaited);
     else
         complete_all(tl_turn(adapter.rank, wait));
 }
 
 HOT bool is_complete(ompi_request_t *request) {
     return __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
-}
-
-HOT void wait_for(ompi_request_t *request) {
-    struct tl_wait wait;
-    wait_begin(&wait);
-    while (!is_complete(request)) wait_step(&wait);
 }
 
 #pragma GCC visibility pop

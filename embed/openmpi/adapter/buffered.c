@@ -55,7 +55,7 @@ int send_copy(struct request *original) {
         return MPI_ERR_NO_MEM;
     }
     copy->unusual = true;
-    copy->op.synchronous = false;
+    copy->op.mode = TL_STANDARD;
     copy->super.req_complete_cb = copy_has_ended;
     if (tl_send(adapter.rank, &copy->op)) {
         int error = mpi_error(copy->op.result.code);

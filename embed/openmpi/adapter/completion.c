@@ -16,16 +16,6 @@ static bool creating_communicators(void) {
     return &ompi_comm_request_progress_active && ompi_comm_request_progress_active;
 }
 
-void let_others_progress(struct tl_wait *wait) {
-    wait->quiet = adapter.others_have_work = false;
-    wait->alert = windows_need_polling() || creating_communicators();
-    /* On a crowded host Open MPI would yield too, where the engine may have chosen to stay. */
-    bool held_back = opal_progress_yield_when_idle && !adapter.threaded && !wait->alert;
-    if (held_back) opal_progress_yield_when_idle = false;
-    opal_progress();
-    if (held_back) opal_progress_yield_when_idle = true;
-}
-
 /* The null request is inactive too. */
 HOT bool is_inactive(const ompi_request_t *request) {
     return request->req_state == OMPI_REQUEST_INACTIVE;
@@ -33,6 +23,36 @@ HOT bool is_inactive(const ompi_request_t *request) {
 
 HOT bool is_pending(ompi_request_t *request) {
     return !is_complete(request) && !is_inactive(request);
+}
+
+/* A callback runs before its request counts as complete, and a thread that woke in between would
+ * sleep again. So this one completes the request itself, which a result of 1 tells Open MPI. */
+static int complete_and_wake(ompi_request_t *request) {
+    ompi_request_complete(request, true);
+    if (adapter.rank) tl_wake(adapter.rank);
+    return 1;
+}
+
+/* Has whichever thread completes one of these requests, of any component, wake this one. If that
+ * thread has already looked for a callback, the sleep ends by its time limit. */
+static void ask_for_wake_up(size_t count, ompi_request_t **requests) {
+    for (size_t i = 0; i < count; i++) {
+        ompi_request_complete_fn_t none = NULL;
+        if (is_pending(requests[i]))
+            __atomic_compare_exchange_n(&requests[i]->req_complete_cb, &none, complete_and_wake,
+                                        false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+    }
+}
+
+void let_others_progress(struct tl_wait *wait, size_t count, ompi_request_t **awaited) {
+    if (wait->started && wait->drowsy) ask_for_wake_up(count, awaited);
+    wait->quiet = adapter.others_have_work = false;
+    wait->alert = windows_need_polling() || creating_communicators();
+    /* On a crowded host Open MPI would yield too, where the engine may have chosen to stay. */
+    bool held_back = opal_progress_yield_when_idle && !adapter.threaded && !wait->alert;
+    if (held_back) opal_progress_yield_when_idle = false;
+    opal_progress();
+    if (held_back) opal_progress_yield_when_idle = true;
 }
 
 static int retire_slowly(ompi_request_t **handle, ompi_status_public_t *status, bool one_of_many) {
@@ -78,7 +98,7 @@ static int wait_one(ompi_request_t **handle, ompi_status_public_t *status) {
     wait_begin(&wait);
     /* Another component's request moves only in that component's turn, so that comes first. */
     wait.quiet = (*handle)->req_free != request_free;
-    while (is_pending(*handle)) wait_step(&wait);
+    while (is_pending(*handle)) wait_step(&wait, 1, handle);
     return retire(handle, status, false);
 }
 
@@ -134,7 +154,7 @@ static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_
                 failures = adapter.failures;
                 given_up = any_has_failed(count, requests);
             } else {
-                wait_step(&wait);
+                wait_step(&wait, 1, &requests[i]);
             }
         }
         if (OPAL_UNLIKELY(pending)) {
@@ -157,7 +177,9 @@ static int test_all(size_t count, ompi_request_t **requests, int *done,
                     ompi_status_public_t *statuses) {
     if (any_is_pending(count, requests)) opal_progress();
     *done = !any_is_pending(count, requests);
-    return *done ? wait_all(count, requests, statuses) : MPI_SUCCESS;
+    /* After a failure the others may never complete, and wait_all reports it without waiting. */
+    bool report = *done || (adapter.failures && any_has_failed(count, requests));
+    return report ? wait_all(count, requests, statuses) : MPI_SUCCESS;
 }
 
 enum { NONE_COMPLETE = -1, NONE_ACTIVE = -2 };
@@ -183,7 +205,8 @@ static int block_for_one(size_t count, ompi_request_t **requests) {
     struct tl_wait wait;
     wait_begin(&wait);
     int found;
-    while ((found = first_complete(count, requests)) == NONE_COMPLETE) wait_step(&wait);
+    while ((found = first_complete(count, requests)) == NONE_COMPLETE)
+        wait_step(&wait, count, requests);
     return found;
 }
 

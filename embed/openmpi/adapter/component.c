@@ -2,9 +2,13 @@
 #include "adapter.h"
 
 #include "ompi/mca/pml/base/base.h"
+#include "ompi/message/message.h"
 #include "ompi/runtime/mpiruntime.h"
 #include "ompi/runtime/params.h"
+#include "ompi/win/win.h"
+#include "opal/datatype/opal_convertor.h"
 #include "opal/mca/pmix/pmix.h"
+#include "orte/runtime/orte_globals.h"
 
 /* The limits of the engine's packed tag. */
 enum { MAX_TAG = (1 << 23) - 1, MAX_CONTEXT = (1 << 16) - 1 };
@@ -62,6 +66,8 @@ static int enable(bool on) {
     if (on && !replaced_functions.req_wait) {
         replaced_functions = ompi_request_functions;
         ompi_request_functions = completion_functions;
+        explain_fatal_errors();
+        keep_accumulates_in_order();
         /* A rank that has closed its engine fails the probes and receives that name it, and
          * withdraws no send. The barrier of MPI_Finalize keeps it open while any rank may care. */
         ompi_async_mpi_finalize = false;
@@ -70,11 +76,7 @@ static int enable(bool on) {
 }
 
 static int progress(void) {
-    bool busy = false;
-    if (OPAL_UNLIKELY(finalizing)) return 0;
-    struct tl_op *ended = tl_progress(adapter.rank, &busy);
-    complete_all(ended);
-    return busy || ended;
+    return OPAL_LIKELY(!finalizing) && poll_once();
 }
 
 static int add_comm(ompi_communicator_t *comm) {
@@ -131,14 +133,47 @@ static mca_pml_base_module_t module = {
 
 static int component_register(void);
 
+/* The adapter embeds these structures or reads their fields. Their layout depends on Open MPI's
+ * release and on how it was configured: CUDA lengthens the convertor, and debugging every one. */
+static bool layouts_agree(bool complain) {
+#define LAYOUT(type) {OBJ_CLASS(type), sizeof(type)}
+    const struct {
+        const opal_class_t *running;
+        size_t built;
+    } layouts[] = {
+        LAYOUT(opal_object_t),   LAYOUT(opal_convertor_t), LAYOUT(ompi_communicator_t),
+        LAYOUT(ompi_datatype_t), LAYOUT(ompi_request_t),   LAYOUT(opal_pointer_array_t),
+        LAYOUT(ompi_message_t),  LAYOUT(ompi_group_t),     LAYOUT(ompi_proc_t),
+        LAYOUT(ompi_win_t),
+    };
+    for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
+        const opal_class_t *running = layouts[i].running;
+        if (running->cls_sizeof == layouts[i].built) continue;
+        if (complain)
+            fprintf(stderr,
+                    "taglane: the component was built for another Open MPI (%d.%d.%d), whose %s "
+                    "has %zu bytes and not %zu; build it for this one with `make openmpi "
+                    "MPICC=PATH`\n",
+                    OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION, running->cls_name,
+                    layouts[i].built, running->cls_sizeof);
+        return false;
+    }
+    return true;
+}
+
 static int component_open(void) {
     const char *selection = ompi_pml_base_framework.framework_selection;
-    if (selection && selection[0] != '^' && strstr(selection, "taglane")) prepare_for_windows();
+    bool named = selection && selection[0] != '^' && strstr(selection, "taglane");
+    if (!layouts_agree(named)) return OMPI_ERR_NOT_AVAILABLE;
+    if (named) prepare_for_windows();
     return OMPI_SUCCESS;
 }
 
 static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bool mpi_threads) {
-    static const struct tl_host host = {publish, look_up, scatter_pack, scatter_unpack, abort_job};
+    /* Only a rank that mpirun started has a daemon. */
+    bool launcher_ends_job = ompi_process_info.my_daemon_uri && !orte_enable_recovery;
+    struct tl_host host = {publish,        look_up,   scatter_pack,
+                           scatter_unpack, abort_job, launcher_ends_job};
     uint32_t size = ompi_process_info.num_procs;
     bool spans_hosts = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
     /* Not opal_using_threads, which is true from MPI_THREAD_FUNNELED up. */

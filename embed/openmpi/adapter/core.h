@@ -17,12 +17,20 @@ struct tl_host {
     void (*pack)(void *scatter, size_t offset, uint8_t *to, size_t len);
     void (*unpack)(void *scatter, size_t offset, const uint8_t *from, size_t len);
     void (*abort)(void);
+    bool launcher_ends_job; /* when a rank dies */
 };
 
 enum tl_code { TL_OK, TL_CANCELLED, TL_TRUNCATED, TL_TAG, TL_RANK, TL_NO_MEMORY, TL_OTHER };
 
+enum tl_mode {
+    TL_STANDARD,
+    TL_BLOCKING, /* standard, and a peer that is still connecting gets a moment to answer */
+    TL_SYNCHRONOUS,
+    TL_COPIED, /* ends at once; the engine keeps what cannot leave yet */
+};
+
 struct tl_result {
-    size_t len;
+    size_t len; /* of the whole message, even if it was truncated */
     int32_t source, tag;
     uint32_t code;
 };
@@ -34,19 +42,29 @@ struct tl_op {
     size_t len;
     int32_t peer, tag;
     uint16_t context;
-    bool packed, synchronous, persistent;
+    bool packed;
+    uint8_t mode; /* of a send */
+    bool persistent;
     uint64_t id;
     struct tl_op *next;
     struct tl_result result;
 };
 _Static_assert(sizeof(struct tl_op) == 72, "see Operation in operation.rs");
 
+struct tl_pattern {
+    int32_t from, tag;
+    uint16_t context;
+};
+
 struct tl_wait {
     bool started; /* false before the first turn */
     bool alert;   /* in: keep the turn short, and do not sleep */
     bool quiet;   /* out: the other components should have a turn */
+    bool probing; /* in: the call waits for a message that fits `pattern` */
+    bool drowsy;  /* out: the next turn may sleep, so other threads must call tl_wake */
     uint8_t turns;
-    uint64_t private[23];
+    struct tl_pattern pattern;
+    uint64_t private[21];
 };
 
 /* Null after printing why not. */
@@ -95,6 +113,9 @@ struct tl_op *tl_cancel(struct tl_rank *, struct tl_op *);
 struct tl_op *tl_flush(struct tl_rank *);
 struct tl_op *tl_progress(struct tl_rank *, bool *busy);
 struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
+
+/* Ends the sleep of every thread. Call it after completing a request that one waits for. */
+void tl_wake(struct tl_rank *);
 
 void tl_dump(struct tl_rank *);
 

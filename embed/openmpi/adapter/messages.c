@@ -34,7 +34,9 @@ HOT int hand_over(struct request *request, bool ended, ompi_request_t **handle) 
 
 /* Turns a nonblocking call into a blocking one. */
 static int finish(ompi_request_t *request, ompi_status_public_t *status) {
-    wait_for(request);
+    struct tl_wait wait;
+    wait_begin(&wait);
+    while (!is_complete(request)) wait_step(&wait, 1, (ompi_request_t *[]){request});
     int error = request->req_status.MPI_ERROR;
     if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, request->req_status, false);
     request_drop((struct request *)request);
@@ -59,13 +61,20 @@ APART int start_buffered_send(struct request *request, ompi_request_t **handle) 
     return error;
 }
 
-APART int start_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
-                      ompi_communicator_t *comm, ompi_request_t **handle) {
+/* `standard` is the engine's mode for a standard or ready send. */
+HOT int start_send_as(enum tl_mode standard, const void *buffer, MESSAGE,
+                      mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                      ompi_request_t **handle) {
     struct request *request = describe(buffer, count, type, peer, tag, comm, true);
     if (!request) return MPI_ERR_NO_MEM;
     if (mode == MCA_PML_BASE_SEND_BUFFERED) return start_buffered_send(request, handle);
-    request->op.synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    request->op.mode = mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? TL_SYNCHRONOUS : standard;
     return hand_over(request, tl_send(adapter.rank, &request->op), handle);
+}
+
+APART int start_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
+                     ompi_communicator_t *comm, ompi_request_t **handle) {
+    return start_send_as(TL_STANDARD, buffer, count, type, peer, tag, mode, comm, handle);
 }
 
 static int pml_isend(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
@@ -79,12 +88,16 @@ static int pml_isend(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
     return start_send(buffer, count, type, peer, tag, mode, comm, handle);
 }
 
+/* osc/pt2pt answers a peer with a blocking send while it holds a spin lock. A wait would call
+ * opal_progress, in which osc/pt2pt may spin for that lock, so its sends never wait, even for a
+ * full ring or a receiver that is over its budget. Each copy answers a receive that the peer has
+ * posted, which bounds them. Negative tags are its collectives, which hold no lock. */
 APART int send_and_wait(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
                         ompi_communicator_t *comm) {
     ompi_request_t *request;
-    int error = start_send(buffer, count, type, peer, tag, mode, comm, &request);
-    if (error != OMPI_SUCCESS || request == &ompi_request_empty) return error;
-    return finish(request, MPI_STATUS_IGNORE);
+    enum tl_mode standard = serves_window(comm) && tag >= 0 ? TL_COPIED : TL_BLOCKING;
+    int error = start_send_as(standard, buffer, count, type, peer, tag, mode, comm, &request);
+    return error == OMPI_SUCCESS ? finish(request, MPI_STATUS_IGNORE) : error;
 }
 
 static int pml_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
@@ -157,7 +170,7 @@ static int pml_isend_init(const void *buffer, MESSAGE, mca_pml_base_send_mode_t 
     if (!request) return MPI_ERR_NO_MEM;
     request->sends = true;
     request->buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
-    request->op.synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    request->op.mode = mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? TL_SYNCHRONOUS : TL_STANDARD;
     return make_persistent(request, handle);
 }
 
@@ -195,7 +208,7 @@ APART int start_request(struct request *request) {
 HOT int start_persistent_send(struct request *request, const struct request *next) {
     const struct tl_op *op = &request->op;
     bool more = next && next->op.peer == op->peer && next->op.context == op->context;
-    if (OPAL_UNLIKELY(adapter.threaded | request->buffered | op->packed | op->synchronous ||
+    if (OPAL_UNLIKELY(adapter.threaded | request->buffered | op->packed | op->mode ||
                       request->super.req_complete_cb ||
                       !tl_try_send_grouped(adapter.rank, op, more)))
         return start_request(request);
@@ -238,7 +251,11 @@ int start_requests(size_t count, ompi_request_t **requests) {
         receives--;
         if ((last = start_persistent_receive(request))) error = last;
     }
-    complete_all(tl_flush(adapter.rank));
+    struct tl_op *ended = tl_flush(adapter.rank);
+    complete_all(ended);
+    /* osc/pt2pt starts one request at a time. */
+    if (ended && OPAL_UNLIKELY(adapter.callbacks) && count == 1 && ours(requests[0]))
+        run_callback_of(ours(requests[0]));
     return error;
 }
 
@@ -256,10 +273,13 @@ static int probe(int peer, int tag, ompi_communicator_t *comm, int *found,
     wait_begin(&wait);
     bool seen = tl_probe(adapter.rank, context, peer, tag, claim, &result);
     while (!seen) {
-        if (found)
+        if (found) {
             opal_progress();
-        else
-            wait_step(&wait);
+        } else {
+            wait.probing = true;
+            wait.pattern = (struct tl_pattern){peer, tag, context};
+            wait_step(&wait, 0, NULL);
+        }
         seen = tl_probe(adapter.rank, context, peer, tag, claim, &result);
         if (found) break;
     }

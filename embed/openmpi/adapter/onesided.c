@@ -1,16 +1,30 @@
 /* Keeping MPI's one-sided communication working on top of this PML. */
 #include "adapter.h"
 
+#include "ompi/mca/osc/base/base.h"
 #include "ompi/proc/proc.h"
 #include "ompi/win/win.h"
 #include "opal/util/argv.h"
 
-/* osc/rdma connects the BTLs by itself when it makes a window. Some BTLs emulate its atomics with
- * messages that the target must poll for, and nothing would wake a sleeping target. */
+/* Whether an osc component may have a network of its own, as osc/ucx has. The target of osc/sm does
+ * nothing, osc/pt2pt uses this PML, and osc/monitoring wraps another. osc/rdma connects the BTLs
+ * by itself when it makes a window. */
+static bool has_own_network(const char *name) {
+    if (strcmp(name, "rdma") == 0)
+        return ompi_proc_local()->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_BML];
+    return strcmp(name, "sm") != 0 && strcmp(name, "pt2pt") != 0 && strcmp(name, "monitoring") != 0;
+}
+
+/* Such a network may emulate accesses with messages that the target must poll for, and nothing
+ * would wake a sleeping target. A window does not say which component made it, so any counts. */
 bool windows_need_polling(void) {
     const int predefined = 1; /* MPI_WIN_NULL */
-    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > predefined &&
-           ompi_proc_local()->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_BML];
+    if (ompi_mpi_windows.size - ompi_mpi_windows.number_free <= predefined) return false;
+    mca_base_component_list_item_t *item;
+    OPAL_LIST_FOREACH(item, &ompi_osc_base_framework.framework_components,
+                      mca_base_component_list_item_t)
+        if (has_own_network(item->cli_component->mca_component_name)) return true;
+    return false;
 }
 
 /* Debian's parameter file excludes osc/pt2pt, the one component that needs only a PML. Without
@@ -37,14 +51,28 @@ static void allow_osc_pt2pt(void) {
     mca_base_var_deregister(variable);
 }
 
+/* Where another component keeps a parameter. Null if there is none, or if the user has set it. */
+static void *default_of(const char *framework, const char *component, const char *name) {
+    int variable = mca_base_var_find("ompi", framework, component, name);
+    mca_base_var_source_t source;
+    void *value;
+    if (variable < 0 || mca_base_var_get_value(variable, &value, &source, NULL) != OPAL_SUCCESS)
+        return NULL;
+    return source == MCA_BASE_VAR_SOURCE_DEFAULT ? value : NULL;
+}
+
 /* osc/rdma asks whether the BTLs reach each rank. Beside this PML it is no error if they do not. */
 static void quieten_unreachable_btls(void) {
-    int variable = mca_base_var_find("ompi", "bml", "r2", "show_unreach_errors");
-    mca_base_var_source_t source;
-    bool *shown;
-    if (variable >= 0 && mca_base_var_get_value(variable, &shown, &source, NULL) == OPAL_SUCCESS &&
-        source == MCA_BASE_VAR_SOURCE_DEFAULT)
-        *shown = false;
+    bool *shown = default_of("bml", "r2", "show_unreach_errors");
+    if (shown) *shown = false;
+}
+
+/* osc/pt2pt calls opal_progress while an accumulate waits for its lock. With several receives for
+ * a window, it then starts on the next message, whose accumulates overtake the waiting one. With
+ * one, that message stays in the engine until this one is done. */
+void keep_accumulates_in_order(void) {
+    unsigned *receives = default_of("osc", "pt2pt", "receive_count");
+    if (receives) *receives = 1;
 }
 
 void prepare_for_windows(void) {

@@ -59,7 +59,7 @@ int request_free(ompi_request_t **handle) {
 
 static int request_cancel(ompi_request_t *super, int unused) {
     struct request *request = (struct request *)super;
-    bool to_itself = request->op.peer == super->req_mpi_object.comm->c_my_rank, busy;
+    bool to_itself = request->op.peer == super->req_mpi_object.comm->c_my_rank;
     (void)unused;
     if (request->buffered)
         cancel_copy(request);
@@ -67,7 +67,7 @@ static int request_cancel(ompi_request_t *super, int unused) {
         complete_all(tl_cancel(adapter.rank, &request->op));
     /* A send is withdrawn by its receiver. When that is this rank, programs expect it at once. */
     for (int polls = 0; to_itself && polls < CANCEL_POLLS && !is_complete(super); polls++)
-        complete_all(tl_progress(adapter.rank, &busy));
+        poll_once();
     return OMPI_SUCCESS;
 }
 
@@ -84,7 +84,7 @@ static void grow_pool(void) {
         request->super.req_start = start_requests;
         request->super.req_free = request_free;
         request->super.req_cancel = request_cancel;
-        request->next_free = adapter.free_requests;
+        request->next = adapter.free_requests;
         adapter.free_requests = request;
     }
 }
@@ -93,7 +93,7 @@ struct request *request_take_slowly(void) {
     lock_pool();
     if (!adapter.free_requests) grow_pool();
     struct request *request = adapter.free_requests;
-    if (request) adapter.free_requests = request->next_free;
+    if (request) adapter.free_requests = request->next;
     unlock_pool();
     return request;
 }
@@ -114,7 +114,7 @@ void request_recycle_slowly(struct request *request) {
     request->twin = NULL;
 
     lock_pool();
-    request->next_free = adapter.free_requests;
+    request->next = adapter.free_requests;
     adapter.free_requests = request;
     unlock_pool();
     if (failed)
@@ -130,6 +130,26 @@ void request_complete_slowly(struct request *request) {
         super->req_status.MPI_ERROR = error;
         request->unusual = true;
     }
+    if (error == MPI_ERR_TRUNCATE) {
+        super->req_status._ucount = request->op.len;
+        explain_truncation(request);
+    }
+    /* MPI leaves a send's status undefined, but osc/pt2pt's callbacks read the tag from it. */
+    if (request->sends) {
+        super->req_status.MPI_SOURCE = super->req_mpi_object.comm->c_my_rank;
+        super->req_status.MPI_TAG = request->op.tag;
+        super->req_status._ucount = request->op.len;
+    }
+    if (super->req_complete_cb && !adapter.threaded)
+        queue_callback(request);
+    else
+        request_signal(request);
+}
+
+/* Runs the callback of a request whose status is set, and lets its waiter see that it has ended. */
+void request_signal(struct request *request) {
+    ompi_request_t *super = &request->super;
+    int error = mpi_error(request->op.result.code);
     if (super->req_complete_cb || request->op.tag <= MCA_COLL_BASE_TAG_NONBLOCKING_BASE)
         adapter.others_have_work = true;
     /* The callback may free or restart the request. This run's hold keeps it valid meanwhile. */
@@ -140,6 +160,7 @@ void request_complete_slowly(struct request *request) {
 }
 
 void requests_destroy(void) {
+    forget_callbacks();
     while (slabs) {
         struct slab *slab = slabs;
         slabs = slab->next;

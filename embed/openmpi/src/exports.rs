@@ -7,8 +7,9 @@ use taglane::raw::{Context, Id, Members, MessageId};
 use taglane::{Error, Result};
 
 use crate::host::{Host, complain};
-use crate::operation::{Operation, Outcome, collect, destination, source};
+use crate::operation::{Operation, Outcome, SendMode, collect, destination, source};
 use crate::rank::{Rank, State};
+use crate::sleepers::Sleepers;
 use crate::tags;
 use crate::wait::Wait;
 
@@ -94,7 +95,12 @@ unsafe extern "C" fn tl_send(rank: &Rank, operation: *mut Operation) -> bool {
             true => state.engine.send_init(context, to, tag, buffer, op.mode()),
             false => state.engine.isend(context, to, tag, buffer, op.mode()),
         });
-        op.adopt(state, made)
+        let blocking = op.mode == SendMode::Blocking && made.is_ok();
+        let ended = op.adopt(state, made);
+        if ended && blocking {
+            state.engine.await_connection(context, to);
+        }
+        ended
     };
     // SAFETY: by the contract.
     unsafe { with_operation(rank, operation, work) }
@@ -218,6 +224,11 @@ extern "C" fn tl_progress(rank: &Rank, busy: &mut bool) -> *mut Operation {
 #[unsafe(no_mangle)]
 extern "C" fn tl_turn(rank: &Rank, wait: &mut Wait) -> *mut Operation {
     rank.host.guard(|| wait.turn(rank))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_wake(rank: &Rank) {
+    rank.with(|state| state.sleepers.as_mut().map(Sleepers::wake));
 }
 
 #[unsafe(no_mangle)]

@@ -17,6 +17,8 @@ pub struct Host {
     pack: unsafe extern "C" fn(scatter: *mut c_void, offset: usize, to: *mut u8, len: usize),
     unpack: unsafe extern "C" fn(scatter: *mut c_void, offset: usize, from: *const u8, len: usize),
     abort: extern "C" fn(),
+    /// The launcher ends the whole job when a rank dies.
+    pub launcher_ends_job: bool,
 }
 
 impl Host {

@@ -9,5 +9,6 @@ mod express;
 mod host;
 mod operation;
 mod rank;
+mod sleepers;
 mod tags;
 mod wait;

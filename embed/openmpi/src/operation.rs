@@ -28,6 +28,17 @@ pub enum Code {
     Other,
 }
 
+/// `enum tl_mode`.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+#[expect(dead_code, reason = "only the adapter makes these")]
+pub enum SendMode {
+    Standard,
+    Blocking,
+    Synchronous,
+    Copied,
+}
+
 /// `struct tl_result`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -79,11 +90,8 @@ impl Outcome {
     #[cold]
     pub fn failed(state: &mut State, error: Error, wanted: i32) -> Self {
         let code = match error {
-            Error::Truncated {
-                status, capacity, ..
-            } => {
+            Error::Truncated { status, .. } => {
                 return Self {
-                    len: capacity,
                     code: Code::Truncated,
                     ..Self::of(status, wanted)
                 };
@@ -123,7 +131,7 @@ pub struct Operation {
     pub tag: i32,
     context: u16,
     packed: bool,
-    synchronous: bool,
+    pub mode: SendMode,
     pub persistent: bool,
     pub id: Option<Id>,
     next: *mut Operation,
@@ -138,9 +146,10 @@ impl Operation {
 
     #[inline(always)]
     pub fn mode(&self) -> Mode {
-        match self.synchronous {
-            true => Mode::Synchronous,
-            false => Mode::Standard,
+        match self.mode {
+            SendMode::Standard | SendMode::Blocking => Mode::Standard,
+            SendMode::Synchronous => Mode::Synchronous,
+            SendMode::Copied => Mode::Buffered,
         }
     }
 

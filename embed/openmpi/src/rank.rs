@@ -4,11 +4,17 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use taglane::raw::{Endpoint, Engine};
 use taglane::{Error, Result, Settings};
 
 use crate::host::{Host, complain};
+use crate::sleepers::Sleepers;
+
+/// How long the launcher gets to notice that a rank has died. It needs milliseconds; the limit is
+/// for a peer that is lost but alive, of which the launcher knows nothing.
+const LAUNCHER_GRACE: Duration = Duration::from_secs(5);
 
 /// `struct tl_rank`.
 pub struct Rank {
@@ -27,15 +33,26 @@ pub struct State {
     pub activity: u64,
     /// The last error printed. One dead peer fails many requests in the same words.
     reported: Option<Error>,
+    /// The launcher ends the job when a rank dies, and has not yet been given time to.
+    defers_to_launcher: bool,
+    /// Only under `MPI_THREAD_MULTIPLE`.
+    pub sleepers: Option<Sleepers>,
 }
 
 impl State {
     /// An MPI error code cannot carry the cause, so it is printed.
+    ///
+    /// `mpirun` blames the first rank of whose end it learns. A survivor that is told of a death
+    /// aborts or exits, which would race with that news, so it first waits to be ended.
     #[cold]
     pub fn report(&mut self, error: Error) {
+        let lost = matches!(error, Error::PeerGone { .. } | Error::Unreachable { .. });
         if self.reported.as_ref() != Some(&error) {
             complain(format_args!("rank {}: {error}", self.engine.rank()));
             self.reported = Some(error);
+        }
+        if lost && std::mem::take(&mut self.defers_to_launcher) {
+            std::thread::sleep(LAUNCHER_GRACE);
         }
     }
 }
@@ -53,10 +70,17 @@ impl Rank {
             let why = "Open MPI did not accept this rank's address";
             return Err(Error::Bootstrap(why.into()));
         }
+        let sleepers = threaded.then(Sleepers::new).transpose().map_err(|cause| {
+            Error::Exhausted(format!("cannot make a descriptor to wake threads: {cause}"))
+        })?;
+        let mut engine = Engine::new(endpoint, Box::new(host))?;
+        engine.complete_early_sends_locally();
         let state = State {
-            engine: Engine::new(endpoint, Box::new(host))?,
+            engine,
             activity: 0,
             reported: None,
+            defers_to_launcher: host.launcher_ends_job,
+            sleepers,
         };
         Ok(Self {
             state: state.into(),
@@ -92,7 +116,14 @@ impl Rank {
     fn with_lock<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let _held = self.lock.try_lock().unwrap_or_else(|_| self.queue());
         // SAFETY: with threads, every use of the state holds the lock.
-        self.host.guard(|| work(unsafe { &mut *self.state.get() }))
+        let state = unsafe { &mut *self.state.get() };
+        self.host.guard(|| {
+            let result = work(state);
+            if let Some(sleepers) = &mut state.sleepers {
+                sleepers.wake_if_needed(&mut state.engine);
+            }
+            result
+        })
     }
 
     #[cold]

@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use taglane::raw::Idle;
+use taglane_sys::event::Poller;
 
 use crate::operation::{Operation, collect};
 use crate::rank::{Rank, State};
+use crate::sleepers::Pattern;
 
 /// A turn ends after this many empty polls, about a microsecond. `opal_progress` costs about ten.
 const POLLS_PER_TURN: u32 = 256;
@@ -29,8 +31,7 @@ const HOG_MEMORY: u8 = 100;
 /// How many of those waits are left. It is a hint, so threads may race on it.
 static HOGGED: AtomicU8 = AtomicU8::new(0);
 
-/// Nothing wakes a thread whose request another thread or component completes, so it sleeps no
-/// longer than this.
+/// Open MPI's other components move only when they are polled, so no sleep is longer than this.
 const NAP: Duration = Duration::from_millis(1);
 
 /// `struct tl_wait`. The adapter clears `started`, and sets `alert` before each turn.
@@ -41,7 +42,12 @@ pub struct Wait {
     alert: bool,
     /// The other components are due: the last turn found nothing, or many have been taken.
     quiet: bool,
+    /// The call is a probe, and has set `pattern`.
+    probing: bool,
+    /// The next turn may sleep, so the adapter must ask for a wake-up.
+    drowsy: bool,
     turns: u8,
+    pattern: MaybeUninit<Pattern>,
     memory: MaybeUninit<Memory>,
 }
 
@@ -54,6 +60,8 @@ struct Memory {
     /// Empty turns in a row, and when the first ended, for the waits that `Idle` does not time.
     turns: u32,
     since: Option<Instant>,
+    /// For `Sleepers::join`. It is set from the first turn that wanted to sleep.
+    wakes: Option<u64>,
 }
 
 impl Wait {
@@ -61,18 +69,25 @@ impl Wait {
     #[inline(always)]
     pub fn turn(&mut self, rank: &Rank) -> *mut Operation {
         if !std::mem::replace(&mut self.started, true) {
-            self.turns = 0;
+            (self.drowsy, self.turns) = (false, 0);
             self.memory.write(Memory {
                 idle: Idle::napping(),
                 activity: 0,
                 turns: 0,
                 since: None,
+                wakes: None,
             });
         }
         // SAFETY: it was written when `started` was set.
         let memory = unsafe { self.memory.assume_init_mut() };
         let (busy, ended) = match rank.threaded || self.alert {
-            true => memory.share(rank, self.alert),
+            true => {
+                // SAFETY: the adapter sets the pattern with `probing`.
+                let probe = self.probing.then(|| unsafe { self.pattern.assume_init() });
+                let turn = memory.share(rank, self.alert, probe);
+                self.drowsy = memory.wakes.is_some();
+                turn
+            }
             false => rank.with(|state| (memory.spin(state), collect(state))),
         };
         self.turns = self.turns.wrapping_add(1);
@@ -103,7 +118,12 @@ impl Memory {
 
     /// A turn that yields and sleeps without the engine, which other threads may then use.
     #[inline(never)]
-    fn share(&mut self, rank: &Rank, alert: bool) -> (bool, *mut Operation) {
+    fn share(
+        &mut self,
+        rank: &Rank,
+        alert: bool,
+        probe: Option<Pattern>,
+    ) -> (bool, *mut Operation) {
         rank.stand_back();
         let (busy, ended, spin) = rank.with(|state| {
             let engine = &mut state.engine;
@@ -112,7 +132,7 @@ impl Memory {
             (busy, collect(state), state.engine.settings().spin)
         });
         if busy || !ended.is_null() {
-            (self.turns, self.since) = (0, None);
+            (self.turns, self.since, self.wakes) = (0, None, None);
             return (true, ended);
         }
         self.turns = self.turns.saturating_add(1);
@@ -123,7 +143,7 @@ impl Memory {
             HOGGED.store(hogged - 1, Relaxed);
         }
         if !alert && (waited >= spin + YIELD_TIME || waited >= spin && hogged > 0) {
-            return self.sleep(rank, NAP.min(waited / 8));
+            return self.sleep(rank, NAP.min(waited / 8), probe);
         }
         // The awaited thread may need this core, so some turns yield even while spinning.
         if waited >= spin || hogged == 0 && self.turns.is_multiple_of(16) {
@@ -135,33 +155,40 @@ impl Memory {
         (false, ptr::null_mut())
     }
 
+    /// Only with threads. A turn that may not sleep yet returns, so that the adapter can ask for a
+    /// wake-up and then check its condition.
     #[cold]
-    fn sleep(&mut self, rank: &Rank, mut time: Duration) -> (bool, *mut Operation) {
+    fn sleep(
+        &mut self,
+        rank: &Rank,
+        mut time: Duration,
+        probe: Option<Pattern>,
+    ) -> (bool, *mut Operation) {
         let mut descriptors = Vec::new();
         let (busy, ended) = rank.with(|state| {
-            // While other threads drive the engine, asking for wake-ups would only slow them.
-            if std::mem::replace(&mut self.activity, state.activity) != state.activity {
-                return (false, ptr::null_mut());
+            // While other threads drive the engine, asking peers for wake-ups would only slow them.
+            if std::mem::replace(&mut self.activity, state.activity) == state.activity {
+                time = time.min(state.engine.arm());
+                let (busy, ended) = (state.engine.progress(), collect(state));
+                if busy || !ended.is_null() {
+                    return (true, ended);
+                }
+                descriptors.extend(state.engine.descriptors());
             }
-            time = time.min(state.engine.arm());
-            descriptors.extend(state.engine.descriptors().map(|fd| libc::pollfd {
-                fd,
-                events: libc::POLLIN,
-                revents: 0,
-            }));
-            (state.engine.progress(), collect(state))
+            match (state.sleepers.as_mut()).and_then(|all| all.join(&mut self.wakes, probe)) {
+                Some(flag) => descriptors.push(flag),
+                None => descriptors.clear(),
+            }
+            (false, ptr::null_mut())
         });
-        if busy || !ended.is_null() {
-            (self.turns, self.since) = (0, None);
-            return (true, ended);
+        if busy {
+            (self.turns, self.since, self.wakes) = (0, None, None);
+        } else if descriptors.is_empty() {
+            std::thread::yield_now();
+        } else {
+            Poller::default().sleep(descriptors, time);
+            rank.with(|state| state.sleepers.as_mut().map(|all| all.leave(probe)));
         }
-        let time = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: time.subsec_nanos() as _,
-        };
-        let count = descriptors.len() as _;
-        // SAFETY: the pointers are to locals, with the right count. An early return does no harm.
-        unsafe { libc::ppoll(descriptors.as_mut_ptr(), count, &time, ptr::null()) };
-        (false, ptr::null_mut())
+        (busy, ended)
     }
 }

@@ -163,16 +163,24 @@ CASE(contexts_run_out) {
 /* It must come last, on three ranks. Rank 1 dies, and the others leave without MPI_Finalize. */
 CASE(peer_dies) {
     MPI_Comm comm = forgiving_world();
-    MPI_Request requests[2];
+    MPI_Request requests[2], tested[2];
     MPI_Status statuses[2];
-    int value = rank;
+    int value = rank, done;
     if (rank == 1) {
+        /* A receive that is posted after the death is known fails at once, so those come first. */
+        MPI_Recv(NULL, 0, MPI_INT, 0, 1, comm, statuses);
         MPI_Send(&value, 1, MPI_INT, 0, 1, comm);
         raise(SIGKILL);
     } else if (rank == 0) {
         for (int i = 0; i < 2; i++) MPI_Irecv(NULL, 0, MPI_INT, 2 - i, 2, comm, &requests[i]);
+        MPI_Irecv(NULL, 0, MPI_INT, 1, 3, comm, &tested[1]);
+        MPI_Send(NULL, 0, MPI_INT, 1, 1, comm);
         CHECK_CLASS(MPI_Waitall(2, requests, statuses), MPI_ERR_IN_STATUS);
         CHECK(statuses[0].MPI_ERROR == MPI_ERR_PENDING);
+        CHECK_CLASS(statuses[1].MPI_ERROR, MPI_ERR_OTHER);
+        tested[0] = requests[0];
+        CHECK_CLASS(MPI_Testall(2, tested, &done, statuses), MPI_ERR_IN_STATUS);
+        CHECK(!done && statuses[0].MPI_ERROR == MPI_ERR_PENDING);
         CHECK_CLASS(statuses[1].MPI_ERROR, MPI_ERR_OTHER);
         CHECK(MPI_Recv(&value, 1, MPI_INT, 1, 1, comm, statuses) == MPI_SUCCESS && value == 1);
         CHECK_CLASS(MPI_Ssend(NULL, 0, MPI_INT, 1, 1, comm), MPI_ERR_OTHER);

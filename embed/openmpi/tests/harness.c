@@ -6,7 +6,7 @@ const int LENGTHS[] = {0, 1, 8, 57, 1000, 4096, 4097, 20000, 65536, 65537, 30000
 static struct {
     const char *name;
     void (*run)(void);
-} cases[64];
+} cases[128];
 static int case_count;
 static const char *running = "";
 

@@ -25,7 +25,9 @@ TAGLANE = Path(sys.argv[1]).resolve()
 PYTHON = "/usr/bin/python3"
 DEADLINE = int(os.environ.get("TAGLANE_TEST_DEADLINE", "400"))
 
-ENV = {name: value for name, value in os.environ.items() if not name.startswith("TAGLANE_")} | {
+# A cluster's own settings, or the job that this runs in, must not reach the tests.
+FOREIGN = ("TAGLANE_", "FI_", "UCX_", "OMPI_", "PMI_", "PMIX_", "SLURM_")
+ENV = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)} | {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
@@ -77,15 +79,25 @@ RUNTIME = [
     "files",
     "ports_within_a_job",
 ]
+ATOMICS = [
+    "fetches_between_fences",
+    "many_swaps_in_one_epoch",
+    "accumulates_with_long_datatypes",
+    "short_accumulates_follow_a_long_one",
+]
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
 
 def execute(command, env=None):
-    """The exit code and all output of a command, run in an empty folder."""
+    """The exit code and all output of a command, run in an empty folder.
+
+    Open MPI's session folder goes there too. In the usual place, one mpirun can remove its parent
+    just as another is about to use it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
             [str(word) for word in command],
-            env=ENV | (env or {}),
+            env=ENV | {"TMPDIR": folder} | (env or {}),
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -249,6 +261,27 @@ def peer_dies() -> None:
         assert line in output, output
 
 
+def blames_the_dead(case: str, transport: str) -> None:
+    """A shell holds back the news of the death, so that the survivors learn of it first."""
+    late = ["sh", "-c", '"$0" "$1"; sleep 0.7; kill -KILL $$', CASES, case]
+    command = [TAGLANE, "mpirun", *NO_BTL, "-n", 2, CASES, case, ":", "-n", 1, *late]
+    code, output = execute(command, TRANSPORTS[transport])
+    assert code == 128 + signal.SIGKILL, f"exit code {code}\n{output}"
+    assert re.search(r"process rank 2 .*\s+on\s+signal 9", output), output
+
+
+def fatal_truncation() -> None:
+    sizes = "with tag 1 does not fit a buffer of 4 bytes"
+    error = 'fatal error in MPI_Sendrecv on communicator "MPI_COMM_WORLD": MPI_ERR_TRUNCATE'
+    refused([*JOB, "fatal_truncation"], "a message of 8 bytes from rank", sizes, error)
+
+
+def other_layouts() -> None:
+    for name in ("opal_convertor_t", "ompi_communicator_t"):
+        env = {"GROWN_CLASS": f"{name}_class"}
+        refused([*JOB, "scattered_types"], "built for another Open MPI", name, env=env)
+
+
 def bad_setting():
     env = by_hand() | {"TAGLANE_RING_SIZE": "3k"}
     complaint = 'TAGLANE_RING_SIZE="3k" is not valid'
@@ -270,10 +303,15 @@ def installed_copy():
 
 def other_versions():
     with tempfile.TemporaryDirectory() as folder:
-        mpicc = Path(folder, "mpicc")
-        mpicc.write_text("#!/bin/sh\necho 'mpicc: Open MPI 5.0.7 (Language: C)'\n")
-        mpicc.chmod(0o755)
-        refused([HERE.parent / "check-version.sh", mpicc], "Open MPI 5.0.7 is not supported")
+        mpicc, ompi_info = Path(folder, "mpicc"), Path(folder, "ompi_info")
+        for version in ("4.1.0", "4.1.1", "5.0.7"):
+            mpicc.write_text(f"#!/bin/sh\necho 'mpicc: Open MPI {version} (Language: C)'\n")
+            ompi_info.write_text(f"#!/bin/sh\necho 'Open MPI v{version}'\n")
+            mpicc.chmod(0o755)
+            ompi_info.chmod(0o755)
+            complaint = f"Open MPI {version} is not supported"
+            refused([HERE.parent / "check-version.sh", mpicc], complaint)
+            refused(JOB, f"Open MPI {version} is first on the PATH", env={"PATH": folder})
 
 
 def one_export():
@@ -285,6 +323,7 @@ ADAPT = [*NO_BTL, "--mca", "coll_adapt_priority", "100"]
 UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
 TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
 NO_EAGER = {"TAGLANE_EAGER_LIMIT": "0"}
+OSC_UCX = [*NO_BTL, "--mca", "osc", "ucx", "-x", "UCX_TLS=tcp,self"]
 JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
 
 TESTS = {
@@ -297,6 +336,11 @@ TESTS = {
     "runtime-default-btls": partial(cases, 4, [*RUNTIME, "windows"], flags=[]),
     "runtime-ucx": partial(cases, 3, [*RUNTIME, "windows"], "ucx"),
     "runtime-locked": partial(cases, 3, ["--threads", *RUNTIME]),
+    **{f"atomics-{name}": partial(cases, 2, ATOMICS, name) for name in ("shm", "ucx", "ofi")},
+    "atomics-no-eager": partial(cases, 2, ATOMICS, env=NO_EAGER),
+    "first-sends-ucx": partial(cases, 3, ["first_sends_end_locally"], "ucx"),
+    "first-sends-ofi": partial(cases, 3, ["first_sends_end_locally"], "ofi"),
+    "passive-target": partial(cases, 2, ["passive_target_stays_awake"], flags=OSC_UCX),
     "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
     "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),
     "rolling-tags": partial(cases, 2, ["wildcard_beside_rolling_tags"]),
@@ -306,6 +350,8 @@ TESTS = {
     "threads-ucx": partial(cases, 2, ["--threads", *THREADS], "ucx"),
     "sleep": partial(cases, 2, ["duplication_stays_awake", "blocked_calls_sleep"], flags=[]),
     "sleep-locked": partial(cases, 2, ["--threads", "blocked_calls_sleep"], flags=[]),
+    "wake-shm": partial(cases, 2, ["--threads", "threads_wake_each_other"]),
+    "wake-ucx": partial(cases, 2, ["--threads", "threads_wake_each_other"], "ucx"),
     "random-2-shm": partial(random_programs, 2, "shm"),
     "random-5-shm": partial(random_programs, 5, "shm"),
     "random-3-ofi": partial(random_programs, 3, "ofi"),
@@ -328,11 +374,18 @@ TESTS = {
     "finalize-first-ucx": partial(finalize, "others_finalize_first", "ucx"),
     "finalize-freed-sends": partial(finalize, "freed_sends_outlive_finalize", "shm"),
     "peer-dies": peer_dies,
-    "fatal-truncation": partial(refused, [*JOB, "fatal_truncation"], "MPI_ERR_TRUNCATE"),
+    "blame-fatal-shm": partial(blames_the_dead, "death_is_fatal", "shm"),
+    "blame-handled-ofi": partial(blames_the_dead, "death_is_handled", "ofi"),
+    "fatal-truncation": fatal_truncation,
+    "fatal-window": partial(
+        refused, [*JOB, "fatal_window_error"], 'MPI_Win_lock on window "cells"'
+    ),
+    "fatal-file": partial(refused, [*JOB, "fatal_file_error"], 'MPI_File_set_size on file "data"'),
     "spawn": partial(refused, [*JOB, "spawn"], "MPI_Comm_spawn", "are not supported"),
     "bad-setting": bad_setting,
     "installed-copy": installed_copy,
     "other-versions": other_versions,
+    "other-layouts": other_layouts,
     "one-export": one_export,
 }
 

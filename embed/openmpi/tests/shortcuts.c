@@ -127,3 +127,16 @@ CASE(cancel_to_itself) {
     }
     free(bytes);
 }
+
+/* It must come first, on three ranks, so that ranks 1 and 2 are not yet connected. Rank 2 makes no
+ * call until rank 1's sends have returned. */
+CASE(first_sends_end_locally) {
+    enum { FIRST_SENDS = 100 };
+    for (int i = 0; rank == 1 && i < FIRST_SENDS; i++) MPI_Send(&i, 1, MPI_INT, 2, 1, WORLD);
+    if (rank == 1) CHECK(fclose(fopen("sent", "w")) == 0);
+    while (rank == 2 && access("sent", F_OK) != 0) usleep(1000);
+    for (int i = 0, value; rank == 2 && i < FIRST_SENDS; i++) {
+        MPI_Recv(&value, 1, MPI_INT, 1, 1, WORLD, MPI_STATUS_IGNORE);
+        CHECK(value == i);
+    }
+}

@@ -123,10 +123,11 @@ CASE(blocked_calls_sleep) {
     const char *calls[] = {"MPI_Recv",  "MPI_Waitall",   "MPI_Waitany", "MPI_Probe",
                            "MPI_Ssend", "MPI_Allreduce", "MPI_Ibarrier"};
     for (enum call call = RECV; call <= IBARRIER; call++) {
-        double start = MPI_Wtime(), cpu = cpu_seconds();
+        double before = cpu_seconds();
         if (rank == 0) usleep(1000000);
         meet_by(call);
-        double share = (cpu_seconds() - cpu) / (MPI_Wtime() - start);
+        /* Of the second that rank 0 is away. The wait itself is shorter if rank 1 comes late. */
+        double share = cpu_seconds() - before;
         if (rank == 1) printf("%s used %.1f%% of a core\n", calls[call], 100 * share);
         CHECK(share < 0.05);
     }
@@ -148,6 +149,30 @@ CASE(duplication_stays_awake) {
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     CHECK(times_slept() - before < 20);
     MPI_Comm_free(&comm);
+}
+
+/* For an osc component with a network of its own, which nothing would wake the target for.
+ * Sleeping would take several naps for each access. */
+CASE(passive_target_stays_awake) {
+    enum { ADDS = 50 };
+    static long cell;
+    long one = 1, old;
+    MPI_Win window;
+    MPI_Win_create(&cell, sizeof cell, sizeof cell, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    MPI_Barrier(WORLD);
+    long before = times_slept();
+    for (int i = 0; rank == 1 && i < ADDS; i++) {
+        usleep(5000);
+        MPI_Fetch_and_op(&one, &old, MPI_LONG, 0, 0, MPI_SUM, window);
+        MPI_Win_flush(0, window);
+        CHECK(old == i);
+    }
+    if (rank == 1) MPI_Send(NULL, 0, MPI_INT, 0, 1, WORLD);
+    if (rank == 0) MPI_Recv(NULL, 0, MPI_INT, 1, 1, WORLD, MPI_STATUS_IGNORE);
+    CHECK(rank == 1 || times_slept() - before < ADDS);
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
 }
 
 /* Rank 1 waits a while for tag 7, with tag 8 in its queue. */
