@@ -20,6 +20,7 @@ use taglane_transports::{DRIVERS, Driver};
 
 use crate::run::Job;
 use directory::Directory;
+use ranks::Plan;
 use report::{Report, Style};
 
 /// The arguments of `taglane check`.
@@ -52,13 +53,6 @@ pub struct Args {
     #[arg(value_name = "TRANSPORT")]
     #[arg(value_parser = PossibleValuesParser::new(DRIVERS.iter().map(|driver| driver.name)))]
     transports: Vec<String>,
-}
-
-/// What to check, and how.
-struct Plan {
-    drivers: Vec<&'static Driver>,
-    settings: Settings,
-    patience: Duration,
 }
 
 pub fn main(args: &Args) -> crate::Outcome {

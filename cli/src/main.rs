@@ -4,16 +4,15 @@ mod bench;
 mod check;
 mod info;
 mod mpirun;
+mod outcome;
 mod run;
 mod trace;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// What a subcommand returns. An error is printed, and the command exits with 1.
-type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+use outcome::{Outcome, complain};
 
 /// Tagged point-to-point messaging over shared memory and RDMA.
 #[derive(Debug, Parser)]
@@ -46,10 +45,4 @@ fn main() -> ExitCode {
         complain(error);
         ExitCode::FAILURE
     })
-}
-
-/// Prints a line on standard error in one write, so that the ranks' output cannot split it.
-/// Unlike `eprintln!`, it does not panic when nobody is reading.
-fn complain(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("taglane: {message}\n").as_bytes());
 }

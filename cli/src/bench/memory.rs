@@ -2,9 +2,8 @@
 
 use taglane::{Grid, Target, start_all, wait_all};
 
-use super::messages::pair;
-use super::stage::{Stage, check, pages, stamp};
-use super::{Case, Result};
+use super::case::{Case, pair};
+use super::stage::{Result, Stage, check, pages, stamp};
 
 const fn lane_case<const BYTES: usize, const REPEATS: usize>(name: &'static str) -> Case {
     pair(name, "one-way trip", Some(BYTES), |stage| {

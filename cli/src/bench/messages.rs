@@ -2,27 +2,12 @@
 
 use taglane::{Persistent, start_all, wait_all};
 
-use super::stage::{Stage, check, pages, stamp};
-use super::{Case, Result};
+use super::case::{Case, pair};
+use super::stage::{Result, Stage, check, pages, stamp};
 
 const WINDOW: usize = 64;
 const FACES: usize = 4;
 const DEPTH: usize = 16384;
-
-pub const fn pair(
-    name: &'static str,
-    unit: &'static str,
-    moves: Option<usize>,
-    run: fn(&mut Stage<'_>) -> Result<f64>,
-) -> Case {
-    Case {
-        name,
-        unit,
-        moves,
-        ranks: 2,
-        run,
-    }
-}
 
 const fn pingpong_case<const BYTES: usize, const REPEATS: usize>(name: &'static str) -> Case {
     pair(name, "one-way trip", Some(BYTES), |stage| {

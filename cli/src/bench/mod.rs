@@ -3,6 +3,7 @@
 //! Outside a job it starts ranks of its own, which print one row a case, and shows those rows.
 //! Inside a job each case runs on the first ranks, while the others stay connected and idle.
 
+mod case;
 mod memory;
 mod messages;
 mod stage;
@@ -14,10 +15,9 @@ use std::process::{ExitCode, Stdio};
 use taglane::{Communicator, Worker};
 
 use crate::run::Job;
-use stage::Stage;
+use case::Case;
+use stage::{Result, Stage};
 use table::Table;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The arguments of `taglane bench`.
 #[derive(Debug, clap::Args)]
@@ -33,18 +33,6 @@ pub struct Args {
     /// Run only the cases whose names start with one of these
     #[arg(value_name = "CASE-PREFIX")]
     prefixes: Vec<String>,
-}
-
-/// One row of the table.
-struct Case {
-    name: &'static str,
-    /// What one timed operation is.
-    unit: &'static str,
-    /// The payload bytes of one operation, where a rate means something.
-    moves: Option<usize>,
-    ranks: u32,
-    /// Sets up, and gives the nanoseconds that [`Stage::measure`] found.
-    run: fn(&mut Stage<'_>) -> Result<f64>,
 }
 
 fn cases() -> impl Iterator<Item = &'static Case> {

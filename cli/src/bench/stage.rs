@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use taglane::Communicator;
 
-use super::Result;
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A figure is the median of this many rounds, or of as many as fit in a second.
 const ROUNDS: usize = 9;

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use serde_json::{Map, Value};
 
-use super::Case;
+use super::case::Case;
 
 /// Starts a row that a rank prints for the process that launched it.
 pub const ROW_MARKER: &str = "taglane-bench: ";

@@ -5,12 +5,19 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{fs, io, thread};
 
+use taglane::Settings;
 use taglane::bootstrap::Bootstrap;
 use taglane_transports::conformance::{CHECKS, Job};
 use taglane_transports::{Config, Driver};
 
-use super::Plan;
 use super::report::Report;
+
+/// What to check, and how.
+pub struct Plan {
+    pub drivers: Vec<&'static Driver>,
+    pub settings: Settings,
+    pub patience: Duration,
+}
 
 struct Rank<'a> {
     plan: &'a Plan,

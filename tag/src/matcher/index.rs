@@ -6,8 +6,7 @@
 
 use std::collections::TryReserveError;
 
-use super::list::{List, MAX_SLOTS, NIL};
-use super::step;
+use super::list::{List, MAX_SLOTS, NIL, step};
 use crate::Pattern;
 use crate::packed::{MASKS, TAG_SHIFT};
 

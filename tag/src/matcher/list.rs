@@ -2,12 +2,33 @@
 
 use std::collections::TryReserveError;
 
-use super::step;
-
 /// No slot. It is beyond the end of every vector, so a bounds check also tests for it.
 pub(super) const NIL: u32 = u32::MAX;
 /// The numbers from here up are markers, never slots.
 pub(super) const MAX_SLOTS: u32 = NIL - 2;
+
+/// Names an entry of the queue that issued it, until that entry leaves.
+///
+/// After that it may name a later entry. The default ticket never names one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket(pub(super) u32);
+
+impl Default for Ticket {
+    #[inline]
+    fn default() -> Self {
+        Self(NIL)
+    }
+}
+
+#[cfg(test)]
+thread_local!(pub static STEPS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
+
+/// Marks one visit to an entry, so that tests can bound the work done without a clock.
+#[inline(always)]
+pub(super) fn step() {
+    #[cfg(test)]
+    STEPS.set(STEPS.get() + 1);
+}
 
 #[derive(Debug)]
 struct Node<K, T> {

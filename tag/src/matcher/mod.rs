@@ -13,30 +13,11 @@ mod queue;
 mod requeued;
 mod unexpected;
 
+pub use list::Ticket;
 pub use posted::Posted;
 pub use queue::Queue;
 pub use requeued::Requeued;
 pub use unexpected::Unexpected;
-
-/// Names an entry of the queue that issued it, until that entry leaves.
-///
-/// After that it may name a later entry. The default ticket never names one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Ticket(u32);
-
-impl Default for Ticket {
-    #[inline]
-    fn default() -> Self {
-        Self(list::NIL)
-    }
-}
-
-/// Marks one visit to an entry, so that tests can bound the work done without a clock.
-#[inline(always)]
-fn step() {
-    #[cfg(test)]
-    tests::STEPS.set(tests::STEPS.get() + 1);
-}
 
 #[cfg(test)]
 mod tests;

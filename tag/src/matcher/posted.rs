@@ -3,9 +3,8 @@
 use std::collections::TryReserveError;
 use std::convert::identity;
 
-use super::Ticket;
 use super::index::{Index, Scan, grow, kinds};
-use super::list::List;
+use super::list::{List, Ticket};
 use crate::packed::MASKS;
 use crate::{PackedTag, Pattern};
 

@@ -2,8 +2,7 @@
 
 use std::collections::TryReserveError;
 
-use super::Ticket;
-use super::list::List;
+use super::list::{List, Ticket};
 
 /// Values in the order in which they were added.
 #[derive(Debug)]

@@ -1,10 +1,7 @@
 //! Bounds on the work of a match, counted in visits to entries.
 
-use std::cell::Cell;
-
+use super::list::STEPS;
 use crate::{Context, PackedTag, Pattern, Posted, Rank, Tag, Unexpected};
-
-thread_local!(pub static STEPS: Cell<u64> = const { Cell::new(0) });
 
 /// A list would take thousands of steps for each of these matches.
 const FLAT: f64 = 8.0;

@@ -2,9 +2,8 @@
 
 use std::collections::TryReserveError;
 
-use super::Ticket;
 use super::index::{Index, Scan, kinds};
-use super::list::List;
+use super::list::{List, Ticket};
 use crate::packed::MASKS;
 use crate::{PackedTag, Pattern};
 
