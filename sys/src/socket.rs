@@ -100,26 +100,21 @@ impl Connection {
         }
     }
 
-    /// Sends one message, and with it a file.
-    pub fn send(&self, bytes: &[u8], file: &File) -> io::Result<()> {
-        let (files, mut space) = (
-            [file.as_fd()],
-            [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))],
-        );
+    /// Sends one message, and with it a file if there is one.
+    pub fn send(&self, bytes: &[u8], file: Option<&File>) -> io::Result<()> {
+        let (file, message) = (file.map(AsFd::as_fd), [IoSlice::new(bytes)]);
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(
-            &self.0,
-            &[IoSlice::new(bytes)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?;
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        net::sendmsg(&self.0, &message, &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
     /// Copies the first message and gives its length and its file. Both stay queued, because the
     /// kernel would discard a file for which the process has no free descriptor.
-    pub fn peek(&self, bytes: &mut [u8]) -> io::Result<(usize, File)> {
+    pub fn peek(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<File>)> {
         let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
@@ -129,9 +124,8 @@ impl Connection {
             _ => None,
         });
         match file {
-            Some(file) => Ok((message.bytes, file.into())),
             None if message.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE.into()),
-            None => Err(io::ErrorKind::UnexpectedEof.into()),
+            file => Ok((message.bytes, file.map(File::from))),
         }
     }
 }

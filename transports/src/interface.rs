@@ -224,6 +224,9 @@ pub trait Transport: Send {
     /// last as long as the transport. If the peer is already gone, the local one still holds
     /// what it wrote, the remote one leads nowhere, and [`Event::PeerGone`] tells.
     ///
+    /// The peer's stores may appear only with its first [`Event::Doorbell`], which may also undo
+    /// what this rank has stored to its own inbox until then.
+    ///
     /// [`Config::inbox_bytes`]: crate::Config::inbox_bytes
     fn inboxes(&mut self, _peer: Peer) -> Result<Option<(Region, Remote)>> {
         Ok(None)

@@ -101,15 +101,19 @@ impl Door {
     }
 
     fn ring(&self, from: u32) {
-        if self.bell().ring(from) {
+        self.wake_if(self.bell().ring(from));
+    }
+
+    fn wake_if(&self, claimed: bool) {
+        if claimed {
             *self.readable.lock().unwrap() = true;
             self.written.notify_one();
         }
     }
 
-    fn arm(&self) -> bool {
+    fn arm(&self, again: bool) -> bool {
         *self.readable.lock().unwrap() = false;
-        self.bell().arm()
+        self.bell().arm(again)
     }
 
     /// A lost wake-up leaves the thread here, which loom reports as a deadlock.
@@ -135,13 +139,36 @@ fn a_sleeper_sees_the_message_or_is_woken() {
                 theirs.ring(0);
             }
         });
-        let idle = door.arm();
+        let idle = door.arm(false);
         receiver.reader.polling().set(false);
         atomic::fence(atomic::Ordering::SeqCst);
         if idle && receiver.reader.peek().is_none() {
             door.sleep();
         }
         receiver.receive(1);
+        thread.join().unwrap();
+    });
+}
+
+/// A waiter arms, looks at a signal word, and arms again before it sleeps. It awaits two puts.
+#[test]
+fn a_put_between_the_last_look_and_the_sleep_is_not_slept_through() {
+    check(|| {
+        let door = Arc::new(Door::default());
+        let signal = Arc::new(atomic::AtomicU64::default());
+        let theirs = (Arc::clone(&door), Arc::clone(&signal));
+        let thread = thread::spawn(move || {
+            for value in 1..=2 {
+                theirs.1.store(value, atomic::Ordering::Release);
+                theirs.0.wake_if(theirs.0.bell().claim_wake_up());
+            }
+        });
+        let _ = door.arm(false);
+        while signal.load(atomic::Ordering::Acquire) != 2 {
+            if door.arm(true) {
+                door.sleep();
+            }
+        }
         thread.join().unwrap();
     });
 }
@@ -160,7 +187,7 @@ fn every_ringer_is_answered_with_what_it_wrote() {
         });
         let mut heard = 0;
         while heard < 2 {
-            if door.arm() {
+            if door.arm(false) {
                 door.sleep();
                 door.bell().disarm();
             }

@@ -92,13 +92,11 @@ on_transports!([sim] Job::new(2).with_fabric(|fabric| fabric.registration_limit 
     with_no_registrations_left_messages_are_copied);
 
 #[test]
-fn no_descriptor_is_an_error_and_the_peer_is_not_lost() {
+fn ranks_with_no_descriptor_left_send_and_receive_their_first_messages() {
     let rank = |worker: Worker| {
         let (world, rank, peer) = pair(&worker);
+        let _hoard = hoard_descriptors();
         if rank == 0 {
-            let hoard = hoard_descriptors();
-            assert_says(world.send(&[1u8], peer, 1), "open files");
-            drop(hoard);
             world.send(&pattern(1, LONG), peer, 1).unwrap();
         } else {
             expect(world, 1, LONG, Any, 1);

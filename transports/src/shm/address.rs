@@ -1,32 +1,41 @@
-//! A rank's address, and the rule that says whether two ranks can share memory.
+//! A rank's address, and the rule that says whether and how two ranks can share memory.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+
+use taglane_sys::{barrier, process};
 
 use super::os;
 use super::process::{Handle, Process};
 use crate::{Config, Error, Peer, Result};
 
 /// Opens every address and header. The last byte is the version of both, and of keys.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"tl-shm\0\x01");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"tl-shm\0\x02");
 
 /// What two ranks must have in common, in the order of [`Address::setting`]. The kernel demands
 /// some. The rest keep apart containers that their owner meant to be separate hosts.
-const SETTING: [&str; 12] = [
+const SETTING: [&str; 9] = [
     "boot id",
     "hostname",
     "pid namespace",
     "ipc namespace",
-    "user namespace",
     "time namespace",
     "/dev/shm device",
-    "user id",
-    "group id",
     "cache line size",
     "job size",
     "inbox size",
 ];
-const WORDS: usize = 9 + SETTING.len();
+const WORDS: usize = 16 + SETTING.len();
+pub const ADDRESS_BYTES: usize = 8 * WORDS;
+
+/// How two ranks come by each other's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Each opens the other's through `/proc`, and writes to a ring in it.
+    Proc,
+    /// Each [hands over](super::handover) its own, and writes to a ring in that.
+    Socket,
+}
 
 /// Where a rank's segment is, and how to know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,16 +43,25 @@ pub struct Locator {
     pub process: Process,
     pub file: Handle,
     pub token: u64,
+    /// The name of its listener, or zero if it has none.
+    pub socket: u64,
 }
 
 #[derive(Clone, Debug)]
 pub struct Address {
     pub rank: Peer,
     pub locator: Locator,
-    /// Whether other processes of the user may open its descriptors.
+    /// Whether another rank's `membarrier` call reaches it.
+    pub accepts_fences: bool,
+    /// Whether other processes of the user may open its descriptors, if they are as capable.
     dumpable: bool,
-    /// Whether it may open theirs regardless.
-    privileged: bool,
+    /// The masks of its effective and permitted capabilities.
+    capabilities: [u64; 2],
+    /// Its user and group, as numbered in its user namespace.
+    ids: [u64; 2],
+    user_namespace: u64,
+    /// Sockets are found only within this.
+    net_namespace: u64,
     setting: [u64; SETTING.len()],
 }
 
@@ -56,22 +74,25 @@ impl Address {
         // A kernel without some kind of namespace has every process in the same one.
         let namespace =
             |kind| fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |m| m.ino());
-        let (user, group) = os::credentials();
+        let (user, group) = process::credentials();
+        let status = read("/proc/thread-self/status")?;
+        let status = String::from_utf8_lossy(&status);
         Ok(Self {
             rank: config.rank,
             locator,
-            dumpable: os::is_dumpable(),
-            privileged: is_privileged(&String::from_utf8_lossy(&read("/proc/thread-self/status")?)),
+            accepts_fences: barrier::accept_fences(),
+            dumpable: process::is_dumpable(),
+            capabilities: ["CapEff:", "CapPrm:"].map(|name| mask(&status, name)),
+            ids: [user.into(), group.into()],
+            user_namespace: namespace("user"),
+            net_namespace: namespace("net"),
             setting: [
                 digest(&read("/proc/sys/kernel/random/boot_id")?),
                 digest(&read("/proc/sys/kernel/hostname")?),
                 namespace("pid"),
                 namespace("ipc"),
-                namespace("user"),
                 namespace("time"),
                 fs::metadata("/dev/shm").map_or(0, |m| m.dev()),
-                user.into(),
-                group.into(),
                 line_size as u64,
                 config.size.into(),
                 config.inbox_bytes as u64,
@@ -84,6 +105,7 @@ impl Address {
             process,
             file,
             token,
+            socket,
         } = self.locator;
         let head = [
             MAGIC,
@@ -93,10 +115,15 @@ impl Address {
             process.started,
             file.fd.into(),
             file.inode,
+            socket,
+            self.accepts_fences.into(),
             self.dumpable.into(),
-            self.privileged.into(),
+            self.user_namespace,
+            self.net_namespace,
         ];
         head.into_iter()
+            .chain(self.capabilities)
+            .chain(self.ids)
             .chain(self.setting)
             .flat_map(u64::to_le_bytes)
             .collect()
@@ -118,8 +145,15 @@ impl Address {
             started,
             fd,
             inode,
+            socket,
+            accepts_fences,
             dumpable,
-            privileged,
+            user_namespace,
+            net_namespace,
+            effective,
+            permitted,
+            user,
+            group,
             setting @ ..,
         ] = words
         else {
@@ -136,28 +170,58 @@ impl Address {
                     inode,
                 },
                 token,
+                socket,
             },
+            accepts_fences: accepts_fences != 0,
             dumpable: dumpable != 0,
-            privileged: privileged != 0,
+            capabilities: [effective, permitted],
+            ids: [user, group],
+            user_namespace,
+            net_namespace,
             setting,
         })
     }
 
-    /// Says whether each of two ranks can attach to the other. The order does not matter.
-    pub fn check_path(&self, other: &Self) -> Result<()> {
+    /// Says how this rank and another share memory. The other comes to the same answer.
+    pub fn route_to(&self, other: &Self) -> Result<Route> {
+        let differs = |what| Err(Error::Unreachable(format!("its {what} differs")));
         if let Some(at) = (0..SETTING.len()).find(|&at| self.setting[at] != other.setting[at]) {
-            return Err(Error::Unreachable(format!("its {} differs", SETTING[at])));
+            return differs(SETTING[at]);
         }
-        for (owner, visitor) in [(self, other), (other, self)] {
-            let together = owner.locator.process == visitor.locator.process;
-            if !(together || owner.dumpable || visitor.privileged) {
-                return Err(Error::Unreachable(format!(
-                    "the process of rank {} is not dumpable (it is setuid, has file capabilities or cleared PR_SET_DUMPABLE), so its memory cannot be shared",
-                    owner.rank
-                )));
-            }
+        // Numbers from another user namespace mean nothing here, but `/proc` translates them.
+        let apart = self.user_namespace != other.user_namespace;
+        match apart {
+            true if !other.locator.process.may_be_ours() => return differs("user or group"),
+            false if self.ids != other.ids => return differs("user or group"),
+            _ => {}
         }
-        Ok(())
+        let obstacle = if self.locator.process == other.locator.process {
+            return Ok(Route::Proc);
+        } else if apart {
+            "the two are in different user namespaces"
+        } else if !(self.dumpable && other.dumpable) {
+            "one of the two processes is not dumpable"
+        } else if !(self.is_as_capable_as(other) && other.is_as_capable_as(self)) {
+            "the two processes have different capabilities"
+        } else {
+            return Ok(Route::Proc);
+        };
+        let no_socket = if self.net_namespace != other.net_namespace {
+            "they are in different network namespaces"
+        } else if self.locator.socket == 0 || other.locator.socket == 0 {
+            "one of them could not open one"
+        } else {
+            return Ok(Route::Socket);
+        };
+        Err(Error::Unreachable(format!(
+            "{obstacle}, so memory must be passed over a Unix socket, but {no_socket}"
+        )))
+    }
+
+    /// The kernel's condition for one process to look into another.
+    fn is_as_capable_as(&self, other: &Self) -> bool {
+        let ([effective, _], [_, permitted]) = (self.capabilities, other.capabilities);
+        permitted & !effective == 0
     }
 }
 
@@ -173,12 +237,12 @@ pub fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     )
 }
 
-/// Whether a `status` file shows the capabilities that open any process's descriptors.
-fn is_privileged(status: &str) -> bool {
-    const DAC_OVERRIDE_AND_SYS_PTRACE: u64 = 1 << 1 | 1 << 19;
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & DAC_OVERRIDE_AND_SYS_PTRACE == DAC_OVERRIDE_AND_SYS_PTRACE)
+/// A hexadecimal field of a `status` file.
+fn mask(status: &str, name: &str) -> u64 {
+    let field = status.lines().find_map(|line| line.strip_prefix(name));
+    field.map_or(0, |field| {
+        u64::from_str_radix(field.trim(), 16).unwrap_or(0)
+    })
 }
 
 /// FNV-1a. Unlike the standard hasher, it is the same in every build.
@@ -197,6 +261,7 @@ mod tests {
             process,
             file: Handle { fd: 3, inode: 4 },
             token: 5,
+            socket: 6,
         };
         Address::new(&Config::new(pid, 4), locator, 64).unwrap()
     }
@@ -208,30 +273,34 @@ mod tests {
             b.setting[at] ^= 1;
             let b = Address::decode(&b.encode()).unwrap();
             let expected = Err(Error::Unreachable(format!("its {name} differs")));
-            assert_eq!(a.check_path(&b), expected);
-            assert_eq!(b.check_path(&a), expected);
+            assert_eq!(a.route_to(&b), expected);
+            assert_eq!(b.route_to(&a), expected);
         }
     }
 
     #[test]
-    fn an_undumpable_process_is_refused_at_both_ends() {
-        let mut open = Address {
-            privileged: false,
+    fn both_ends_take_the_socket_where_proc_is_closed_to_either() {
+        let open = Address {
+            dumpable: true,
+            capabilities: [0; 2],
             ..address(1)
         };
-        let closed = Address {
-            dumpable: false,
-            privileged: false,
-            ..address(2)
+        let mut other = open.clone();
+        other.locator.process.pid = 2;
+        let route = |other: &Address| {
+            let other = Address::decode(&other.encode()).unwrap();
+            assert_eq!(open.route_to(&other), other.route_to(&open));
+            open.route_to(&other).map_err(|error| error.to_string())
         };
-        let error = open.check_path(&closed).unwrap_err();
-        assert!(
-            error.to_string().contains("rank 2 is not dumpable"),
-            "{error}"
-        );
-        assert_eq!(closed.check_path(&open), Err(error));
-        assert_eq!(closed.check_path(&closed), Ok(()));
-        open.privileged = true;
-        assert_eq!(closed.check_path(&open), Ok(()));
+        assert_eq!(route(&other), Ok(Route::Proc));
+        other.capabilities = [1; 2];
+        assert_eq!(route(&other), Ok(Route::Socket));
+        (other.capabilities, other.dumpable) = ([0; 2], false);
+        assert_eq!(route(&other), Ok(Route::Socket));
+        other.net_namespace ^= 1;
+        let why = route(&other).unwrap_err();
+        assert!(why.contains("not dumpable") && why.contains("network namespaces"));
+        other.ids[0] ^= 1;
+        assert_eq!(route(&other), Err("its user or group differs".into()));
     }
 }

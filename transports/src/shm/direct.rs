@@ -5,8 +5,12 @@
 
 use std::io;
 
-use super::atomic::Ordering;
-use super::os::Mapping;
+use taglane_sys::memory::Mapping;
+use taglane_sys::process::{read_from, write_to};
+use taglane_sys::{Errno, errno};
+
+use super::atomic::{AtomicU64, Ordering};
+use super::os;
 use crate::Result;
 
 /// A rank's token in private memory, there only while its transport is open. A process that took
@@ -15,7 +19,8 @@ pub struct Witness(Mapping);
 
 impl Witness {
     pub fn new(token: u64) -> Result<Self> {
-        let page = Mapping::private(8)?;
+        let page = os::map_private(8)?;
+        page.wipe_on_fork();
         page.words()[0].store(token, Ordering::Relaxed);
         Ok(Self(page))
     }
@@ -45,61 +50,43 @@ impl Target {
             let mut seen = 0u64;
             let left = len - done;
             let here = [
-                span(local as u64 + done as u64, left),
-                span(&raw mut seen as u64, 8),
+                [local as u64 + done as u64, left as u64],
+                [&raw mut seen as u64, 8],
             ];
-            let there = [span(remote + done as u64, left), span(self.witness, 8)];
+            let there = [[remote + done as u64, left as u64], [self.witness, 8]];
             // SAFETY: the kernel writes only to the rest of the caller's range and to `seen`.
-            let moved = count(unsafe {
-                libc::process_vm_readv(self.pid as i32, here.as_ptr(), 2, there.as_ptr(), 2, 0)
-            });
-            match moved {
+            match unsafe { read_from(self.pid, &there, &here) } {
+                // Only a filter that fakes success moves nothing without an error.
+                Ok(0) => return Err(Errno::PERM.into()),
                 Ok(moved) if moved < left => done += moved,
                 Ok(_) if seen == self.token => return Ok(()),
-                Err(error) if left > 0 || error.raw_os_error() != Some(libc::EFAULT) => {
-                    return Err(error);
-                }
-                _ => return Err(io::Error::from_raw_os_error(libc::ESRCH)),
+                Err(error) if left > 0 || errno(&error) != Some(Errno::FAULT) => return Err(error),
+                _ => return Err(Errno::SRCH.into()),
             }
         }
     }
 
-    /// Writes the peer's memory. The error is `ESRCH` if the process is no longer the peer.
+    /// Writes to the range of the peer's memory in `remote`, and says how many bytes moved: none
+    /// if the write was [revoked](super::segment::Header::revoke_write). The error is `ESRCH` if
+    /// the process is no longer the peer.
     ///
     /// # Safety
-    /// `local` must be valid for reads of `len` bytes. If the peer is in this process, the remote
-    /// range must be one that it registered for writing.
-    pub unsafe fn write(self, local: *mut u8, remote: u64, len: usize) -> io::Result<()> {
-        let mut done = 0;
-        while done < len {
-            // No call writes by pidfd. After this check, the peer would have to die, be reaped
-            // and have its id come round again between two system calls.
-            // SAFETY: an empty range is valid anywhere.
-            unsafe { self.read(local, remote, 0) }?;
-            let here = span(local as u64 + done as u64, len - done);
-            let there = span(remote + done as u64, len - done);
-            // SAFETY: the caller vouches for both ranges.
-            done +=
-                count(unsafe { libc::process_vm_writev(self.pid as i32, &here, 1, &there, 1, 0) })?;
+    /// If the peer is in this process, the remote range must be one that it registered for writing.
+    pub unsafe fn write(
+        self,
+        local: *mut u8,
+        len: usize,
+        remote: &[AtomicU64; 2],
+    ) -> io::Result<usize> {
+        // No call writes by pidfd. After this check, the peer would have to die, be reaped and
+        // have its id come round again between two system calls.
+        // SAFETY: an empty range is valid anywhere.
+        unsafe { self.read(local, self.witness, 0) }?;
+        // SAFETY: by the caller's contract.
+        match unsafe { write_to(self.pid, &[local as u64, len as u64], remote) }? {
+            0 if remote[1].load(Ordering::Relaxed) != 0 => Err(Errno::PERM.into()),
+            moved => Ok(moved),
         }
-        Ok(())
-    }
-}
-
-fn span(address: u64, len: usize) -> libc::iovec {
-    libc::iovec {
-        iov_base: address as *mut libc::c_void,
-        iov_len: len,
-    }
-}
-
-/// How many bytes a call moved: at least one.
-fn count(result: isize) -> io::Result<usize> {
-    match result {
-        1.. => Ok(result as usize),
-        // Only a filter that fakes success moves nothing without an error.
-        0 => Err(io::Error::from_raw_os_error(libc::EPERM)),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -117,18 +104,19 @@ mod tests {
         };
         let (mut source, mut target) = (1u8, 0u8);
         let mut write = |to: Target| {
+            let remote = [&raw mut target as u64, 1].map(AtomicU64::new);
             // SAFETY: both bytes are live locals.
-            let result = unsafe { to.write(&raw mut source, &raw mut target as u64, 1) };
-            (result.map_err(|error| error.raw_os_error()), target)
+            let result = unsafe { to.write(&raw mut source, 1, &remote) };
+            (result.map_err(|error| errno(&error)), target)
         };
         assert_eq!(
             write(Target { token: 9, ..peer }),
-            (Err(Some(libc::ESRCH)), 0)
+            (Err(Some(Errno::SRCH)), 0)
         );
         assert_eq!(
             write(Target { witness: 8, ..peer }),
-            (Err(Some(libc::ESRCH)), 0)
+            (Err(Some(Errno::SRCH)), 0)
         );
-        assert_eq!(write(peer), (Ok(()), 1));
+        assert_eq!(write(peer), (Ok(1), 1));
     }
 }

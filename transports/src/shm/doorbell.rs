@@ -12,6 +12,8 @@ use super::atomic::{AtomicU64, Ordering, fence};
 pub const RUNG: u64 = 1;
 /// In the summary: something else needs the owner's attention.
 pub const NOTICE: u64 = 2;
+/// In the summary: the owner wants to be polled, but may sleep. Only the owner changes this bit.
+pub const POLL: u64 = 4;
 
 /// One rank's doorbell. Any rank rings it; only its owner answers and sleeps.
 #[derive(Clone, Copy)]
@@ -36,7 +38,7 @@ impl Doorbell<'_> {
     /// Sets bits of the summary. If this returns true, the caller must wake the owner.
     #[must_use]
     pub fn raise(self, bits: u64) -> bool {
-        // Publishes the bitmap, or whatever the notice is about, to the swap in `take`.
+        // Publishes the bitmap, or whatever the notice is about, to `take`.
         self.summary.fetch_or(bits, Ordering::Release);
         self.claim_wake_up()
     }
@@ -50,11 +52,19 @@ impl Doorbell<'_> {
         self.sleeping.load(Ordering::Relaxed) != 0 && self.sleeping.swap(0, Ordering::Acquire) != 0
     }
 
-    /// Clears the summary and returns it. If it has [`RUNG`], the owner must call `answer`.
+    /// Returns the summary and clears it, but for [`POLL`]. If it has [`RUNG`], the owner must call
+    /// `answer`.
     pub fn take(self) -> u64 {
         match self.summary.load(Ordering::Relaxed) {
-            0 => 0,
-            _ => self.summary.swap(0, Ordering::Acquire),
+            quiet @ (0 | POLL) => quiet,
+            _ => self.summary.fetch_and(POLL, Ordering::Acquire),
+        }
+    }
+
+    /// Sets or clears [`POLL`].
+    pub fn set_poll(self, wanted: bool) {
+        if (self.summary.load(Ordering::Relaxed) & POLL != 0) != wanted {
+            self.summary.fetch_xor(POLL, Ordering::Relaxed);
         }
     }
 
@@ -74,15 +84,19 @@ impl Doorbell<'_> {
 
     /// Announces a sleep, and says whether it may begin. Stale wake-ups must be cleared before
     /// this call, never after it.
+    ///
+    /// With `again`, the owner has looked at memory since it last armed and will not look once
+    /// more. A put may have landed after that look, and its wake-up been cleared as stale. But its
+    /// sender also cleared the flag, so the sleep is refused.
     #[must_use]
-    pub fn arm(self) -> bool {
-        self.sleeping.swap(1, Ordering::Release);
+    pub fn arm(self, again: bool) -> bool {
+        let claimed = self.sleeping.swap(1, Ordering::Release) == 0 && again;
         fence(Ordering::SeqCst);
-        let idle = self.summary.load(Ordering::Relaxed) == 0;
+        let idle = self.summary.load(Ordering::Relaxed) & !POLL == 0;
         if !idle {
             self.disarm();
         }
-        idle
+        idle && !claimed
     }
 
     /// Withdraws the announcement.

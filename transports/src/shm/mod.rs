@@ -1,7 +1,8 @@
 //! The `shm` transport: shared memory between the processes and threads of one host.
 //!
 //! Nothing has a name, so nothing can clash or be left behind. Each rank owns one sparse memory
-//! file ([`segment`]) and one pipe ([`wake`]), which peers open through `/proc`. Allocated
+//! file ([`segment`]) and one pipe ([`wake`]), which peers open through `/proc`. Where that
+//! is not allowed, the file is passed over a socket ([`handover`]). Allocated
 //! regions are ranges of the file and are mapped by whoever imports them. Registered regions stay
 //! private, and the kernel copies them ([`direct`]). Every operation is complete when it returns.
 #![allow(unsafe_code)]
@@ -11,27 +12,35 @@ mod direct;
 mod doorbell;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
+mod handover;
 mod os;
+mod peer;
 mod peers;
 mod process;
 mod regions;
 mod segment;
+mod views;
 mod wake;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64, Ordering};
+
+use taglane_sys::{Errno, errno, reserve};
 
 use self::address::{Address, Locator};
 use self::direct::{Target, Witness};
-use self::peers::Peers;
+use self::handover::Mailbox;
+use self::peers::{Own, Peers};
 use self::process::{Handle, Process};
 use self::regions::{Key, Place, Regions};
 use self::segment::{Header, Layout};
+use self::views::View;
 use crate::{
-    Bulk, Capabilities, Config, Driver, DriverOption, Error, Event, Op, Outcome, Peer, Protection,
-    Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
+    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Op, Outcome, Peer,
+    Protection, Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
 };
 
 const CMA: DriverOption = DriverOption {
@@ -59,11 +68,11 @@ enum Direction {
 }
 
 struct Shm {
-    address: Address,
-    layout: Layout,
     line_size: usize,
     cma: bool,
-    _witness: Witness,
+    /// It is there until the transport closes.
+    witness: Option<Witness>,
+    _reserve: reserve::Claim,
     peers: Peers,
     regions: Regions,
 }
@@ -83,14 +92,16 @@ impl Shm {
         let failed = |what| move |error: io::Error| os::failure(what, &error, Error::Unavailable);
         let layout = Layout::new(config)?;
         let process = Process::current().map_err(failed("use /proc"))?;
-        let token = os::random().map_err(failed("draw a random token"))?;
+        let token = taglane_sys::process::random().map_err(failed("draw a random token"))?;
         let pipe = wake::pipe().map_err(failed("open a pipe through /proc"))?;
-        let file = os::memory_file().map_err(failed("create a memory file"))?;
+        let file = taglane_sys::file::in_memory().map_err(failed("create a memory file"))?;
         let handle = |file| Handle::of(file).map_err(failed("examine a descriptor"));
+        let (mailbox, socket) = Mailbox::open();
         let locator = Locator {
             process,
             file: handle(&file)?,
             token,
+            socket,
         };
         let witness = Witness::new(token)?;
         let header = Header::create(
@@ -102,16 +113,34 @@ impl Shm {
             witness.address(),
         )?;
         let line_size = line_size();
-        taglane_sys::barrier::accept_fences();
-        Ok(Self {
+        let own = Own {
             address: Address::new(config, locator, line_size)?,
             layout,
+            file: Arc::new(file),
+            header,
+            pipe,
+        };
+        Ok(Self {
             line_size,
             cma,
-            _witness: witness,
-            peers: Peers::new(config.rank, config.size, layout, header, pipe),
-            regions: Regions::new(file, layout),
+            witness: Some(witness),
+            _reserve: reserve::Claim::stake(),
+            regions: Regions::new(config.rank, Arc::clone(&own.file), layout),
+            peers: Peers::new(own, mailbox, config.size),
         })
+    }
+
+    /// Starts to watch a peer, and gives its index in the table.
+    fn learn(&mut self, peer: Peer, address: &[u8]) -> Result<usize> {
+        let address = Address::decode(address)?;
+        if address.rank != peer {
+            self.peers.own.address.route_to(&address)?;
+            let rank = address.rank;
+            return Err(Error::Invalid(format!(
+                "the address is that of rank {rank}"
+            )));
+        }
+        self.peers.learn(&address)
     }
 
     /// Moves the bytes of a transfer.
@@ -134,8 +163,8 @@ impl Shm {
         }
         let local = local.base.wrapping_add(transfer.local_offset);
         let remote = match *self.regions.place(peer, transfer.remote)? {
-            Place::Mapped(ref mapping) => {
-                let remote = mapping.base().as_ptr().wrapping_add(remote_offset);
+            Place::Mapped(ref view) => {
+                let remote = view.base().as_ptr().wrapping_add(remote_offset);
                 let (from, to) = match direction {
                     Direction::Put => (local, remote),
                     Direction::Get => (remote, local),
@@ -156,28 +185,35 @@ impl Shm {
             } if self.cma => address + remote_offset as u64,
             Place::Private { .. } => return Err(Error::Denied(format!("{} is off", CMA.name))),
         };
-        let link = self.peers.link(peer)?;
-        if let Some(denied) = &link.denied {
+        let link = known.link.as_deref();
+        if let Some(denied) = link.and_then(|link| link.denied.as_ref()) {
             return Err(denied.clone());
         }
-        let header = link.header.as_ref().ok_or(Error::Left)?;
-        let witness = header.witness();
+        let Some(header) = known.header() else {
+            return Err(Error::Denied("it has not answered this rank yet".into()));
+        };
         let target = Target {
             pid: process.pid,
-            witness,
+            witness: header.witness(),
             token,
         };
-        // SAFETY: the local range is inside a live region that allows this access, and the remote
-        // one is inside a region that the peer registered for it.
-        let result = unsafe {
-            match direction {
-                Direction::Put => header
-                    .while_open(self.address.rank, || target.write(local, remote, len))
-                    .ok_or(Error::Left)?,
-                Direction::Get => target.read(local, remote, len),
+        if direction == Direction::Get {
+            // SAFETY: the local range is inside a live region that may be written.
+            let result = unsafe { target.read(local, remote, len) };
+            return result.or_else(|error| self.explain(peer, &error));
+        }
+        let (own, mut done) = (&self.peers.own, 0);
+        while done < len {
+            let range = own.header.prepare_write(remote + done as u64, len - done);
+            // SAFETY: the remote range is inside a region that the peer registered for writing.
+            let write = || unsafe { target.write(local.wrapping_add(done), len - done, range) };
+            match header.while_open(own.address.rank, write) {
+                Some(Ok(moved)) => done += moved,
+                Some(Err(error)) => return self.explain(peer, &error),
+                None => return Err(Error::Left),
             }
-        };
-        result.or_else(|error| self.explain(peer, &error))
+        }
+        Ok(())
     }
 
     /// Turns the failure of a kernel copy into the error that tells the caller what to do next.
@@ -188,11 +224,11 @@ impl Shm {
         let text = format!(
             "cannot copy its private memory (process_vm_readv, process_vm_writev): {error}"
         );
-        Err(match error.raw_os_error() {
-            Some(libc::ENOMEM) => Error::Exhausted(text),
+        Err(match errno(error) {
+            Some(Errno::NOMEM) => Error::Exhausted(text),
             // The range is not mapped, or is device memory that the kernel cannot pin. Either way
             // its owner can still be asked for the bytes, and other ranges are not affected.
-            Some(libc::EFAULT) => Error::Denied(text),
+            Some(Errno::FAULT) => Error::Denied(text),
             _ => self
                 .peers
                 .link(peer)?
@@ -222,9 +258,7 @@ fn line_size() -> usize {
 impl Drop for Shm {
     fn drop(&mut self) {
         // No hole is punched: peers may still be reading, and the last mapping frees the file.
-        if is_owner(&self.address) {
-            self.peers.leave();
-        }
+        let _ = self.close();
     }
 }
 
@@ -255,38 +289,32 @@ impl Transport for Shm {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.address.encode()
+        self.peers.own.address.encode()
     }
 
     fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        let address = Address::decode(address)?;
-        self.address.check_path(&address)?;
-        if address.rank != peer {
-            return Err(Error::Invalid(format!(
-                "the address is that of rank {}",
-                address.rank
-            )));
-        }
-        self.peers.learn(peer, address.locator)
+        self.learn(peer, address).map(drop)
     }
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        self.reach(peer, address)?;
-        if self.peers.get(peer)?.link.is_some() {
-            return Ok(());
+        let index = self.learn(peer, address)?;
+        self.peers.connect(index)?;
+        let len = self.peers.own.layout.inbox_bytes;
+        let link = self.peers.link(peer)?;
+        if link.inboxes.is_none() {
+            let local = Regions::register(link.inbox.base().as_ptr(), len, Protection::ReadWrite)?;
+            let outbox = Place::Mapped(View::whole(Arc::clone(&link.outbox)));
+            link.inboxes = Some((local, self.regions.import(peer, outbox, len)));
         }
-        let (header, outbox) = self.peers.attach(peer)?;
-        let local = self.regions.inbox(peer)?;
-        let remote = self.regions.import(peer, Place::Mapped(outbox), local.len);
-        self.peers.connect(peer, header, (local, remote))
+        Ok(())
     }
 
     fn inboxes(&mut self, peer: Peer) -> Result<Option<(Region, Remote)>> {
-        Ok(Some(self.peers.link(peer)?.inboxes))
+        Ok(self.peers.link(peer)?.inboxes)
     }
 
     fn notify(&mut self, peer: Peer) {
-        self.peers.ring(peer);
+        self.peers.notify(peer);
     }
 
     fn hint(&mut self, rank: Peer) -> Option<&atomic::AtomicU64> {
@@ -302,12 +330,13 @@ impl Transport for Shm {
     }
 
     unsafe fn release(&mut self, region: Region) {
-        self.regions.release(region, || is_owner(&self.address));
+        self.regions
+            .release(region, || is_owner(&self.peers.own.address));
     }
 
     fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
         self.regions
-            .export(region, self.address.locator.token, self.cma, key)
+            .export(region, self.peers.own.address.locator.token, self.cma, key)
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
@@ -315,10 +344,7 @@ impl Transport for Shm {
         let key = Key::decode(key, self.peers.get(peer)?.locator.token)?;
         let place = match key.private() {
             Some(place) => place,
-            None => match self.peers.open(peer)? {
-                Some(file) => key.map(&file, &self.layout)?,
-                None => return self.peers.get(peer)?.check_present().and(Err(Error::Left)),
-            },
+            None => (self.peers).with_file(peer, |file| self.regions.map(peer, &key, file))?,
         };
         Ok(self.regions.import(peer, place, key.len))
     }
@@ -330,7 +356,7 @@ impl Transport for Shm {
     unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         // SAFETY: the contract is the caller's own.
         unsafe { self.copy(op.peer, transfer, Direction::Put) }?;
-        self.peers.nudge(op.peer);
+        self.peers.wake_for_put(op.peer);
         Ok(Outcome::Done)
     }
 
@@ -341,12 +367,12 @@ impl Transport for Shm {
         signal: Signal,
     ) -> Result<Outcome> {
         signal.check()?;
-        let Place::Mapped(mapping) = self.regions.place(op.peer, signal.remote)? else {
+        let Place::Mapped(view) = self.regions.place(op.peer, signal.remote)? else {
             return Err(Error::Invalid(
                 "a signal must lie in allocated memory".into(),
             ));
         };
-        let word = mapping.base().as_ptr().wrapping_add(signal.offset);
+        let word = view.base().as_ptr().wrapping_add(signal.offset);
         match transfer {
             // SAFETY: the contract is the caller's own.
             Some(transfer) => unsafe { self.copy(op.peer, transfer, Direction::Put) }?,
@@ -356,7 +382,7 @@ impl Transport for Shm {
         let word = unsafe { AtomicU64::from_ptr(word.cast()) };
         // Publishes the bytes to whoever loads the word with acquire order.
         word.store(signal.value, Ordering::Release);
-        self.peers.nudge(op.peer);
+        self.peers.wake_for_put(op.peer);
         Ok(Outcome::Done)
     }
 
@@ -378,7 +404,7 @@ impl Transport for Shm {
     }
 
     fn activity(&self) -> Option<NonNull<AtomicU64>> {
-        Some(NonNull::from(self.peers.header.doorbell().summary))
+        Some(NonNull::from(self.peers.own.header.doorbell().summary))
     }
 
     fn check_peers(&mut self) {
@@ -386,7 +412,11 @@ impl Transport for Shm {
     }
 
     fn descriptor(&self) -> Option<RawFd> {
-        Some(self.peers.pipe.as_raw_fd())
+        Some(self.peers.own.pipe.as_raw_fd())
+    }
+
+    fn listener(&self) -> Option<RawFd> {
+        self.peers.listener()
     }
 
     fn arm(&mut self) -> Readiness {
@@ -394,10 +424,21 @@ impl Transport for Shm {
     }
 
     fn fence_peers(&mut self) -> bool {
-        taglane_sys::barrier::fence_everyone()
+        self.peers.fence()
     }
 
     fn disarm(&mut self) {
-        self.peers.header.doorbell().disarm();
+        self.peers.disarm();
+    }
+
+    fn close(&mut self) -> Closed {
+        if !is_owner(&self.peers.own.address) {
+            return Closed::Released;
+        }
+        if self.witness.is_some() {
+            self.peers.leave();
+            self.witness = None;
+        }
+        self.peers.end_writes()
     }
 }

@@ -1,116 +1,82 @@
-//! What a rank knows of its peers: connecting, waking, noticing their end and announcing its own.
+//! The table of a rank's peers: connecting, waking, noticing their end and announcing its own.
 
 use std::fs::File;
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::address::Locator;
-use super::doorbell::{NOTICE, RUNG};
-use super::os::{self, Mapping};
-use super::process::Fate;
+use taglane_sys::reserve::{self, Brief};
+use taglane_sys::{barrier, is_shortage};
+
+use super::address::{Address, Route};
+use super::doorbell::{NOTICE, POLL};
+use super::handover::{self, Mailbox, Note};
+use super::os;
+use super::peer::{End, Known, Link};
 use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
-use crate::{Error, Event, Peer, Readiness, Region, Remote, Result};
+use crate::{Closed, Error, Event, Peer, Readiness, Result};
 
 /// One call of `check` in this many reads a peer's start time as well as its descriptor. Only a
 /// dead rank's descendant that got its id needs that. At ten calls a second it shows within one.
 const THOROUGH_EVERY: usize = 8;
 
-/// How long closing waits for a peer's write: several times what the longest one takes. A peer
-/// that is stopped for longer finds the witness gone, unless it had just looked at it.
-const WRITER_PATIENCE: Duration = Duration::from_secs(5);
+/// While a hello may come, one poll in this many looks for it. The system call then adds about a
+/// nanosecond to each poll, and a first message waits a few microseconds.
+const POLLS_PER_LOOK: u32 = 256;
 
-/// How a peer ended.
-#[derive(Clone, Copy)]
-enum End {
-    Left,
-    Died,
-    Abandoned,
+/// How long closing waits for a peer's write before it says that memory is still in use. The
+/// longest write, of a gibibyte, takes less. A shorter wait would leak memory needlessly.
+const WRITER_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long closing sleeps between two looks at a peer.
+const NAP: Duration = Duration::from_micros(200);
+
+/// What a shortage kept this rank from doing for a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Debt {
+    WakeUp,
+    Hello,
 }
 
-/// A peer that `reach` accepted.
-pub struct Known {
-    pub locator: Locator,
-    pub link: Option<Box<Link>>,
-    rank: Peer,
-    end: Option<End>,
-    reported: bool,
-}
-
-/// What a connected peer has besides.
-pub struct Link {
-    /// `None` if it was gone before the connection.
-    pub header: Option<Header>,
-    pub inboxes: (Region, Remote),
-    /// Why the system refused direct access to its memory, once it has.
-    pub denied: Option<Error>,
-    waker: Waker,
-}
-
-impl Known {
-    /// Fails if the peer is known to be gone.
-    pub fn check_present(&self) -> Result<()> {
-        let pid = self.locator.process.pid;
-        match self.end {
-            None => Ok(()),
-            Some(End::Left) => Err(Error::Left),
-            Some(End::Died) => Err(Error::Failed(format!("its process ({pid}) has died"))),
-            Some(End::Abandoned) => Err(Error::Failed(format!(
-                "its process ({pid}) ran another program or closed its shared memory"
-            ))),
-        }
-    }
-
-    fn header(&self) -> Option<&Header> {
-        self.link.as_ref()?.header.as_ref()
-    }
-
-    fn has_left(&self, own: &Header) -> bool {
-        own.has_farewell(self.rank) || self.header().is_some_and(Header::is_closed)
-    }
-
-    /// Writes to its pipe, and says whether that is dealt with.
-    fn wake(&mut self) -> bool {
-        let Some(Link {
-            header: Some(header),
-            waker,
-            ..
-        }) = self.link.as_deref_mut()
-        else {
-            return true;
-        };
-        !matches!(
-            waker.wake(&self.locator, header.pipe()),
-            Err(Error::Exhausted(_))
-        )
-    }
+/// The things of this rank's that its peers use.
+pub struct Own {
+    pub address: Address,
+    pub layout: Layout,
+    pub file: Arc<File>,
+    pub header: Header,
+    pub pipe: File,
 }
 
 pub struct Peers {
-    rank: Peer,
-    layout: Layout,
-    /// This rank's own header and pipe.
-    pub header: Header,
-    pub pipe: File,
+    pub own: Own,
+    mailbox: Mailbox,
     /// By rank: one more than the index in `known`, or zero.
     slots: Vec<u32>,
     known: Vec<Known>,
-    /// Sleepers that could not be woken for want of a descriptor, as indices in `known`.
-    owed: Vec<usize>,
+    /// What must be tried again, with indices in `known`.
+    debts: Vec<(usize, Debt)>,
+    /// Whether `arm` has been called, with no event or `disarm` since.
+    armed: bool,
+    /// Whether `membarrier` reaches every peer.
+    all_accept_fences: bool,
     checks: usize,
+    polls: u32,
 }
 
 impl Peers {
-    pub fn new(rank: Peer, size: u32, layout: Layout, header: Header, pipe: File) -> Self {
-        let slots = vec![0; size as usize];
+    pub fn new(own: Own, mailbox: Mailbox, size: u32) -> Self {
         Self {
-            rank,
-            layout,
-            header,
-            pipe,
-            slots,
+            own,
+            mailbox,
+            slots: vec![0; size as usize],
             known: Vec::new(),
-            owed: Vec::new(),
+            debts: Vec::new(),
+            armed: false,
+            all_accept_fences: true,
             checks: 0,
+            polls: 0,
         }
     }
 
@@ -118,98 +84,206 @@ impl Peers {
         (*self.slots.get(peer as usize)? as usize).checked_sub(1)
     }
 
-    pub fn get(&mut self, peer: Peer) -> Result<&mut Known> {
-        let index = self.index(peer).ok_or_else(not_connected)?;
-        Ok(&mut self.known[index])
+    pub fn get(&self, peer: Peer) -> Result<&Known> {
+        Ok(&self.known[self.index(peer).ok_or_else(not_connected)?])
     }
 
     /// This rank's header, or a connected peer's.
-    pub fn header_of(&mut self, rank: Peer) -> Option<&Header> {
-        match rank == self.rank {
-            true => Some(&self.header),
-            false => self.get(rank).ok()?.header(),
+    pub fn header_of(&self, rank: Peer) -> Option<&Header> {
+        match rank == self.own.address.rank {
+            true => Some(&self.own.header),
+            false => self.known[self.index(rank)?].header(),
         }
     }
 
     pub fn link(&mut self, peer: Peer) -> Result<&mut Link> {
-        self.get(peer)?
-            .link
-            .as_deref_mut()
-            .ok_or_else(not_connected)
+        let index = self.index(peer).ok_or_else(not_connected)?;
+        (self.known[index].link.as_deref_mut()).ok_or_else(not_connected)
     }
 
-    /// Starts to watch a peer.
-    pub fn learn(&mut self, peer: Peer, locator: Locator) -> Result<()> {
-        if let Some(index) = self.index(peer) {
+    /// Starts to watch a peer, and gives its index.
+    pub fn learn(&mut self, address: &Address) -> Result<usize> {
+        let new = Known::new(address, self.own.address.route_to(address)?);
+        self.all_accept_fences &= address.accepts_fences;
+        if let Some(index) = self.index(new.rank) {
             let known = &mut self.known[index];
-            if known.locator != locator && (known.link.is_some() || known.end.is_some()) {
-                return Err(Error::Invalid("it already has another address".into()));
+            if known.locator != new.locator {
+                if known.link.is_some() || known.end.is_some() {
+                    return Err(Error::Invalid("it already has another address".into()));
+                }
+                *known = new;
             }
-            known.locator = locator;
-            return Ok(());
+            return Ok(index);
         }
-        let slot = self.slots.get_mut(peer as usize);
+        let slot = self.slots.get_mut(new.rank as usize);
         let slot = slot.ok_or_else(|| Error::Invalid("the job has no such rank".into()))?;
-        self.known.push(Known {
-            locator,
-            link: None,
-            rank: peer,
-            end: None,
-            reported: false,
-        });
-        *slot = self.known.len() as u32;
-        if self.header.has_farewell(peer) {
+        *slot = self.known.len() as u32 + 1;
+        if new.may_say_hello() {
+            self.own.header.doorbell().set_poll(true);
+        }
+        if self.own.header.has_farewell(new.rank) {
             self.notify_self();
         }
-        Ok(())
+        self.known.push(new);
+        Ok(self.known.len() - 1)
     }
 
-    /// Opens a peer's file, or gives `None` and sees to its [`Event::PeerGone`].
-    pub fn open(&mut self, peer: Peer) -> Result<Option<File>> {
-        let known = self.get(peer)?;
+    /// Opens a peer's file through `/proc`, or gives `None` and sees to its [`Event::PeerGone`].
+    fn open(&mut self, index: usize) -> Result<Option<Brief<File>>> {
+        let known = &self.known[index];
         if known.end.is_some() {
             return Ok(None);
         }
         let file = segment::open(&known.locator, known.locator.file)?;
         if file.is_none() {
-            self.examine(peer);
+            self.examine(known.rank);
         }
         Ok(file)
     }
 
-    /// Maps a peer's header and its inbox for this rank, or a stand-in for that if it is gone.
-    pub fn attach(&mut self, peer: Peer) -> Result<(Option<Header>, Mapping)> {
-        let Some(file) = self.open(peer)? else {
-            return Ok((None, Mapping::private(self.layout.inbox_bytes)?));
-        };
-        let token = self.get(peer)?.locator.token;
-        let header = Header::attach(&file, &self.layout, peer, token)?;
-        Ok((Some(header), self.layout.map_inbox(&file, self.rank)?))
+    /// Runs `work` on a connected peer's file.
+    pub fn with_file<T>(&mut self, peer: Peer, work: impl FnOnce(&File) -> Result<T>) -> Result<T> {
+        let index = self.index(peer).ok_or_else(not_connected)?;
+        if self.known[index].route == Route::Proc {
+            return match self.open(index)? {
+                Some(file) => work(&file),
+                None => self.known[index].check_present().and(Err(Error::Left)),
+            };
+        }
+        self.await_hello(index);
+        self.known[index].check_present()?;
+        match &self.link(peer)?.file {
+            Some(file) => work(file),
+            None => Err(Error::Exhausted(
+                "there was no descriptor for its shared memory (too many open files)".into(),
+            )),
+        }
     }
 
-    pub fn connect(
-        &mut self,
-        peer: Peer,
-        header: Option<Header>,
-        inboxes: (Region, Remote),
-    ) -> Result<()> {
-        let link = Link {
-            header,
-            inboxes,
-            denied: None,
-            waker: Waker::default(),
+    /// Gives a peer its link, if it has none.
+    pub fn connect(&mut self, index: usize) -> Result<()> {
+        self.await_hello(index);
+        let (known, layout) = (&self.known[index], self.own.layout);
+        let (peer, token) = (known.rank, known.locator.token);
+        let link = match known.route {
+            _ if known.link.is_some() => return Ok(()),
+            Route::Socket => {
+                let link = Link::awaiting_hello(&self.own.file, &layout, peer)?;
+                let failed = |e| os::failure("pass it shared memory", &e, Error::Unreachable);
+                let sent = self
+                    .check_for_descriptor()
+                    .and_then(|()| self.say_hello(index));
+                sent.map_err(failed)?;
+                link
+            }
+            Route::Proc => {
+                let (header, outbox) = match self.open(index)? {
+                    Some(file) => (
+                        Some(Header::attach(&file, &layout, peer, token)?),
+                        layout.map_ring(&file, self.own.address.rank)?,
+                    ),
+                    None => (None, os::map_private(layout.inbox_bytes)?),
+                };
+                Link::new(header, layout.map_ring(&self.own.file, peer)?, outbox)
+            }
         };
-        self.get(peer)?.link = Some(Box::new(link));
+        self.known[index].link = Some(link);
         Ok(())
     }
 
-    pub fn ring(&mut self, peer: Peer) {
-        let rank = self.rank;
+    /// Fails if even the spare descriptors are gone, a shortage that no peer can end.
+    fn check_for_descriptor(&self) -> io::Result<()> {
+        reserve::open(|| self.own.pipe.try_clone()).map(drop)
+    }
+
+    /// Hands this rank's file to a peer, now or when a shortage has passed.
+    fn say_hello(&mut self, index: usize) -> io::Result<()> {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
+        let Known { locator, rank, .. } = self.known[index];
+        match handover::send(&self.own.address, &locator, Some(&self.own.file)) {
+            Err(error) if is_shortage(&error) => self.owe(index, Debt::Hello),
+            Err(e) if matches!(e.kind(), ConnectionRefused | ConnectionReset | BrokenPipe) => {
+                self.examine(rank)
+            }
+            sent => return sent,
+        }
+        Ok(())
+    }
+
+    /// Looks whether a peer's hello has come, if it is due.
+    fn await_hello(&mut self, index: usize) {
+        if self.known[index].may_say_hello() {
+            self.read_mail();
+        }
+    }
+
+    /// Takes in the notes that have come. False if some had to be left.
+    #[cold]
+    fn read_mail(&mut self) -> bool {
+        if !self.mailbox.has_mail() {
+            return true;
+        }
+        // This may take a wake-up from the listener just before the caller sleeps.
+        wake::signal(&self.own.pipe);
+        let (mut mailbox, token) = (
+            std::mem::take(&mut self.mailbox),
+            self.own.address.locator.token,
+        );
+        let complete = mailbox.read(token, |note| self.handle_note(note));
+        self.mailbox = mailbox;
+        complete
+    }
+
+    fn handle_note(&mut self, note: Note) {
+        let peer = note.0.rank;
+        let Ok(index) = self.learn(&note.0) else {
+            return;
+        };
+        if note.file().is_none() {
+            self.own.header.bid_farewell(peer);
+            return self.notify_self();
+        }
+        if !self.known[index].may_say_hello() {
+            return;
+        }
+        let is_first = self.known[index].link.is_none();
+        if self.map_hello(index, note).is_err() {
+            self.known[index].end = Some(End::Unmapped);
+            self.notify_self();
+        }
+        // The peer writes and then looks for this answer, and this rank answers and then reads. So
+        // whatever the peer wrote while it could not ring the doorbell is read after this one.
+        if is_first && self.known[index].end.is_none() {
+            let _ = self.say_hello(index);
+        }
+        self.ring_self(peer);
+    }
+
+    fn map_hello(&mut self, index: usize, note: Note) -> Result<()> {
+        let (known, layout) = (&mut self.known[index], &self.own.layout);
+        let file = note.file().ok_or_else(not_connected)?;
+        let header = Header::attach(file, layout, known.rank, known.locator.token)?;
+        let inbox = layout.map_ring(file, self.own.address.rank)?;
+        let link = match &mut known.link {
+            Some(link) => link,
+            link => link.insert(Link::awaiting_hello(&self.own.file, layout, known.rank)?),
+        };
+        let replaced = link.inbox.replace(inbox);
+        replaced.map_err(os::exhausted("map", layout.inbox_bytes))?;
+        if header.is_closed() && self.own.header.doorbell().raise(NOTICE) {
+            wake::signal(&self.own.pipe);
+        }
+        (link.header, link.file) = (Some(header), note.keep_file());
+        Ok(())
+    }
+
+    pub fn notify(&mut self, peer: Peer) {
+        let rank = self.own.address.rank;
         self.wake_if(peer, |header| header.doorbell().ring(rank));
     }
 
-    /// Wakes a peer, if it sleeps, for something that has landed.
-    pub fn nudge(&mut self, peer: Peer) {
+    /// Wakes a peer, if it sleeps, for a put that has landed.
+    pub fn wake_for_put(&mut self, peer: Peer) {
         self.wake_if(peer, |header| header.doorbell().claim_wake_up());
     }
 
@@ -217,88 +291,107 @@ impl Peers {
         let Some(index) = self.index(peer) else {
             return;
         };
+        if self.known[index].header().is_none() {
+            // Pairs with the peer's answer in `handle_note`.
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            self.await_hello(index);
+        }
         let known = &mut self.known[index];
-        if known.header().is_some_and(must_wake) && !known.wake() && !self.owed.contains(&index) {
-            self.owed.push(index);
+        if known.header().is_some_and(must_wake) && !known.wake() {
+            self.owe(index, Debt::WakeUp);
         }
     }
 
-    fn pay_wake_ups(&mut self) {
-        self.owed.retain(|&index| !self.known[index].wake());
+    fn owe(&mut self, index: usize, debt: Debt) {
+        if !self.debts.contains(&(index, debt)) {
+            self.debts.push((index, debt));
+            self.own.header.doorbell().set_poll(true);
+        }
+    }
+
+    /// Tries again what a shortage prevented, and takes in the notes that have come.
+    fn catch_up(&mut self) {
+        for (index, debt) in std::mem::take(&mut self.debts) {
+            match debt {
+                _ if self.known[index].end.is_some() => {}
+                Debt::WakeUp if self.known[index].wake() => {}
+                Debt::WakeUp => self.owe(index, debt),
+                Debt::Hello => {
+                    let _ = self.say_hello(index);
+                    if !self.debts.contains(&(index, debt)) {
+                        self.ring_self(self.known[index].rank);
+                    }
+                }
+            }
+        }
+        self.read_mail();
+    }
+
+    fn ring_self(&self, from: Peer) {
+        if self.own.header.doorbell().ring(from) {
+            wake::signal(&self.own.pipe);
+        }
     }
 
     fn notify_self(&self) {
-        if self.header.doorbell().raise(NOTICE) {
-            wake::signal(&self.pipe);
+        if self.own.header.doorbell().raise(NOTICE) {
+            wake::signal(&self.own.pipe);
         }
     }
 
     /// Finds out for certain whether a peer is gone.
     #[cold]
     pub fn examine(&mut self, peer: Peer) {
-        let Some(index) = self.index(peer) else {
-            return;
-        };
-        let known = &mut self.known[index];
-        if known.end.is_some() {
-            return;
+        let known = self.index(peer).map(|index| &mut self.known[index]);
+        if let Some(known) = known.filter(|known| known.end.is_none()) {
+            known.end = known.find_end(&self.own.header);
+            if known.end.is_some() {
+                self.notify_self();
+            }
         }
-        let fate = known.locator.process.examine(known.locator.file);
-        // The flags are read second: a peer sets them before it closes its file or exits.
-        known.end = Some(match fate {
-            _ if known.has_left(&self.header) => End::Left,
-            Fate::Holds(_) | Fate::Unknown(_) => return,
-            Fate::Dead => End::Died,
-            Fate::Closed if known.header().is_some() => End::Abandoned,
-            // It closed before it had heard of this rank.
-            Fate::Closed => End::Left,
-        });
-        self.notify_self();
     }
 
     /// Looks for ends that nobody announced.
     pub fn check(&mut self) {
-        self.pay_wake_ups();
+        reserve::refill();
+        self.catch_up();
         self.checks = self.checks.wrapping_add(1);
         for index in 0..self.known.len() {
             let known = &self.known[index];
-            let Locator { process, file, .. } = known.locator;
-            if known.end.is_none()
-                && (index % THOROUGH_EVERY == self.checks % THOROUGH_EVERY
-                    || known.has_left(&self.header)
-                    || file
-                        .check(process.pid)
-                        .is_err_and(|error| !os::is_shortage(&error)))
-            {
-                self.examine(known.rank);
+            let thorough = index % THOROUGH_EVERY == self.checks % THOROUGH_EVERY;
+            match known.end {
+                None if thorough || known.has_left(&self.own.header) || known.looks_gone() => {
+                    self.examine(known.rank)
+                }
+                Some(_) if !known.reported => self.notify_self(),
+                _ => {}
             }
         }
+        let expecting = !self.debts.is_empty() || self.known.iter().any(Known::may_say_hello);
+        self.own.header.doorbell().set_poll(expecting);
     }
 
     pub fn progress(&mut self, events: &mut Vec<Event>) {
-        let doorbell = self.header.doorbell();
-        let summary = doorbell.take();
-        if summary == 0 {
+        let summary = self.own.header.doorbell().take();
+        if summary & POLL != 0 {
+            self.polls = self.polls.wrapping_add(1);
+            if self.polls.is_multiple_of(POLLS_PER_LOOK) {
+                self.catch_up();
+            }
+        }
+        if summary & !POLL == 0 {
             return;
         }
         // Ends are settled first and reported last, so that no doorbell is left behind one.
-        let notice = summary & !RUNG != 0;
-        if notice {
-            for known in &mut self.known {
-                if known.end.is_none() && known.has_left(&self.header) {
-                    known.end = Some(End::Left);
-                }
-            }
-        }
-        doorbell.answer(|peer| {
-            let reported = self
-                .index(peer)
-                .is_some_and(|index| self.known[index].reported);
+        let may_report = summary & NOTICE != 0 && self.settle_ends();
+        let before = events.len();
+        self.own.header.doorbell().answer(|peer| {
+            let reported = self.get(peer).is_ok_and(|known| known.reported);
             if (peer as usize) < self.slots.len() && !reported {
                 events.push(Event::Doorbell(peer));
             }
         });
-        if notice {
+        if may_report {
             for known in self.known.iter_mut().filter(|known| !known.reported) {
                 if let Err(error) = known.check_present() {
                     known.reported = true;
@@ -306,56 +399,117 @@ impl Peers {
                 }
             }
         }
+        self.armed &= events.len() == before;
+    }
+
+    /// Marks the peers that have left. False while the hello of one that has ended may be unread.
+    #[cold]
+    fn settle_ends(&mut self) -> bool {
+        let mut unheard = false;
+        for known in &mut self.known {
+            if known.end.is_none() && known.has_left(&self.own.header) {
+                known.end = Some(End::Left);
+            }
+            unheard |= known.end.is_some() && known.may_say_hello();
+        }
+        let complete = !unheard || self.read_mail();
+        // A goodbye that was only just read shows that a peer taken for dead had closed first.
+        for known in self
+            .known
+            .iter_mut()
+            .filter(|known| unheard && !known.reported)
+        {
+            if known.end.is_some() && known.has_left(&self.own.header) {
+                known.end = Some(End::Left);
+            }
+        }
+        complete
+    }
+
+    pub fn listener(&self) -> Option<RawFd> {
+        self.mailbox.descriptor()
     }
 
     pub fn arm(&mut self) -> Readiness {
-        self.pay_wake_ups();
-        wake::drain(&self.pipe);
-        match self.header.doorbell().arm() {
+        self.catch_up();
+        wake::drain(&self.own.pipe);
+        let again = std::mem::replace(&mut self.armed, true);
+        match self.own.header.doorbell().arm(again) {
             false => Readiness::Busy,
-            true if self.owed.is_empty() => Readiness::Armed,
-            // Come back soon, to try those wake-ups again.
+            true if self.debts.is_empty() && !self.mailbox.has_unread() => Readiness::Armed,
+            // Come back soon, to try those again.
             true => Readiness::Unarmed,
         }
     }
 
-    /// Lets kernel writes that began before the close end, as the caller may now free its memory.
-    fn outwait_writers(&mut self) {
-        let began = Instant::now();
-        for peer in 0..self.slots.len() as Peer {
-            while self.header.is_written_by(peer) && began.elapsed() < WRITER_PATIENCE {
-                self.examine(peer);
-                if self.get(peer).is_ok_and(|known| known.end.is_some()) {
-                    break;
-                }
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
+    pub fn disarm(&mut self) {
+        self.armed = false;
+        self.own.header.doorbell().disarm();
+    }
+
+    pub fn fence(&self) -> bool {
+        barrier::fence_everyone() && self.all_accept_fences
     }
 
     /// Tells every peer that this rank has closed. One that cannot be told finds out by `check`.
     pub fn leave(&mut self) {
-        self.header.close();
-        self.outwait_writers();
-        for known in self.known.iter_mut().filter(|known| known.end.is_none()) {
-            let (header, mut waker) = match known.link.take() {
-                Some(link) => (link.header, link.waker),
-                None if self.header.has_farewell(known.rank) => continue,
-                None => (visit(known, &self.layout), Waker::default()),
+        self.own.header.close();
+        // A hello carries this rank's messages, so it is sent however long a full queue takes.
+        self.catch_up();
+        let is_hello = |&(_, debt): &(usize, Debt)| debt == Debt::Hello;
+        while self.debts.iter().any(is_hello) && self.check_for_descriptor().is_ok() {
+            std::thread::sleep(10 * NAP);
+            self.check();
+        }
+        let Own {
+            address,
+            layout,
+            header: own,
+            ..
+        } = &self.own;
+        for known in self.known.iter_mut() {
+            if known.end.is_some() || own.has_farewell(known.rank) {
+                continue;
+            }
+            let bid_farewell = |header: &Header| {
+                header.bid_farewell(address.rank);
+                header.doorbell().raise(NOTICE).then(|| header.pipe())
             };
-            let Some(header) = header else { continue };
-            header.bid_farewell(self.rank);
-            if header.doorbell().raise(NOTICE) {
-                let _ = waker.wake(&known.locator, header.pipe());
+            match (known.with_header(layout, bid_farewell), known.route) {
+                (Some(Some(_)), _) if known.link.is_some() => _ = known.wake(),
+                (Some(Some(pipe)), _) => _ = Waker::default().wake(&known.locator, pipe),
+                (None, Route::Socket) => _ = handover::send(address, &known.locator, None),
+                _ => {}
             }
         }
     }
-}
 
-/// Maps the header of a peer that is not connected.
-fn visit(known: &Known, layout: &Layout) -> Option<Header> {
-    let file = segment::open(&known.locator, known.locator.file).ok()??;
-    Header::attach(&file, layout, known.rank, known.locator.token).ok()
+    /// After [`leave`](Self::leave), makes sure that no peer still writes to private memory.
+    pub fn end_writes(&mut self) -> Closed {
+        let began = Instant::now();
+        for peer in 0..self.slots.len() as Peer {
+            while self.own.header.is_written_by(peer) && !self.revoke_write(peer) {
+                if began.elapsed() >= WRITER_PATIENCE {
+                    return Closed::InUse(format!("rank {peer} has not finished a put"));
+                }
+                std::thread::sleep(NAP);
+            }
+        }
+        Closed::Released
+    }
+
+    /// Says whether a peer's write has ended with the peer, or can no longer begin.
+    fn revoke_write(&mut self, peer: Peer) -> bool {
+        let Ok(known) = self.get(peer) else {
+            return false;
+        };
+        let revoked = known.with_header(&self.own.layout, Header::revoke_write);
+        revoked.is_some() && known.locator.process.is_stopped()
+            || matches!(
+                known.find_end(&self.own.header),
+                Some(End::Died | End::Abandoned)
+            )
+    }
 }
 
 #[cold]

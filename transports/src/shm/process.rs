@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 
-use super::os;
+use taglane_sys::reserve::{self, Brief};
+use taglane_sys::{Errno, errno, file, process};
 
 /// A process, told from any other that has had its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,15 +49,12 @@ impl Handle {
     }
 
     /// Opens a thread's file for reading and writing.
-    pub fn open(self, thread: u32) -> io::Result<File> {
+    pub fn open(self, thread: u32) -> io::Result<Brief<File>> {
         // The number may have been reused for a device, and merely opening one can have effects.
         self.check(thread)?;
-        let mut options = File::options();
-        options
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-        let file = self.with_path(thread, |path| options.open(path))?;
+        let file = self.with_path(thread, |path| {
+            reserve::open(|| file::open_nonblocking(path))
+        })?;
         self.expect(&file.metadata()?)?;
         Ok(file)
     }
@@ -90,13 +88,49 @@ impl Process {
         })
     }
 
+    /// Whether it runs as this process's user and group, or is hidden or gone.
+    pub fn may_be_ours(self) -> bool {
+        let found = fs::metadata(format!("/proc/{}", self.pid)).ok();
+        found.is_none_or(|found| (found.uid(), found.gid()) == process::credentials())
+    }
+
+    /// Whether none of its threads will run again.
+    pub fn is_dead(self) -> bool {
+        match self.running_thread() {
+            Ok(thread) => thread.is_none(),
+            Err(_) => process::is_vacant(self.pid),
+        }
+    }
+
+    /// Whether each thread was seen to be stopped, by a signal or a debugger, during this call. A
+    /// thread stops only before or after a system call, never within one.
+    pub fn is_stopped(self) -> bool {
+        let is_stopped = |&thread: &u32| Stat::read(thread).is_ok_and(|s| s.stopped || s.exiting);
+        (self.threads()).is_ok_and(|threads| threads.iter().all(is_stopped))
+    }
+
+    fn threads(self) -> io::Result<Brief<Vec<u32>>> {
+        reserve::open(|| {
+            let mut threads = Vec::new();
+            for entry in fs::read_dir(format!("/proc/{}/task", self.pid))? {
+                threads.extend(
+                    entry?
+                        .file_name()
+                        .to_str()
+                        .and_then(|id| id.parse::<u32>().ok()),
+                );
+            }
+            Ok(threads)
+        })
+    }
+
     /// Finds out what became of the process and a descriptor of its.
     pub fn examine(self, handle: Handle) -> Fate {
         loop {
             let thread = match self.running_thread() {
                 Ok(Some(thread)) => thread,
                 Ok(None) => return Fate::Dead,
-                Err(_) if os::is_vacant(self.pid) => return Fate::Dead,
+                Err(_) if process::is_vacant(self.pid) => return Fate::Dead,
                 Err(error) => return Fate::Unknown(error),
             };
             let Err(error) = handle.check(thread) else {
@@ -122,10 +156,7 @@ impl Process {
         if !first.exiting {
             return Ok(Some(self.pid));
         }
-        for entry in fs::read_dir(format!("/proc/{}/task", self.pid))? {
-            let Some(thread) = entry?.file_name().to_str().and_then(|id| id.parse().ok()) else {
-                continue;
-            };
+        for &thread in self.threads()?.iter() {
             match Stat::read(thread) {
                 Ok(stat) if !stat.exiting => return Ok(Some(thread)),
                 Err(error) if !has_vanished(&error) => return Err(error),
@@ -137,13 +168,14 @@ impl Process {
 }
 
 fn has_vanished(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))
+    matches!(errno(error), Some(Errno::NOENT | Errno::SRCH))
 }
 
 /// What matters here of a thread's `stat` file.
 #[derive(Debug, PartialEq, Eq)]
 struct Stat {
     exiting: bool,
+    stopped: bool,
     started: u64,
 }
 
@@ -154,7 +186,8 @@ impl Stat {
         write!(path, "/proc/{thread}/task/{thread}/stat")?;
         let path = str::from_utf8(&path.get_ref()[..path.position() as usize]);
         let mut text = [0; 1024];
-        let len = io::Read::read(&mut File::open(path.map_err(io::Error::other)?)?, &mut text)?;
+        let path = path.map_err(io::Error::other)?;
+        let len = io::Read::read(&mut &*reserve::open(|| File::open(path))?, &mut text)?;
         Self::parse(&text[..len]).ok_or_else(|| io::Error::other("its stat file is malformed"))
     }
 
@@ -171,6 +204,7 @@ impl Stat {
         let started = fields.nth(12)?.parse().ok()?;
         Some(Self {
             exiting: matches!(state, "Z" | "X") || flags & PF_EXITING != 0,
+            stopped: matches!(state, "T" | "t"),
             started,
         })
     }
@@ -187,6 +221,7 @@ mod tests {
             Stat::parse(text),
             Some(Stat {
                 exiting: false,
+                stopped: false,
                 started: 4242
             })
         );
@@ -194,7 +229,7 @@ mod tests {
 
     #[test]
     fn a_reused_pid_or_descriptor_is_not_the_peer() {
-        let file = os::memory_file().unwrap();
+        let file = file::in_memory().unwrap();
         let (me, handle) = (Process::current().unwrap(), Handle::of(&file).unwrap());
         assert!(matches!(me.examine(handle), Fate::Holds(_)));
         let earlier = Process {

@@ -1,12 +1,15 @@
 //! This rank's regions, the keys that name them, and the regions imported from peers.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use slab::Slab;
+use taglane_sys::file::punch;
 
 use super::address::words;
-use super::os::{self, Mapping};
+use super::os;
 use super::segment::Layout;
+use super::views::{View, Views};
 use crate::{Error, Peer, Protection, Region, Remote, Result};
 
 // A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
@@ -20,7 +23,7 @@ const DIRECT: u64 = 4;
 
 /// Where an imported region is.
 pub enum Place {
-    Mapped(Mapping),
+    Mapped(View),
     /// In the peer's private memory. `direct` is whether the peer allows access to that.
     Private {
         address: u64,
@@ -74,8 +77,8 @@ impl Key {
         })
     }
 
-    /// Maps the range of its owner's file that it names.
-    pub fn map(&self, file: &File, layout: &Layout) -> Result<Place> {
+    /// Checks that it names a range of its owner's file.
+    fn check(&self, file: &File, layout: &Layout) -> Result<()> {
         let Self { start, len, .. } = *self;
         let metadata = file.metadata();
         let size = metadata
@@ -87,44 +90,40 @@ impl Key {
                 "the key names {len} bytes at {start}, which is no region in a file of {size} bytes"
             )));
         }
-        Mapping::shared(file, start, len).map(Place::Mapped)
+        Ok(())
     }
 }
 
 pub struct Regions {
-    file: File,
+    rank: Peer,
+    file: Arc<File>,
     layout: Layout,
     /// The file's length. As offsets are never reused, a stale key cannot reach a new region.
     end: u64,
-    /// Inboxes and allocations, with their offsets.
-    own: Slab<(u64, Mapping)>,
+    /// Allocations, with their offsets.
+    own: Slab<(u64, View)>,
     imports: Slab<(Peer, Place)>,
+    views: Views,
 }
 
 impl Regions {
-    pub fn new(file: File, layout: Layout) -> Self {
+    pub fn new(rank: Peer, file: Arc<File>, layout: Layout) -> Self {
         Self {
+            rank,
             file,
             layout,
             end: layout.heap,
             own: Slab::new(),
             imports: Slab::new(),
+            views: Views::default(),
         }
     }
 
-    fn adopt(&mut self, offset: u64, mapping: Mapping, len: usize) -> Region {
-        let base = mapping.base().as_ptr();
-        Region {
-            id: self.own.insert((offset, mapping)) as u64,
-            base,
-            len,
-        }
-    }
-
-    /// Maps the inbox that `peer` writes.
-    pub fn inbox(&mut self, peer: Peer) -> Result<Region> {
-        let mapping = self.layout.map_inbox(&self.file, peer)?;
-        Ok(self.adopt(self.layout.inbox(peer), mapping, self.layout.inbox_bytes))
+    /// Maps the range of a peer's file that a key names.
+    pub fn map(&mut self, peer: Peer, key: &Key, file: &File) -> Result<Place> {
+        key.check(file, &self.layout)?;
+        let view = self.views.map(peer, file, key.start, key.len);
+        view.map(Place::Mapped)
     }
 
     pub fn allocate(&mut self, len: usize) -> Result<Region> {
@@ -139,10 +138,12 @@ impl Regions {
         let end = offset.saturating_add(span as u64);
         os::grow(&self.file, end)?;
         self.end = end;
-        let mapping = os::reserve(&self.file, offset, span)
-            .and_then(|()| Mapping::shared(&self.file, offset, len))
-            .inspect_err(|_| os::punch(&self.file, offset, span))?;
-        Ok(self.adopt(offset, mapping, len))
+        let view = os::back(&self.file, offset, span)
+            .and_then(|()| self.views.map(self.rank, &self.file, offset, len))
+            .inspect_err(|_| punch(&self.file, offset, span))?;
+        let base = view.base().as_ptr();
+        let id = self.own.insert((offset, view)) as u64;
+        Ok(Region { id, base, len })
     }
 
     pub fn register(base: *mut u8, len: usize, access: Protection) -> Result<Region> {
@@ -163,10 +164,10 @@ impl Regions {
 
     /// Ends a region. Its memory is given back only if `is_owner`, which a forked child is not.
     pub fn release(&mut self, region: Region, is_owner: impl FnOnce() -> bool) {
-        if let Some((offset, _mapping)) = self.own.try_remove(region.id as usize)
+        if let Some((offset, _view)) = self.own.try_remove(region.id as usize)
             && is_owner()
         {
-            os::punch(
+            punch(
                 &self.file,
                 offset,
                 region.len.next_multiple_of(self.layout.page),
@@ -195,7 +196,7 @@ impl Regions {
 
     pub fn import(&mut self, peer: Peer, place: Place, len: usize) -> Remote {
         let mapped = match &place {
-            Place::Mapped(mapping) => Some(mapping.base()),
+            Place::Mapped(view) => Some(view.base()),
             Place::Private { .. } => None,
         };
         Remote {

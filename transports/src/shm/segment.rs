@@ -7,18 +7,25 @@
 //!    256  owner, waker  sleeping flag
 //!    320  anyone        hint
 //!    384  owner         closed flag
-//!    512  peers         three bitmaps by rank: doorbells, farewells, kernel writes under way
-//!  pages  each peer     an inbox for each rank, backed when either end connects
+//!    512  owner, target range of the owner's latest kernel write to a peer
+//!    640  peers         three bitmaps by rank: doorbells, farewells, kernel writes under way
+//!  pages  each peer     a ring for each rank, backed when either end connects
 //!  pages  anyone        allocations, at offsets that are never reused
 //! ```
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
+use taglane_sys::file::cannot_shrink;
+use taglane_sys::is_shortage;
+use taglane_sys::memory::{Mapping, page_size};
+use taglane_sys::process::credentials;
+use taglane_sys::reserve::Brief;
+
 use super::address::{Locator, MAGIC};
 use super::atomic::{AtomicU64, Ordering, fence};
 use super::doorbell::Doorbell;
-use super::os::{self, Mapping};
+use super::os;
 use super::process::{Fate, Handle};
 use crate::{Config, Error, Peer, Result};
 
@@ -32,7 +39,8 @@ const SUMMARY: usize = LINE;
 const SLEEPING: usize = 2 * LINE;
 const HINT: usize = SLEEPING + LINE / 2;
 const CLOSED: usize = 3 * LINE;
-const BITMAPS: usize = 4 * LINE;
+const WRITE_RANGE: usize = 4 * LINE;
+const BITMAPS: usize = 5 * LINE;
 
 /// Where things are in the file. It is the same for every rank of a job.
 #[derive(Clone, Copy)]
@@ -54,7 +62,7 @@ impl Layout {
             inbox_bytes,
             ..
         } = *config;
-        let page = os::page_size();
+        let page = page_size();
         let bitmap_words = (size as usize).div_ceil(64).next_multiple_of(LINE);
         let header_bytes = ((BITMAPS + 3 * bitmap_words) * 8).next_multiple_of(page);
         let layout = || {
@@ -80,16 +88,13 @@ impl Layout {
             })
     }
 
-    /// The offset of the inbox that `writer` writes.
-    pub fn inbox(&self, writer: Peer) -> u64 {
-        self.header_bytes as u64 + self.inbox_stride * u64::from(writer)
-    }
-
-    /// Backs and maps that inbox. Both ends do, in either order; it never clears what is there.
-    pub fn map_inbox(&self, file: &File, writer: Peer) -> Result<Mapping> {
+    /// Backs and maps a file's ring for one peer of its owner. Both ends do, in either order; it
+    /// never clears what is there.
+    pub fn map_ring(&self, file: &File, peer: Peer) -> Result<Mapping> {
+        let offset = self.header_bytes as u64 + self.inbox_stride * u64::from(peer);
         os::check_available(self.inbox_bytes)?;
-        os::reserve(file, self.inbox(writer), self.inbox_bytes)?;
-        Mapping::shared(file, self.inbox(writer), self.inbox_bytes)
+        os::back(file, offset, self.inbox_bytes)?;
+        os::map(file, offset, self.inbox_bytes)
     }
 }
 
@@ -101,7 +106,7 @@ pub struct Header {
 
 impl Header {
     fn map(file: &File, layout: &Layout) -> Result<Self> {
-        let mapping = Mapping::shared(file, 0, layout.header_bytes)?;
+        let mapping = os::map(file, 0, layout.header_bytes)?;
         Ok(Self {
             mapping,
             bitmap_words: layout.bitmap_words,
@@ -118,7 +123,7 @@ impl Header {
         witness: u64,
     ) -> Result<Self> {
         os::grow(file, layout.heap)?;
-        os::reserve(file, 0, layout.header_bytes)?;
+        os::back(file, 0, layout.header_bytes)?;
         let this = Self::map(file, layout)?;
         let words = [
             MAGIC,
@@ -141,10 +146,10 @@ impl Header {
         let metadata = file.metadata();
         let metadata =
             metadata.map_err(|e| os::failure("examine its memory", &e, Error::Unreachable))?;
-        if metadata.uid() != os::credentials().0 {
+        if metadata.uid() != credentials().0 {
             return refuse("belongs to another user");
         }
-        if !os::cannot_shrink(file) || metadata.len() < layout.heap {
+        if !cannot_shrink(file) || metadata.len() < layout.heap {
             return refuse("is not a sealed file of this job's size");
         }
         let this = Self::map(file, layout)?;
@@ -210,12 +215,29 @@ impl Header {
     /// this sees the closed flag, or the owner sees `is_written_by` and waits.
     pub fn while_open<T>(&self, peer: Peer, write: impl FnOnce() -> T) -> Option<T> {
         let bit = 1 << (peer % 64);
-        self.writers(peer).fetch_or(bit, Ordering::Relaxed);
+        // Orders the writer's `prepare_write` before the owner's `revoke_write`.
+        self.writers(peer).fetch_or(bit, Ordering::Release);
         fence(Ordering::SeqCst);
         let result = (!self.is_closed()).then(write);
         // Publishes the end of the write to `is_written_by`.
         self.writers(peer).fetch_and(!bit, Ordering::Release);
         result
+    }
+
+    /// Records the target of the owner's next kernel write, for the kernel to read from here.
+    pub fn prepare_write(&self, address: u64, len: usize) -> &[AtomicU64; 2] {
+        let range = self.mapping.words()[WRITE_RANGE..].first_chunk();
+        let range = range.expect("the header has its fixed lines");
+        range[0].store(address, Ordering::Relaxed);
+        range[1].store(len as u64, Ordering::Relaxed);
+        range
+    }
+
+    /// Empties the owner's kernel write, unless the kernel has begun it. An owner that is then seen
+    /// outside the system call can no longer write, however long it stays stopped.
+    pub fn revoke_write(&self) {
+        self.word(WRITE_RANGE + 1).store(0, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
     }
 
     pub fn is_written_by(&self, peer: Peer) -> bool {
@@ -232,13 +254,13 @@ impl Header {
 }
 
 /// Opens a descriptor of a peer's, or gives `None` if the peer no longer has it.
-pub fn open(locator: &Locator, handle: Handle) -> Result<Option<File>> {
+pub fn open(locator: &Locator, handle: Handle) -> Result<Option<Brief<File>>> {
     let process = locator.process;
     let mut thread = process.pid;
     let error = loop {
         match handle.open(thread) {
             Ok(file) => return Ok(Some(file)),
-            Err(error) if os::is_shortage(&error) => break error,
+            Err(error) if is_shortage(&error) => break error,
             Err(error) => match process.examine(handle) {
                 Fate::Closed | Fate::Dead => return Ok(None),
                 Fate::Holds(other) if other != thread => thread = other,
@@ -252,7 +274,7 @@ pub fn open(locator: &Locator, handle: Handle) -> Result<Option<File>> {
         &error,
         |text| {
             Error::Unreachable(format!(
-                "{text}; the process is not dumpable, or hidepid or a security module hides it"
+                "{text}; the process is not dumpable, although it was when it joined, or hidepid or a security module hides it"
             ))
         },
     ))

@@ -5,23 +5,24 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 
+use taglane_sys::process::{descriptor_limit, thread_id};
+
 use super::address::Locator;
-use super::atomic::{AtomicUsize, Ordering};
-use super::os;
+use super::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::process::Handle;
 use super::segment;
 use crate::Result;
 
-/// How many peers' pipes a process keeps open: an eighth of the usual limit on descriptors, which
-/// belong to the host program. Waking any other peer takes four more system calls.
-const KEPT_LIMIT: usize = 128;
+/// How many peers' pipes this process keeps open. It takes at most an eighth of its descriptors,
+/// which belong to the host program. Waking any other peer takes four more system calls.
 static KEPT: AtomicUsize = AtomicUsize::new(0);
 
 /// Makes a rank's own pipe. Opening it as peers will also proves that `/proc` allows that.
 pub fn pipe() -> io::Result<File> {
     let (reader, _writer) = io::pipe()?;
     let reader = File::from(OwnedFd::from(reader));
-    Handle::of(&reader)?.open(os::thread_id())
+    let pipe = Handle::of(&reader)?.open(thread_id())?.keep();
+    pipe.ok_or(taglane_sys::Errno::MFILE.into())
 }
 
 /// Makes a pipe readable.
@@ -46,13 +47,10 @@ impl Waker {
             signal(kept);
         } else if let Some(pipe) = segment::open(locator, pipe)? {
             signal(&pipe);
-            let admit = |kept| (kept < KEPT_LIMIT).then_some(kept + 1);
-            if KEPT
-                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit)
-                .is_ok()
-            {
-                self.0 = Some(pipe);
-            }
+            let limit = (descriptor_limit() / 8) as usize;
+            let admit = |kept| (kept < limit).then_some(kept + 1);
+            let is_admitted = |_: &File| KEPT.fetch_update(Relaxed, Relaxed, admit).is_ok();
+            self.0 = pipe.keep().filter(is_admitted);
         }
         Ok(())
     }
@@ -61,7 +59,7 @@ impl Waker {
 impl Drop for Waker {
     fn drop(&mut self) {
         if self.0.is_some() {
-            KEPT.fetch_sub(1, Ordering::Relaxed);
+            KEPT.fetch_sub(1, Relaxed);
         }
     }
 }

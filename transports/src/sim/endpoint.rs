@@ -7,8 +7,8 @@ use super::Fabric;
 use super::network::Network;
 use super::node::{Alarm, Cargo, Import, Link, Memory, Movement, Node, Place};
 use crate::{
-    Capabilities, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness, Region, Remote,
-    Result, Signal, Token, Transfer, Transport,
+    Capabilities, Closed, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness, Region,
+    Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 /// A key is five words: owner, region, length, flags, and a seal over those.
@@ -482,5 +482,13 @@ impl Transport for Endpoint {
 
     fn disarm(&mut self) {
         self.fabric.lock().node(self.rank).is_armed = false;
+    }
+
+    fn close(&mut self) -> Closed {
+        let left = &mut self.fabric.lock().settings.unfinished_closes;
+        match std::mem::replace(left, left.saturating_sub(1)) {
+            0 => Closed::Released,
+            _ => Closed::InUse("a put is still on its way".into()),
+        }
     }
 }

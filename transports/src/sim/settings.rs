@@ -33,6 +33,8 @@ pub struct Settings {
     pub watch_unconnected: bool,
     /// Whether the device can wake a sleeper.
     pub wakes: bool,
+    /// How many more calls of `close` say that memory is still in use. It is never drawn.
+    pub unfinished_closes: usize,
 }
 
 impl Settings {
@@ -51,6 +53,7 @@ impl Settings {
             deny_registered: false,
             watch_unconnected: self.watch_unconnected,
             wakes: true,
+            unfinished_closes: 0,
         };
     }
 
@@ -81,6 +84,7 @@ impl Settings {
             deny_registered: rng.u8(..8) == 0,
             watch_unconnected: false,
             wakes: rng.u8(..4) != 0,
+            unfinished_closes: 0,
         }
     }
 }

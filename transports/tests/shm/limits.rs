@@ -3,18 +3,15 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
-use taglane_transports::{Config, Error, Event, LOOPBACK, Outcome, Protection, Readiness, Result};
+use taglane_sys::memory::{Mapping, make_read_only, page_size};
+use taglane_transports::{
+    Config, Error, Event, LOOPBACK, Outcome, Protection, Readiness, Region, Result,
+};
 
-use crate::support::{End, alone, alone_under, exit, filter, fork, holds, open, open_with, refuse};
-
-fn limit(resource: i32, value: u64) {
-    let limit = libc::rlimit {
-        rlim_cur: value,
-        rlim_max: value,
-    };
-    // SAFETY: `limit` is valid for the read.
-    assert_eq!(unsafe { libc::setrlimit(resource as _, &limit) }, 0);
-}
+use crate::support::{
+    End, alone, alone_under, exit, filter, fork, hoard_descriptors, holds, limit, open, open_with,
+    refuse,
+};
 
 #[track_caller]
 fn assert_exhausted<T>(result: Result<T>, mentions: &str) {
@@ -100,15 +97,34 @@ fn the_file_size_limit_is_an_error_and_not_a_signal() {
 }
 
 #[test]
-fn a_shortage_of_descriptors_loses_no_peer_and_no_wake_up() {
+fn a_process_with_no_descriptor_left_connects_imports_and_wakes() {
+    alone(|| {
+        let [mut a, mut b] = End::pair();
+        let region = b.allocate(100, 1);
+        let key = b.key(region);
+        let _hoard = hoard_descriptors();
+        assert_exhausted(open_with(&Config::new(0, 2)), "open files");
+        a.connect().and(b.connect()).and(a.import(&key)).unwrap();
+        for _ in 0..10 {
+            assert_eq!(b.transport.arm(), Readiness::Armed);
+            a.transport.notify(1);
+            assert!(b.is_woken());
+            assert_eq!(b.events(), [Event::Doorbell(0)]);
+            assert!(File::open("/dev/null").is_err(), "a spare was left free");
+        }
+    });
+}
+
+#[test]
+fn a_shortage_that_takes_the_spare_descriptors_loses_no_peer_and_no_wake_up() {
     alone(|| {
         let [mut a, mut b] = End::pair();
         a.connect().unwrap();
         let region = b.allocate(100, 1);
         let key = b.key(region);
-        limit(libc::RLIMIT_NOFILE as i32, 64);
-        let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-        assert_exhausted(open_with(&Config::new(0, 2)), "open files");
+        let hoard = hoard_descriptors();
+        let spare = || taglane_sys::reserve::open(|| File::open("/dev/null")).ok();
+        let spares: Vec<_> = std::iter::from_fn(spare).collect();
         assert_exhausted(b.connect(), "open files");
         assert_exhausted(a.import(&key), "open files");
         assert_eq!((a.events(), b.events()), (vec![], vec![]));
@@ -116,11 +132,65 @@ fn a_shortage_of_descriptors_loses_no_peer_and_no_wake_up() {
         a.transport.notify(1);
         assert!(!b.is_woken());
         assert_eq!(a.transport.arm(), Readiness::Unarmed);
-        drop(hoard);
+        drop((hoard, spares));
         assert_eq!(a.transport.arm(), Readiness::Armed);
         assert!(b.is_woken());
         assert_eq!(b.events(), [Event::Doorbell(0)]);
         b.connect().and(a.import(&key)).unwrap();
+    });
+}
+
+fn mappings() -> usize {
+    fs::read_to_string("/proc/self/maps")
+        .unwrap()
+        .lines()
+        .count()
+}
+
+#[test]
+fn small_regions_share_mappings_and_give_them_back() {
+    alone(|| {
+        let [mut a, mut b] = End::pair();
+        a.connect().unwrap();
+        let before = mappings();
+        let share = |number: usize| {
+            let region = b.allocate(100 + number, number as u8);
+            (region, a.import(&b.key(region)).unwrap())
+        };
+        let shared: Vec<_> = (0..2000).map(share).collect();
+        assert!(mappings() < before + 200, "{before}, then {}", mappings());
+        for (number, (region, remote)) in shared.into_iter().enumerate() {
+            let base = remote.mapped.unwrap().as_ptr();
+            assert!(holds(Region { base, ..region }, number as u8));
+            // SAFETY: both handles are live, and neither is used again.
+            unsafe {
+                a.transport.forget(remote);
+                b.transport.release(region);
+            }
+        }
+        assert!(mappings() < before + 4, "{before}, then {}", mappings());
+    });
+}
+
+#[test]
+fn allocation_fails_while_the_program_still_has_room_for_mappings() {
+    alone(|| {
+        let [mut a, mut b] = End::pair();
+        let most = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+        let most: usize = most.trim().parse().unwrap();
+        // The program's own: pages that differ from their neighbours are a mapping each.
+        let (count, page) = (most - most / 8 - mappings() - 100, page_size());
+        let pages = Mapping::private(count * page).unwrap();
+        for at in (0..count * page).step_by(2 * page) {
+            // SAFETY: the pages are this test's, and are never touched.
+            unsafe { make_read_only(pages.base().as_ptr().add(at), page) }.unwrap();
+        }
+        let refusal = (0..200).find_map(|_| a.transport.allocate((2 << 20) + 1).err());
+        assert_exhausted::<()>(refusal.map_or(Ok(()), Err), "vm.max_map_count");
+        assert!(mappings() < most - most / 10);
+        a.connect().and(b.connect()).unwrap();
+        drop(pages);
+        a.transport.allocate(4 << 20).unwrap();
     });
 }
 

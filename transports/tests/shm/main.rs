@@ -3,6 +3,9 @@
 
 mod conformance;
 mod deaths;
+mod handover;
 mod limits;
 mod refusals;
+mod sleeping;
 mod support;
+mod writers;

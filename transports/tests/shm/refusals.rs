@@ -2,7 +2,7 @@
 
 use taglane_transports::{Config, Error, Outcome};
 
-use crate::support::{End, alone, fork, holds, open, open_with, refuse};
+use crate::support::{End, alone, fork, holds, open, open_with, refuse, set_dumpable};
 
 const LEN: usize = 100_000;
 
@@ -137,14 +137,8 @@ fn a_bad_option_or_layout_is_named() {
     );
 }
 
-fn set_dumpable(dumpable: bool) {
-    // SAFETY: this option takes no pointer.
-    let result = unsafe { libc::prctl(libc::PR_SET_DUMPABLE, u64::from(dumpable)) };
-    assert_eq!(result, 0);
-}
-
 #[test]
-fn an_undumpable_peer_is_a_clear_error_and_not_a_death() {
+fn a_peer_that_becomes_undumpable_after_joining_is_a_clear_error_and_not_a_death() {
     let run = |_| {
         // SAFETY: none of these takes a pointer. Root could look into any process.
         assert!(unsafe { libc::geteuid() != 0 || libc::setgid(65534) | libc::setuid(65534) == 0 });
@@ -152,22 +146,16 @@ fn an_undumpable_peer_is_a_clear_error_and_not_a_death() {
         let child = fork(|line| {
             let _end = End::reached(1, &line);
             set_dumpable(false);
-            let mut later = open(1, 2);
-            let error = later.reach(0, &line.swap(&later.address())).unwrap_err();
-            line.send(error.to_string().as_bytes());
+            line.meet();
             line.hang();
         });
-        let (mut end, mut later) = (End::reached(0, &child.line), open(0, 2));
-        let error = later
-            .reach(1, &child.line.swap(&later.address()))
-            .unwrap_err();
-        assert_eq!(error.to_string().as_bytes(), child.line.receive());
-        for error in [error, end.connect().unwrap_err()] {
-            assert!(
-                matches!(&error, Error::Unreachable(why) if why.contains("not dumpable")),
-                "{error:?}"
-            );
-        }
+        let mut end = End::reached(0, &child.line);
+        child.line.meet();
+        let error = end.connect().unwrap_err();
+        assert!(
+            matches!(&error, Error::Unreachable(why) if why.contains("not dumpable")),
+            "{error:?}"
+        );
         assert_eq!(end.events(), []);
         child.kill();
         assert!(matches!(end.await_end(), Error::Failed(_)));

@@ -1,5 +1,6 @@
 //! Child processes, and short ways to drive a transport.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -8,6 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use taglane_sys::event::Poller;
 use taglane_transports::{
     Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote, Result, Transfer,
     Transport, driver,
@@ -128,6 +130,19 @@ impl Child {
     pub fn kill(&self) {
         // SAFETY: the call takes no pointer, and the id is that of our unreaped child.
         unsafe { libc::kill(self.pid, libc::SIGKILL) };
+    }
+
+    /// Waits until it has stopped.
+    pub fn await_stop(&self) {
+        let stat = format!("/proc/{}/stat", self.pid);
+        eventually("a stop", || {
+            std::fs::read_to_string(&stat).unwrap().find(") T ")
+        });
+    }
+
+    pub fn resume(&self) {
+        // SAFETY: as in `kill`.
+        unsafe { libc::kill(self.pid, libc::SIGCONT) };
     }
 
     pub fn reap(&mut self) -> i32 {
@@ -293,20 +308,30 @@ impl End {
     }
 
     pub fn is_woken(&self) -> bool {
-        let fd = self.transport.descriptor().unwrap();
-        // SAFETY: the pointer is to one valid `pollfd`.
-        unsafe {
-            libc::poll(
-                &mut libc::pollfd {
-                    fd,
-                    events: libc::POLLIN,
-                    revents: 0,
-                },
-                1,
-                0,
-            ) == 1
-        }
+        let descriptors = [self.transport.descriptor(), self.transport.listener()];
+        Poller::default().sleep(descriptors.into_iter().flatten(), Duration::ZERO)
     }
+}
+
+pub fn set_dumpable(dumpable: bool) {
+    // SAFETY: this option takes no pointer.
+    let result = unsafe { libc::prctl(libc::PR_SET_DUMPABLE, u64::from(dumpable)) };
+    assert_eq!(result, 0);
+}
+
+pub fn limit(resource: i32, value: u64) {
+    let limit = libc::rlimit {
+        rlim_cur: value,
+        rlim_max: value,
+    };
+    // SAFETY: `limit` is valid for the read.
+    assert_eq!(unsafe { libc::setrlimit(resource as _, &limit) }, 0);
+}
+
+/// Lowers the limit on descriptors, and takes all that are free.
+pub fn hoard_descriptors() -> Vec<File> {
+    limit(libc::RLIMIT_NOFILE as i32, 64);
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
 }
 
 pub fn fill(base: *mut u8, len: usize, byte: u8) {

@@ -1,0 +1,163 @@
+//! What a rank knows of one peer: where it is, what is mapped of it, and whether it has ended.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use taglane_sys::memory::Mapping;
+use taglane_sys::{is_shortage, process};
+
+use super::address::{Address, Locator, Route};
+use super::process::Fate;
+use super::segment::{self, Header, Layout};
+use super::wake::Waker;
+use super::{handover, os};
+use crate::{Error, Peer, Region, Remote, Result};
+
+/// How a peer ended.
+#[derive(Clone, Copy)]
+pub enum End {
+    Left,
+    Died,
+    Abandoned,
+    /// It lives, but the file that it handed over could not be mapped.
+    Unmapped,
+}
+
+/// A peer that `reach` accepted, or that has sent a note.
+pub struct Known {
+    pub locator: Locator,
+    pub link: Option<Box<Link>>,
+    pub rank: Peer,
+    pub route: Route,
+    pub end: Option<End>,
+    pub reported: bool,
+}
+
+/// What a connected peer has besides.
+pub struct Link {
+    /// `None` if it was gone before the connection, or has yet to hand its file over.
+    pub header: Option<Header>,
+    /// Private memory stands in for a ring in a file that this rank does not have.
+    pub inbox: Mapping,
+    pub outbox: Arc<Mapping>,
+    /// The handles of those two, once the caller has connected.
+    pub inboxes: Option<(Region, Remote)>,
+    /// The file that it handed over. Without one its regions cannot be mapped.
+    pub file: Option<File>,
+    /// Why the system refused direct access to its memory, once it has.
+    pub denied: Option<Error>,
+    waker: Waker,
+}
+
+impl Link {
+    pub fn new(header: Option<Header>, inbox: Mapping, outbox: Mapping) -> Box<Self> {
+        Box::new(Self {
+            header,
+            inbox,
+            outbox: Arc::new(outbox),
+            inboxes: None,
+            file: None,
+            denied: None,
+            waker: Waker::default(),
+        })
+    }
+
+    /// A link on [`Route::Socket`], to a peer that has not been heard from.
+    pub fn awaiting_hello(own: &File, layout: &Layout, peer: Peer) -> Result<Box<Self>> {
+        let inbox = os::map_private(layout.inbox_bytes)?;
+        Ok(Self::new(None, inbox, layout.map_ring(own, peer)?))
+    }
+}
+
+impl Known {
+    pub fn new(address: &Address, route: Route) -> Self {
+        Self {
+            locator: address.locator,
+            link: None,
+            rank: address.rank,
+            route,
+            end: None,
+            reported: false,
+        }
+    }
+
+    /// Fails if the peer is known to be gone.
+    #[inline]
+    pub fn check_present(&self) -> Result<()> {
+        let Some(end) = self.end else { return Ok(()) };
+        let what = match end {
+            End::Left => return Err(Error::Left),
+            End::Died => "has died",
+            End::Abandoned => "ran another program or closed its shared memory",
+            End::Unmapped => "passed shared memory that this rank could not map",
+        };
+        let pid = self.locator.process.pid;
+        Err(Error::Failed(format!("its process ({pid}) {what}")))
+    }
+
+    pub fn header(&self) -> Option<&Header> {
+        self.link.as_ref()?.header.as_ref()
+    }
+
+    /// Whether a hello may still come from it.
+    pub fn may_say_hello(&self) -> bool {
+        self.route == Route::Socket && self.header().is_none() && !self.reported
+    }
+
+    pub fn has_left(&self, own: &Header) -> bool {
+        own.has_farewell(self.rank) || self.header().is_some_and(Header::is_closed)
+    }
+
+    /// Whether one system call gives a reason to call [`find_end`](Self::find_end).
+    pub fn looks_gone(&self) -> bool {
+        let Locator { process, file, .. } = self.locator;
+        match self.route {
+            Route::Proc => file.check(process.pid).is_err_and(|e| !is_shortage(&e)),
+            Route::Socket => process::is_vacant(process.pid),
+        }
+    }
+
+    /// Finds out for certain whether it is gone.
+    pub fn find_end(&self, own: &Header) -> Option<End> {
+        let Locator { process, file, .. } = self.locator;
+        let fate = match self.route {
+            Route::Proc => Some(process.examine(file)),
+            // A dying process closes its listener only once all of its threads are exiting.
+            Route::Socket => match (handover::has_closed(&self.locator), process.is_dead()) {
+                (_, true) => Some(Fate::Dead),
+                (closed, false) => closed.then_some(Fate::Closed),
+            },
+        };
+        // The flags are read second: a peer sets them before it closes its file or exits.
+        match fate {
+            _ if self.has_left(own) => Some(End::Left),
+            None | Some(Fate::Holds(_) | Fate::Unknown(_)) => None,
+            Some(Fate::Dead) => Some(End::Died),
+            Some(Fate::Closed) if self.header().is_some() => Some(End::Abandoned),
+            // It closed before it had heard of this rank.
+            Some(Fate::Closed) => Some(End::Left),
+        }
+    }
+
+    /// Runs `work` on its header, which is mapped for the occasion if need be.
+    pub fn with_header<T>(&self, layout: &Layout, work: impl FnOnce(&Header) -> T) -> Option<T> {
+        if self.link.is_some() || self.route == Route::Socket {
+            return self.header().map(work);
+        }
+        let file = segment::open(&self.locator, self.locator.file).ok()??;
+        let header = Header::attach(&file, layout, self.rank, self.locator.token);
+        drop(file);
+        header.ok().as_ref().map(work)
+    }
+
+    /// Ends the sleep of a connected peer. False if that must be tried again.
+    pub fn wake(&mut self) -> bool {
+        if let (Route::Proc, Some(link)) = (self.route, &mut self.link) {
+            let pipe = link.header.as_ref().map(Header::pipe);
+            if pipe.is_none_or(|pipe| link.waker.wake(&self.locator, pipe).is_ok()) {
+                return true;
+            }
+        }
+        !handover::wake(&self.locator).is_err_and(|error| is_shortage(&error))
+    }
+}
