@@ -3,7 +3,7 @@
 import math
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 760, 460, 64, 24, 20, 48
-PEER_COLOURS = ["#0072b2", "#009e73", "#56b4e9", "#cc79a7", "#8c8c8c"]
+PEER_COLOURS = ["#0072b2", "#009e73", "#56b4e9", "#cc79a7", "#8c8c8c", "#e69f00"]
 OUR_COLOUR = "#d55e00"
 SIZE_MARKS = {8: "8 B", 64: "64 B", 512: "512 B", 4 << 10: "4 KiB", 32 << 10: "32 KiB"}
 SIZE_MARKS |= {256 << 10: "256 KiB", 2 << 20: "2 MiB", 16 << 20: "16 MiB"}

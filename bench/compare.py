@@ -1,8 +1,14 @@
 #!/usr/bin/env python3
 """Run one MPI benchmark over taglane's Open MPI component and over its peers, and print ratios.
 
-A virtual machine's cores drift between near and far placements, which moves every figure up to
-fivefold. So the contenders take turns, and each keeps its best launch for each case.
+The contenders take turns. A figure is the median of a contender's rounds in the run's usual core
+placement (see bare.h), and launches are added until every contender has enough such rounds.
+
+Programs:
+    yardstick   point to point, on contiguous buffers
+    workloads   exchanges, polling, datatypes, overlap and collectives
+    sizes       ping-pong from 8 bytes to 16 MiB
+    ring        a token round eight ranks
 
 Newer peers come from conda-forge:
     micromamba create -y -p DIR/ompi5 -c conda-forge openmpi=5 ucx
@@ -11,136 +17,160 @@ Newer peers come from conda-forge:
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import geometric_mean
 
 import chart
+from jobs import ENV, Command, build, over_taglane
+from placement import Contender, Table, measure, native, self_probing
 
-HERE = Path(__file__).resolve().parent
 OURS, NATIVE, FLOOR = "taglane", "native", "floor"
-ENV = os.environ | {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "FI_TCP_IFACE": "lo",
-    "UCX_NET_DEVICES": "lo",
-    "UCX_TLS": "sm,self",
-}
+BASES = {OURS: "base", NATIVE: "base-native"}
 UCX = "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any"
-DEEP_QUEUES = ("posted-16k", "unexpected-16k", "anysource-16k")
 
-Command = list[str]
-Timings = dict[str, float]
-
-
-def build(compiler: str, program: str, binary: Path, prefix: Path | None = None) -> str:
-    command = [compiler, "-O2", "-Wall", "-Wextra", "-Werror", "-o", binary, HERE / f"{program}.c"]
-    if prefix:
-        command += [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"]
-    subprocess.run([str(word) for word in command], check=True)
-    return str(binary)
+# Every peer searches a list here, so this one ratio would outweigh all the others in a mean.
+OUTSIDE_THE_MEAN = "anysource-16k"
 
 
-def contenders(scratch: Path, args: argparse.Namespace) -> dict[str, Command]:
-    ranks = "8" if args.program == "ring" else "2"
-    binding = "--oversubscribe --bind-to core:overload-allowed"
-    binding = binding if args.program == "ring" else "--bind-to core"
+def placing(args: argparse.Namespace) -> Command:
+    """The flags that tell Open MPI's mpirun how many ranks to start, and where."""
+    if args.program == "ring":
+        return ["-n", "8", "--oversubscribe", "--bind-to", "core:overload-allowed"]
+    if args.ranks == 2 and not args.idle:
+        return ["-n", "2", "--bind-to", "core"]
+    # Idle ranks sleep, so the busy two have their cores and need not yield.
+    spinning = ["--mca", "mpi_yield_when_idle", "0"] if args.idle else []
+    return ["-n", str(args.ranks + args.idle), "--oversubscribe", "--bind-to", "none", *spinning]
 
-    def mpirun(launcher: str, flags: str, binary: str) -> Command:
-        return [launcher, "-n", ranks, *binding.split(), *flags.split(), binary]
 
-    system = build("mpicc", args.program, scratch / "system")
-    found = {}
-    if args.program == "yardstick" and not args.tcp:
-        found[FLOOR] = [build("cc", "floor", scratch / "floor")]
-    if not args.tcp:
-        found["ob1"] = mpirun("mpirun", "--mca pml ob1 --mca btl self,vader", system)
-    found["ucx"] = mpirun("mpirun", UCX, system)
+def peers(scratch: Path, system: str, args: argparse.Namespace) -> dict[str, Command]:
+    def open_mpi(prefix: str, mpirun: str, btl: str, binary: str) -> dict[str, Command]:
+        ob1 = ["--mca", "pml", "ob1", "--mca", "btl", f"self,{btl}"]
+        # With more busy ranks than cores, pml/ucx and MPICH spin for minutes.
+        pmls = {"ob1": ob1, "ucx": UCX.split()} if args.ranks == 2 else {"ob1": ob1}
+        return {prefix + pml: [mpirun, *placing(args), *pmls[pml], binary] for pml in pmls}
+
+    found = open_mpi("", "mpirun", "tcp" if args.tcp else "vader", system)
     if args.peers:
         ompi, mpich = args.peers.resolve() / "ompi5", args.peers.resolve() / "mpich"
         binary = build("cc", args.program, scratch / "ompi5", ompi)
-        found["ompi5-ob1"] = mpirun(f"{ompi}/bin/mpirun", "--mca pml ob1 --mca btl self,sm", binary)
-        found["ompi5-ucx"] = mpirun(f"{ompi}/bin/mpirun", UCX, binary)
-        found["mpich"] = [f"{mpich}/bin/mpiexec", "-localhost", "127.0.0.1", "-n", ranks]
-        found["mpich"] += ["-bind-to", "core", build("cc", args.program, scratch / "mpich", mpich)]
-    if args.plugin:
-        info = subprocess.check_output(
-            ["ompi_info", "--path", "pkglibdir", "--parsable"], text=True
-        )
-        path = f"{args.plugin.resolve()}:{info.strip().split(':')[-1]}"
-        found[OURS] = mpirun("mpirun", "--mca pml taglane --mca btl self", system)
-        found[OURS][1:1] = ["--mca", "mca_base_component_path", path]
-    if args.native and args.program != "sizes":
-        found[NATIVE] = [str(args.native), "bench", "--json"]
-        found[NATIVE] += ["ring"] if args.program == "ring" else []
+        found |= open_mpi("ompi5-", f"{ompi}/bin/mpirun", "sm", binary)
+        if args.ranks == 2 and not args.idle:
+            found["mpich"] = [
+                *(f"{mpich}/bin/mpiexec", "-localhost", "127.0.0.1", "-bind-to", "core"),
+                *("-n", "8" if args.program == "ring" else "2"),
+                build("cc", args.program, scratch / "mpich", mpich),
+            ]
     return found
 
 
-def launch(name: str, command: Command) -> Timings:
-    run = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=600, check=False)
-    if run.returncode:
-        sys.exit(f"{run.stderr}\n{name} failed with exit code {run.returncode}")
-    if name == NATIVE:
-        return dict(json.loads(run.stdout))
-    rows = (line.split() for line in run.stdout.splitlines())
-    return {row[0]: float(row[1]) for row in rows if len(row) == 2}
+def contenders(scratch: Path, args: argparse.Namespace) -> dict[str, Contender]:
+    system = build("mpicc", args.program, scratch / "system")
+    floor = build("cc", "floor", scratch / "floor") if args.program == "yardstick" else None
+    commands = {FLOOR: [floor]} if floor and not args.tcp else {}
+    commands |= {} if args.no_peers else peers(scratch, system, args)
+    if args.plugin:
+        plugins = {BASES[OURS]: args.base / "openmpi"} if args.base else {}
+        for name, plugin in (plugins | {OURS: args.plugin}).items():
+            commands[name] = ["mpirun", *placing(args), *over_taglane(plugin), system]
+    found = {name: self_probing(name, command) for name, command in commands.items()}
+    if args.native:
+        programs = {BASES[NATIVE]: args.base / "taglane"} if args.base else {}
+        for name, program in (programs | {NATIVE: args.native}).items():
+            found[name] = native(name, str(program.resolve()), floor)
+    return found
 
 
-def report(best: dict[str, Timings]) -> None:
-    ours = [name for name in (OURS, NATIVE) if name in best]
-    peers = [timings for name, timings in best.items() if name not in (*ours, FLOOR)]
-    ratios: dict[str, list[float]] = {name: [] for name in ours}
-    titles = [*best, *(f"{name}/best" for name in ours)]
-    print(f"{'ns per operation':17}" + "".join(f"{title:>13}" for title in titles))
-    for case in dict.fromkeys(case for name in ("ucx", *ours) for case in best[name]):
-        cells = [f"{timings[case]:.0f}" if case in timings else "" for timings in best.values()]
-        rival = min((timings[case] for timings in peers if case in timings), default=None)
-        for name in ours if rival else ():
-            ratio = best[name][case] / (rival or 1)
-            cells.append(f"{ratio:.2f}" if ratio >= 0.01 else f"{ratio:.4f}")
-            ratios[name] += [] if case in DEEP_QUEUES else [ratio]
-        print(f"{case:17}" + "".join(f"{cell:>13}" for cell in cells))
-    if ours and all(ratios.values()):
-        cells = [""] * len(best) + [f"{statistics.geometric_mean(r):.2f}" for r in ratios.values()]
-        print(f"{'geometric mean':17}" + "".join(f"{cell:>13}" for cell in cells))
+def ratios(table: Table) -> Table:
+    """Each of our columns over the best peer's, and over the base's."""
+    rivals = [table[name] for name in table if name not in (FLOOR, *BASES, *BASES.values())]
+    columns: Table = {}
+    for name, base in BASES.items():
+        for title, others in (("best", rivals), ("base", [table.get(base, {})])):
+            for case, ns in table.get(name, {}).items():
+                if times := [other[case] for other in others if case in other]:
+                    columns.setdefault(f"{name}/{title}", {})[case] = ns / min(times)
+    return columns
 
 
-def main() -> None:
+def report(table: Table, usual: float) -> None:
+    def row(title: str, cells: list[str]) -> None:
+        print((f"{title:20}" + "".join(f"{cell:>13}" for cell in cells)).rstrip())
+
+    def shown(ratio: float | None) -> str:
+        return "" if ratio is None else f"{ratio:.2f}" if ratio >= 0.01 else f"{ratio:.4f}"
+
+    columns = ratios(table)
+    cases = dict.fromkeys(case for name in table if name != FLOOR for case in table[name])
+    row("ns per operation", [*table, *columns])
+    for case in cases:
+        cells = [f"{times[case]:.0f}" if case in times else "" for times in table.values()]
+        row(case, cells + [shown(column.get(case)) for column in columns.values()])
+    if columns:
+        kept = ([r for c, r in each.items() if c != OUTSIDE_THE_MEAN] for each in columns.values())
+        means = [shown(geometric_mean(each) if each else None) for each in kept]
+        row("geometric mean", [""] * len(table) + means)
+        if OUTSIDE_THE_MEAN in cases:
+            print(f"The means leave out {OUTSIDE_THE_MEAN}.")
+    if usual:
+        print(f"A bare cache line took {usual:.0f} ns in these rounds.")
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--plugin", type=Path, help="the folder with mca_pml_taglane.so")
-    parser.add_argument("--native", type=Path, help="the taglane command, to run its bench too")
-    fabric = parser.add_mutually_exclusive_group()
-    fabric.add_argument("--peers", type=Path, help="the folder with the newer peers")
-    fabric.add_argument("--tcp", action="store_true", help="UCX on loopback TCP, beside pml/ucx")
-    parser.add_argument("--program", choices=["yardstick", "ring", "sizes"], default="yardstick")
-    parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="write the figures here")
-    parser.add_argument("--chart", type=Path, help="with --program sizes, write an SVG here")
-    parser.add_argument("cases", nargs="*", metavar="CASE-PREFIX")
+    add = parser.add_argument
+    add("--plugin", type=Path, help="the folder with mca_pml_taglane.so")
+    add("--native", type=Path, help="the taglane command, to run its bench too")
+    add("--base", type=Path, help="a folder with another build's `taglane` and `openmpi/`")
+    add("--peers", type=Path, help="the folder with the newer peers")
+    add("--no-peers", action="store_true", help="run only taglane's builds")
+    add("--tcp", action="store_true", help="loopback TCP in place of shared memory")
+    add("--program", choices=["yardstick", "workloads", "sizes", "ring"], default="yardstick")
+    add("--ranks", type=int, default=2, help="busy ranks; more than 2 run unbound, beside ob1")
+    add("--idle", type=int, default=0, help="add this many sleeping ranks, as on a large node")
+    add("--threads", action="store_true", help="run under MPI_THREAD_MULTIPLE")
+    add("--launches", type=int, default=4, help="how often each contender runs at least")
+    add("--json", type=Path, help="write the figures here")
+    add("--chart", type=Path, help="with --program sizes, write an SVG here")
+    add("cases", nargs="*", metavar="CASE-PREFIX")
     args = parser.parse_args()
     if args.chart and args.program != "sizes":
         parser.error("--chart needs --program sizes")
+    if args.peers and (args.tcp or args.no_peers):
+        parser.error("--peers goes with neither --tcp nor --no-peers")
+    if args.ranks != 2 and (args.program != "workloads" or args.idle):
+        parser.error("--ranks needs --program workloads, and no --idle")
+    if args.idle and args.program == "ring":
+        parser.error("the ring has no idle ranks")
+    if args.native and (args.program not in ("yardstick", "ring") or args.idle or args.threads):
+        parser.error("--native runs only the yardstick and the ring, without --idle or --threads")
+    return args
+
+
+def main() -> None:
+    args = arguments()
     if args.tcp:
         ENV.update(UCX_TLS="tcp,self", TAGLANE_TRANSPORTS="ucx")
+    if args.idle:
+        ENV["YARDSTICK_IDLE"] = "1"
+    if args.threads:
+        ENV["YARDSTICK_THREADS"] = "1"
+    prefixes = ["ring"] if args.program == "ring" else args.cases
     with tempfile.TemporaryDirectory() as scratch:
-        commands = contenders(Path(scratch), args)
-        best: dict[str, Timings] = {name: {} for name in commands}
-        for _ in range(args.launches):
-            for name, command in commands.items():
-                for case, ns in launch(name, command + args.cases).items():
-                    best[name][case] = min(ns, best[name].get(case, ns))
-    report(best)
+        table, usual, missing = measure(contenders(Path(scratch), args), prefixes, args.launches)
+    if not missing and not any(table.values()):
+        sys.exit(f"No case of {args.program} ran; check the prefixes.")
+    report(table, usual)
     if args.json:
-        args.json.write_text(json.dumps(best, indent=1))
+        args.json.write_text(json.dumps(table, indent=1))
     if args.chart:
-        args.chart.write_text(chart.latency_by_size(best, OURS))
+        args.chart.write_text(chart.latency_by_size(table, OURS))
+    if missing:
+        sys.exit(f"The machine was too unsteady to measure {', '.join(missing)}.")
 
 
 if __name__ == "__main__":
