@@ -156,6 +156,9 @@ impl Engine {
     /// [`end_collective`](Self::end_collective) in either case.
     #[inline]
     pub(crate) fn begin_collective(&mut self, context: Context) -> Result<()> {
+        if self.closing {
+            return Err(Error::Closed);
+        }
         let gone = self.gone.len();
         let group = self.collectives.group(context);
         group.in_call = true;
