@@ -20,7 +20,8 @@
 //!
 //! Cargo starts every test through `scripts/test-env.sh`, which removes all other settings.
 //!
-//! `utofu_model` and `ugni_model` run on software devices, never on hardware.
+//! `utofu_model` and `ugni_model` run on software devices, never on hardware. `ucx_as_rdma` takes
+//! the route of an RDMA device over TCP, where UCX aborts if a peer dies with puts in flight.
 
 mod child;
 mod job;
@@ -28,6 +29,8 @@ mod net;
 mod pattern;
 mod processes;
 mod simulation;
+#[path = "../../transports/tests/ucx/stand_in.rs"]
+mod stand_in;
 
 pub use child::{Isolated, isolated};
 pub use job::{Job, fabric, meet, meet_polling, net, poll_until, sim_engine};
@@ -42,7 +45,7 @@ pub use simulation::{simulate, simulate_script};
 macro_rules! on_every_transport {
     ($job:expr => $($name:ident $(= $body:expr)?),+ $(,)?) => {
         $crate::on_transports!([
-            shm shm_no_cma sim ucx_tcp ucx_tcp_put ucx_sm ucx_sm_put ofi_tcp ofi_shm
+            shm shm_no_cma sim ucx_tcp ucx_as_rdma ucx_sm ucx_sm_put ofi_tcp ofi_shm
             utofu_model ugni_model
         ] $job => $($name $(= $body)?),+);
     };

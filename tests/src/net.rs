@@ -7,6 +7,8 @@ use taglane::Settings;
 use taglane_transports::Bulk;
 use taglane_transports::sim::Fabric;
 
+use crate::stand_in::STAND_IN;
+
 type Pairs = &'static [(&'static str, &'static str)];
 
 /// A transport in one configuration.
@@ -33,6 +35,8 @@ const fn net(name: &'static str, transport: &'static str, options: Pairs, env: P
 }
 
 const TCP: Pairs = &[("UCX_TLS", "tcp")];
+/// TCP's own puts may land in parts, unlike a NIC's or those that UCX emulates.
+const EMULATED: Pairs = &[("UCX_TLS", "tcp"), ("UCX_TCP_PUT_ENABLE", "n")];
 const SM: Pairs = &[("UCX_TLS", "sm")];
 const PUT: Pairs = &[("TAGLANE_UCX_WRITES", "put")];
 const MESSAGE: Pairs = &[("TAGLANE_UCX_WRITES", "message")];
@@ -44,6 +48,7 @@ const NETS: &[Net] = &[
     net("sim", "sim", &[], &[]),
     net("ucx_tcp", "ucx", MESSAGE, TCP),
     net("ucx_tcp_put", "ucx", PUT, TCP),
+    net("ucx_as_rdma", "ucx", PUT, EMULATED),
     net("ucx_sm", "ucx", &[], SM),
     net("ucx_sm_put", "ucx", PUT, SM),
     net("ofi_tcp", "ofi", &[("TAGLANE_OFI_PROVIDER", "tcp")], &[]),
@@ -97,6 +102,9 @@ impl Net {
         }
         for name in ["TAGLANE_UCX_LIB", "TAGLANE_OFI_LIB"] {
             options.extend(env::var(name).map(|path| (name.into(), path)));
+        }
+        if self.name == "ucx_as_rdma" {
+            options.insert("TAGLANE_UCX_LIB".into(), STAND_IN.clone());
         }
         if let Some((name, file)) = self.model {
             let path = env::current_exe().unwrap().with_file_name(file);

@@ -6,6 +6,7 @@
 //! This crate is a part of `taglane`, which is the crate to depend on. Its interface may change
 //! in any release.
 
+mod common;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod driver;

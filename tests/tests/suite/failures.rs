@@ -84,9 +84,8 @@ fn a_death_fails_what_depends_on_it_and_nothing_else(net: Net) -> Option<()> {
     Some(())
 }
 
-// Not `ucx_tcp_put`: UCX aborts when it cannot acknowledge an emulated put. See docs/ucx.md.
 between_processes!(a_death_fails_what_depends_on_it_and_nothing_else:
-    shm shm_no_cma ucx_tcp ucx_sm ofi_tcp ofi_shm utofu_model ugni_model);
+    shm shm_no_cma ucx_tcp ucx_tcp_put ucx_sm ofi_tcp ofi_shm utofu_model ugni_model);
 
 fn a_sender_is_killed_after_its_first_fragment(net: Net) -> Option<()> {
     let rank = |worker: Worker| {

@@ -8,6 +8,7 @@ mod corruption;
 mod counting;
 mod environment;
 mod failures;
+mod first_contact;
 mod hidden_ranks;
 mod matching;
 mod memory;

@@ -232,7 +232,7 @@ fn thousands_of_jobs_start_and_shut_down() {
 
 #[test]
 fn jobs_start_and_shut_down_on_every_network() {
-    let networks = "ucx_tcp ucx_tcp_put ucx_sm ucx_sm_put ofi_tcp ofi_shm utofu_model ugni_model";
+    let networks = "ucx_tcp ucx_as_rdma ucx_sm ucx_sm_put ofi_tcp ofi_shm utofu_model ugni_model";
     for name in networks.split(' ') {
         come_and_go(Net::named(name), 10);
     }

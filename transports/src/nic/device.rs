@@ -1,7 +1,7 @@
 //! What a back end supplies: registration, one command at a time, and notices.
 #![allow(unsafe_code)]
 
-use crate::{Capabilities, Error, Peer, Protection, Rail, Result};
+use crate::{Capabilities, Peer, Protection, Rail, Result};
 
 /// A place in registered memory: the device's key for the region, and an offset into it.
 #[derive(Clone, Copy)]
@@ -112,9 +112,6 @@ pub(crate) trait Device: Send {
     /// Opens a link to an address that `reach` accepted.
     fn connect(&mut self, peer: Peer, address: &[u64]) -> Result<Self::Link>;
 
-    /// Closes a link. Commands still in flight on it are given up and never reported.
-    fn disconnect(&mut self, link: Self::Link);
-
     /// Registers memory and appends its key to an empty vector.
     ///
     /// # Safety
@@ -137,11 +134,4 @@ pub(crate) trait Device: Send {
 
     /// Drains the device's queues.
     fn poll(&mut self, notices: &mut Vec<Notice>);
-}
-
-/// The error for a vendor library that did not load.
-pub(crate) fn missing_library(library: &str, setting: &str, cause: &libloading::Error) -> Error {
-    Error::Unavailable(format!(
-        "cannot load {library} ({cause}); set {setting} to its path"
-    ))
 }

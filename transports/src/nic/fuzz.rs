@@ -65,8 +65,6 @@ impl Device for Nowhere {
         Ok(())
     }
 
-    fn disconnect(&mut self, (): ()) {}
-
     unsafe fn register(
         &mut self,
         _: *mut u8,

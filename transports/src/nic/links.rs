@@ -16,8 +16,8 @@ const PROBE_INTERVAL: (Duration, Duration) = (Duration::from_millis(50), Duratio
 /// The most that one check adds to the clocks. Time in which this rank did not poll says nothing
 /// about its peers.
 const LONGEST_TICK: Duration = Duration::from_millis(250);
-/// How long a failed peer's commands may stay silent. It is enough to send a full queue of the
-/// longest commands at either device's speed.
+/// How long a failed peer's puts may stay silent before their failure is reported. It is enough to
+/// send a full queue of the longest commands at either device's speed.
 pub(super) const DRAIN: Duration = Duration::from_secs(1);
 
 /// The clocks of one link, advanced by `check_peers`.
@@ -43,8 +43,8 @@ impl Watch {
 
 pub(super) struct Link<P> {
     pub peer: Peer,
-    /// The device's side, until the peer is gone.
-    pub path: Option<P>,
+    /// The device's side.
+    pub path: P,
     pub key_words: usize,
     pub outbox: Outbox,
     pub watch: Watch,
@@ -61,10 +61,14 @@ pub(super) struct Link<P> {
     pub flushes: VecDeque<Flush>,
     pub lost_write: bool,
     pub failure: Option<Error>,
+    /// It is known that nothing more from the peer can land.
+    pub quiet: bool,
+    /// Commands of the caller's that have not finished, abandoned ones included.
+    pub unfinished: usize,
 }
 
 impl<P> Link<P> {
-    pub fn new(peer: Peer, path: Option<P>, key_words: usize, outbox: Outbox) -> Self {
+    pub fn new(peer: Peer, path: P, key_words: usize, outbox: Outbox) -> Self {
         Self {
             peer,
             path,
@@ -79,6 +83,8 @@ impl<P> Link<P> {
             flushes: VecDeque::new(),
             lost_write: false,
             failure: None,
+            quiet: false,
+            unfinished: 0,
         }
     }
 
@@ -156,23 +162,30 @@ impl<D: Device> Nic<D> {
         }
         match self.links.get(peer) {
             Some(link) => {
+                link.quiet = error == Error::Left;
                 link.failure = Some(error);
                 link.watch.answered();
                 self.departing.push(peer);
             }
-            None => self.events.push(Event::PeerGone(peer, error)),
+            None => {
+                self.mail.declare_quiet(peer);
+                self.events.push(Event::PeerGone(peer, error));
+            }
         }
     }
 
+    /// Reports the failed peers whose tasks have ended, unless one may be alive and still writing
+    /// to the caller's memory. Such a peer is probed until it has stopped, or has proved dead.
     pub(super) fn report_departures(&mut self) {
         self.departing.retain(|&peer| {
             let link = &mut self.links[peer];
-            if link.tasks > 0 {
+            if link.unfinished == 0 {
+                self.mail.declare_quiet(peer);
+            }
+            if link.tasks > 0 || !link.quiet && self.locals.is_exposed() {
                 return true;
             }
-            if let Some(path) = link.path.take() {
-                self.device.disconnect(path);
-            }
+            link.quiet = true;
             let gone = link.failure.clone().map(|e| Event::PeerGone(peer, e));
             self.events.extend(gone);
             false
@@ -196,7 +209,11 @@ impl<D: Device> Nic<D> {
             let interval = (watch.unused / 8).clamp(PROBE_INTERVAL.0, PROBE_INTERVAL.1);
             if link.failure.is_some() {
                 if link.in_flight > 0 && watch.stalled > DRAIN {
+                    watch.answered();
                     self.abandon(peer);
+                } else if !link.quiet && link.tasks == 0 && watch.unheard >= PROBE_INTERVAL.0 {
+                    link.outbox.probe = true;
+                    self.send_mail(peer);
                 }
             } else if watch.stalled > self.peer_timeout {
                 let silence = format!("its NIC did not answer for {:?}", self.peer_timeout);

@@ -2,9 +2,10 @@
 //!
 //! ```text
 //! mailboxes  per rank: state word, note   written by that rank's NIC
+//!            and its last receipt         written by our probes
 //! sink       one word                     written by bells, read by nobody
 //! receipts   per rank: one word           written by our CPU, read by that rank's probes
-//! cells      a few notes and answers      sources and landing places of our own errands
+//! cells      a few notes                  sources of our own greetings
 //! ```
 //!
 //! No line is written by both a NIC and the CPU. A sender has one errand in flight per peer, so its
@@ -15,7 +16,7 @@
 //! A receipt is the last state word that its owner acted on. A sender that has spent its notices
 //! gets more only when the receipt moves, so it cannot overflow the queue of a rank that makes no
 //! calls. Reading the receipt is also the probe: it fails when the peer is dead, and shows `CUT`
-//! when the peer has given up on us.
+//! when the peer has given up on us, and `QUIET` when its last operation on us has finished too.
 //!
 //! A library may give a closed rank's queue ids and keys to the next one that opens. So state words
 //! and receipts carry the region's stamp, a random number that is part of its owner's address.
@@ -35,14 +36,16 @@ const NOTE: u64 = 0xfff;
 const LEFT: u64 = 1 << 12;
 /// In a receipt only: the mailbox is no longer read.
 const CUT: u64 = 1 << 13;
+/// In a receipt only: its owner has nothing in flight to that rank, and will post nothing more.
+const QUIET: u64 = 1 << 14;
 /// The field for the stamp, which is never zero.
-pub(super) const STAMP: u64 = RING - (1 << 14);
+pub(super) const STAMP: u64 = RING - (1 << 15);
 /// The state word counts rings from this bit up.
 const RING: u64 = 1 << 36;
 
 /// The longest line of any device.
 const LINE: usize = 256;
-/// How many greetings and probes may be in flight at once; more wait their turn.
+/// How many greetings may be in flight at once; more wait their turn.
 const CELLS: usize = 32;
 /// Notices that a peer may have unread. With uTofu's default queue of 131,072 entries, that
 /// leaves room for 8,192 peers.
@@ -60,7 +63,12 @@ pub(super) struct Layout {
 
 impl Layout {
     fn mailbox(self, rank: Peer) -> usize {
-        rank as usize * (8 + self.note)
+        rank as usize * (16 + self.note)
+    }
+
+    /// Where a probe of that rank lands.
+    fn answer(self, rank: Peer) -> usize {
+        self.mailbox(rank) + 8 + self.note
     }
 
     pub fn sink(self) -> usize {
@@ -71,14 +79,13 @@ impl Layout {
         (self.sink() + 8).next_multiple_of(LINE) + rank as usize * 8
     }
 
-    /// Where a note waits to be sent. The line before it takes a probe's answer.
+    /// Where a note waits to be sent.
     fn cell(self, cell: usize) -> usize {
-        let stride = LINE + self.note.next_multiple_of(LINE);
-        self.receipt(self.ranks).next_multiple_of(LINE) + cell * stride + LINE
+        self.receipt(self.ranks).next_multiple_of(LINE) + cell * self.note
     }
 
     pub fn len(self) -> usize {
-        self.cell(CELLS) - LINE
+        self.cell(CELLS)
     }
 }
 
@@ -125,6 +132,11 @@ impl Mail {
         receipt.fetch_or(CUT, Ordering::Relaxed) & CUT == 0
     }
 
+    pub fn declare_quiet(&self, peer: Peer) {
+        let receipt = self.word(self.layout.receipt(peer));
+        receipt.fetch_or(QUIET, Ordering::Release);
+    }
+
     pub fn is_closed(&self, peer: Peer) -> bool {
         self.word(self.layout.receipt(peer)).load(Ordering::Relaxed) & CUT != 0
     }
@@ -133,12 +145,15 @@ impl Mail {
 /// What is in flight to a peer's region.
 #[derive(Clone, Copy)]
 pub(super) enum Errand {
-    /// A new state word, after the note in this cell if there is one.
-    Tell(Option<usize>),
+    /// The note in this cell. The word that announces it waits until it has arrived, because the
+    /// cell of a note that was abandoned is used again.
+    Note(usize),
+    /// A new state word.
+    Tell,
     /// The same word again, for the sake of its notice.
     Echo,
-    /// A read of the receipt into this cell.
-    Probe(usize),
+    /// A read of the receipt, perhaps of a peer that has `failed`.
+    Probe { failed: bool },
 }
 
 /// What this rank has to tell one peer.
@@ -212,7 +227,12 @@ impl<D: Device> Nic<D> {
         let link = &self.links[peer];
         let outbox = &link.outbox;
         let due = outbox.state != outbox.told || outbox.echo || outbox.probe;
-        if due && !outbox.busy && link.failure.is_none() && !self.start_errand(peer) {
+        let due = if link.failure.is_some() {
+            outbox.probe && !link.quiet
+        } else {
+            due
+        };
+        if due && !outbox.busy && !self.start_errand(peer) {
             let outbox = &mut self.links[peer].outbox;
             if !std::mem::replace(&mut outbox.waiting, true) {
                 self.mail.waiting.push(peer);
@@ -237,11 +257,12 @@ impl<D: Device> Nic<D> {
         // A spent sender probes before it tells more, so that ceaseless ringing cannot put off
         // the probe that would bring it new notices.
         let probe = outbox.probe || (outbox.echo && outbox.notices == 0);
+        let failed = self.links[peer].failure.is_some();
         let errand = match cell {
-            Some(cell) if probe && state & LEFT == 0 => Errand::Probe(cell),
-            Some(cell) if outbox.note.is_some() => Errand::Tell(Some(cell)),
+            _ if failed || probe && state & LEFT == 0 => Errand::Probe { failed },
+            Some(cell) if outbox.note.is_some() => Errand::Note(cell),
             None if outbox.note.is_some() => return false,
-            _ if state != outbox.told => Errand::Tell(None),
+            _ if state != outbox.told => Errand::Tell,
             _ if state & LEFT != 0 => return true,
             _ if outbox.echo && outbox.notices > 0 => Errand::Echo,
             _ => return false,
@@ -255,11 +276,11 @@ impl<D: Device> Nic<D> {
             len,
         };
         let offset = layout.mailbox(self.rank);
-        if let Errand::Probe(cell) = errand {
+        if let Errand::Probe { .. } = errand {
             let receipt = layout.receipt(self.rank);
-            task.transfer = Some(transfer(layout.cell(cell) - LINE, receipt, 8));
+            task.transfer = Some(transfer(layout.answer(peer), receipt, 8));
             task.get = true;
-        } else {
+        } else if let Errand::Tell | Errand::Echo = errand {
             task.bell = outbox.notices > 0 || state & LEFT != 0;
             task.signal = Some(Signal {
                 remote,
@@ -268,7 +289,7 @@ impl<D: Device> Nic<D> {
                 trailing: false,
             });
         }
-        if let (Errand::Tell(Some(cell)), Some(note)) = (errand, &outbox.note) {
+        if let (Errand::Note(cell), Some(note)) = (errand, &outbox.note) {
             // SAFETY: the cell is inside the region, holds the longest note, and is free.
             unsafe {
                 let source = self.mail.region.base.add(layout.cell(cell));
@@ -276,7 +297,7 @@ impl<D: Device> Nic<D> {
             }
             task.transfer = Some(transfer(layout.cell(cell), offset + 8, note.len()));
         }
-        let (notify, takes_cell) = (task.bell, task.transfer.is_some());
+        let (notify, takes_cell) = (task.bell, matches!(errand, Errand::Note(_)));
         // SAFETY: both regions last as long as the transport, and the cell is taken below.
         if !unsafe { self.start(task) } {
             return false;
@@ -288,9 +309,10 @@ impl<D: Device> Nic<D> {
         outbox.busy = true;
         outbox.notices = outbox.notices.saturating_sub(notify.into());
         match errand {
-            Errand::Tell(_) => (outbox.told, outbox.note, outbox.echo) = (state, None, true),
+            Errand::Note(_) => outbox.note = None,
+            Errand::Tell => (outbox.told, outbox.echo) = (state, true),
             Errand::Echo => outbox.echo = false,
-            Errand::Probe(_) => outbox.probe = false,
+            Errand::Probe { .. } => outbox.probe = false,
         }
         true
     }
@@ -298,12 +320,15 @@ impl<D: Device> Nic<D> {
     pub(super) fn handle_errand(&mut self, peer: Peer, errand: Errand, failed: bool) {
         let outbox = &mut self.links[peer].outbox;
         outbox.busy = false;
-        if let Errand::Tell(Some(cell)) | Errand::Probe(cell) = errand {
+        if let Errand::Note(cell) = errand {
             self.mail.free_cells.push(cell);
         }
-        if let (Errand::Probe(cell), false) = (errand, failed) {
-            let answer = self.mail.word(self.mail.layout.cell(cell) - LINE);
-            let receipt = answer.load(Ordering::Acquire);
+        let receipt = self.mail.word(self.mail.layout.answer(peer));
+        let receipt = receipt.load(Ordering::Acquire);
+        if let Errand::Probe { failed: true } = errand {
+            let replaced = receipt & STAMP != outbox.state & STAMP;
+            self.links[peer].quiet |= failed || replaced || receipt & QUIET != 0;
+        } else if let (Errand::Probe { .. }, false) = (errand, failed) {
             if std::mem::replace(&mut outbox.receipt, receipt) != receipt {
                 outbox.notices = NOTICES;
             }
@@ -327,7 +352,7 @@ impl<D: Device> Nic<D> {
             let receipt = self.mail.word(layout.receipt(peer));
             let old = receipt.load(Ordering::Relaxed);
             // Acquire pairs with the device's ordering of the word after the note.
-            let new = self.mail.word(layout.mailbox(peer)).load(Ordering::Acquire) & !CUT;
+            let new = self.mail.word(layout.mailbox(peer)).load(Ordering::Acquire) & !(CUT | QUIET);
             if new == old || old & CUT != 0 || new & STAMP != self.mail.stamp {
                 return;
             }

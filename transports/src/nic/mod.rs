@@ -19,18 +19,19 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-pub(crate) use self::device::{Bytes, Device, Notice, Place, Purpose, Step, Work, missing_library};
+pub(crate) use self::device::{Bytes, Device, Notice, Place, Purpose, Step, Work};
 use self::links::{DRAIN, Link, Links};
 use self::mail::{Layout, Mail, Outbox, STAMP};
 use self::regions::{Import, Locals, Table};
 use self::tasks::Task;
+use crate::common::float::Untrapped;
 use crate::{
-    Capabilities, Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote, Result,
-    Signal, Token, Transfer, Transport,
+    Capabilities, Closed, Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote,
+    Result, Signal, Token, Transfer, Transport,
 };
 
 /// The version of addresses, keys and mailboxes.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 /// A key is its region's length, the device's words and a checksum.
 const KEY_EXTRA: usize = 16;
 /// How much longer than a key a greeting may be.
@@ -54,6 +55,7 @@ pub(crate) struct Nic<D: Device> {
     notices: Vec<Notice>,
     events: Vec<Event>,
     checked: Instant,
+    closing: bool,
 }
 
 /// A peer's address: `[magic, ranks, longest note, stamp, key words]`, its mailboxes' key, and then
@@ -94,6 +96,7 @@ impl<D: Device + 'static> Nic<D> {
             notices: Vec::new(),
             events: Vec::new(),
             checked: Instant::now(),
+            closing: false,
         }))
     }
 }
@@ -183,14 +186,7 @@ impl<D: Device> Nic<D> {
 
 impl<D: Device> Drop for Nic<D> {
     fn drop(&mut self) {
-        let deadline = Instant::now() + 2 * DRAIN;
-        while !self.say_farewells() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_micros(20));
-            self.drive();
-        }
-        for path in self.links.all.drain(..).filter_map(|link| link.path) {
-            self.device.disconnect(path);
-        }
+        let _ = self.close();
         self.locals.release_all(&mut self.device);
     }
 }
@@ -227,12 +223,12 @@ impl<D: Device> Transport for Nic<D> {
             return Ok(());
         }
         let gone = self.mail.is_closed(peer);
-        let path = (!gone).then(|| self.device.connect(peer, &device));
-        let (path, key_words) = (path.transpose()?, key.len());
+        let _untrapped = Untrapped::new();
+        let (path, key_words) = (self.device.connect(peer, &device)?, key.len());
         let len = self.mail.region.len;
         let outbox = Outbox::new(self.imports.import(peer, len, key.into_iter()), stamp);
         let mut link = Link::new(peer, path, key_words, outbox);
-        link.failure = gone.then_some(Error::Left);
+        (link.failure, link.quiet) = (gone.then_some(Error::Left), gone);
         self.links.insert(link);
         Ok(())
     }
@@ -263,6 +259,7 @@ impl<D: Device> Transport for Nic<D> {
 
     fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
         let start = key.len();
+        self.locals.export(region.id);
         key.extend((region.len as u64).to_le_bytes());
         let words = &self.locals.table[region.id].key;
         key.extend(words.iter().flat_map(|word| word.to_le_bytes()));
@@ -323,5 +320,21 @@ impl<D: Device> Transport for Nic<D> {
         self.drive();
         self.sweep_mailboxes();
         self.watch_links();
+    }
+
+    fn close(&mut self) -> Closed {
+        if !std::mem::replace(&mut self.closing, true) {
+            let deadline = Instant::now() + 2 * DRAIN;
+            while !self.say_farewells() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_micros(20));
+                self.drive();
+            }
+        }
+        self.drive();
+        self.events.clear();
+        match self.tasks.iter().find(|(_, task)| task.is_callers_get()) {
+            Some((_, task)) => Closed::InUse(format!("rank {} has not answered a get", task.peer)),
+            None => Closed::Released,
+        }
     }
 }

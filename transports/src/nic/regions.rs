@@ -53,6 +53,8 @@ pub(super) struct Local {
     buffer: Option<Buffer>,
     /// How many more times its buffer was registered.
     twins: usize,
+    /// It is the caller's memory, and peers have a key with which to write it.
+    exposed: bool,
 }
 
 /// Every registration of this rank.
@@ -62,9 +64,23 @@ pub(super) struct Locals {
     /// A buffer that is in several transfers at once is registered once.
     buffers: HashMap<Buffer, u64>,
     reserve: Vec<Region>,
+    exposed: usize,
 }
 
 impl Locals {
+    /// Takes note that peers are given a region's key.
+    pub fn export(&mut self, id: u64) {
+        let local = &mut self.table[id];
+        if matches!(local.buffer, Some((_, _, Protection::ReadWrite))) && !local.exposed {
+            (local.exposed, self.exposed) = (true, self.exposed + 1);
+        }
+    }
+
+    /// Whether a peer's put could land in the caller's memory.
+    pub fn is_exposed(&self) -> bool {
+        self.exposed > 0
+    }
+
     pub fn allocate(
         &mut self,
         device: &mut impl Device,
@@ -156,6 +172,7 @@ impl Locals {
             device.deregister(&local.key);
             local.key.clear();
             local.pages = None;
+            self.exposed -= usize::from(std::mem::take(&mut local.exposed));
             if let Some(buffer) = local.buffer.take() {
                 self.buffers.remove(&buffer);
             }

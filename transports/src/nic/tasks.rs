@@ -13,6 +13,8 @@ use crate::{Error, Event, Op, Outcome, Peer, Rail, Result, Signal, Token, Transf
 pub(super) enum Owner {
     Caller(Token),
     Mail(Errand),
+    /// Its failure has been reported, and it only waits for the device to finish its commands.
+    Abandoned,
 }
 
 /// One put, signal or get, from its post until all its commands have finished.
@@ -27,6 +29,8 @@ pub(super) struct Task {
     pub bell: bool,
     /// Its place among the link's tasks, for flushes.
     number: u64,
+    /// It was the caller's.
+    callers: bool,
     sent: usize,
     signalled: bool,
     posted: usize,
@@ -47,6 +51,7 @@ impl Task {
             signal: None,
             bell: false,
             number: 0,
+            callers: matches!(owner, Owner::Caller(_)),
             sent: 0,
             signalled: false,
             posted: 0,
@@ -65,6 +70,15 @@ impl Task {
     fn remotes(&self) -> impl Iterator<Item = crate::Remote> {
         let (bytes, word) = (self.transfer, self.signal);
         (bytes.map(|t| t.remote).into_iter()).chain(word.map(|s| s.remote))
+    }
+
+    pub fn is_callers_get(&self) -> bool {
+        self.get && self.callers
+    }
+
+    /// Whether it is the read that learns if a failed peer has stopped writing.
+    fn is_last_probe(&self) -> bool {
+        matches!(self.owner, Owner::Mail(Errand::Probe { failed: true }))
     }
 
     fn is_flushed(&self) -> bool {
@@ -163,10 +177,10 @@ impl<D: Device> Nic<D> {
         let task = &mut self.tasks[id];
         let link = &mut self.links[task.peer];
         while !task.all_posted() {
-            let (None, Some(path)) = (&link.failure, &mut link.path) else {
+            if link.failure.is_some() && !task.is_last_probe() {
                 task.failed = true;
                 break;
-            };
+            }
             let place = |remote: crate::Remote, offset| Place {
                 key: &self.imports[remote.id].key,
                 offset,
@@ -197,7 +211,7 @@ impl<D: Device> Nic<D> {
                 in_flight: task.in_flight,
             };
             // SAFETY: whoever started the task leaves its local range alone until it ends.
-            match unsafe { self.device.post(path, &work) } {
+            match unsafe { self.device.post(&mut link.path, &work) } {
                 Ok(Step::Posted { len, word, bell }) => {
                     task.sent += len;
                     task.signalled |= word;
@@ -205,6 +219,7 @@ impl<D: Device> Nic<D> {
                     task.posted += 1;
                     task.in_flight += 1;
                     link.in_flight += 1;
+                    link.unfinished += usize::from(task.callers);
                 }
                 Ok(Step::Busy) => return true,
                 Ok(Step::Wait) => break,
@@ -235,7 +250,8 @@ impl<D: Device> Nic<D> {
         if self.advance(id) {
             self.enqueue(id);
         } else if self.tasks[id].in_flight == 0 {
-            self.end(id);
+            let task = self.tasks.remove(id);
+            self.end(task);
         }
     }
 
@@ -245,6 +261,16 @@ impl<D: Device> Nic<D> {
         task.in_flight -= 1;
         task.failed |= result.is_err();
         let link = &mut self.links[peer];
+        link.unfinished -= usize::from(task.callers);
+        if let Owner::Abandoned = task.owner {
+            if task.in_flight == 0 {
+                self.tasks.remove(id);
+            }
+            if link.unfinished == 0 {
+                self.mail.declare_quiet(peer);
+            }
+            return;
+        }
         link.in_flight -= 1;
         link.watch.answered();
         if let Err(error) = result {
@@ -255,25 +281,27 @@ impl<D: Device> Nic<D> {
         }
     }
 
-    /// Ends a failed peer's tasks without waiting for the device.
+    /// Fails a silent peer's puts without waiting for the device. A get could still land, so only
+    /// the device can end it.
     pub(super) fn abandon(&mut self, peer: Peer) {
-        let link = &mut self.links[peer];
-        link.in_flight = 0;
-        if let Some(path) = link.path.take() {
-            self.device.disconnect(path);
+        self.retry_backlog();
+        let silent = self.tasks.iter().filter(|(_, task)| {
+            let lands = task.is_callers_get() || task.is_last_probe();
+            task.peer == peer && !lands && !matches!(task.owner, Owner::Abandoned)
+        });
+        for id in silent.map(|(id, _)| id).collect::<Vec<_>>() {
+            let task = &mut self.tasks[id];
+            self.links[peer].in_flight -= task.in_flight;
+            let failed = Task {
+                failed: true,
+                ..*task
+            };
+            task.owner = Owner::Abandoned;
+            self.end(failed);
         }
-        let mut stuck = Vec::new();
-        for (id, task) in self.tasks.iter_mut().filter(|(_, t)| t.peer == peer) {
-            (task.in_flight, task.failed) = (0, true);
-            if !task.queued {
-                stuck.push(id);
-            }
-        }
-        stuck.into_iter().for_each(|id| self.end(id));
     }
 
-    fn end(&mut self, id: usize) {
-        let task = self.tasks.remove(id);
+    fn end(&mut self, task: Task) {
         task.remotes().for_each(|r| self.imports.forget(r));
         let link = &mut self.links[task.peer];
         link.tasks -= 1;
@@ -284,6 +312,7 @@ impl<D: Device> Nic<D> {
                 self.events.push(Event::Completed(token, result));
             }
             Owner::Mail(errand) => return self.handle_errand(task.peer, errand, task.failed),
+            Owner::Abandoned => {}
         }
         if task.is_flushed() {
             link.writes -= 1;

@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use ofi_sys::{self as sys, Library, call, fi_addr_t};
 
 use super::provider::{Info, Order, Profile};
+use crate::common::float::Untrapped;
 use crate::{Error, Protection, Result};
 
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
@@ -209,7 +210,7 @@ impl Endpoint {
     /// `name` must have the provider's format: it reads as far as that format says.
     pub unsafe fn insert(&mut self, name: &[u8]) -> Result<fi_addr_t> {
         let (table, name, none) = (self.addresses, name.as_ptr().cast(), ptr::null_mut());
-        let mut address = sys::FI_ADDR_UNSPEC;
+        let (mut address, _untrapped) = (sys::FI_ADDR_UNSPEC, Untrapped::new());
         // SAFETY: the table is open, and the caller vouches for the one name.
         match unsafe { call!(table => ops.insert(table, name, 1, &mut address, 0, none)) } {
             1 if address != sys::FI_ADDR_UNSPEC => Ok(address),
@@ -252,7 +253,10 @@ impl Endpoint {
             }
         }
         let registration = NonNull::new(region).filter(|_| code == 0).map(Registration);
-        if registration.is_some() && self.profile.mr_mode & sys::FI_MR_ENDPOINT != 0 {
+        if registration.is_some()
+            && self.profile.mr_mode & sys::FI_MR_ENDPOINT != 0
+            && self.is_open()
+        {
             // SAFETY: the registration and the endpoint are open.
             code = unsafe {
                 match sys::fi_bind(region.cast(), self.endpoint.cast(), 0) {
@@ -302,6 +306,8 @@ impl Endpoint {
         context: *mut c_void,
     ) -> std::result::Result<(), Refusal> {
         let (endpoint, vector, flags) = (self.endpoint, buffer.vector(), self.flags(buffer.len));
+        // Providers connect at the first operation to a peer.
+        let _untrapped = Untrapped::if_needed();
         let message = sys::fi_msg {
             msg_iov: &vector,
             desc: &mut buffer.descriptor,
@@ -329,6 +335,7 @@ impl Endpoint {
         context: *mut c_void,
     ) -> std::result::Result<(), Refusal> {
         let (endpoint, vector) = (self.endpoint, buffer.vector());
+        let _untrapped = Untrapped::if_needed();
         let message = sys::fi_msg_rma {
             msg_iov: &vector,
             desc: &mut buffer.descriptor,
@@ -357,6 +364,7 @@ impl Endpoint {
     /// Drives the provider and takes completions, or one entry of the error queue.
     pub fn poll(&mut self, entries: &mut [sys::fi_cq_msg_entry]) -> Polled {
         let (queue, room) = (self.queue, entries.as_mut_ptr().cast());
+        let _untrapped = Untrapped::if_needed();
         // SAFETY: the queue is open and has this format, and `room` holds that many entries.
         match unsafe { call!(queue => ops.read(queue, room, entries.len())) } {
             AGAIN => Polled::Done(0),
@@ -391,14 +399,18 @@ impl Endpoint {
         }
     }
 
+    pub fn is_open(&self) -> bool {
+        !self.endpoint.is_null()
+    }
+
     /// Closes the endpoint, which ends its operations. Some providers refuse while registrations
-    /// are bound to it, and then dropping closes it.
+    /// are bound to it, and it then stays [open](Self::is_open).
     ///
     /// # Safety
-    /// No other method may be called afterwards.
+    /// Nothing may be posted once it has closed.
     pub unsafe fn stop(&mut self) {
         // SAFETY: the endpoint is open, and is forgotten once it has closed.
-        if !self.endpoint.is_null() && unsafe { sys::fi_close(self.endpoint.cast()) } == 0 {
+        if self.is_open() && unsafe { sys::fi_close(self.endpoint.cast()) } == 0 {
             self.endpoint = ptr::null_mut();
         }
     }

@@ -1,21 +1,28 @@
 //! How peers are found to be gone and reported, and how this rank leaves.
+#![allow(unsafe_code)]
 
 use std::mem;
 use std::time::{Duration, Instant};
 
+use taglane_sys::reserve;
+
 use super::lifeline::{self, Lifeline};
-use super::link::{Ending, Health, Link};
+use super::link::{Ending, Health, Link, WINDOW};
 use super::slots::Part;
 use super::transport::Ofi;
 use super::wire::Note;
+use crate::common::{SHORTAGE_PATIENCE, no_descriptors};
 use crate::{Error, Event, Peer};
 
 /// How long a dead peer must be silent before it is reported. Its lifeline and its last notes
 /// travel separately; this allows for one of TCP's shortest retransmissions between them.
 const SILENCE: Duration = Duration::from_millis(250);
 
-/// How long the provider gets to fail a dead peer's operations. Some never do.
-const ABANDON: Duration = Duration::from_secs(1);
+/// The descriptors that one connection may need at once: a lifeline and a socket in each direction.
+pub(super) const ROOM: usize = 4;
+
+/// The most that one check adds to a wait. Time in which this rank did not poll says nothing.
+const LONGEST_TICK: Duration = Duration::from_millis(250);
 
 /// How long closing waits for a peer to take operations that it has no room for yet.
 const LINGER: Duration = Duration::from_secs(2);
@@ -38,6 +45,7 @@ impl Ofi {
                     error,
                     since: Instant::now(),
                     silent: last,
+                    waited: Duration::ZERO,
                 });
                 self.ending.push(peer);
             }
@@ -78,9 +86,20 @@ impl Ofi {
 
     /// Polls the lifelines, and probes the peers that have none.
     pub fn watch_peers(&mut self) {
-        if let Some(anchor) = &mut self.anchor {
-            anchor.accept();
+        self.keep_descriptors_free();
+        if let Some(anchor) = &self.anchor {
+            let is_gone = |link: &Link| matches!(link.health, Health::Gone(_));
+            anchor.tend(self.address.cookie, |peer| {
+                self.links.get(&peer).is_some_and(is_gone)
+            });
         }
+        if let Some((connections, listed)) = &mut self.connections {
+            let count = self.links.values().filter(|l| l.used || l.heard).count();
+            if mem::replace(listed, count) != count {
+                connections.refresh();
+            }
+        }
+        let tick = mem::replace(&mut self.checked, Instant::now()).elapsed();
         let probe = self.probed.elapsed() >= self.peer_timeout / 4;
         if probe {
             self.probed = Instant::now();
@@ -89,7 +108,16 @@ impl Ofi {
         while let Some((&peer, link)) = self.links.range_mut(next..).next() {
             next = peer + 1;
             link.unpin();
-            if link.lifeline.is_some() {
+            if let Health::Ending(ending) = &mut link.health {
+                ending.waited += tick.min(LONGEST_TICK);
+            }
+            if let Some(address) = link.unwatched.take() {
+                match self.lifeline(&address) {
+                    Ok(lifeline) => self.link(peer).lifeline = lifeline,
+                    Err(Error::Exhausted(_)) => self.link(peer).unwatched = Some(address),
+                    Err(error) => self.end(peer, error, false),
+                }
+            } else if link.lifeline.is_some() {
                 self.poll_lifeline(peer);
             } else if probe && link.connected && link.is_good() && link.slots == 0 {
                 self.post_or_end(peer, Note::Probe);
@@ -97,12 +125,26 @@ impl Ofi {
         }
     }
 
+    /// The provider opens sockets during any poll, and retries in silence if it cannot. When the
+    /// reserve has long been spent, the peers that may be waiting for one are given up.
+    fn keep_descriptors_free(&mut self) {
+        if reserve::make_room(ROOM) > 0 {
+            self.short_since = None;
+        } else if self.short_since.get_or_insert_with(Instant::now).elapsed() > SHORTAGE_PATIENCE {
+            self.short_since = None;
+            self.drain();
+            for peer in self.peers(|link| link.connected && link.is_good() && !link.heard) {
+                self.end(peer, no_descriptors(), true);
+            }
+        }
+    }
+
     fn poll_lifeline(&mut self, peer: Peer) {
         let link = self.link(peer);
-        let Some(snapped) = link.lifeline.as_ref().and_then(Lifeline::poll) else {
+        let Some(snapped) = link.lifeline.as_mut().and_then(Lifeline::poll) else {
             return;
         };
-        link.lifeline = None;
+        (link.lifeline, link.stopped) = (None, snapped.stopped);
         match &mut link.health {
             // It knows the cause better than an operation that failed.
             Health::Ending(ending) if !ending.silent => ending.error = snapped.error,
@@ -120,31 +162,63 @@ impl Ofi {
     #[cold]
     pub fn report_ends(&mut self) {
         for peer in self.ending.clone() {
-            if !self.is_over(peer) {
+            if !self.is_silent(peer) {
                 continue;
             }
             // The wait may have passed with no calls, and its last notes may be unread.
             self.drain();
             self.poll_lifeline(peer);
-            if self.is_over(peer) {
+            if self.is_silent(peer) && self.has_let_go(peer) {
+                self.drain();
                 self.report_end(peer);
             }
         }
     }
 
-    fn is_over(&self, peer: Peer) -> bool {
-        let link = &self.links[&peer];
-        let Health::Ending(ending) = &link.health else {
+    fn is_silent(&self, peer: Peer) -> bool {
+        let health = &self.links[&peer].health;
+        matches!(health, Health::Ending(ending) if ending.silent || ending.since.elapsed() >= SILENCE)
+    }
+
+    /// Whether the provider has a write or read to a peer, and so some of the caller's memory.
+    pub fn holds_transfer(&self, peer: Peer) -> bool {
+        let mut slots = (0..self.slots.len()).map(|slot| &self.slots[slot]);
+        slots.any(|slot| slot.peer == Some(peer) && slot.posted[Part::Transfer as usize])
+    }
+
+    /// Whether it is certain that the provider touches no more memory for an ending peer. If it is
+    /// not, this takes the next step towards that. libfabric cannot cancel a transfer.
+    fn has_let_go(&mut self, peer: Peer) -> bool {
+        let (link, profile) = (&self.links[&peer], &self.endpoint.profile);
+        let (Health::Ending(ending), held) = (&link.health, self.holds_transfer(peer)) else {
             return false;
         };
-        let held = link.slots > link.backlog.len()
-            || (link.backlog.iter()).any(|&slot| self.slots[slot].posted != [false; 2]);
-        // The shm provider fails nothing, and does nothing more for a peer that has stopped.
-        match (held && !self.endpoint.profile.is_shm(), ending.silent) {
-            (true, _) => ending.since.elapsed() >= ABANDON,
-            (false, false) => ending.since.elapsed() >= SILENCE,
-            (false, true) => true,
+        let certain = match () {
+            () if !self.endpoint.is_open() => true,
+            // It copies only when the peer has answered, and a jam lets no answer through.
+            () if profile.is_shm() => {
+                !held || link.stopped || self.jammed.is_some() && !profile.cross_memory
+            }
+            // A dead process's kernel still sends the writes that it had, until it is told to stop.
+            () if profile.is_tcp() => {
+                link.disconnected || !held && (ending.silent || !link.stopped || !link.heard)
+            }
+            () => !held,
+        };
+        if certain {
+            return true;
         }
+        if ending.waited > self.peer_timeout && link.lifeline.is_none() && !profile.is_shm() {
+            // SAFETY: a closed endpoint is not driven, and no peer stays good enough for a post.
+            unsafe { self.endpoint.stop() };
+            if !self.endpoint.is_open() {
+                let why = format!("libfabric kept a transfer to rank {peer}, which is gone");
+                self.end_all(&format!("the endpoint had to be closed, since {why}"));
+            }
+        } else if profile.is_tcp() && link.lifeline.is_none() && link.slots < 2 * WINDOW {
+            self.test_connection(peer);
+        }
+        false
     }
 
     fn report_end(&mut self, peer: Peer) {
@@ -154,7 +228,7 @@ impl Ofi {
             return;
         };
         link.health = Health::Gone(error.clone());
-        link.lifeline = None;
+        (link.lifeline, link.unwatched) = (None, None);
         link.backlog.clear();
         let mut tokens = mem::take(&mut link.failed);
         tokens.extend(link.flushes.drain(..).flatten());

@@ -2,22 +2,32 @@
 //!
 //! Where endpoints have IP addresses, each rank listens on a TCP port beside its endpoint and its
 //! peers hold an idle connection to it. The kernel accepts it, answers its keep-alives, and ends
-//! it when the process dies. A rank that closes in good order writes one byte first. On the shm
-//! provider a [file lock](super::segment) does the same job.
-#![allow(unsafe_code)]
+//! it when the process dies. A rank that closes in good order, or gives a peer up, writes one byte
+//! first that says which. On the shm provider a [file lock](super::segment) does the same job.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::segment;
+use super::wire::Address;
+use crate::common::acceptor::Acceptor;
+use crate::common::sockets::with;
 use crate::fork::Withheld;
-use crate::{Error, Result};
+use crate::{Error, Peer, Result};
+
+/// The last byte on a lifeline.
+const LEFT: u8 = 1;
+const GAVE_UP: u8 = 2;
+
+/// The first bytes on a lifeline: the cookie of the rank that it leads to, and its holder's rank.
+type Introduction = [u8; 12];
 
 /// The IP address in an endpoint's name, which is a `sockaddr`.
 pub(super) fn socket_address(name: &[u8]) -> Option<SocketAddr> {
@@ -51,12 +61,50 @@ fn withheld(socket: Socket) -> (Withheld, Socket) {
     (Withheld::one(socket.as_raw_fd()), socket)
 }
 
-/// The port that peers hold their lifelines to. Dropping it tells them that we left.
-pub(super) struct Anchor {
+/// A peer's lifeline to this rank.
+struct Held {
+    _withheld: Withheld,
+    socket: Socket,
+    peer: Option<Peer>,
+}
+
+struct Port {
     listener: (Withheld, Socket),
-    held: Vec<(Withheld, Socket)>,
+    held: Mutex<Vec<Held>>,
     /// No job needs more than one for each rank.
     limit: usize,
+}
+
+impl Port {
+    fn held(&self) -> MutexGuard<'_, Vec<Held>> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes the waiting connections, and says whether none is left.
+    fn accept(&self) -> bool {
+        let mut held = self.held();
+        while held.len() < self.limit {
+            let (_withheld, socket) = match self.listener.1.accept() {
+                Ok((socket, _)) => withheld(socket),
+                Err(error) => return error.kind() == ErrorKind::WouldBlock,
+            };
+            let peer = None;
+            if socket.set_nonblocking(true).is_ok() {
+                held.push(Held {
+                    _withheld,
+                    socket,
+                    peer,
+                });
+            }
+        }
+        false
+    }
+}
+
+/// The port that peers hold their lifelines to. Dropping it tells them that we left.
+pub(super) struct Anchor {
+    _acceptor: Acceptor,
+    shared: Arc<Port>,
     pub port: u16,
 }
 
@@ -66,7 +114,6 @@ impl Anchor {
         let listen = || {
             let listener = socket(address, timeout)?;
             listener.bind(&address.into())?;
-            // Connections wait here for as long as we make no calls. The kernel caps the number.
             listener.listen(i32::MAX)?;
             let port = listener.local_addr()?.as_socket().map_or(0, |a| a.port());
             io::Result::Ok((listener, port))
@@ -74,36 +121,50 @@ impl Anchor {
         let (listener, port) = listen().map_err(|error| {
             Error::Unavailable(format!("cannot listen on {}: {error}", address.ip()))
         })?;
-        Ok(Self {
+        let listeners = vec![listener.as_raw_fd()];
+        let shared = Arc::new(Port {
             listener: withheld(listener),
-            held: Vec::new(),
+            held: Mutex::default(),
             limit: ranks as usize + 16,
+        });
+        let accepting = Arc::clone(&shared);
+        let _acceptor = Acceptor::start(listeners, move || accepting.accept())?;
+        Ok(Self {
+            _acceptor,
+            shared,
             port,
         })
     }
 
-    /// Takes the waiting connections, to make room for more.
-    pub fn accept(&mut self) {
-        while self.held.len() < self.limit {
-            match self.listener.1.accept() {
-                Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {
-                    self.held.push(withheld(socket))
+    /// Learns whose each new lifeline is, and ends those of strangers and of peers that were given
+    /// up. Such a peer may be alive, and would otherwise wait for this rank for ever.
+    pub fn tend(&self, cookie: u64, is_gone: impl Fn(Peer) -> bool) {
+        self.shared.held().retain_mut(|Held { socket, peer, .. }| {
+            let mut bytes = Introduction::default();
+            if peer.is_none() {
+                match socket.read(&mut bytes) {
+                    Ok(12) if bytes[..8] == cookie.to_le_bytes() => {
+                        *peer = bytes.last_chunk().copied().map(Peer::from_le_bytes);
+                    }
+                    other => return other.is_err_and(|e| e.kind() == ErrorKind::WouldBlock),
                 }
-                _ => return,
             }
-        }
-        // Peers never write, so whatever can be read has ended or is a stranger.
-        self.held.retain_mut(|(_, socket)| {
-            matches!(socket.read(&mut [0]), Err(error) if error.kind() == ErrorKind::WouldBlock)
+            let gone = peer.is_some_and(&is_gone);
+            if gone {
+                let _ = socket.send_with_flags(&[GAVE_UP], libc::MSG_NOSIGNAL);
+            }
+            !gone
         });
     }
 }
 
 impl Drop for Anchor {
     fn drop(&mut self) {
-        self.accept();
-        for (_, socket) in &self.held {
-            let _ = socket.send_with_flags(&[1], libc::MSG_NOSIGNAL);
+        self.shared.accept();
+        for Held { socket, .. } in self.shared.held().iter_mut() {
+            let _ = socket.send_with_flags(&[LEFT], libc::MSG_NOSIGNAL);
+            // Closing with bytes unread would reset the connection, and that byte could be lost.
+            let _ = socket.read(&mut Introduction::default());
         }
     }
 }
@@ -114,6 +175,8 @@ pub(super) enum Lifeline {
         socket: Socket,
         /// The peer's endpoint, not its anchor.
         endpoint: SocketAddr,
+        /// What has yet to be sent, once the connection is made.
+        introduction: Option<Introduction>,
     },
     Segment(File),
 }
@@ -121,6 +184,8 @@ pub(super) enum Lifeline {
 /// How a lifeline ended.
 pub(super) struct Snapped {
     pub error: Error,
+    /// Whether the peer can no longer use its connections to this rank.
+    pub stopped: bool,
     /// The peer's endpoint, if the path to its whole host is dead.
     pub cut: Option<SocketAddr>,
 }
@@ -135,14 +200,25 @@ fn hold_error(error: io::Error) -> Error {
 }
 
 impl Lifeline {
-    /// Starts to connect to the anchor at `port` beside a peer's endpoint.
-    pub fn connect(endpoint: SocketAddr, port: u16, timeout: Duration) -> Result<Self> {
+    /// Starts to connect to the anchor beside a peer's endpoint.
+    pub fn connect(
+        rank: Peer,
+        endpoint: SocketAddr,
+        address: &Address,
+        timeout: Duration,
+    ) -> Result<Self> {
         let mut anchor = endpoint;
-        anchor.set_port(port);
+        anchor.set_port(address.port);
+        let introduction = [&address.cookie.to_le_bytes()[..], &rank.to_le_bytes()].concat();
+        let introduction = introduction.try_into().ok();
         let socket = socket(anchor, timeout).map_err(hold_error)?;
         match socket.connect(&anchor.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(hold_error(error)),
-            _ => Ok(Self::Socket { socket, endpoint }),
+            _ => Ok(Self::Socket {
+                socket,
+                endpoint,
+                introduction,
+            }),
         }
     }
 
@@ -151,21 +227,41 @@ impl Lifeline {
     }
 
     /// How the peer ended, if it has.
-    pub fn poll(&self) -> Option<Snapped> {
-        let (mut socket, endpoint) = match self {
-            Self::Socket { socket, endpoint } => (socket, *endpoint),
+    pub fn poll(&mut self) -> Option<Snapped> {
+        let (socket, endpoint, introduction) = match self {
+            Self::Socket {
+                socket,
+                endpoint,
+                introduction,
+            } => (socket, *endpoint, introduction),
             Self::Segment(file) => {
-                let error = segment::poll(file)?;
-                return Some(Snapped { error, cut: None });
+                let (error, stopped, cut) = (segment::poll(file)?, true, None);
+                return Some(Snapped {
+                    error,
+                    stopped,
+                    cut,
+                });
             }
         };
         let ended = || Error::Failed("its process ended".into());
-        let (error, cut) = match socket.read(&mut [0]) {
+        let mut last = [0];
+        let mut outcome = socket.read(&mut last);
+        if let Some(bytes) = introduction
+            && (outcome.as_ref()).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        {
+            let Err(error) = socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) else {
+                *introduction = None;
+                return None;
+            };
+            outcome = Err(error);
+        }
+        let (error, cut) = match outcome {
             Ok(0) => (ended(), None),
-            Ok(_) => (Error::Left, None),
+            Ok(_) if last == [LEFT] => (Error::Left, None),
+            Ok(_) => (Error::Failed("it gave up on this rank".into()), None),
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::Interrupted => return None,
-                ErrorKind::ConnectionReset => (ended(), None),
+                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => (ended(), None),
                 ErrorKind::ConnectionRefused => (hold_error(error), None),
                 _ => {
                     let text = format!("the path to {} is dead: {error}", endpoint.ip());
@@ -173,7 +269,12 @@ impl Lifeline {
                 }
             },
         };
-        Some(Snapped { error, cut })
+        let stopped = last != [GAVE_UP];
+        Some(Snapped {
+            error,
+            stopped,
+            cut,
+        })
     }
 }
 
@@ -188,15 +289,12 @@ pub(super) fn sever(ours: SocketAddr, theirs: SocketAddr) {
         .flatten()
         .flatten();
     for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-        // SAFETY: a descriptor that has closed since merely fails the two queries. One that
-        // passes them is a provider's connection over the dead path.
-        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-        let socket = SockRef::from(&fd);
-        let ends = [socket.local_addr(), socket.peer_addr()].map(|end| end.ok()?.as_socket());
+        let ends = [with(fd, |s| s.local_addr()), with(fd, |s| s.peer_addr())];
+        let ends = ends.map(|end| end?.as_socket());
         if let [Some(near), Some(far)] = ends
             && (same(far, theirs) || (same(near, ours) && far.ip() == theirs.ip()))
         {
-            let _ = socket.shutdown(Shutdown::Both);
+            with(fd, |socket| socket.shutdown(Shutdown::Both));
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ofi_sys::fi_addr_t;
 
 use super::lifeline::Lifeline;
+use super::wire::Address;
 use crate::{Error, Token};
 
 /// How many operations a peer may have in flight before posts are refused. It bounds the memory
@@ -40,6 +41,8 @@ pub(super) struct Ending {
     pub since: Instant,
     /// Nothing more of its notes is wanted: it sent its last, or a bad one.
     pub silent: bool,
+    /// How long this rank has polled since.
+    pub waited: Duration,
 }
 
 #[derive(Default)]
@@ -50,6 +53,14 @@ pub(super) struct Link {
     /// The cookie that its keys must carry, once it is connected.
     pub cookie: u64,
     pub lifeline: Option<Lifeline>,
+    /// Its address, while there is no descriptor for a lifeline to it.
+    pub unwatched: Option<Address>,
+    /// Its process has stopped calling the provider for good.
+    pub stopped: bool,
+    /// The provider has shown that it has no connection to it.
+    pub disconnected: bool,
+    /// A note of its has arrived.
+    pub heard: bool,
     /// On the shm provider, the file that keeps ours in place until the peer has mapped it.
     pub pin: Option<PathBuf>,
     pub health: Health,

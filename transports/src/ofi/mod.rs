@@ -25,12 +25,6 @@ mod wire;
 
 use crate::{Driver, DriverOption, Span};
 
-const LIB: DriverOption = DriverOption {
-    name: "TAGLANE_OFI_LIB",
-    choices: &[],
-    help: "Path of libfabric, when the loader's own search will not do",
-};
-
 const PROVIDER: DriverOption = DriverOption {
     name: "TAGLANE_OFI_PROVIDER",
     choices: &[],
@@ -59,6 +53,6 @@ const WATCH: DriverOption = DriverOption {
 pub(crate) const DRIVER: Driver = Driver {
     name: "ofi",
     span: Span::Network,
-    options: &[LIB, PROVIDER, DOMAIN, SIGNAL, WATCH],
+    options: &[library::LIB, PROVIDER, DOMAIN, SIGNAL, WATCH],
     open: |config| Ok(Box::new(transport::Ofi::open(config)?)),
 };

@@ -45,6 +45,8 @@ pub(super) struct Profile {
     pub frame: usize,
     /// The longest put that travels inside its signal's note.
     pub packed: usize,
+    /// A peer's own process carries out our reads, even after we have closed.
+    pub cross_memory: bool,
     pub inject_size: usize,
     pub max_transfer: usize,
     /// The completion level after which an operation lands with no more calls of ours.
@@ -232,7 +234,7 @@ pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)
         }
     };
 
-    let profile = profile(entry, order, library.unstaged, signal == "auto")?;
+    let profile = profile(entry, order, library, signal == "auto")?;
     // SAFETY: the entry is live, and the copy and its attributes are ours alone.
     unsafe {
         let info = Info::duplicate(api, entry.0)?;
@@ -252,7 +254,7 @@ fn no_provider(api: &Library, settings: &[(&str, Option<&str>)]) -> Error {
     Error::Unavailable(text)
 }
 
-fn profile(entry: Entry, order: Order, unstaged: bool, pack: bool) -> Result<Profile> {
+fn profile(entry: Entry, order: Order, library: Loaded, pack: bool) -> Result<Profile> {
     let (info, name) = (entry.0, entry.provider());
     // SAFETY: the attributes live with the entry.
     let (transmit, receive, endpoint, domain) = unsafe {
@@ -272,7 +274,7 @@ fn profile(entry: Entry, order: Order, unstaged: bool, pack: bool) -> Result<Pro
         _ => FRAME,
     });
     // A kernel or a shared queue finishes the job alone, which saves an acknowledgement.
-    let completion = match shm || (is_tcp(&name) && unstaged) {
+    let completion = match shm || (is_tcp(&name) && library.unstaged) {
         true => sys::FI_INJECT_COMPLETE,
         false => sys::FI_TRANSMIT_COMPLETE,
     };
@@ -285,6 +287,7 @@ fn profile(entry: Entry, order: Order, unstaged: bool, pack: bool) -> Result<Pro
         order,
         frame,
         packed: if pack { frame - HEADER } else { 0 },
+        cross_memory: shm && library.cross_memory,
         inject_size: transmit.inject_size,
         // Several providers claim no limit and count in 32 bits inside.
         max_transfer: largest.min(1 << 30),

@@ -4,6 +4,8 @@
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
+use taglane_sys::clock::coarse_now;
+
 use super::endpoint::{Polled, Refusal};
 use super::link::{Health, WINDOW};
 use super::slots::Part;
@@ -21,21 +23,13 @@ const POLLS: usize = 8;
 /// closing peer waits for our answer.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// The time by a clock that costs a few nanoseconds and ticks every few milliseconds.
-fn coarse_clock() -> Duration {
-    let mut now = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: the call only fills `now`.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
-}
-
 impl Ofi {
     /// Takes completions, posts what waited for them, and says whether there were any.
     pub fn drive(&mut self) -> bool {
-        self.driven = coarse_clock();
+        self.driven = coarse_now();
+        if !self.endpoint.is_open() {
+            return false;
+        }
         let mut entries = [ofi_sys::fi_cq_msg_entry::default(); BATCH];
         let mut found = false;
         for _ in 0..POLLS {
@@ -73,7 +67,7 @@ impl Ofi {
     /// Reads before we write, after a pause. If a peer closed meanwhile, a write to it would fail
     /// the connection, and the provider would drop what the peer had sent.
     pub fn catch_up(&mut self) {
-        if coarse_clock().saturating_sub(self.driven) > PAUSE {
+        if coarse_now().saturating_sub(self.driven) > PAUSE {
             self.drain();
         }
     }
@@ -149,7 +143,9 @@ impl Ofi {
     }
 
     fn listens_to(&mut self, peer: Peer) -> bool {
-        match &mut self.link(peer).health {
+        let link = self.link(peer);
+        link.heard = true;
+        match &mut link.health {
             Health::Good => true,
             Health::Ending(ending) if !ending.silent => {
                 ending.since = Instant::now();

@@ -8,7 +8,7 @@ use super::link::{Health, Link, WINDOW};
 use super::provider::Order;
 use super::slots::Part;
 use super::transport::Ofi;
-use super::wire::{Envelope, Key, Note, Place};
+use super::wire::{Envelope, HEADER, Key, Note, Place};
 use crate::{Error, Event, Op, Outcome, Peer, Protection, Remote, Result, Signal, Token, Transfer};
 
 impl Ofi {
@@ -149,6 +149,23 @@ impl Ofi {
         Ok(Outcome::Pending)
     }
 
+    /// Sends a gone peer a note that nobody would accept, to learn whether it is still connected.
+    pub fn test_connection(&mut self, peer: Peer) {
+        let (Some(route), Ok(slot)) = (self.link(peer).route, self.slots.take(&mut self.endpoint))
+        else {
+            return;
+        };
+        self.assign(slot, peer, None);
+        self.slots.fill(slot, &[0; HEADER], &[]);
+        let context = self.slots.context(slot, Part::Note);
+        let frame = self.slots.frame(slot, HEADER);
+        // SAFETY: the slot keeps its context and frame until the note completes.
+        let taken = unsafe { self.endpoint.post_send(route.address, frame, context) }.is_ok();
+        self.slots[slot].posted[Part::Note as usize] = taken;
+        self.link(peer).disconnected |= !taken;
+        self.finish(slot, peer);
+    }
+
     /// Asks a peer to answer once it has handled everything sent so far.
     pub fn post_flush(&mut self, peer: Peer, token: Option<Token>) -> Result<()> {
         let address = mem::take(&mut self.encoded);
@@ -250,7 +267,7 @@ impl Ofi {
     pub fn handle_sent(&mut self, slot: usize, part: Part, peer: Peer, failure: Option<String>) {
         if let Some(why) = failure {
             let error = Error::Failed(format!("an operation to it failed: {why}"));
-            self.slots[slot].failed = true;
+            (self.slots[slot].failed, self.link(peer).disconnected) = (true, true);
             self.end(peer, error, false);
         }
         if let Some(write) = self.slots[slot].write.filter(|_| part == Part::Transfer) {

@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 
 use ofi_sys as sys;
 use slab::Slab;
+use taglane_sys::reserve::{self, Claim};
 
 use super::endpoint::{Direction, Endpoint};
+use super::failure::ROOM;
 use super::lifeline::{self, Anchor, Lifeline};
 use super::link::{Link, Route};
 use super::provider::{self, Order};
@@ -20,9 +22,11 @@ use super::regions::Regions;
 use super::segment::{self, Segment};
 use super::slots::Slots;
 use super::wire::{Address, HEADER, Key, Note};
+use crate::common::no_descriptors;
+use crate::common::sockets::Connections;
 use crate::{
-    Bulk, Capabilities, Config, Error, Event, Op, Outcome, Peer, Protection, Readiness, Region,
-    Remote, Result, Signal, Token, Transfer, Transport,
+    Bulk, Capabilities, Closed, Config, Error, Event, Op, Outcome, Peer, Protection, Readiness,
+    Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 /// The most that one signalled put of the engine carries. A longer message takes several, and then
@@ -62,6 +66,13 @@ pub(super) struct Ofi {
     /// When the provider was last driven, by the coarse clock.
     pub driven: Duration,
     pub probed: Instant,
+    pub checked: Instant,
+    /// Since when the process has had no descriptor free.
+    pub short_since: Option<Instant>,
+    /// The TCP provider's sockets, and how many peers had one when they were last listed.
+    pub connections: Option<(Connections, usize)>,
+    lingered: bool,
+    _reserve: Claim,
     pub anchor: Option<Anchor>,
     segment: Option<Segment>,
 }
@@ -114,6 +125,9 @@ impl Ofi {
             regions: Regions::default(),
             remotes: Slab::new(),
             slots: Slots::new(profile.frame),
+            connections: (endpoint.descriptor.filter(|_| profile.is_tcp()))
+                .map(|epoll| (Connections::under(epoll), 0)),
+            lingered: false,
             endpoint: ManuallyDrop::new(endpoint),
             links: BTreeMap::new(),
             backlogged: Vec::new(),
@@ -125,6 +139,9 @@ impl Ofi {
             jammed: None,
             driven: Duration::ZERO,
             probed: Instant::now(),
+            checked: Instant::now(),
+            short_since: None,
+            _reserve: Claim::for_network(),
             anchor,
             segment,
         };
@@ -200,12 +217,12 @@ impl Ofi {
         Ok(())
     }
 
-    fn lifeline(&self, address: &Address) -> Result<Option<Lifeline>> {
+    pub fn lifeline(&self, address: &Address) -> Result<Option<Lifeline>> {
         let endpoint = self.socket.and(lifeline::socket_address(&address.name));
         let segment = self.segment.as_ref().and(segment::path(&address.name));
         match (endpoint, segment) {
             (Some(endpoint), _) if self.watch && address.port != 0 => {
-                Lifeline::connect(endpoint, address.port, self.peer_timeout).map(Some)
+                Lifeline::connect(self.rank, endpoint, address, self.peer_timeout).map(Some)
             }
             (_, Some(path)) => Lifeline::open(&path).map(Some),
             _ => Ok(None),
@@ -268,7 +285,19 @@ impl Transport for Ofi {
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let address = self.check_address(peer, address)?;
+        // A peer that has called first is answered over the connection that it made.
+        let heard = self.links.get(&peer).is_some_and(|link| link.heard);
+        if reserve::make_room(ROOM) < ROOM && !heard {
+            return Err(no_descriptors());
+        }
         let lifeline = match self.lifeline(&address) {
+            _ if !self.endpoint.is_open() => {
+                return Err(Error::Failed("the endpoint had to be closed".into()));
+            }
+            Err(Error::Exhausted(_)) if heard => {
+                self.link(peer).unwatched = Some(address.clone());
+                None
+            }
             // What it sent before it went must still arrive, so its end is an event as usual.
             Err(error @ Error::Failed(_)) => {
                 let link = self.links.entry(peer).or_default();
@@ -389,7 +418,26 @@ impl Transport for Ofi {
         self.endpoint.descriptor
     }
 
+    fn close(&mut self) -> Closed {
+        if !std::mem::replace(&mut self.lingered, true) {
+            self.linger();
+        }
+        if self.endpoint.profile.cross_memory {
+            self.watch_peers();
+            self.drive();
+            let reads =
+                |(peer, link): &(&Peer, &Link)| !link.stopped && self.holds_transfer(**peer);
+            if let Some((peer, _)) = self.links.iter().find(reads) {
+                return Closed::InUse(format!("rank {peer} has yet to carry out a transfer"));
+            }
+        }
+        Closed::Released
+    }
+
     fn arm(&mut self) -> Readiness {
+        if !self.endpoint.is_open() {
+            return Readiness::Unarmed;
+        }
         self.drive();
         if self.landed || !self.events.is_empty() {
             return Readiness::Busy;
@@ -410,7 +458,7 @@ impl Transport for Ofi {
 
 impl Drop for Ofi {
     fn drop(&mut self) {
-        self.linger();
+        let _ = self.close();
         // SAFETY: the field is not used again.
         let mut endpoint = unsafe { ManuallyDrop::take(&mut self.endpoint) };
         // Peers must hear that we left before they see the provider's connections close.

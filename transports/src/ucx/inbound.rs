@@ -17,6 +17,7 @@ pub(super) struct Inbound<'a> {
     pub links: &'a mut Links,
     pub regions: &'a Regions,
     pub events: &'a mut Vec<Event>,
+    pub late: &'a mut Vec<(u32, Vec<u8>)>,
 }
 
 impl Inbound<'_> {
@@ -52,10 +53,17 @@ impl Inbound<'_> {
         if let Ok(address) = Address::decode(address)
             && address.rank == peer
             && !stranger
-            && self.links.get(peer).is_none()
         {
-            let outbox = Outbox::new(self.rank, address.instance);
-            self.links.insert(Link::new(peer, outbox, address.worker));
+            let Some(link) = self.links.get(peer) else {
+                let outbox = Outbox::new(self.rank, address.instance);
+                let mut link = Link::new(peer, outbox, address.worker);
+                link.heard = true;
+                return self.links.insert(link);
+            };
+            let first = !std::mem::replace(&mut link.heard, true);
+            if first && matches!(link.error(), Some(Error::Exhausted(_))) {
+                self.late.push((address.instance, address.worker.to_vec()));
+            }
         }
     }
 }
@@ -123,7 +131,7 @@ fn apply(
         }
         Kind::Bye => link.handle_bye(),
         Kind::Abort => {
-            let cause = "it refused an operation of ours, such as a write to a released region";
+            let cause = "it gave up on this rank, after a bad operation or for want of descriptors";
             link.fail(Error::Failed(cause.into()), None);
         }
     }

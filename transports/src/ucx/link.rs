@@ -17,10 +17,6 @@ use crate::{Error, Event, Peer, Token};
 /// How many operations a link accepts before it says `Retry`. It only bounds memory.
 pub(super) const DEPTH: usize = 256;
 
-/// How long UCX gets to cancel requests after its endpoint has closed. It does so at once, but
-/// for requests that wait for an answer from the peer, which some releases never cancel.
-const CANCEL_TIME: Duration = Duration::from_millis(100);
-
 /// How long closing waits for accepted data to leave and to be confirmed.
 pub(super) const LINGER: Duration = Duration::from_secs(2);
 
@@ -40,7 +36,6 @@ pub(super) enum Phase {
     Closing {
         error: Error,
         request: Option<Request>,
-        since: Instant,
     },
     /// `PeerGone` has been reported.
     Gone(Error),
@@ -63,6 +58,8 @@ pub(super) struct Link {
     pub listed: bool,
     /// Whether our `Bye` has been queued, after which we answer nothing.
     pub leaving: bool,
+    /// Whether the peer's hello has come.
+    pub heard: bool,
 }
 
 impl Link {
@@ -79,6 +76,7 @@ impl Link {
             note: None,
             listed: false,
             leaving: false,
+            heard: false,
         }
     }
 
@@ -183,25 +181,14 @@ impl Link {
                 error.clone(),
                 self.endpoint.take().and_then(Endpoint::close),
             );
-            self.phase = Phase::Closing {
-                error,
-                request,
-                since: Instant::now(),
-            };
+            self.phase = Phase::Closing { error, request };
             // One more poll follows the close, for what the device had already taken in.
             return;
         }
-        let Phase::Closing {
-            error,
-            request,
-            since,
-        } = &mut self.phase
-        else {
+        let Phase::Closing { error, request } = &mut self.phase else {
             return;
         };
-        if Request::poll(request).is_pending() {
-            *since = Instant::now();
-        } else if self.outbox.is_quiet() && self.rma.is_quiet() || since.elapsed() > CANCEL_TIME {
+        if Request::poll(request).is_ready() && self.outbox.is_quiet() && self.rma.is_quiet() {
             let error = error.clone();
             let mut fail = |token| events.push(Event::Completed(token, Err(error.clone())));
             self.outbox.abandon(&mut fail);

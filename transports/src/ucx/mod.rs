@@ -10,6 +10,7 @@ pub(crate) mod fuzz;
 mod inbound;
 mod library;
 mod link;
+mod listeners;
 mod outbox;
 mod post;
 mod regions;
@@ -26,14 +27,8 @@ use crate::{Config, Driver, DriverOption, Error, Result, Span};
 pub(crate) const DRIVER: Driver = Driver {
     name: "ucx",
     span: Span::Network,
-    options: &[LIB, WRITES],
+    options: &[library::LIB, WRITES],
     open: transport::open,
-};
-
-const LIB: DriverOption = DriverOption {
-    name: "TAGLANE_UCX_LIB",
-    choices: &[],
-    help: "Path of libucp, when the loader's own search will not do",
 };
 
 const WRITES: DriverOption = DriverOption {

@@ -79,6 +79,10 @@ pub(super) struct Outbox {
     request: Option<Request>,
     /// The header of the piece that UCX has. It is boxed because UCX keeps its address.
     sent: Box<EncodedHeader>,
+    /// The body of that piece, on an endpoint whose sends cannot be cancelled.
+    copy: Vec<u8>,
+    /// Whether that body lies in a region.
+    lent: bool,
     from: Peer,
     instance: u32,
     sequence: u16,
@@ -95,6 +99,8 @@ impl Outbox {
             awaited: VecDeque::new(),
             request: None,
             sent: Box::default(),
+            copy: Vec::new(),
+            lent: false,
             from,
             instance,
             sequence: 0,
@@ -134,8 +140,7 @@ impl Outbox {
         let lent = |message: &Message| {
             message.header.kind == Kind::Data && message.header.target.region == region
         };
-        self.queue.front().is_some_and(lent)
-            && self.request.as_ref().is_some_and(Request::is_pending)
+        self.queue.front().is_some_and(lent) && !self.is_quiet()
     }
 
     /// Sends until the queue is empty or UCX is busy.
@@ -157,7 +162,7 @@ impl Outbox {
                 Kind::Hello | Kind::Greeting => message.left,
                 _ => message.left.min(self.piece),
             };
-            let body = match header.kind {
+            let mut body = match header.kind {
                 _ if len == 0 => PADDING.as_ptr(),
                 // The region is looked up for each piece, in case it has been released since.
                 Kind::Data => regions
@@ -172,6 +177,14 @@ impl Outbox {
             (header.sequence, header.len) = (self.sequence, len as u32);
             *self.sent = header.encode();
             let padded = if len == 0 { PADDING.len() } else { len };
+            let own = len == 0 || matches!(header.kind, Kind::Hello | Kind::Greeting);
+            self.lent = !own && endpoint.reports_faults;
+            if !own && !self.lent {
+                self.copy.clear();
+                // SAFETY: the body has that length.
+                (self.copy).extend_from_slice(unsafe { std::slice::from_raw_parts(body, padded) });
+                body = self.copy.as_ptr();
+            }
             // SAFETY: `sent` changes only once the request has ended. The body is static, or
             // vouched for by `Message::new`, or in a region whose release asks `lends` first.
             self.request = unsafe { endpoint.send(&*self.sent, body, padded) }?;
@@ -197,13 +210,13 @@ impl Outbox {
             .encode();
             // SAFETY: the padding is static, and `sent` never changes again.
             let started = unsafe { endpoint.send(&*self.sent, PADDING.as_ptr(), PADDING.len()) };
-            self.request = started.ok().flatten();
+            (self.request, self.lent) = (started.ok().flatten(), false);
         }
     }
 
-    /// Whether UCX has let go of our memory.
+    /// Whether UCX has let go of the caller's memory.
     pub fn is_quiet(&self) -> bool {
-        !self.request.as_ref().is_some_and(Request::is_pending)
+        !(self.lent && self.request.as_ref().is_some_and(Request::is_pending))
     }
 
     /// Drops everything, and passes on the tokens.

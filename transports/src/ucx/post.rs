@@ -7,10 +7,10 @@ use super::link::{Link, Phase};
 use super::outbox::{Awaited, Message};
 use super::regions::{Buffer, Import, Route};
 use super::rma::{Next, Word};
-use super::settings::Medium;
 use super::state::State;
 use super::wire::{Header, Kind};
 use super::worker::Status;
+use crate::common::float::Untrapped;
 use crate::{Error, Event, Outcome, Peer, Remote, Result, Signal, Token, Transfer};
 
 /// What a post works with.
@@ -40,8 +40,7 @@ impl Post<'_> {
             ..Header::of(Kind::Signal)
         });
         let word = signal.map(|(import, signal)| match &import.route {
-            // UCX's TCP may deliver a put in parts, and the word has to appear whole.
-            Route::Rma(key) if link.medium != Some(Medium::Tcp) => Word::Put {
+            Route::Rma(key) => Word::Put {
                 key: Rc::clone(key),
                 address: import.base + signal.offset as u64,
                 value: signal.value,
@@ -158,6 +157,7 @@ impl State {
     ) -> Result<Outcome> {
         transfer.as_ref().map_or(Ok(()), Transfer::check)?;
         signal.as_ref().map_or(Ok(()), Signal::check)?;
+        let _untrapped = Untrapped::if_needed();
         self.catch_up();
         let import = |remote: Remote| {
             let import = self

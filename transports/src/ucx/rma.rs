@@ -103,10 +103,12 @@ impl Operations {
         Ok(())
     }
 
-    /// Whether UCX has let go of our memory.
+    /// Whether UCX has let go of the caller's memory. Some releases never cancel a flush, but that
+    /// holds none.
     pub fn is_quiet(&self) -> bool {
-        let mut requests = self.queue.iter().flat_map(|operation| &operation.request);
-        !requests.any(Request::is_pending)
+        let is_flush = |next: &Next| matches!(next, Next::Publish(_) | Next::FlushMessages);
+        let transfers = self.queue.iter().filter(|one| !is_flush(&one.next));
+        !(transfers.flat_map(|one| &one.request)).any(Request::is_pending)
     }
 
     /// Drops everything, and passes on the tokens.

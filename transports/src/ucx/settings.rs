@@ -18,6 +18,8 @@ pub(super) enum Medium {
     Tcp,
     Shared,
     Rdma,
+    /// An endpoint on an RDMA device's unreliable datagrams, which have no puts.
+    Datagram,
 }
 
 impl Medium {
@@ -37,7 +39,10 @@ impl Medium {
     pub fn of_endpoint(info: &str) -> Option<Self> {
         let mut lanes = info.lines().filter_map(|line| line.split_once("lane["));
         let (_, lane) = lanes.find(|(_, lane)| lane.split(' ').any(|word| word == "am"))?;
-        Self::of(lane.split(':').nth(2)?)
+        match lane.split(':').nth(2)? {
+            resource if resource.starts_with("ud") => Some(Self::Datagram),
+            resource => Self::of(resource),
+        }
     }
 }
 
@@ -194,6 +199,8 @@ mod tests {
         let info = "#  lane[0]:  1:tcp/eth0.0 md[1]  -> md[1]/tcp/sysdev[255] am_bw#0 wireup\n\
                     #  lane[1]:  4:rc_mlx5/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[2] rma_bw#0 am\n";
         assert_eq!(Medium::of_endpoint(info), Some(Medium::Rdma));
+        let datagrams = info.replace("rc_mlx5", "ud_verbs");
+        assert_eq!(Medium::of_endpoint(&datagrams), Some(Medium::Datagram));
         assert_eq!(Medium::of_endpoint("# UCP endpoint\n"), None);
     }
 }

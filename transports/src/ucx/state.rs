@@ -7,18 +7,23 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use taglane_sys::clock::coarse_now;
+use taglane_sys::reserve::{self, Claim};
 use ucx_sys::UCS_ERR_BUSY;
 
+use super::Writes;
 use super::inbound::Inbound;
 use super::library::Library;
 use super::link::{LINGER, Link, Links, Phase};
+use super::listeners::{Listeners, ROOM};
 use super::outbox::{Message, Outbox};
 use super::regions::{Import, Regions};
 use super::settings::{self, Devices, HEADROOM, Medium};
 use super::sockets::{self, Watch};
 use super::wire::{Address, Header, Kind, Place};
-use super::worker::{Context, Worker};
-use super::{LIB, Writes};
+use super::worker::{Context, Endpoint, Worker};
+use crate::common::float::Untrapped;
+use crate::common::{SHORTAGE_PATIENCE, no_descriptors};
 use crate::{Config, Error, Event, Peer, Readiness, Result};
 
 /// How long closing waits for a peer to answer its `Bye`, if nothing else is at stake.
@@ -33,7 +38,10 @@ const DRAIN_POLLS: usize = 1024;
 
 /// The fields are dropped in this order, which is the one that UCX needs.
 pub(super) struct State {
+    listeners: Option<Listeners>,
     watch: Option<Watch>,
+    /// The connections over which peers were told that they had been given up.
+    refusals: Vec<(Endpoint, Outbox)>,
     pub links: Links,
     pub imports: Slab<Import>,
     pub worker: Worker,
@@ -49,39 +57,35 @@ pub(super) struct State {
     drained: Duration,
     /// Whether a peer's put can land without the worker's knowledge.
     silent_puts: bool,
+    /// Since when connections have waited for want of descriptors.
+    short_since: Option<Instant>,
+    /// The instances and worker addresses of peers that called after they had been given up.
+    late: Vec<(u32, Vec<u8>)>,
+    /// When descriptors were last left free, if any peer can call through shared memory. UCX opens
+    /// that peer's memory in whichever poll meets the call, and ignores the peer if it cannot.
+    room_made: Option<Duration>,
+    _reserve: Claim,
 }
 
 // SAFETY: the worker is made for serialised use from any thread, and every `Rc` and raw pointer
 // in here is shared only among the parts of this one value.
 unsafe impl Send for State {}
 
-/// A clock that is cheap enough to read at every post.
-fn coarse_now() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: it only fills the structure.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
 impl State {
-    pub fn new(config: &Config) -> Result<Self> {
-        let writes = Writes::of(config)?;
-        let library = Library::load(config.option(&LIB))?;
+    pub fn new(library: &'static Library, config: &Config, writes: Writes) -> Result<Self> {
         // The settings depend on the devices, and only a context can list those.
         let devices = Devices::parse(&Context::new(library, &settings::basic(), 1)?.info());
         let tuned = settings::tuned(&devices, config.peer_timeout);
         let context = Rc::new(Context::new(library, &tuned, config.size)?);
         let listeners = devices.has(Medium::Tcp).then(sockets::listeners);
         let worker = Worker::new(Rc::clone(&context))?;
-        let watch = listeners
-            .zip(worker.descriptor)
-            .map(|(before, descriptor)| {
-                let listeners = sockets::listeners_of(&worker.address, &before);
-                Watch::new(descriptor, &listeners, config.peer_timeout)
-            });
+        let own = listeners.map(|before| sockets::listeners_of(&worker.address, &before));
+        let watch = own.as_ref().zip(worker.descriptor);
+        let watch = watch.map(|(own, set)| Watch::new(set, own, config.peer_timeout));
+        // SAFETY: they are the worker's, which is dropped after them.
+        let take =
+            |(handlers, own)| unsafe { Listeners::take_over(handlers, own, &worker.address) };
+        let listeners = library.handlers.zip(own).map(take).transpose()?;
 
         let auto = |medium| writes == Writes::Auto && devices.has(medium);
         let rma = writes == Writes::Put || auto(Medium::Rdma);
@@ -101,7 +105,13 @@ impl State {
             worker,
             regions,
             events: Vec::new(),
+            listeners,
             watch,
+            refusals: Vec::new(),
+            short_since: None,
+            room_made: None,
+            late: Vec::new(),
+            _reserve: Claim::for_network(),
             devices,
             writes,
             rank,
@@ -113,7 +123,7 @@ impl State {
     }
 
     /// Checks a peer's address, and that there is a path to it.
-    pub fn locate<'a>(&self, peer: Peer, address: &'a [u8]) -> Result<Address<'a>> {
+    pub fn locate<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<Address<'a>> {
         let address = Address::decode(address)?;
         if address.rank != peer || peer as usize >= self.links.size() {
             let (owner, size) = (address.rank, self.links.size());
@@ -131,6 +141,9 @@ impl State {
             return Err(Error::Unreachable(format!(
                 "none of these UCX devices leads to it: {devices}"
             )));
+        }
+        if self.place.shares_memory(&address.place) {
+            self.room_made.get_or_insert_default();
         }
         Ok(address)
     }
@@ -154,7 +167,8 @@ impl State {
         let Phase::Called(address) = &link.phase else {
             return;
         };
-        let endpoint = match self.worker.connect(address) {
+        reserve::make_room(ROOM);
+        let endpoint = match sockets::opening(2 * ROOM, address, || self.worker.connect(address)) {
             Ok(endpoint) => endpoint,
             Err(status) => {
                 let cause = self.worker.library().explain(status);
@@ -171,7 +185,7 @@ impl State {
         };
         link.outbox.piece = segment.saturating_sub(HEADROOM).max(HEADROOM);
         self.silent_puts |= match link.medium {
-            Some(Medium::Tcp) => false,
+            Some(Medium::Tcp | Medium::Datagram) => false,
             Some(Medium::Shared) => self.writes == Writes::Put,
             Some(Medium::Rdma) | None => self.writes != Writes::Message,
         };
@@ -189,7 +203,16 @@ impl State {
 
     /// Polls the worker once, and says whether anything happened.
     fn receive(&mut self) -> bool {
+        if self.listeners.as_ref().is_some_and(Listeners::is_deferred) {
+            self.accept_deferred();
+        }
+        if let Some(made) = &mut self.room_made
+            && std::mem::replace(made, coarse_now()) != *made
+        {
+            reserve::make_room(ROOM);
+        }
         let mut inbound = Inbound {
+            late: &mut self.late,
             rank: self.rank,
             instance: self.instance,
             links: &mut self.links,
@@ -198,6 +221,36 @@ impl State {
         };
         self.worker
             .progress(&mut |header, body| inbound.handle_message(header, body))
+    }
+
+    /// If connections cannot be accepted for long, gives up the peers whose own may be among them.
+    #[cold]
+    fn accept_deferred(&mut self) {
+        if self
+            .listeners
+            .as_ref()
+            .is_some_and(Listeners::accept_deferred)
+        {
+            self.short_since = None;
+        } else if self.short_since.get_or_insert_with(Instant::now).elapsed() > SHORTAGE_PATIENCE {
+            self.short_since = None;
+            self.for_each_link(|link| {
+                if !link.heard {
+                    link.fail(no_descriptors(), None);
+                }
+            });
+        }
+    }
+
+    /// Tells each peer that called too late that it has been given up, or it would wait for ever.
+    fn refuse_late_callers(&mut self) {
+        for (instance, address) in std::mem::take(&mut self.late) {
+            if let Ok(endpoint) = self.worker.connect(&address) {
+                let mut outbox = Outbox::new(self.rank, instance);
+                outbox.send_last(&endpoint, Kind::Abort);
+                self.refusals.push((endpoint, outbox));
+            }
+        }
     }
 
     #[cold]
@@ -240,6 +293,7 @@ impl State {
 
     /// Drives everything once, and says whether the worker had anything.
     pub fn poll(&mut self) -> bool {
+        let _untrapped = Untrapped::if_needed();
         let active = self.receive();
         while let Some((handle, status)) = self.worker.take_fault() {
             let owns = |link: &&Link| link.endpoint.as_ref().is_some_and(|e| e.handle == handle);
@@ -279,8 +333,10 @@ impl State {
 
     pub fn check_sockets(&mut self) {
         if let Some(watch) = &mut self.watch {
-            watch.check(self.links.known.len());
+            watch.check();
         }
+        let _untrapped = Untrapped::if_needed();
+        self.refuse_late_callers();
     }
 
     pub fn prepare_to_sleep(&mut self) -> Readiness {
@@ -340,6 +396,7 @@ fn say_goodbye(links: &mut Links) {
 impl Drop for State {
     /// Says goodbye to every peer. An answer proves that the peer has all that we sent.
     fn drop(&mut self) {
+        let _untrapped = Untrapped::new();
         self.drain();
         self.for_each_link(Link::settle_puts);
         // A peer that puts has to flush them through us before it answers.

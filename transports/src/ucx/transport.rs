@@ -7,11 +7,14 @@ use std::rc::Rc;
 use ucx_sys::UCS_ERR_INVALID_ADDR;
 
 use super::Writes;
+use super::library::{Library, UCX};
+use super::listeners::ROOM;
 use super::outbox::Message;
 use super::regions::{Import, RemoteKey, Route};
 use super::settings::Medium;
 use super::state::State;
 use super::wire::{Header, Key, Kind};
+use crate::common::float::Untrapped;
 use crate::{
     Bulk, Capabilities, Config, Error, Event, MAX_KEY, Op, Outcome, Peer, Protection, Readiness,
     Region, Remote, Result, Signal, Token, Transfer, Transport,
@@ -24,7 +27,9 @@ const TCP_EAGER_LIMIT: usize = 128 << 10;
 const RDMA_EAGER_LIMIT: usize = 64 << 10;
 
 pub(super) fn open(config: &Config) -> Result<Box<dyn Transport>> {
-    Ok(Box::new(State::new(config)?))
+    let writes = Writes::of(config)?;
+    let open = |library| State::new(library, config, writes);
+    Ok(Box::new(UCX.start(config, Library::load, open)?))
 }
 
 impl Transport for State {
@@ -37,8 +42,8 @@ impl Transport for State {
         let writes = match self.writes {
             Writes::Auto if self.devices.has(Medium::Rdma) => "puts on RDMA devices",
             Writes::Auto if self.devices.has(Medium::Shared) => "messages and mapped memory",
+            Writes::Put => "puts where the device has them",
             Writes::Auto | Writes::Message => "messages",
-            Writes::Put => "puts",
         };
         format!(
             "UCX {major}.{minor}.{release} on {}, writing by {writes}",
@@ -76,12 +81,18 @@ impl Transport for State {
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let address = self.locate(peer, address)?;
+        let _untrapped = Untrapped::new();
         self.catch_up();
+        // A peer that has called first is answered over the connection that it made.
+        if self.links.get(peer).is_none() && taglane_sys::reserve::make_room(ROOM) < ROOM {
+            return Err(crate::common::no_descriptors());
+        }
         self.open_link(&address);
         Ok(())
     }
 
     fn greet(&mut self, peer: Peer, note: &[u8]) -> Result<()> {
+        let _untrapped = Untrapped::if_needed();
         self.catch_up();
         let link = self.links.connected(peer)?;
         if link.note.is_some() || note.len() > MAX_KEY + 32 {
@@ -98,6 +109,7 @@ impl Transport for State {
     }
 
     fn notify(&mut self, peer: Peer) {
+        let _untrapped = Untrapped::if_needed();
         self.catch_up();
         if let Some(link) = self.links.get(peer).filter(|link| link.error().is_none()) {
             if !link.outbox.ends_with_ring() {
@@ -121,7 +133,7 @@ impl Transport for State {
         // after the peer has it all, but then it reads only pages that it has pinned.
         for index in 0..self.links.busy.len() {
             if let Some(link) = self.links.get(self.links.busy[index])
-                && link.medium != Some(Medium::Rdma)
+                && !matches!(link.medium, Some(Medium::Rdma | Medium::Datagram))
                 && link.outbox.lends(region.id)
             {
                 link.fail_with(self.worker.library(), UCS_ERR_INVALID_ADDR);
@@ -151,11 +163,10 @@ impl Transport for State {
         }
         let link = self.links.connected(peer)?;
         let shared = link.medium == Some(Medium::Shared);
-        let direct = match self.writes {
-            Writes::Message => false,
-            Writes::Auto => link.medium != Some(Medium::Tcp),
-            Writes::Put => true,
-        };
+        // Where the device has no puts UCX emulates them, and aborts if a peer dies meanwhile.
+        let direct = self.writes != Writes::Message
+            && !matches!(link.medium, Some(Medium::Tcp | Medium::Datagram));
+        let _untrapped = Untrapped::if_needed();
         // On shared memory UCX would only emulate puts to memory that it did not allocate.
         let usable =
             direct && (allocated || !shared) && !packed.is_empty() && link.error().is_none();

@@ -76,7 +76,11 @@ impl Place {
         let both = |bits| self.media & other.media & bits != 0;
         both(Self::RDMA | Self::EXTERNAL_TCP)
             || both(Self::TCP) && self.loopback == other.loopback
-            || both(Self::SHARED) && self.memory == other.memory
+            || self.shares_memory(other)
+    }
+
+    pub fn shares_memory(&self, other: &Self) -> bool {
+        self.media & other.media & Self::SHARED != 0 && self.memory == other.memory
     }
 }
 

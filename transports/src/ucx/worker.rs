@@ -17,6 +17,7 @@ use ucx_sys::*;
 use super::library::Library;
 use super::settings::Setting;
 use super::wire::EncodedHeader;
+use crate::common::float::Untrapped;
 use crate::{Error, Result};
 
 /// The one active-message number in use. The worker is ours alone, so any would do.
@@ -255,7 +256,7 @@ impl Worker {
 
     /// Starts connecting to a worker, whose address has passed its checksum.
     pub fn connect(&mut self, address: &[u8]) -> Status<Endpoint> {
-        let ucp = &self.library().ucp;
+        let (ucp, _untrapped) = (&self.library().ucp, Untrapped::new());
         let create = |err_mode| {
             let params = ucp_ep_params_t {
                 field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
@@ -302,7 +303,8 @@ pub(super) type Started = Status<Option<Request>>;
 pub(super) struct Endpoint {
     pub ucp: &'static Ucp,
     pub handle: ucp_ep_h,
-    reports_faults: bool,
+    /// Only such an endpoint can be closed at once, with its requests cancelled.
+    pub reports_faults: bool,
 }
 
 impl Endpoint {

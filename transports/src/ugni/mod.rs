@@ -10,13 +10,15 @@ mod plan;
 mod posts;
 
 use std::ptr;
+use std::sync::Mutex;
 
 use ugni_sys::{self as sys, Api, Handle, MemHandle};
 
 use self::credentials::Credentials;
 use self::domain::{Domain, check};
 use self::posts::{BOUNCE_BYTES, Posts, SLOTS};
-use crate::nic::{Device, Nic, Notice, Purpose, Step, Work, missing_library};
+use crate::common::load::Vendor;
+use crate::nic::{Device, Nic, Notice, Purpose, Step, Work};
 use crate::{
     Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Protection, Result, Span,
 };
@@ -31,7 +33,21 @@ pub(crate) const DRIVER: Driver = Driver {
     name: Ugni::NAME,
     span: Span::Network,
     options: &[LIB],
-    open: |config| Nic::open(Ugni::open(config)?, config),
+    open: |config| {
+        // SAFETY: the library is the system's, or the one that the user named as such.
+        let load =
+            |path: &str, _: &_| unsafe { Api::load(path.as_ref()) }.map_err(|e| e.to_string());
+        UGNI.start(config, load, |&api| {
+            Nic::open(Ugni::open(api, config)?, config)
+        })
+    },
+};
+
+static UGNI: Vendor<Api> = Vendor {
+    file: sys::LIBRARY,
+    option: LIB,
+    package: "Cray's uGNI",
+    loaded: Mutex::new(Vec::new()),
 };
 
 /// Entries in the queue of bells. An overrun costs only a scan of all mailboxes.
@@ -46,8 +62,6 @@ struct Endpoint {
     /// Its descriptors in flight, and how many of them hold bounce memory.
     posts: usize,
     bounces: usize,
-    /// Its link is closed, and it waits for its descriptors to come back.
-    closed: bool,
 }
 
 struct Ugni {
@@ -65,11 +79,8 @@ struct Ugni {
 unsafe impl Send for Ugni {}
 
 impl Ugni {
-    fn open(config: &Config) -> Result<Self> {
-        let library = config.option(&LIB).unwrap_or(sys::LIBRARY).to_owned();
-        // SAFETY: the library is the system's uGNI, or the one that the user named as such.
-        let api = unsafe { Api::load(library.as_ref()) }
-            .map_err(|cause| missing_library(sys::LIBRARY, LIB.name, &cause))?;
+    fn open(api: Api, config: &Config) -> Result<Self> {
+        let library = UGNI.path(config).to_owned();
         let credentials = Credentials::read(|name| std::env::var(name).ok())?;
         let unavailable = |error: Error| Error::Unavailable(error.to_string());
         let posts = Posts::new().map_err(unavailable)?;
@@ -194,7 +205,6 @@ impl Device for Ugni {
             handle,
             posts: 0,
             bounces: 0,
-            closed: false,
         });
         let endpoint = self.endpoints.len() - 1;
         // SAFETY: the endpoint is open.
@@ -206,13 +216,6 @@ impl Device for Ugni {
         });
         ready.inspect_err(|_| self.destroy(endpoint))?;
         Ok(endpoint)
-    }
-
-    fn disconnect(&mut self, endpoint: usize) {
-        self.endpoints[endpoint].closed = true;
-        if self.endpoints[endpoint].posts == 0 {
-            self.destroy(endpoint);
-        }
     }
 
     unsafe fn register(

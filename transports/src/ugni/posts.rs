@@ -191,17 +191,11 @@ impl Ugni {
         let state = &mut self.endpoints[flight.endpoint];
         state.posts -= 1;
         state.bounces -= usize::from(flight.bounced.is_some());
-        if state.closed {
-            if state.posts == 0 {
-                self.destroy(flight.endpoint);
-            }
-            return;
-        }
         if let (Some(bounced), Ok(())) = (flight.bounced, &result) {
             // The device wrote the bytes before the event.
             fence(Ordering::Acquire);
             // SAFETY: the get filled this much bounce memory, which has not been reused yet, and
-            // its task still holds the caller's range, since the link is open.
+            // its task still holds the caller's range.
             unsafe {
                 let source = self.posts.bounce(bounced.bounce).add(bounced.skip);
                 source.copy_to_nonoverlapping(bounced.target, bounced.len);

@@ -9,11 +9,13 @@ mod stadds;
 mod vcq;
 
 use std::ptr;
+use std::sync::Mutex;
 
 use utofu_sys::{self as sys, Api, OnesidedCaps, TniId, VcqId};
 
 use self::vcq::{Vcq, failure};
-use crate::nic::{Device, Nic, Notice, Purpose, Step, Work, missing_library};
+use crate::common::load::Vendor;
+use crate::nic::{Device, Nic, Notice, Purpose, Step, Work};
 use crate::{
     Bulk, Capabilities, Config, Driver, DriverOption, Error, Peer, Protection, Result, Span,
 };
@@ -40,7 +42,21 @@ pub(crate) const DRIVER: Driver = Driver {
     name: Utofu::NAME,
     span: Span::Network,
     options: &[LIB, RAILS, SIGNAL],
-    open: |config| Nic::open(Utofu::open(config)?, config),
+    open: |config| {
+        // SAFETY: the library is the system's, or the one that the user named as such.
+        let load =
+            |path: &str, _: &_| unsafe { Api::load(path.as_ref()) }.map_err(|e| e.to_string());
+        UTOFU.start(config, load, |&api| {
+            Nic::open(Utofu::open(api, config)?, config)
+        })
+    },
+};
+
+static UTOFU: Vendor<Api> = Vendor {
+    file: sys::LIBRARY,
+    option: LIB,
+    package: "Fujitsu's uTofu",
+    loaded: Mutex::new(Vec::new()),
 };
 
 /// The most TNIs in use. It keeps a key within `MAX_KEY`.
@@ -119,7 +135,7 @@ fn query_caps(api: &Api, tni: TniId) -> std::result::Result<OnesidedCaps, String
 }
 
 impl Utofu {
-    fn open(config: &Config) -> Result<Self> {
+    fn open(api: Api, config: &Config) -> Result<Self> {
         let rails = config.option(&RAILS).map_or(Ok(MAX_RAILS), |text| {
             text.parse().ok().filter(|&n| n > 0).ok_or_else(|| {
                 Error::Unavailable(format!("{} is {text:?}, not a count above 0", RAILS.name))
@@ -130,11 +146,7 @@ impl Utofu {
             Some("ordered") => Signalling::Ordered,
             _ => Signalling::Trailing,
         };
-        let library = config.option(&LIB).unwrap_or(sys::LIBRARY).to_owned();
-        // SAFETY: the library is the system's uTofu, or the one that the user named as such.
-        let api = unsafe { Api::load(library.as_ref()) }
-            .map_err(|cause| missing_library(sys::LIBRARY, LIB.name, &cause))?;
-
+        let library = UTOFU.path(config).to_owned();
         let mut tnis = list_tnis(&api)?;
         let listed = tnis.len();
         // Ranks that take only some TNIs start at different ones.
@@ -246,12 +258,6 @@ impl Device for Utofu {
             vcqs,
             account,
         })
-    }
-
-    fn disconnect(&mut self, link: Link) {
-        for vcq in &mut self.vcqs {
-            vcq.close_account(link.account);
-        }
     }
 
     unsafe fn register(

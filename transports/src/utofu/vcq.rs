@@ -12,7 +12,7 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_ulong, c_void};
 use std::ptr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use utofu_sys::{self as sys, Api, MrqNotice, TniId, VcqHdl, VcqId};
 
@@ -27,8 +27,6 @@ const SLOTS: usize = 256;
 const PEER_SLOTS: u8 = 64;
 /// Notices taken from one MRQ in one poll, so that a flood cannot hold the caller for ever.
 const BATCH: usize = 4096;
-/// How long the slot of a command that was given up stays unused, in case its notice comes.
-const QUARANTINE: Duration = Duration::from_secs(60);
 /// How often a closing queue is polled for its last notices, and the pause between two polls.
 const CLOSING: (usize, Duration) = (1000, Duration::from_micros(20));
 
@@ -67,7 +65,6 @@ pub(super) struct Vcq {
     slots: Box<[Option<Command>; SLOTS]>,
     /// Oldest first, so that an `edata` comes round as late as can be.
     free: VecDeque<u8>,
-    quarantined: VecDeque<(u8, Instant)>,
     /// Slots held, by account.
     held: Vec<u8>,
     posted: usize,
@@ -104,7 +101,6 @@ impl Vcq {
             slots: Box::new([None; SLOTS]),
             // Slot 0 stays empty, so that a blank notice matches nothing.
             free: (1..=u8::MAX).filter(|&slot| slot != bell).collect(),
-            quarantined: VecDeque::new(),
             held: Vec::new(),
             posted: 0,
             unsent: 0,
@@ -122,20 +118,8 @@ impl Vcq {
         self.held.len() - 1
     }
 
-    /// Gives up a link's commands.
-    pub fn close_account(&mut self, account: usize) {
-        for (slot, entry) in (0..=u8::MAX).zip(self.slots.iter_mut()) {
-            if entry.take_if(|c| c.origin.account == account).is_some() {
-                self.quarantined.push_back((slot, Instant::now()));
-            }
-        }
-    }
-
     /// Posts one command through `call`, or returns false if there is no room for it.
     pub fn post(&mut self, origin: Origin, call: impl FnOnce(Tail) -> c_int) -> Result<bool> {
-        if self.free.is_empty() {
-            self.end_quarantine();
-        }
         let room = self.held[origin.account] < PEER_SLOTS;
         let Some(&slot) = self.free.front().filter(|_| room) else {
             return Ok(false);
@@ -166,16 +150,6 @@ impl Vcq {
         self.posted += 1;
         self.unsent += 1;
         Ok(true)
-    }
-
-    #[cold]
-    fn end_quarantine(&mut self) {
-        while let Some(&(slot, since)) = self.quarantined.front()
-            && since.elapsed() > QUARANTINE
-        {
-            self.quarantined.pop_front();
-            self.free.push_back(slot);
-        }
     }
 
     pub fn poll(&mut self, notices: &mut Vec<Notice>) {

@@ -56,11 +56,14 @@ fn tcp_without_lifelines() {
 }
 
 /// Builds `strict.c`, which makes the demands of hardware providers, and gives its path.
-fn strict_library(provider_keys: bool) -> String {
+pub fn strict_library(provider_keys: bool) -> String {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ofi/strict");
     let real = std::env::var("TAGLANE_OFI_LIB").unwrap_or("libfabric.so.1".into());
     let directory = env!("CARGO_TARGET_TMPDIR");
-    let library = format!("{directory}/libfabric_strict_{provider_keys}.so");
+    let library = format!(
+        "{directory}/libfabric_strict_{provider_keys}_{}.so",
+        std::thread::current().name().unwrap()
+    );
     let status = Command::new("cc")
         .args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"])
         .arg(format!("-DREAL={real:?}"))

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use taglane_transports::{Error, Event, Outcome, Token};
 
+use crate::conformance::strict_library;
 use crate::process::{Other, PIECE, PIECES, alone};
-use crate::rank::{DATA, LEN, PEER_TIMEOUT, Rank, deliver, wait};
+use crate::rank::{DATA, LEN, PEER_TIMEOUT, Rank, config, deliver, wait};
 
 /// Posts more to rank 1 than an idle peer can take, and gives the tokens that were accepted.
 fn swamp(here: &mut Rank) -> Vec<Token> {
@@ -182,4 +183,41 @@ fn a_cut_link_ends_both_sides_and_nothing_lands_when_it_returns() {
         });
         assert_eq!((here.data()[0], there.signal()), (0, 1));
     });
+}
+
+#[test]
+fn a_get_that_the_provider_keeps_fails_only_once_its_buffer_is_free() {
+    let test = "failure::a_get_that_the_provider_keeps_fails_only_once_its_buffer_is_free";
+    alone(test, &["env", "TAGLANE_TEST_KEEP_READS="], || {
+        let library = strict_library(false);
+        let [mut here, mut there] = [0, 1].map(|rank| {
+            let mut config = config("tcp", rank);
+            (config.options).insert("TAGLANE_OFI_LIB".into(), library.clone());
+            Rank::with(&config)
+        });
+        here.connect(1, &there.card());
+        drop(there);
+        assert_eq!(here.get(1, 8, 10), Ok(Outcome::Pending));
+        here.until("its end", |here| here.gone().is_some());
+        assert!(matches!(here.completed(10), Some(Err(_))));
+        let before = here.data()[0];
+        here.step();
+        assert_eq!(here.data()[0], before);
+    });
+}
+
+/// Rank 1 gives rank 0 up for a bad signal, and has no route by which to say so.
+#[test]
+fn a_peer_that_was_given_up_learns_of_it_from_its_lifeline() {
+    let [mut sender, mut target] = [0, 1].map(|rank| Rank::new("tcp", rank));
+    sender.connect(1, &target.card());
+    // SAFETY: nothing is pending on it, and the transport checks the peer's use of it.
+    unsafe { target.transport.release(target.region) };
+    assert_eq!(sender.send(1, 0, 8, 2), Ok(Outcome::Pending));
+    wait("both ends", || {
+        sender.step();
+        target.step();
+        sender.gone().is_some()
+    });
+    assert!(sender.gone().unwrap().to_string().contains("gave up"));
 }

@@ -6,6 +6,9 @@
  * and reverses each batch of completions. With PROVIDER_KEYS it also picks the keys, addresses by
  * virtual address, binds registrations to endpoints and has no send-after-write order. Without,
  * keys are the caller's and have one byte.
+ *
+ * With TAGLANE_TEST_KEEP_READS set it never completes a read, and changes the first byte of its
+ * buffer at every poll until the endpoint has closed.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -44,6 +47,9 @@ TABLE(fi_ops_mr, mr);
 TABLE(fi_ops_cq, cq);
 TABLE(fi_ops_msg, msg);
 TABLE(fi_ops_rma, rma);
+TABLE(fi_ops, endpoint);
+
+static char *kept_read;
 
 static void *next(const char *name, const char *version) {
     void *library = dlopen(REAL, RTLD_NOW);
@@ -151,10 +157,21 @@ static ssize_t write_message(struct fid_ep *ep, const struct fi_msg_rma *message
 }
 
 static ssize_t read_message(struct fid_ep *ep, const struct fi_msg_rma *message, uint64_t flags) {
-    return transfer(ep, message, flags, FI_READ);
+    if (!getenv("TAGLANE_TEST_KEEP_READS"))
+        return transfer(ep, message, flags, FI_READ);
+    kept_read = message->msg_iov->iov_base;
+    return 0;
+}
+
+static int close_endpoint(struct fid *endpoint) {
+    if (kept_read)
+        kept_read = NULL;
+    return real_endpoint->close(endpoint);
 }
 
 static ssize_t read_reversed(struct fid_cq *cq, void *room, size_t count) {
+    if (kept_read)
+        ++*kept_read;
     ssize_t found = real_cq->read(cq, room, count);
     struct fi_cq_msg_entry *entries = room;
     for (ssize_t low = 0, high = found - 1; low < high; low++, high--) {
@@ -177,6 +194,7 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
                          void *context) {
     REQUIRE(real_domain->endpoint(domain, info, ep, context) == 0);
     WRAP((*ep)->msg, msg, our_msg.recv = receive, our_msg.sendmsg = send_message);
+    WRAP((*ep)->fid.ops, endpoint, our_endpoint.close = close_endpoint);
     WRAP((*ep)->rma, rma, our_rma.writemsg = write_message, our_rma.readmsg = read_message);
     return 0;
 }
@@ -205,6 +223,9 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     int code = NEXT(fi_getinfo, "FABRIC_1.3")(version, node, service, flags, hints, list);
     for (struct fi_info *info = code ? NULL : *list; info; info = info->next) {
         info->domain_attr->mr_mode = MODES;
+        /* Another name, as nothing that taglane knows of TCP may be relied on. */
+        if (getenv("TAGLANE_TEST_KEEP_READS"))
+            memcpy(info->fabric_attr->prov_name, "TCP", 3);
         info->domain_attr->mr_key_size = PROVIDER_KEYS ? 8 : 1;
         info->ep_attr->max_msg_size = LARGEST;
         info->tx_attr->inject_size = INJECT;

@@ -35,6 +35,11 @@ fn puts_on_tcp() {
 }
 
 #[test]
+fn puts_as_on_an_rdma_device() {
+    conform(AS_RDMA, &["wake-up"]);
+}
+
+#[test]
 fn mapped_memory_on_sm() {
     conform(SM, &[]);
 }

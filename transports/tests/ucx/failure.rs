@@ -80,6 +80,7 @@ fn a_cut_link_is_reported_whether_idle_or_busy() {
         veth(&[]),
         veth(&[("BUSY", "")]),
         veth(&[("BUSY", ""), ("TAGLANE_UCX_WRITES", "put")]),
+        veth(&[&[("BUSY", "")], AS_RDMA].concat().leak()[..]),
     ];
     let environments = environments.each_ref().map(Vec::as_slice);
     isolated_behind(
@@ -203,8 +204,7 @@ fn writing_to_a_peer_that_has_left_loses_nothing_from_it() {
 
 #[test]
 fn closing_is_bounded_when_the_peer_never_reads() {
-    // Not with puts on TCP: UCX's emulation aborts when it cannot acknowledge one.
-    isolated(&[TCP, SM, SM_PUT, SM_MESSAGE], || {
+    isolated(&[TCP, TCP_PUT, SM, SM_PUT, SM_MESSAGE], || {
         let [mut a, mut b] = Rank::pair();
         pile_up(&mut a);
         let start = Instant::now();
@@ -231,7 +231,7 @@ fn connecting_to_a_peer_that_is_gone_reports_it() {
 
 #[test]
 fn leaving_while_the_peer_is_still_putting_harms_neither() {
-    isolated(&[TCP_PUT, SM_PUT], || {
+    isolated(&[TCP_PUT, AS_RDMA, SM_PUT], || {
         for _ in 0..20 {
             let [a, mut b] = Rank::pair();
             let transport = a.transport;
@@ -244,5 +244,25 @@ fn leaving_while_the_peer_is_still_putting_harms_neither() {
             assert_eq!((b.gone(), b.completed()), (Some(&Error::Left), b.pending));
             closer.join().unwrap();
         }
+    });
+}
+
+/// UCX's emulation of puts on TCP aborts the target when it cannot acknowledge one.
+#[test]
+fn a_peer_that_dies_with_puts_in_flight_does_not_abort_their_target() {
+    isolated(&[TCP_PUT], || {
+        if let Some(mut socket) = as_peer() {
+            let mut rank = Rank::join(1, TIMEOUT, &mut socket);
+            resume(&mut socket);
+            pause(&mut socket);
+            (0..64).for_each(|token| _ = rank.put_signal(1000, 2, token));
+            process::exit(0);
+        }
+        let (mut child, mut socket) = spawn_peer(&[]);
+        let mut rank = Rank::join(0, TIMEOUT, &mut socket);
+        rank.serve_until_resumed(&mut socket);
+        resume(&mut socket);
+        child.wait().unwrap();
+        expect_failure(&mut rank);
     });
 }

@@ -12,6 +12,8 @@ use taglane_transports::{
     Transport, driver,
 };
 
+use crate::stand_in::STAND_IN;
+
 const ROLE: &str = "TAGLANE_TEST_ROLE";
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -19,10 +21,17 @@ pub type Env<'a> = &'a [(&'a str, &'a str)];
 
 pub const TCP: Env = &[("UCX_TLS", "tcp")];
 pub const TCP_PUT: Env = &[("UCX_TLS", "tcp"), ("TAGLANE_UCX_WRITES", "put")];
+/// The route of an RDMA device, over `stand_in.c`. TCP's own puts may land in parts.
+pub const AS_RDMA: Env = &[
+    TCP_PUT[0],
+    TCP_PUT[1],
+    ("UCX_TCP_PUT_ENABLE", "n"),
+    ("TAGLANE_TEST_AS_RDMA", ""),
+];
 pub const SM: Env = &[("UCX_TLS", "sm")];
 pub const SM_PUT: Env = &[("UCX_TLS", "sm"), ("TAGLANE_UCX_WRITES", "put")];
 pub const SM_MESSAGE: Env = &[("UCX_TLS", "sm"), ("TAGLANE_UCX_WRITES", "message")];
-pub const EVERY_ROUTE: &[Env] = &[TCP, TCP_PUT, SM, SM_PUT, SM_MESSAGE];
+pub const EVERY_ROUTE: &[Env] = &[TCP, TCP_PUT, AS_RDMA, SM, SM_PUT, SM_MESSAGE];
 
 /// The command that runs the current test again, behind the words of `wrapper`.
 fn again(wrapper: &[&str], role: &str) -> Command {
@@ -86,6 +95,9 @@ pub fn config(rank: Peer, size: u32) -> Config {
         config
             .options
             .extend(env::var(option.name).map(|value| (option.name.to_owned(), value)));
+    }
+    if env::var_os("TAGLANE_TEST_AS_RDMA").is_some() {
+        (config.options).insert("TAGLANE_UCX_LIB".into(), STAND_IN.clone());
     }
     config
 }

@@ -5,4 +5,5 @@ mod contract;
 mod failure;
 mod harness;
 mod host;
+mod stand_in;
 mod traffic;

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use model_core::harness::{again, case, wait_until};
 use taglane_transports::*;
@@ -163,6 +163,11 @@ impl Victim {
             assert_eq!(libc::waitpid(pid, &mut 0, libc::WUNTRACED), pid);
         }
     }
+
+    fn thaw(&self) {
+        // SAFETY: the process is our child, and has not been reaped.
+        unsafe { libc::kill(self.0.id() as libc::pid_t, libc::SIGCONT) };
+    }
 }
 
 impl Drop for Victim {
@@ -222,6 +227,51 @@ fn a_silent_node_is_given_up_after_the_timeout() {
         assert!(rank.await_gone().to_string().contains("did not answer"));
         assert_eq!(rank.failed, 1);
     });
+}
+
+fn watch_for(rank: &mut Rank, time: Duration) {
+    let start = Instant::now();
+    wait_until("time to pass", || {
+        rank.net.check_peers();
+        rank.poll();
+        start.elapsed() > time
+    });
+}
+
+#[test]
+fn a_get_from_a_silent_node_keeps_its_buffer_until_it_is_answered() {
+    with_victims(Duration::from_millis(50), |victim, mut rank, regions| {
+        victim.freeze();
+        let some = transfer((regions.0, 0), (regions.1, 0), 64);
+        // SAFETY: both handles are live, and nothing else uses the range.
+        rank.post(|net| unsafe { net.get(op(1), some) }).unwrap();
+        watch_for(&mut rank, Duration::from_millis(400));
+        assert_eq!((rank.pending, &rank.gone), (1, &None));
+        victim.thaw();
+        assert!(rank.await_gone().to_string().contains("did not answer"));
+    });
+}
+
+#[test]
+fn a_live_peer_that_can_write_to_the_callers_memory_is_reported_once_it_has_stopped() {
+    for vendor in [UTOFU, UGNI] {
+        vendor.with(&[("FAIL_AT", "1")], || {
+            let [mut a, mut b] = vendor.pair(PATIENT);
+            let buffer = vec![0; 64].leak();
+            // SAFETY: the buffer is never freed.
+            let lent = unsafe {
+                a.net
+                    .register(buffer.as_mut_ptr(), 64, Protection::ReadWrite)
+            };
+            a.key(lent.unwrap());
+            // This is the command that fails.
+            a.net.notify(1);
+            watch_for(&mut a, Duration::from_millis(300));
+            assert_eq!(a.gone, None);
+            assert!(b.await_gone().to_string().contains("gave up"));
+            a.await_gone();
+        });
+    }
 }
 
 #[test]
