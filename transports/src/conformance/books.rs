@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::rank::{Step, Stop, during, ensure};
+use super::verdict::{Step, Stop, during, ensure};
 use crate::{Error, Event, Peer, Token, Transport};
 
 /// What the transport has accepted and reported.

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::rank::{Step, ensure};
+use super::verdict::{Step, ensure};
 use crate::{Region, Remote, Signal, Transfer};
 
 /// The widest line of any device. Ranges this far apart never share one.

@@ -7,7 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::buffer::{Buffer, LINE, Pattern, signal};
-use super::rank::{Post, Rank, Step, Stop, during, ensure, skip_if};
+use super::rank::{Post, Rank};
+use super::verdict::{Step, Stop, during, ensure, skip_if};
 use crate::{Peer, Readiness, Remote};
 
 pub fn capabilities(rank: &mut Rank) -> Step {

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::buffer::{LINE, Pattern, signal};
 use super::contact::open_inboxes;
-use super::rank::{Post, Rank, Step, Stop, during, ensure, skip_if};
+use super::rank::{Post, Rank};
+use super::verdict::{Step, Stop, during, ensure, skip_if};
 use crate::{Error, Op, Peer, Protection};
 
 /// Short enough for a check to outlast it.

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Instant;
 
-use super::Verdict;
 use super::books::Books;
-use super::rank::{Rank, Step, Stop, pause};
+use super::rank::{Rank, pause};
+use super::verdict::{Step, Stop, Verdict};
 use crate::Transport;
 
 // The first byte at a meeting.

@@ -1,4 +1,4 @@
-//! Checks that every transport must pass: the sentences of [`Transport`]'s contract, as code.
+//! Checks that every transport must pass: the sentences of [`Transport`](crate::Transport)'s contract, as code.
 //!
 //! Every rank of a [`Job`] runs each of [`CHECKS`] in the same order, and all of them get the same
 //! [`Verdict`]. A check opens a transport of its own, has a deadline on every wait, and reports a
@@ -13,6 +13,7 @@
 
 mod books;
 mod buffer;
+mod checks;
 mod contact;
 mod endings;
 mod meetings;
@@ -21,161 +22,9 @@ mod refusals;
 mod signals;
 mod threads;
 mod transfers;
+mod verdict;
 
-use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
-
-use self::rank::{Rank, Step, Stop};
+pub use self::checks::{CHECKS, Check, Job, Report};
+pub use self::rank::{AllGather, Open};
 pub use self::threads::{Threads, run_on_threads};
-use crate::{Config, Result, Transport};
-
-/// Opens the transport under test.
-pub type Open<'a> = dyn FnMut(&Config) -> Result<Box<dyn Transport>> + 'a;
-
-/// Blocks until every rank has called it, and gives what each passed, by rank. Lengths differ.
-pub type AllGather<'a> = dyn FnMut(&[u8]) -> std::result::Result<Vec<Vec<u8>>, String> + 'a;
-
-/// One rank's part in a run of the checks.
-#[non_exhaustive]
-pub struct Job<'a> {
-    /// This rank, the job's size (2 or more; 1 for the loopback transport) and the options.
-    pub config: Config,
-    /// How long any one wait may last. It is 20 seconds unless changed.
-    pub patience: Duration,
-    open: &'a mut Open<'a>,
-    all_gather: &'a mut AllGather<'a>,
-}
-
-impl<'a> Job<'a> {
-    /// Both closures are called on the caller's thread only. While `all_gather` blocks, another
-    /// thread drives the transport.
-    pub fn new(config: Config, open: &'a mut Open<'a>, all_gather: &'a mut AllGather<'a>) -> Self {
-        Self {
-            config,
-            patience: Duration::from_secs(20),
-            open,
-            all_gather,
-        }
-    }
-
-    /// Runs every check.
-    pub fn run_all(&mut self) -> Report {
-        Report {
-            verdicts: CHECKS
-                .iter()
-                .map(|check| (check.name, check.run(self)))
-                .collect(),
-        }
-    }
-}
-
-/// How a check ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// The transport did as the contract says.
-    Passed,
-    /// The check does not apply to this transport or job, for this reason.
-    Skipped(String),
-    /// What went wrong, and on which ranks.
-    Failed(String),
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Passed => write!(f, "passed"),
-            Self::Skipped(why) => write!(f, "skipped: {why}"),
-            Self::Failed(why) => write!(f, "FAILED: {why}"),
-        }
-    }
-}
-
-/// The verdicts of a run. It displays as one line a check.
-#[derive(Clone, Debug)]
-#[must_use]
-#[non_exhaustive]
-pub struct Report {
-    /// Each check's name and verdict, in order.
-    pub verdicts: Vec<(&'static str, Verdict)>,
-}
-
-impl Report {
-    /// Whether some check passed and none failed.
-    pub fn passed(&self) -> bool {
-        let verdicts = || self.verdicts.iter().map(|(_, verdict)| verdict);
-        verdicts().any(|verdict| *verdict == Verdict::Passed)
-            && !verdicts().any(|verdict| matches!(verdict, Verdict::Failed(_)))
-    }
-
-    /// The verdict of the check with this name, if it ran.
-    pub fn verdict(&self, name: &str) -> Option<&Verdict> {
-        self.verdicts
-            .iter()
-            .find(|entry| entry.0 == name)
-            .map(|entry| &entry.1)
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.verdicts
-            .iter()
-            .try_for_each(|(name, verdict)| writeln!(f, "{name:<20} {verdict}"))
-    }
-}
-
-/// One part of the contract.
-#[derive(Debug)]
-pub struct Check {
-    /// A short name, in lower case with hyphens.
-    pub name: &'static str,
-    body: fn(&mut Rank) -> Step,
-}
-
-impl Check {
-    /// Runs this rank's part. Every rank must call it, and all get the same answer.
-    pub fn run(&self, job: &mut Job) -> Verdict {
-        let mut rank = Rank::new(job.config.clone(), job.patience, job.open, job.all_gather);
-        let body = AssertUnwindSafe(|| (self.body)(&mut rank).and_then(|()| rank.settle()));
-        let ending = catch_unwind(body).unwrap_or_else(|panic| Err(Stop::panicked(&*panic)));
-        rank.conclude(ending)
-    }
-}
-
-const fn check(name: &'static str, body: fn(&mut Rank) -> Step) -> Check {
-    Check { name, body }
-}
-
-/// Every check, simplest first.
-pub const CHECKS: &[Check] = &[
-    check("capabilities", contact::capabilities),
-    check("allocation", transfers::allocation),
-    check("greetings", contact::greetings),
-    check("inboxes", contact::inboxes),
-    check("doorbells", contact::doorbells),
-    check("put", transfers::put),
-    check("get", transfers::get),
-    check("largest-transfer", transfers::largest),
-    check("signal-separate", signals::separate),
-    check("signal-trailing", signals::trailing),
-    check("signal-only", signals::alone),
-    check("signal-unattended", signals::unattended),
-    check("source-reuse", signals::source_reuse),
-    check("flood", signals::flood),
-    check("flush", signals::flush),
-    check("registered-put", transfers::registered_put),
-    check("registered-get", transfers::registered_get),
-    check("read-only", transfers::read_only),
-    check("overlap", transfers::overlap),
-    check("address-reuse", transfers::address_reuse),
-    check("early-forget", transfers::early_forget),
-    check("junk-addresses", refusals::addresses),
-    check("junk-keys", refusals::keys),
-    check("out-of-range", refusals::ranges),
-    check("wake-up", contact::wake_up),
-    check("silent-peer", endings::silent_peer),
-    check("teardown", endings::teardown),
-    check("peer-left", endings::peer_left),
-    check("late-connect", endings::late_connect),
-];
+pub use self::verdict::Verdict;

@@ -1,63 +1,23 @@
 //! One rank's side of one check: its transport, its memory and its waits.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::books::Books;
 use super::buffer::Buffer;
-use super::{AllGather, Open, Verdict};
+use super::verdict::{Step, during, ensure};
 use crate::{
-    Capabilities, Config, Error, MAX_KEY, Op, Outcome, Pages, Peer, Protection, Rail, Region,
-    Remote, Result, Signal, Token, Transfer, Transport,
+    Capabilities, Config, MAX_KEY, Op, Outcome, Pages, Peer, Protection, Rail, Region, Remote,
+    Result, Signal, Token, Transfer, Transport,
 };
 
-/// Why a check ends early.
-pub enum Stop {
-    Failed(String),
-    Skipped(String),
-    /// A failure, except in the checks of registered memory.
-    Denied(String),
-    /// The last meeting has been held.
-    Agreed(Verdict),
-}
+/// Opens the transport under test.
+pub type Open<'a> = dyn FnMut(&Config) -> Result<Box<dyn Transport>> + 'a;
 
-pub type Step<T = ()> = std::result::Result<T, Stop>;
-
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err($crate::conformance::rank::Stop::Failed(format!($($message)+)));
-        }
-    };
-}
-pub(super) use ensure;
-
-impl Stop {
-    pub fn panicked(panic: &(dyn Any + Send)) -> Self {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied());
-        Self::Failed(format!("panic: {}", text.unwrap_or("no message")))
-    }
-}
-
-/// Names the call that an error came from.
-pub fn during<T>(call: &str, result: Result<T>) -> Step<T> {
-    result.map_err(|error| match error {
-        Error::Denied(why) => Stop::Denied(format!("{call} was denied: {why}")),
-        other => Stop::Failed(format!("{call} failed: {other:?}")),
-    })
-}
-
-pub fn skip_if(condition: bool, why: &str) -> Step {
-    if condition {
-        Err(Stop::Skipped(why.into()))
-    } else {
-        Ok(())
-    }
-}
+/// Blocks until every rank has called it, and gives what each passed, by rank. Lengths differ.
+pub type AllGather<'a> = dyn FnMut(&[u8]) -> std::result::Result<Vec<Vec<u8>>, String> + 'a;
 
 /// An operation, to be posted.
 #[derive(Clone, Copy, Debug)]

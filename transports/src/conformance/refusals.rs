@@ -1,7 +1,8 @@
 //! Checks that bad input is refused, and that the transport works afterwards.
 
 use super::buffer::{LINE, Pattern, signal};
-use super::rank::{Post, Rank, Step, ensure};
+use super::rank::{Post, Rank};
+use super::verdict::{Step, ensure};
 use crate::Error;
 
 /// Bytes that are not `good`, nor the name of anything else: a small change to a real address or

@@ -1,8 +1,9 @@
 //! Checks of what is promised about order: signals, completions and flushes.
 
 use super::buffer::{LINE, Pattern, signal};
-use super::rank::{Post, Rank, Step, during, ensure, skip_if};
+use super::rank::{Post, Rank};
 use super::transfers::rails;
+use super::verdict::{Step, during, ensure, skip_if};
 use crate::{Op, Outcome, Signal, Token};
 
 /// A value with no zero byte, so that a word which appears in parts shows.

@@ -5,7 +5,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
-use super::{CHECKS, Check, Job, Report, Verdict};
+use super::checks::{CHECKS, Check, Job, Report};
+use super::verdict::Verdict;
 use crate::{Config, Driver, Result, Transport};
 
 /// Runs every check on `ranks` threads, with driver options given by variable name.

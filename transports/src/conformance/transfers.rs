@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use super::buffer::{Buffer, LINE, Pattern, signal};
-use super::rank::{Post, Rank, Step, Stop, ensure, skip_if};
+use super::rank::{Post, Rank};
+use super::verdict::{Step, Stop, ensure, skip_if};
 use crate::{Capabilities, Protection, Rail};
 
 pub fn allocation(rank: &mut Rank) -> Step {

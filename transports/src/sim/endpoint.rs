@@ -3,12 +3,12 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::Fabric;
+use super::fabric::Fabric;
 use super::network::Network;
 use super::node::{Alarm, Cargo, Import, Link, Memory, Movement, Node, Place};
 use crate::{
-    Capabilities, Closed, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness, Region,
-    Remote, Result, Signal, Token, Transfer, Transport,
+    Capabilities, Closed, Config, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness,
+    Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 /// A key is five words: owner, region, length, flags, and a seal over those.
@@ -43,8 +43,21 @@ fn imported(node: &Node, peer: Peer, remote: Remote) -> Result<Import> {
     }
 }
 
+impl Fabric {
+    /// Opens a rank. Each can be opened once.
+    pub fn open(&self, config: &Config) -> Result<Box<dyn Transport>> {
+        let (Config { rank, size, .. }, ranks) = (config, self.size);
+        if *size != ranks || *rank >= ranks {
+            return Err(Error::Unavailable(format!(
+                "a fabric of {ranks} has no rank {rank} of {size}"
+            )));
+        }
+        Ok(Box::new(Endpoint::open(self.clone(), *rank)?))
+    }
+}
+
 impl Endpoint {
-    pub fn open(fabric: Fabric, rank: Peer) -> Result<Self> {
+    fn open(fabric: Fabric, rank: Peer) -> Result<Self> {
         let mut network = fabric.lock();
         let capabilities = Capabilities {
             mapped: false,

@@ -12,8 +12,33 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use fastrand::Rng;
 
 use super::node::{Cargo, Link, Movement, Node, Packet, Place};
-use super::{Counts, Settings};
+use super::settings::Settings;
 use crate::{Error, Event, Peer, Protection, Result, Token};
+
+/// What is on a fabric now, and what has happened on it, over all ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Live allocated regions.
+    pub allocated: usize,
+    /// Their total length.
+    pub allocated_bytes: usize,
+    /// Live registered regions.
+    pub registered: usize,
+    /// Imports that have not been forgotten.
+    pub imported: usize,
+    /// Connections made by open ranks, each direction counted.
+    pub connections: usize,
+    /// Operations and notices on their way.
+    pub in_flight: usize,
+    /// Posts accepted so far.
+    pub accepted: u64,
+    /// Posts answered with `Retry` so far.
+    pub refused: u64,
+    /// Breaches of the contract so far that may have no other trace: an operation that met a
+    /// released region, a second release or forget, a doorbell for a peer that is not connected.
+    pub violations: u64,
+}
 
 /// Longer puts are never copied: a real device's bounce buffers are about this size.
 const BUFFER_LIMIT: usize = 16 << 10;
