@@ -46,16 +46,17 @@
 // A peer has died, shut down or broken the protocol. Other peers are unaffected.
 #define TAGLANE_ERROR_PEER_GONE 7
 
-// A peer has closed its end of a lane, halo plan or window.
+// A peer has closed its end of a lane, halo plan or window, or freed the communicator.
 #define TAGLANE_ERROR_PEER_CLOSED 8
 
-// A peer described its end of a lane, halo plan or window differently.
+// A peer described its end of a lane, halo plan or window differently, or is in another
+// collective call.
 #define TAGLANE_ERROR_MISMATCH 9
 
 // No transport has a path to a peer.
 #define TAGLANE_ERROR_UNREACHABLE 10
 
-// Closing gave up on a peer that did not take its messages within `TAGLANE_LINGER`.
+// Closing found sends, slots or puts that never reached their peer, of which no call had told.
 #define TAGLANE_ERROR_UNDELIVERED 11
 
 // Memory, descriptors, registrations or communicator contexts ran out.
@@ -291,7 +292,8 @@ int taglane_error_rank(void);
 const char *taglane_version(void);
 
 // Joins the job that `taglane run` started, or the one that `options` describes, or else forms a
-// job of this process alone. Every rank must call it, and none returns before all have.
+// job of this process alone. Every rank must call it, and none returns before all have. In one of
+// several tasks of `mpirun` or `srun` it needs an `all_gather`, and fails without one.
 int taglane_worker_open(const taglane_worker_options *options, taglane_worker *worker);
 
 // Delivers the sends that are under way and leaves the job, without waiting for the other ranks
@@ -544,7 +546,8 @@ int taglane_halo_close(taglane_halo *halo);
 // own. If `memory` is NULL the bytes are the library's and zeroed, which is faster within a host.
 int taglane_window_open(taglane_comm comm, void *memory, size_t len, taglane_window *window);
 
-// Gives this rank's bytes. Order your own use of them with peers' by notifications or fences.
+// Gives this rank's bytes. Order your own use of them with peers' by notifications or fences. To
+// poll them for a flag, use `taglane_get` on this rank, which also lands the puts that need it.
 int taglane_window_memory(taglane_window window, void **memory);
 
 // Gives the number of bytes that a member has.

@@ -5,9 +5,7 @@ use std::ffi::{c_char, c_int};
 use std::fmt::Display;
 use std::io::Write;
 
-use taglane::{Error, Failure};
-
-use crate::arguments::TAGLANE_NULL_RANK;
+use taglane::{Error, Failure, NULL_RANK};
 
 /// Success. Every other code is positive, and later versions may add some.
 pub const TAGLANE_OK: c_int = 0;
@@ -25,13 +23,14 @@ pub const TAGLANE_ERROR_ACTIVE: c_int = 5;
 pub const TAGLANE_ERROR_BUSY: c_int = 6;
 /// A peer has died, shut down or broken the protocol. Other peers are unaffected.
 pub const TAGLANE_ERROR_PEER_GONE: c_int = 7;
-/// A peer has closed its end of a lane, halo plan or window.
+/// A peer has closed its end of a lane, halo plan or window, or freed the communicator.
 pub const TAGLANE_ERROR_PEER_CLOSED: c_int = 8;
-/// A peer described its end of a lane, halo plan or window differently.
+/// A peer described its end of a lane, halo plan or window differently, or is in another
+/// collective call.
 pub const TAGLANE_ERROR_MISMATCH: c_int = 9;
 /// No transport has a path to a peer.
 pub const TAGLANE_ERROR_UNREACHABLE: c_int = 10;
-/// Closing gave up on a peer that did not take its messages within `TAGLANE_LINGER`.
+/// Closing found sends, slots or puts that never reached their peer, of which no call had told.
 pub const TAGLANE_ERROR_UNDELIVERED: c_int = 11;
 /// Memory, descriptors, registrations or communicator contexts ran out.
 pub const TAGLANE_ERROR_EXHAUSTED: c_int = 12;
@@ -50,7 +49,7 @@ const MESSAGE_BYTES: usize = 2048;
 // They have no destructors, so they still work in `atexit` handlers.
 thread_local! {
     static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
-    static RANK: Cell<c_int> = const { Cell::new(TAGLANE_NULL_RANK) };
+    static RANK: Cell<c_int> = const { Cell::new(NULL_RANK as c_int) };
 }
 
 /// The code of an error whose message has been recorded.
@@ -71,7 +70,7 @@ impl Fault {
             let end = MESSAGE_BYTES - 1 - room.len();
             text[end] = 0;
         });
-        RANK.set(TAGLANE_NULL_RANK);
+        RANK.set(NULL_RANK as c_int);
         Self(code)
     }
 }
@@ -113,7 +112,7 @@ impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         let (code, rank) = classify(&error);
         let fault = Self::new(code, &error);
-        RANK.set(rank.map_or(TAGLANE_NULL_RANK, |rank| rank as c_int));
+        RANK.set(rank.unwrap_or(NULL_RANK) as c_int);
         fault
     }
 }

@@ -2,12 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use taglane::{Field, Grid, HaloMethod, HaloPlan};
+use taglane::{Grid, HaloMethod};
 
 use crate::arguments::{array, duration_of, rank_of, required, storage_of};
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_halo};
-use crate::objects::call;
+use crate::objects::{Halo, call};
 use crate::options;
 
 /// Each face of a halo moves by whichever method was faster when its plan was opened.
@@ -49,11 +49,6 @@ pub struct taglane_field {
     pub cells: *mut c_void,
     /// The bytes of one cell.
     pub cell_size: usize,
-}
-
-pub(crate) struct Halo {
-    plan: HaloPlan,
-    fields: Vec<Field<u8>>,
 }
 
 fn grid_of(grid: taglane_grid) -> Result<Grid> {

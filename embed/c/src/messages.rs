@@ -7,9 +7,9 @@ use taglane::Communicator;
 use crate::arguments::{filter_of, rank_of, required, source_of};
 use crate::error::Result;
 use crate::handles::{taglane_comm, taglane_request};
-use crate::objects::call;
+use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
-use crate::request::{Operation, report, taglane_status};
+use crate::request::{report, taglane_status};
 
 #[inline(always)]
 fn start(

@@ -2,18 +2,55 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::ffi::c_int;
+use std::ffi::{CString, c_int};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use taglane::{Communicator, Lane, Message, Window};
+use taglane::raw::Foreign;
+use taglane::{
+    Communicator, Field, HaloPlan, Handle, Lane, Message, Persistent, Request, Window, Worker,
+};
 
 use crate::error::{Fault, Result, TAGLANE_ERROR_INTERNAL, TAGLANE_OK, invalid};
-use crate::halo::Halo;
-use crate::request::Operation;
 use crate::table::Table;
-use crate::wait::Scratch;
-use crate::worker::Rank;
+
+/// A worker, and what C has been lent from it.
+pub(crate) struct Rank {
+    pub worker: Worker,
+    pub world: u64,
+    pub report: CString,
+}
+
+/// What a request handle names.
+pub(crate) enum Operation {
+    Once(Request<Foreign>),
+    Persistent(Persistent<Foreign>),
+    Flush(Request<()>),
+    Notification(Persistent<()>),
+}
+
+pub(crate) struct Halo {
+    pub plan: HaloPlan,
+    pub fields: Vec<Field<u8>>,
+}
+
+/// A request that is not null, and its place in the caller's array.
+pub(crate) struct Listed<'a>(pub &'a Handle, pub usize);
+
+/// Lists that are kept between calls, so that a warm wait allocates nothing.
+pub(crate) struct Scratch {
+    pub listed: Vec<Listed<'static>>,
+    pub found: Vec<usize>,
+}
+
+impl Scratch {
+    const fn new() -> Self {
+        Self {
+            listed: Vec::new(),
+            found: Vec::new(),
+        }
+    }
+}
 
 pub(crate) struct Objects {
     pub workers: Table<Rank>,

@@ -6,9 +6,9 @@ use taglane::Error;
 
 use crate::arguments::{duration_of, filter_of, required, source_of};
 use crate::handles::{taglane_comm, taglane_message, taglane_request};
-use crate::objects::call;
+use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
-use crate::request::{Operation, report, taglane_status};
+use crate::request::{report, taglane_status};
 
 /// Waits for a message that a receive with this source and tag would take, and leaves it.
 #[unsafe(no_mangle)]

@@ -3,13 +3,12 @@
 use std::ffi::c_int;
 use std::slice;
 
-use taglane::raw::Foreign;
-use taglane::{Error, Handle, Persistent, Request, Status};
+use taglane::{Error, Handle, Status};
 
 use crate::arguments::{const_array, required};
 use crate::error::{Fault, Result, TAGLANE_OK, classify, invalid};
 use crate::handles::taglane_request;
-use crate::objects::call;
+use crate::objects::{Operation, call};
 
 /// How a receive, a probe or a request ended.
 #[repr(C)]
@@ -46,14 +45,6 @@ pub(crate) fn report(
         };
     }
     outcome.map(drop)
-}
-
-/// What a request handle names.
-pub(crate) enum Operation {
-    Once(Request<Foreign>),
-    Persistent(Persistent<Foreign>),
-    Flush(Request<()>),
-    Notification(Persistent<()>),
 }
 
 impl Operation {

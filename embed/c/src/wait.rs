@@ -8,12 +8,9 @@ use taglane::{Error, Handle};
 use crate::arguments::{array, duration_of, required};
 use crate::error::{Fault, Result};
 use crate::handles::taglane_request;
-use crate::objects::call;
-use crate::request::{Operation, different_workers, report, taglane_status};
+use crate::objects::{Listed, Operation, Scratch, call};
+use crate::request::{different_workers, report, taglane_status};
 use crate::table::Table;
-
-/// A request that is not null, and its place in the caller's array.
-struct Listed<'a>(&'a Handle, usize);
 
 impl AsRef<Handle> for Listed<'_> {
     #[inline(always)]
@@ -40,20 +37,7 @@ fn visit<'a>(
     Ok(())
 }
 
-/// Lists that are kept between calls, so that a warm wait allocates nothing.
-pub(crate) struct Scratch {
-    listed: Vec<Listed<'static>>,
-    found: Vec<usize>,
-}
-
 impl Scratch {
-    pub(crate) const fn new() -> Self {
-        Self {
-            listed: Vec::new(),
-            found: Vec::new(),
-        }
-    }
-
     /// Gives `wait` the requests that are not null, and a list for the indices that it finds.
     #[inline(always)]
     fn with_listed<T>(

@@ -9,9 +9,8 @@ use crate::arguments::{
 };
 use crate::error::Result;
 use crate::handles::{taglane_comm, taglane_request, taglane_window};
-use crate::objects::call;
+use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
-use crate::request::Operation;
 
 #[inline(always)]
 fn target_of(rank: c_int, offset: usize, tag: c_int, transfer: &Transfer) -> Result<Target> {

@@ -3,21 +3,12 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::os::fd::AsRawFd;
 
-use taglane::Worker;
-
 use crate::arguments::{array, required};
 use crate::bootstrap::{join, taglane_worker_options};
 use crate::error::invalid;
 use crate::handles::{taglane_comm, taglane_worker};
-use crate::objects::{call, guard, with_objects};
+use crate::objects::{Rank, call, guard, with_objects};
 use crate::options;
-
-/// A worker, and what C has been lent from it.
-pub(crate) struct Rank {
-    pub worker: Worker,
-    pub world: u64,
-    report: CString,
-}
 
 /// A worker's counters. Bytes are those of payloads.
 #[repr(C)]
