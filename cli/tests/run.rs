@@ -174,6 +174,16 @@ fn no_rank_survives_a_killed_supervisor() {
 }
 
 #[test]
+fn no_descendant_survives_a_killed_supervisor() {
+    let job = start(&mut shell(
+        &["-n", "1"],
+        "setsid sleep 100 & echo $PPID; wait",
+    ));
+    kill("KILL", job.line());
+    assert_eq!(job.finish().code, Some(137));
+}
+
+#[test]
 fn what_ranks_leave_running_is_ended() {
     let job = finish(&mut shell(&["-n", "2"], "sleep 100 &"));
     assert_eq!((job.code, &*job.stderr), (Some(0), ""));

@@ -62,6 +62,9 @@ fn launch(mut command: Command) -> io::Result<u8> {
 
     // The supervisor inherits the blocked signals, so none is lost while it starts.
     let signals = Signals::block();
+    os::adopt_orphans()?;
+    // A shell that was replaced by this program may have left it children.
+    let inherited: Vec<u32> = os::children().collect();
     let mut witness = Witness::start();
     let mut supervisor = command
         .spawn()
@@ -70,6 +73,8 @@ fn launch(mut command: Command) -> io::Result<u8> {
         if let Some(status) = supervisor.try_wait()? {
             if status.code().is_none() {
                 crate::complain(format_args!("the supervisor {}", os::describe(status)));
+                drop(witness);
+                os::kill_children(&inherited);
             }
             return Ok(os::exit_code(status));
         }

@@ -172,9 +172,33 @@ pub(super) fn is_in_group(child: u32) -> bool {
     process::getpgid(Pid::from_raw(child as i32)) == process::getpgid(None)
 }
 
-/// Makes orphaned descendants our children, and our parent's death raise SIGCHLD.
-pub(super) fn adopt_orphans_and_watch_parent() -> io::Result<()> {
-    process::set_child_subreaper(Some(process::getpid()))?;
+/// Makes orphaned descendants our children.
+pub(super) fn adopt_orphans() -> io::Result<()> {
+    Ok(process::set_child_subreaper(Some(process::getpid()))?)
+}
+
+/// Kills and reaps every child but the `spared`, and so in turn the orphans that those leave.
+pub(super) fn kill_children(spared: &[u32]) {
+    loop {
+        let doomed: Vec<u32> = children().filter(|pid| !spared.contains(pid)).collect();
+        // One that has changed its user cannot be killed, and must not be waited for.
+        let pids = doomed
+            .into_iter()
+            .filter_map(|pid| Pid::from_raw(pid as i32));
+        let killed: Vec<Pid> = pids
+            .filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok())
+            .collect();
+        if killed.is_empty() {
+            return;
+        }
+        for pid in killed {
+            let _ = process::waitpid(Some(pid), WaitOptions::empty());
+        }
+    }
+}
+
+/// Makes our parent's death raise SIGCHLD.
+pub(super) fn watch_parent() -> io::Result<()> {
     Ok(process::set_parent_process_death_signal(Some(
         Signal::CHILD,
     ))?)

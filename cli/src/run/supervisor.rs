@@ -36,7 +36,8 @@ struct Supervisor<'a> {
 /// Runs `job` for the launcher, which is this process's parent, and returns its exit code.
 pub(super) fn supervise(job: &Job, launcher: u32) -> io::Result<u8> {
     let signals = Signals::block();
-    os::adopt_orphans_and_watch_parent()?;
+    os::adopt_orphans()?;
+    os::watch_parent()?;
     let cpus = if job.bind { bind::cpus()? } else { Vec::new() };
     let mut supervisor = Supervisor {
         job,
