@@ -100,6 +100,7 @@ fn a_flush_passes_on_what_its_rank_has_read() {
         if get(second) == 1 {
             assert_eq!(memory::read(data), 7);
         }
-        [writer, relay].map(|thread| thread.join().unwrap());
+        writer.join().unwrap();
+        relay.join().unwrap();
     });
 }
