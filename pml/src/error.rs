@@ -96,7 +96,7 @@ pub enum Error {
     #[error("the deadline passed")]
     Timeout,
     /// The request is active, so it cannot be started and its buffer cannot be used. Wait for it.
-    #[error("the request is still active")]
+    #[error("the request or halo exchange is still active; wait for it first")]
     Active,
     /// The handle was freed already, or never existed.
     #[error("the handle is stale")]
