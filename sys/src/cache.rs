@@ -1,5 +1,44 @@
-//! Hints that start a cache line on its way before it is needed. They never fault.
+//! The processor's cache lines, and hints about them. The hints never fault.
 #![allow(unsafe_code)]
+
+/// How far apart to keep words that different cores write. Many x86-64 CPUs fetch their 64-byte
+/// lines in pairs, and the A64FX has lines of 256 bytes. More would only spread out the memory.
+pub const PADDING: usize = if cfg!(target_arch = "aarch64") {
+    256
+} else {
+    128
+};
+
+/// The length of this CPU's lines, from 64 to [`PADDING`].
+pub fn line_size() -> usize {
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    {
+        let description: usize;
+        // SAFETY: Linux lets every process read this register.
+        unsafe {
+            std::arch::asm!("mrs {}, ctr_el0", out(reg) description, options(nomem, nostack, preserves_flags));
+        }
+        // The field is the logarithm of the shortest data line, in words of four bytes.
+        (4 << (description >> 16 & 0xf)).clamp(64, PADDING)
+    }
+    #[cfg(not(all(target_arch = "aarch64", not(miri))))]
+    if cfg!(target_arch = "x86_64") {
+        64
+    } else {
+        PADDING
+    }
+}
+
+/// Goes between two polls of a line that another core will write.
+///
+/// On aarch64 it is an `isb`, which keeps the core from filling its queues with loads of that line.
+/// On x86-64 it is nothing, because a `pause` lasts about as long as a whole short message.
+#[inline(always)]
+pub fn spin_hint() {
+    if cfg!(target_arch = "aarch64") {
+        std::hint::spin_loop();
+    }
+}
 
 /// Fetches a line that is about to be read.
 #[inline(always)]

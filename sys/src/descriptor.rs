@@ -11,7 +11,7 @@ use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 
 /// Makes one call on a number, which fails if that is not open. The call must not read, write or
 /// close the file.
-pub(crate) fn with_number<T>(
+pub fn with_number<T>(
     fd: RawFd,
     call: impl FnOnce(BorrowedFd<'_>) -> Result<T, Errno>,
 ) -> io::Result<T> {
@@ -20,6 +20,11 @@ pub(crate) fn with_number<T>(
     }
     // SAFETY: it is not -1, and the borrow lasts for one call that leaves the file as it is.
     Ok(call(unsafe { BorrowedFd::borrow_raw(fd) })?)
+}
+
+/// The device and inode of the file that is open at `fd`.
+pub fn identify(fd: RawFd) -> io::Result<(u64, u64)> {
+    with_number(fd, |fd| fstat(fd)).map(|stat| (stat.st_dev, stat.st_ino))
 }
 
 /// The device and inode of the socket that is open at `fd`.

@@ -1,9 +1,10 @@
-//! Nameless files in memory.
+//! Nameless files in memory, and locks on named ones.
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, FlockOperation, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 
@@ -25,6 +26,24 @@ pub fn cannot_shrink(file: &File) -> bool {
 pub fn open_nonblocking(path: &str) -> io::Result<File> {
     let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(retry_on_intr(|| fs::open(path, flags, Mode::empty()))?.into())
+}
+
+/// Opens a file for reading, without following a link or blocking on a pipe.
+pub fn open_untrusted(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(retry_on_intr(|| fs::open(path, flags, Mode::empty()))?.into())
+}
+
+/// Locks a file for as long as it is open, waiting for any other holder.
+pub fn lock(file: &File) -> io::Result<()> {
+    Ok(retry_on_intr(|| {
+        fs::flock(file, FlockOperation::LockExclusive)
+    })?)
+}
+
+/// Whether nobody holds a [`lock`] on a file. If so, nobody can take one while `file` is open.
+pub fn is_unlocked(file: &File) -> bool {
+    fs::flock(file, FlockOperation::NonBlockingLockShared).is_ok()
 }
 
 /// Lengthens a file without backing it. The limit is checked first, as passing it raises SIGXFSZ.

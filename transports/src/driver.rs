@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Peer, Result, Transport};
+use crate::{Error, Peer, Result, Transport};
 
 /// A transport that can be opened by name.
 #[derive(Debug)]
@@ -71,5 +71,14 @@ impl Config {
     pub fn option(&self, option: &DriverOption) -> Option<&str> {
         let set = self.options.get(option.name).map(String::as_str);
         set.or(option.choices.first().copied())
+    }
+
+    /// Which of an option's choices holds. `values` has one for each.
+    pub(crate) fn choose<T: Copy>(&self, option: &DriverOption, values: &[T]) -> Result<T> {
+        let (name, set) = (option.name, self.option(option).unwrap_or_default());
+        let choices = option.choices.join(", ");
+        let found = option.choices.iter().position(|choice| *choice == set);
+        let wrong = || Error::Unavailable(format!("{name} is `{set}`, not one of {choices}"));
+        found.map(|index| values[index]).ok_or_else(wrong)
     }
 }

@@ -44,8 +44,24 @@ pub struct Capabilities {
     /// A get moves bytes in place only if both addresses and the length are multiples of this
     /// power of two. Any other get works, but is copied on the way, so a put is faster.
     pub get_alignment: usize,
-    /// The longest message that is cheaper to copy than to announce and transfer in place.
+    /// The longest message that is cheaper to copy than to send by rendezvous.
     pub eager_limit: usize,
+}
+
+impl Capabilities {
+    /// Those of a plain device with one NIC, for each transport to amend.
+    pub(crate) const PLAIN: Self = Self {
+        // Libraries and the kernel count a transfer's bytes in 31 or 32 bits.
+        max_transfer: 1 << 30,
+        inline_size: 0,
+        line_size: 64,
+        rails: 1,
+        mapped: false,
+        // A put would need a flush, which is one more round trip.
+        bulk: Bulk::Get,
+        get_alignment: 1,
+        eager_limit: 0,
+    };
 }
 
 /// How the body of a large message travels fastest.
@@ -101,6 +117,16 @@ impl Transfer {
         check_range("local", self.local_offset, self.len, self.local.len)?;
         check_range("remote", self.remote_offset, self.len, self.remote.len)
     }
+
+    /// Checks that too, and that it has from 1 to `limit` bytes.
+    pub(crate) fn check_within(&self, limit: usize) -> Result<()> {
+        match self.len {
+            len if (1..=limit).contains(&len) => self.check(),
+            len => Err(Error::Invalid(format!(
+                "a transfer has 1 to {limit} bytes, not {len}"
+            ))),
+        }
+    }
 }
 
 /// The 64-bit word that publishes a put.
@@ -130,6 +156,15 @@ impl Signal {
             )));
         }
         check_range("signal", self.offset, 8, self.remote.len)
+    }
+
+    /// Whether it lies where [`trailing`](Self::trailing) says, after a checked transfer.
+    pub(crate) fn trails(&self, transfer: Option<Transfer>, line_size: usize) -> bool {
+        transfer.is_some_and(|t| {
+            (t.remote.id, t.remote_offset + t.len) == (self.remote.id, self.offset)
+                && t.local.len - t.local_offset - t.len >= 8
+                && (self.offset + 8).is_multiple_of(line_size)
+        })
     }
 }
 
@@ -161,7 +196,7 @@ pub enum Event {
     Completed(Token, Result<()>),
     /// A peer, perhaps not connected yet, sent these bytes with [`Transport::greet`].
     Greeting(Peer, Vec<u8>),
-    /// A peer, perhaps not connected yet, rang. Rings may merge, and some may be spurious.
+    /// A peer, perhaps not connected yet, used its doorbell. These may merge, and some may be spurious.
     Doorbell(Peer),
     /// A peer is gone. It is reported once, after its greetings and doorbells, and nothing from
     /// it lands afterwards.
@@ -173,8 +208,8 @@ pub enum Event {
 pub enum Readiness {
     /// There is work: call [`Transport::progress`].
     Busy,
-    /// [`Transport::descriptor`] becomes readable at the next event, and when a put or signal
-    /// lands. A plain store to mapped memory wakes nobody. Look at memory once more before
+    /// [`Transport::descriptor`] becomes readable at the next event, and when a signal lands.
+    /// A plain put or store may wake nobody. Look at memory once more before
     /// sleeping, for what landed just before the call. Loopback has no descriptor, as nothing can
     /// happen to it during a sleep.
     Armed,
@@ -335,7 +370,7 @@ pub trait Transport: Send {
 
     /// Prepares to sleep, and clears stale readiness from the descriptors. A caller arms, looks at
     /// memory, and arms again just before it sleeps. So a call that follows another, with no event
-    /// or [`disarm`](Self::disarm) between them, says [`Readiness::Busy`] if a put has landed
+    /// or [`disarm`](Self::disarm) between them, says [`Readiness::Busy`] if a signal has landed
     /// since the last [`progress`](Self::progress) or may have.
     fn arm(&mut self) -> Readiness {
         Readiness::Unarmed

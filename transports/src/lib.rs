@@ -11,7 +11,6 @@ mod common;
 pub mod conformance;
 mod driver;
 mod error;
-mod fork;
 mod interface;
 mod loopback;
 mod memory;
@@ -21,8 +20,6 @@ mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod ucx;
-mod ugni;
-mod utofu;
 
 pub use driver::{Config, Driver, DriverOption, Span};
 pub use error::{Error, Result};
@@ -38,8 +35,8 @@ pub const LOOPBACK: &Driver = &loopback::DRIVER;
 /// Every transport between ranks, best first.
 pub const DRIVERS: &[Driver] = &[
     shm::DRIVER,
-    utofu::DRIVER,
-    ugni::DRIVER,
+    nic::utofu::DRIVER,
+    nic::ugni::DRIVER,
     ucx::DRIVER,
     ofi::DRIVER,
 ];
@@ -51,9 +48,4 @@ pub fn driver(name: &str) -> Option<&'static Driver> {
 
 /// Each runs a transport's parsers on any bytes, and panics if one accepts what it should not.
 #[cfg(fuzzing)]
-pub const PARSERS: &[fn(&[u8])] = &[
-    shm::fuzz::parse,
-    nic::fuzz::parse,
-    ucx::fuzz::parse,
-    ofi::fuzz::parse,
-];
+pub const PARSERS: &[fn(&[u8])] = &[shm::fuzz::parse, common::messaging::fuzz::parse, ofi::fuzz];

@@ -1,15 +1,19 @@
 //! The conformance suite catches transports that are broken on purpose.
 #![allow(unsafe_code)]
 
+#[path = "support/threads.rs"]
+mod threads;
+
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use taglane_transports::conformance::{Threads, Verdict};
+use taglane_transports::conformance::Verdict;
 use taglane_transports::sim::Fabric;
 use taglane_transports::{
     Capabilities, Event, Op, Outcome, Peer, Protection, Readiness, Region, Remote, Result, Signal,
     Token, Transfer, Transport,
 };
+use threads::Threads;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Defect {

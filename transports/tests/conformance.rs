@@ -1,8 +1,12 @@
 //! The conformance suite on the transports that need no device.
 
-use taglane_transports::conformance::{Report, Threads, Verdict, run_on_threads};
+#[path = "support/threads.rs"]
+mod threads;
+
+use taglane_transports::conformance::Verdict;
 use taglane_transports::sim::Fabric;
 use taglane_transports::{LOOPBACK, driver};
+use threads::{Report, Threads, run_on_threads};
 
 /// Nothing failed, and exactly these checks were skipped.
 fn expect(report: &Report, skipped: &[&str]) {

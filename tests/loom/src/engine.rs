@@ -15,7 +15,7 @@ use loom::thread;
 use crate::memory::{self, atomic};
 pub use crate::stand_ins::engine::*;
 use crate::{check, spin};
-use doorbell::{Doorbell, RUNG};
+use doorbell::{Doorbell, NOTIFIED};
 use ring::{Geometry, Reader, Writer};
 use wire::{Header, Kind};
 
@@ -101,7 +101,7 @@ impl Door {
     }
 
     fn ring(&self, from: u32) {
-        self.wake_if(self.bell().ring(from));
+        self.wake_if(self.bell().notify(from));
     }
 
     fn wake_if(&self, claimed: bool) {
@@ -191,7 +191,7 @@ fn every_ringer_is_answered_with_what_it_wrote() {
                 door.sleep();
                 door.bell().disarm();
             }
-            if door.bell().take() & RUNG != 0 {
+            if door.bell().take() & NOTIFIED != 0 {
                 let note = |rank| memory::read(notes.wrapping_add(rank as usize));
                 door.bell().answer(|rank| heard += note(rank));
             } else {

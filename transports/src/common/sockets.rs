@@ -1,22 +1,27 @@
 //! Finds the TCP sockets that a vendor's library has opened, and keeps them from children.
 //!
 //! A peer learns of this rank's death when they close, and a child's copies would hold them open.
-#![allow(unsafe_code)]
 
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 
 use socket2::SockRef;
-use taglane_sys::descriptor::close_on_exec;
-
-use crate::fork::Withheld;
+use taglane_sys::descriptor::{close_on_exec, with_number};
+use taglane_sys::fork::Withheld;
 
 /// Makes one query or setting on a socket that is known only by number.
 pub fn with<T>(socket: RawFd, call: impl FnOnce(SockRef) -> io::Result<T>) -> Option<T> {
-    // SAFETY: a descriptor that has closed since merely fails the call.
-    call(SockRef::from(&unsafe { BorrowedFd::borrow_raw(socket) })).ok()
+    with_number(socket, |socket| Ok(call(SockRef::from(&socket))))
+        .ok()?
+        .ok()
+}
+
+/// Every descriptor of this process.
+pub fn descriptors() -> impl Iterator<Item = RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten();
+    (entries.flatten()).filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// The TCP sockets under a library's epoll descriptor, which no forked child inherits.

@@ -1,6 +1,5 @@
 //! The list of checks, and one rank's run of them.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -31,50 +30,6 @@ impl<'a> Job<'a> {
             all_gather,
         }
     }
-
-    /// Runs every check.
-    pub fn run_all(&mut self) -> Report {
-        Report {
-            verdicts: CHECKS
-                .iter()
-                .map(|check| (check.name, check.run(self)))
-                .collect(),
-        }
-    }
-}
-
-/// The verdicts of a run. It displays as one line a check.
-#[derive(Clone, Debug)]
-#[must_use]
-#[non_exhaustive]
-pub struct Report {
-    /// Each check's name and verdict, in order.
-    pub verdicts: Vec<(&'static str, Verdict)>,
-}
-
-impl Report {
-    /// Whether some check passed and none failed.
-    pub fn passed(&self) -> bool {
-        let verdicts = || self.verdicts.iter().map(|(_, verdict)| verdict);
-        verdicts().any(|verdict| *verdict == Verdict::Passed)
-            && !verdicts().any(|verdict| matches!(verdict, Verdict::Failed(_)))
-    }
-
-    /// The verdict of the check with this name, if it ran.
-    pub fn verdict(&self, name: &str) -> Option<&Verdict> {
-        self.verdicts
-            .iter()
-            .find(|entry| entry.0 == name)
-            .map(|entry| &entry.1)
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.verdicts
-            .iter()
-            .try_for_each(|(name, verdict)| writeln!(f, "{name:<20} {verdict}"))
-    }
 }
 
 /// One part of the contract.
@@ -89,7 +44,7 @@ impl Check {
     /// Runs this rank's part. Every rank must call it, and all get the same answer.
     pub fn run(&self, job: &mut Job) -> Verdict {
         let mut rank = Rank::new(job.config.clone(), job.patience, job.open, job.all_gather);
-        let body = AssertUnwindSafe(|| (self.body)(&mut rank).and_then(|()| rank.settle()));
+        let body = AssertUnwindSafe(|| (self.body)(&mut rank).and_then(|()| rank.finish()));
         let ending = catch_unwind(body).unwrap_or_else(|panic| Err(Stop::panicked(&*panic)));
         rank.conclude(ending)
     }

@@ -189,7 +189,7 @@ pub fn doorbells(rank: &mut Rank) -> Step {
     rank.connect(previous)?;
     let buffer = rank.allocate(LINE)?;
     let mapping = Buffer::mapping(rank.share(buffer)?);
-    // Rings may merge, but the last of a burst must not be lost in an earlier one.
+    // Doorbells may merge, but the last of a burst must not be lost in an earlier one.
     for (round, burst) in (1..).zip([1, 1, 2, 3000, 1, 1]) {
         rank.books.doorbells.clear();
         rank.barrier_unattended()?;
@@ -257,7 +257,7 @@ pub fn wake_up(rank: &mut Rank) -> Step {
             rank.transport().notify(next);
             Ok(())
         };
-        // A spurious doorbell lets two rings merge, so each round of those starts afresh.
+        // A spurious doorbell lets two real ones merge, so each round of those starts afresh.
         if round <= ROUNDS {
             rank.barrier()?;
         }

@@ -152,7 +152,7 @@ pub fn peer_left(rank: &mut Rank) -> Step {
     rank.linger(Duration::from_millis(20))
 }
 
-/// Rank 1 connects to rank 0 only after that has written to its inbox, rung and closed.
+/// Rank 1 connects to rank 0 only after that has written to its inbox, notified and closed.
 pub fn late_connect(rank: &mut Rank) -> Step {
     skip_if(rank.size == 1, "it takes two ranks")?;
     skip_if(

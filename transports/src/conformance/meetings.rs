@@ -77,7 +77,7 @@ impl Rank<'_> {
     }
 
     /// Ends a check that went well so far: nothing is left pending, and nothing more turns up.
-    pub fn settle(&mut self) -> Step {
+    pub fn finish(&mut self) -> Step {
         self.drain()?;
         self.barrier()?;
         self.progress()

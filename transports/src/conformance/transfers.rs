@@ -258,18 +258,18 @@ pub fn overlap(rank: &mut Rank) -> Step {
     unless_denied(rank, |rank, _| {
         let pages = rank.pages(3 * LEN)?;
         let wide = rank.register(pages, 0, 3 * LEN, Protection::Read)?;
-        let twin = rank.register(pages, LEN, LEN, Protection::ReadWrite)?;
+        let same = rank.register(pages, LEN, LEN, Protection::ReadWrite)?;
         let kept = rank.register(pages, LEN, LEN, Protection::ReadWrite)?;
         let local = rank.allocate(LEN)?;
         local.fill_all(Pattern::Data(rank.me as usize));
         let (whole, part) = (rank.share(wide)?, rank.share(kept)?);
-        rank.release(twin);
+        rank.release(same);
         rank.barrier()?;
         rank.post(Post::Put(local.with(0, part, 0, LEN)))?;
         rank.flush_all()?;
         kept.expect_all(
             Pattern::Data(rank.previous as usize),
-            "a put after a twin's release",
+            "a put after the release of an equal region",
         )?;
         rank.forget(part);
         rank.release(kept);

@@ -1,15 +1,15 @@
 //! The `self` transport: from a rank to itself, by plain copies.
 #![allow(unsafe_code)]
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use slab::Slab;
-
+use crate::Protection::{Read, ReadWrite};
+use crate::common::regions::{Imports, Key, Location, Origin, Regions};
 use crate::{
-    Bulk, Capabilities, Config, Driver, Error, Event, Op, Outcome, Pages, Peer, Protection,
-    Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
+    Capabilities, Config, Driver, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness,
+    Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
 };
 
 pub(crate) const DRIVER: Driver = Driver {
@@ -19,108 +19,72 @@ pub(crate) const DRIVER: Driver = Driver {
     open: |config| Ok(Box::new(Loopback::open(config)?)),
 };
 
-/// Past this, one copy from the sender's buffer is cheaper than two through the inbox. An
-/// announcement costs about as much as copying this many cached bytes.
+/// Past this, one copy from the sender's buffer is cheaper than two through the inbox. A
+/// rendezvous costs about as much as copying this many cached bytes.
 const EAGER_LIMIT: usize = 4 << 10;
 
-/// A region's memory. It outlives the region for as long as an import of it is open.
-struct Block {
-    base: NonNull<u8>,
-    len: usize,
-    access: Protection,
-    /// Tells this region from every other that has had its slot, here or in another transport.
-    serial: u64,
-    released: bool,
-    imports: usize,
-    /// What backs an allocation.
-    pages: Option<Pages>,
-}
+/// What backs an allocation. Each import holds it too, so that a mapping outlives its region.
+type Backing = Option<Arc<Pages>>;
 
 struct Loopback {
     rank: Peer,
-    /// Random, so that another transport's address and keys are refused.
+    /// It is random, so that another transport's address and keys are refused.
     identity: u64,
-    next_serial: u64,
-    /// Indexed by the ids of regions and remotes alike.
-    blocks: Slab<Block>,
-    inbox: Region,
-    /// Non-zero while a doorbell is unreported. A `Box` would claim to be its only pointer.
-    rung: Arc<AtomicU64>,
+    regions: Regions<Backing>,
+    imports: Imports<(Key, Backing)>,
+    inboxes: Option<(Region, Remote)>,
+    /// It is non-zero while a doorbell is unreported. A `Box` would claim to be its only pointer.
+    doorbell: Arc<AtomicU64>,
 }
-
-// SAFETY: the pointers name memory that this value owns or was lent, and no thread owns that.
-unsafe impl Send for Loopback {}
 
 impl Loopback {
     fn open(config: &Config) -> Result<Self> {
-        let identity = fastrand::Rng::new().u64(..);
         let mut this = Self {
             rank: config.rank,
-            identity,
-            next_serial: identity,
-            blocks: Slab::new(),
-            inbox: Region {
-                id: 0,
-                base: ptr::null_mut(),
-                len: 0,
-            },
-            rung: Arc::default(),
+            identity: fastrand::Rng::new().u64(..),
+            regions: Regions::default(),
+            imports: Imports::default(),
+            inboxes: None,
+            doorbell: Arc::default(),
         };
-        this.inbox = this.allocate(config.inbox_bytes)?;
-        // The inbox is imported for ever.
-        this.blocks[this.inbox.id as usize].imports = 1;
+        let (inbox, mut key) = (this.allocate(config.inbox_bytes)?, Vec::new());
+        this.export(inbox, &mut key)?;
+        this.inboxes = Some((inbox, this.import(config.rank, &key)?));
         Ok(this)
     }
 
-    fn insert(
-        &mut self,
-        base: *mut u8,
+    fn check_peer(&self, peer: Peer) -> Result<()> {
+        let other = || Error::Unreachable("it reaches only its own rank".into());
+        (peer == self.rank).then_some(()).ok_or_else(other)
+    }
+
+    /// The address of a range of an import whose memory is still there and allows `access`.
+    fn remote(
+        &self,
+        peer: Peer,
+        (remote, offset): (Remote, usize),
         len: usize,
         access: Protection,
-        pages: Option<Pages>,
-    ) -> Result<Region> {
-        let Some(start) = NonNull::new(base).filter(|_| len > 0) else {
-            return Err(Error::Invalid("a region cannot be null or empty".into()));
-        };
-        self.next_serial = self.next_serial.wrapping_add(1);
-        let id = self.blocks.insert(Block {
-            base: start,
-            len,
-            access,
-            serial: self.next_serial,
-            released: false,
-            imports: 0,
-            pages,
-        }) as u64;
-        Ok(Region { id, base, len })
-    }
-
-    fn check_peer(&self, peer: Peer) -> Result<()> {
-        if peer == self.rank {
-            return Ok(());
-        }
-        Err(Error::Unreachable("it reaches only its own rank".into()))
-    }
-
-    /// The start of a region whose memory is still there and allows `access`.
-    fn base(&self, id: u64, access: Protection) -> Result<*mut u8> {
-        match self.blocks.get(id as usize) {
-            Some(block) if access == Protection::ReadWrite && block.access == Protection::Read => {
-                Err(Error::Invalid("the region is read-only".into()))
-            }
-            Some(block) if !block.released || block.pages.is_some() => Ok(block.base.as_ptr()),
-            _ => Err(Error::Invalid("the region has been released".into())),
+    ) -> Result<*mut u8> {
+        self.check_peer(peer)?;
+        let (key, backing) = self.imports.of(peer, remote)?;
+        let at = key.check(offset, len, access)?;
+        match backing {
+            Some(pages) => Ok(pages.base().wrapping_add(offset)),
+            None => self.regions.resolve(at, len, access),
         }
     }
 
-    /// Changes a block, and frees it if nothing refers to it any more.
-    fn retire(&mut self, id: u64, change: impl FnOnce(&mut Block)) {
-        if let Some(block) = self.blocks.get_mut(id as usize) {
-            change(block);
-            if block.released && block.imports == 0 {
-                self.blocks.remove(id as usize);
-            }
-        }
+    /// The local and the remote address of a transfer.
+    fn ends(
+        &self,
+        peer: Peer,
+        t: Transfer,
+        [here, there]: [Protection; 2],
+    ) -> Result<[*mut u8; 2]> {
+        let remote = self.remote(peer, (t.remote, t.remote_offset), t.len, there)?;
+        let local = Location::new(t.local.id, t.local_offset);
+        Ok([self.regions.resolve(local, t.len, here)?, remote])
     }
 }
 
@@ -135,14 +99,9 @@ impl Transport for Loopback {
 
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            max_transfer: 1 << 30,
-            inline_size: 0,
-            line_size: 64,
-            rails: 1,
             mapped: true,
-            bulk: Bulk::Get,
-            get_alignment: 1,
             eager_limit: EAGER_LIMIT,
+            ..Capabilities::PLAIN
         }
     }
 
@@ -163,85 +122,48 @@ impl Transport for Loopback {
     }
 
     fn inboxes(&mut self, peer: Peer) -> Result<Option<(Region, Remote)>> {
-        self.check_peer(peer)?;
-        let Region { id, base, len } = self.inbox;
-        Ok(Some((
-            self.inbox,
-            Remote {
-                id,
-                len,
-                mapped: NonNull::new(base),
-            },
-        )))
+        self.check_peer(peer).map(|()| self.inboxes)
     }
 
     fn notify(&mut self, peer: Peer) {
         if peer == self.rank {
-            self.rung.store(1, Ordering::Relaxed);
+            self.doorbell.store(1, Ordering::Relaxed);
         }
     }
 
     fn allocate(&mut self, len: usize) -> Result<Region> {
-        let pages = Pages::new(len)?;
-        self.insert(pages.base(), len, Protection::ReadWrite, Some(pages))
+        let pages = Arc::new(Pages::new(len)?);
+        (self.regions).add(pages.base(), len, Origin::Allocated, Some(pages))
     }
 
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
-        self.insert(base, len, access, None)
+        (self.regions).add(base, len, Origin::Registered(access), None)
     }
 
     unsafe fn release(&mut self, region: Region) {
-        self.retire(region.id, |block| block.released = true);
+        self.regions.remove(region.id);
     }
 
     fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
-        let block = self
-            .blocks
-            .get(region.id as usize)
-            .filter(|block| !block.released);
-        let block = block.ok_or_else(|| Error::Invalid("the region has been released".into()))?;
-        key.extend(region.id.to_le_bytes());
-        key.extend(block.serial.to_le_bytes());
-        Ok(())
+        (self.regions).export(region.id, self.identity, key, |_, _| {})
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
         self.check_peer(peer)?;
-        let (&[id, serial], []) = key.as_chunks() else {
-            return Err(Error::Invalid(format!(
-                "a key has 16 bytes, not {}",
-                key.len()
-            )));
-        };
-        let id = u64::from_le_bytes(id);
-        match self.blocks.get_mut(id as usize) {
-            Some(block) if !block.released && block.serial == u64::from_le_bytes(serial) => {
-                block.imports += 1;
-                Ok(Remote {
-                    id,
-                    len: block.len,
-                    mapped: Some(block.base),
-                })
-            }
-            _ => Err(Error::Invalid("the key names no live region".into())),
-        }
+        let (key, _) = Key::decode(key, self.identity)?;
+        let local = self.regions.live(key.region)?;
+        let (mapped, kept) = (NonNull::new(local.base), (key, local.backing.clone()));
+        Ok(self.imports.import(peer, key.len, mapped, kept))
     }
 
     unsafe fn forget(&mut self, remote: Remote) {
-        self.retire(remote.id, |block| {
-            block.imports = block.imports.saturating_sub(1)
-        });
+        self.imports.remove(remote.id);
     }
 
     unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
-        self.check_peer(op.peer)?;
-        transfer.check()?;
-        let target = self.base(transfer.remote.id, Protection::ReadWrite)?;
-        // SAFETY: both regions are live and hold their ranges. `copy` lets them overlap.
-        unsafe {
-            let source = transfer.local.base.add(transfer.local_offset);
-            ptr::copy(source, target.add(transfer.remote_offset), transfer.len);
-        }
+        let [local, remote] = self.ends(op.peer, transfer, [Read, ReadWrite])?;
+        // SAFETY: both regions are live and hold their ranges, which may overlap.
+        unsafe { local.copy_to(remote, transfer.len) };
         Ok(Outcome::Done)
     }
 
@@ -251,38 +173,27 @@ impl Transport for Loopback {
         transfer: Option<Transfer>,
         signal: Signal,
     ) -> Result<Outcome> {
-        self.check_peer(op.peer)?;
         signal.check()?;
-        let block = self.blocks.get(signal.remote.id as usize);
-        let Some(base) = block
-            .and_then(|block| block.pages.as_ref())
-            .map(Pages::base)
-        else {
-            return Err(Error::Invalid(
-                "a signal must lie in allocated memory".into(),
-            ));
-        };
+        let word = self.remote(op.peer, (signal.remote, signal.offset), 8, ReadWrite)?;
+        if self.imports.of(op.peer, signal.remote)?.1.is_none() {
+            let text = "a signal must lie in allocated memory";
+            return Err(Error::Invalid(text.into()));
+        }
         if let Some(transfer) = transfer {
             // SAFETY: the caller's contract is that of `put`.
             let _done = unsafe { self.put(op, transfer) }?;
         }
         // SAFETY: the word is aligned, and inside pages that the import keeps mapped.
-        let word = unsafe { AtomicU64::from_ptr(base.add(signal.offset).cast()) };
+        let word = unsafe { AtomicU64::from_ptr(word.cast()) };
         // Publishes the bytes to whoever loads the word with acquire order.
         word.store(signal.value, Ordering::Release);
         Ok(Outcome::Done)
     }
 
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
-        self.check_peer(op.peer)?;
-        transfer.check()?;
-        let source = self.base(transfer.remote.id, Protection::Read)?;
-        let target = self.base(transfer.local.id, Protection::ReadWrite)?;
-        // SAFETY: both regions are live and hold their ranges. `copy` lets them overlap.
-        unsafe {
-            let source = source.add(transfer.remote_offset);
-            ptr::copy(source, target.add(transfer.local_offset), transfer.len);
-        }
+        let [local, remote] = self.ends(op.peer, transfer, [ReadWrite, Read])?;
+        // SAFETY: both regions are live and hold their ranges, which may overlap.
+        unsafe { local.copy_from(remote, transfer.len) };
         Ok(Outcome::Done)
     }
 
@@ -291,20 +202,20 @@ impl Transport for Loopback {
     }
 
     fn progress(&mut self, events: &mut Vec<Event>) {
-        if self.rung.load(Ordering::Relaxed) != 0 {
-            self.rung.store(0, Ordering::Relaxed);
+        if self.doorbell.load(Ordering::Relaxed) != 0 {
+            self.doorbell.store(0, Ordering::Relaxed);
             events.push(Event::Doorbell(self.rank));
         }
     }
 
     fn activity(&self) -> Option<NonNull<AtomicU64>> {
-        Some(NonNull::from(&*self.rung))
+        Some(NonNull::from(&*self.doorbell))
     }
 
     /// Only the caller can cause an event, so nothing happens while it sleeps and there is no
     /// descriptor to watch.
     fn arm(&mut self) -> Readiness {
-        match self.rung.load(Ordering::Relaxed) {
+        match self.doorbell.load(Ordering::Relaxed) {
             0 => Readiness::Armed,
             _ => Readiness::Busy,
         }

@@ -1,22 +1,28 @@
-//! What a back end supplies: registration, one command at a time, and notices.
+//! What a back end supplies: registration, one command at a time, and completions.
 #![allow(unsafe_code)]
 
 use crate::{Capabilities, Peer, Protection, Rail, Result};
 
+/// The most words in a device's key.
+pub(crate) const KEY_WORDS: usize = 12;
+
+/// A device's key for a region. The words that it does not use are zero.
+pub(crate) type Handle = [u64; KEY_WORDS];
+
 /// A place in registered memory: the device's key for the region, and an offset into it.
 #[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
-    pub key: &'a [u64],
+pub(crate) struct Target<'a> {
+    pub key: &'a Handle,
     pub offset: usize,
 }
 
 /// The bytes of an operation that have yet to be posted.
 #[derive(Clone, Copy)]
 pub(crate) struct Bytes<'a> {
-    pub local: Place<'a>,
+    pub local: Target<'a>,
     /// The address of `local`.
     pub pointer: *mut u8,
-    pub remote: Place<'a>,
+    pub remote: Target<'a>,
     /// At least 1.
     pub len: usize,
 }
@@ -24,23 +30,23 @@ pub(crate) struct Bytes<'a> {
 /// The word that follows the bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Word<'a> {
-    pub remote: Place<'a>,
+    pub remote: Target<'a>,
     pub value: u64,
     /// As [`Signal::trailing`](crate::Signal::trailing).
     pub trailing: bool,
 }
 
-/// What is left of an operation. The parts are posted in the order bytes, word, bell.
+/// What is left of an operation. The parts are posted in the order bytes, word, doorbell.
 pub(crate) struct Work<'a> {
-    /// Its name in [`Notice::Finished`].
-    pub task: usize,
+    /// Its name in [`Completion::Finished`].
+    pub task: u64,
     pub get: bool,
     pub rail: Option<Rail>,
     pub bytes: Option<Bytes<'a>>,
     pub word: Option<Word<'a>>,
-    /// The target is to get a [`Notice::Mail`]. This is a word that nobody reads, for a device
+    /// The target is to get a [`Completion::Mail`]. This is a word that nobody reads, for a device
     /// that needs a write of its own to cause one.
-    pub bell: Option<Place<'a>>,
+    pub doorbell: Option<Target<'a>>,
     /// The length of the whole operation.
     pub total: usize,
     /// How many of its commands were posted.
@@ -51,8 +57,12 @@ pub(crate) struct Work<'a> {
 
 /// What became of an attempt to post the next command.
 pub(crate) enum Step {
-    /// One command took this many bytes, and perhaps the word and the bell.
-    Posted { len: usize, word: bool, bell: bool },
+    /// One command took this many bytes, and perhaps the word and the doorbell.
+    Posted {
+        len: usize,
+        word: bool,
+        doorbell: bool,
+    },
     /// A queue is full.
     Busy,
     /// The word has to wait until the commands before it have finished.
@@ -61,18 +71,22 @@ pub(crate) enum Step {
 
 impl Step {
     /// `Posted` if the device took the command, and otherwise `Busy`.
-    pub fn of(taken: bool, len: usize, word: bool, bell: bool) -> Self {
+    pub fn of(taken: bool, len: usize, word: bool, doorbell: bool) -> Self {
         match taken {
-            true => Self::Posted { len, word, bell },
+            true => Self::Posted {
+                len,
+                word,
+                doorbell,
+            },
             false => Self::Busy,
         }
     }
 }
 
 /// Something that a poll found.
-pub(crate) enum Notice {
+pub(crate) enum Completion {
     /// A command of this task has taken effect at its destination, or has failed.
-    Finished(usize, Result<()>),
+    Finished(u64, Result<()>),
     /// The mailboxes of ranks `first`, `first + step` and so on may have changed.
     Mail { first: Peer, step: usize },
 }
@@ -80,7 +94,7 @@ pub(crate) enum Notice {
 /// What memory is registered for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// The mailboxes, which are the only target of bells.
+    /// The mailboxes, which are the only target of doorbells.
     Mailboxes,
     /// Memory of our own, which may hold signals.
     Allocation,
@@ -91,7 +105,7 @@ pub(crate) enum Purpose {
 /// A NIC behind its vendor's library. Dropping it closes the NIC.
 pub(crate) trait Device: Send {
     /// What it keeps for a connected peer.
-    type Link: Send;
+    type Link: Default + Send;
 
     const NAME: &'static str;
     /// How many registrations of the caller's memory may be open at once.
@@ -104,6 +118,9 @@ pub(crate) trait Device: Send {
     /// The most words in a key of this rank, or of any rank on a node like this one.
     fn max_key_words(&self) -> usize;
 
+    /// The words in a key of this rank.
+    fn key_words(&self) -> usize;
+
     fn address(&self) -> Vec<u64>;
 
     /// Checks a peer's address, and says how many words that peer's keys have.
@@ -112,19 +129,13 @@ pub(crate) trait Device: Send {
     /// Opens a link to an address that `reach` accepted.
     fn connect(&mut self, peer: Peer, address: &[u64]) -> Result<Self::Link>;
 
-    /// Registers memory and appends its key to an empty vector.
+    /// Registers memory.
     ///
     /// # Safety
     /// The memory must stay valid for the purpose until it is deregistered.
-    unsafe fn register(
-        &mut self,
-        base: *mut u8,
-        len: usize,
-        purpose: Purpose,
-        key: &mut Vec<u64>,
-    ) -> Result<()>;
+    unsafe fn register(&mut self, base: *mut u8, len: usize, purpose: Purpose) -> Result<Handle>;
 
-    fn deregister(&mut self, key: &[u64]);
+    fn deregister(&mut self, key: &Handle);
 
     /// Posts the next command of an operation.
     ///
@@ -133,5 +144,5 @@ pub(crate) trait Device: Send {
     unsafe fn post(&mut self, link: &mut Self::Link, work: &Work<'_>) -> Result<Step>;
 
     /// Drains the device's queues.
-    fn poll(&mut self, notices: &mut Vec<Notice>);
+    fn poll(&mut self, found: &mut Vec<Completion>);
 }

@@ -3,95 +3,12 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::Nic;
-use super::device::{Bytes, Device, Place, Step, Word, Work};
-use super::mail::Errand;
-use crate::{Error, Event, Op, Outcome, Peer, Rail, Result, Signal, Token, Transfer};
+use std::time::Duration;
 
-/// Who hears of a task's end.
-#[derive(Clone, Copy)]
-pub(super) enum Owner {
-    Caller(Token),
-    Mail(Errand),
-    /// Its failure has been reported, and it only waits for the device to finish its commands.
-    Abandoned,
-}
-
-/// One put, signal or get, from its post until all its commands have finished.
-pub(super) struct Task {
-    pub peer: Peer,
-    pub owner: Owner,
-    pub rail: Option<Rail>,
-    pub get: bool,
-    pub transfer: Option<Transfer>,
-    pub signal: Option<Signal>,
-    /// The target has yet to be sent a notice.
-    pub bell: bool,
-    /// Its place among the link's tasks, for flushes.
-    number: u64,
-    /// It was the caller's.
-    callers: bool,
-    sent: usize,
-    signalled: bool,
-    posted: usize,
-    in_flight: usize,
-    /// It is in the backlog, which alone may end it.
-    queued: bool,
-    failed: bool,
-}
-
-impl Task {
-    pub fn new(peer: Peer, owner: Owner) -> Self {
-        Self {
-            peer,
-            owner,
-            rail: None,
-            get: false,
-            transfer: None,
-            signal: None,
-            bell: false,
-            number: 0,
-            callers: matches!(owner, Owner::Caller(_)),
-            sent: 0,
-            signalled: false,
-            posted: 0,
-            in_flight: 0,
-            queued: false,
-            failed: false,
-        }
-    }
-
-    fn all_posted(&self) -> bool {
-        self.sent == self.transfer.map_or(0, |t| t.len)
-            && self.signalled == self.signal.is_some()
-            && !self.bell
-    }
-
-    fn remotes(&self) -> impl Iterator<Item = crate::Remote> {
-        let (bytes, word) = (self.transfer, self.signal);
-        (bytes.map(|t| t.remote).into_iter()).chain(word.map(|s| s.remote))
-    }
-
-    pub fn is_callers_get(&self) -> bool {
-        self.get && self.callers
-    }
-
-    /// Whether it is the read that learns if a failed peer has stopped writing.
-    fn is_last_probe(&self) -> bool {
-        matches!(self.owner, Owner::Mail(Errand::Probe { failed: true }))
-    }
-
-    fn is_flushed(&self) -> bool {
-        !self.get && matches!(self.owner, Owner::Caller(_))
-    }
-}
-
-/// A flush that waits for the writes numbered below `before`.
-pub(super) struct Flush {
-    token: Token,
-    before: u64,
-    remaining: usize,
-}
+use super::device::{Bytes, Device, Step, Target, Word, Work};
+use super::state::{Nic, Owner, Task};
+use crate::common::regions::Location;
+use crate::{Event, Op, Outcome, Peer, Protection, Result, Signal, Token, Transfer};
 
 impl<D: Device> Nic<D> {
     /// Checks and starts an operation of the caller's.
@@ -103,30 +20,28 @@ impl<D: Device> Nic<D> {
         op: Op,
         get: bool,
         transfer: Option<Transfer>,
-        mut signal: Option<Signal>,
+        signal: Option<Signal>,
     ) -> Result<Outcome> {
-        if let Some(transfer) = &transfer {
-            transfer.check()?;
-            if !(1..=self.capabilities.max_transfer).contains(&transfer.len) {
-                let len = transfer.len;
-                return Err(Error::Invalid(format!("cannot transfer {len} bytes")));
-            }
-        }
-        if let Some(signal) = &mut signal {
-            signal.check()?;
-            signal.trailing &= transfer.is_some_and(|t| {
-                t.remote.id == signal.remote.id
-                    && t.remote_offset + t.len == signal.offset
-                    && t.local.len - t.local_offset - t.len >= 8
-                    && (signal.offset + 8).is_multiple_of(self.capabilities.line_size)
-            });
-        }
         let mut task = Task::new(op.peer, Owner::Caller(op.token));
-        (task.rail, task.get, task.transfer, task.signal) = (op.rail, get, transfer, signal);
-        if task.remotes().any(|r| self.imports[r.id].peer != op.peer) {
-            return Err(Error::Invalid("the region is another peer's".into()));
+        (task.rail, task.get) = (op.rail, get);
+        if let Some(t) = transfer {
+            t.check_within(self.capabilities.max_transfer)?;
+            let local = Location::new(t.local.id, t.local_offset);
+            self.locals
+                .regions
+                .resolve(local, t.len, Protection::Read)?;
+            let remote = (*self.imports.of(op.peer, t.remote)?, t.remote_offset);
+            task.transfer = Some((local, remote, t.len));
         }
-        self.links.working(op.peer)?.watch.used();
+        if let Some(signal) = signal {
+            signal.check()?;
+            let remote = (*self.imports.of(op.peer, signal.remote)?, signal.offset);
+            task.signal = Some((remote, signal.value));
+            task.trailing = signal.trailing && signal.trails(transfer, self.capabilities.line_size);
+        }
+        let link = self.links.connected(op.peer)?;
+        link.verdict(true)?;
+        link.watch.unused = Duration::ZERO;
         // If the peer has left since the last poll, its keys may name another's memory by now.
         self.read_mailbox(op.peer);
         let link = &self.links[op.peer];
@@ -142,9 +57,7 @@ impl<D: Device> Nic<D> {
     ///
     /// # Safety
     /// The handles must be live, and the local range left alone until the task ends.
-    pub(super) unsafe fn start(&mut self, mut task: Task) -> bool {
-        let link = &mut self.links[task.peer];
-        task.number = link.started;
+    pub(super) unsafe fn start(&mut self, task: Task) -> bool {
         let id = self.tasks.insert(task);
         // The device reads the source by itself, so the CPU's stores have to come first.
         fence(Ordering::Release);
@@ -155,17 +68,15 @@ impl<D: Device> Nic<D> {
             return false;
         }
         let link = &mut self.links[task.peer];
-        link.started += 1;
         link.tasks += 1;
-        link.writes += usize::from(task.is_flushed());
-        task.remotes().for_each(|remote| self.imports.hold(remote));
+        task.write = (task.callers && !task.get).then(|| link.flushes.begin_write());
         if busy || task.failed {
             self.enqueue(id);
         }
         true
     }
 
-    fn enqueue(&mut self, id: usize) {
+    fn enqueue(&mut self, id: u64) {
         let task = &mut self.tasks[id];
         task.queued = true;
         self.links[task.peer].queued += 1;
@@ -173,7 +84,7 @@ impl<D: Device> Nic<D> {
     }
 
     /// Posts commands until none can go, and says whether a full queue was the reason.
-    fn advance(&mut self, id: usize) -> bool {
+    fn advance(&mut self, id: u64) -> bool {
         let task = &mut self.tasks[id];
         let link = &mut self.links[task.peer];
         while !task.all_posted() {
@@ -181,41 +92,43 @@ impl<D: Device> Nic<D> {
                 task.failed = true;
                 break;
             }
-            let place = |remote: crate::Remote, offset| Place {
-                key: &self.imports[remote.id].key,
-                offset,
-            };
-            let rest = task.transfer.filter(|t| task.sent < t.len);
+            let target = |key, offset| Target { key, offset };
+            let rest = task.transfer.as_ref().filter(|_| task.sent < task.len());
             let work = Work {
                 task: id,
                 get: task.get,
                 rail: task.rail,
-                bytes: rest.map(|t| Bytes {
-                    local: Place {
-                        key: &self.locals.table[t.local.id].key,
-                        offset: t.local_offset + task.sent,
-                    },
-                    pointer: t.local.base.wrapping_add(t.local_offset + task.sent),
-                    remote: place(t.remote, t.remote_offset + task.sent),
-                    len: t.len - task.sent,
+                bytes: rest.map(|(local, (key, offset), len)| {
+                    let (region, at) =
+                        (&self.locals.regions[local.region], local.offset + task.sent);
+                    Bytes {
+                        local: target(&region.backing.handle, at),
+                        pointer: region.base.wrapping_add(at),
+                        remote: target(key, offset + task.sent),
+                        len: len - task.sent,
+                    }
                 }),
-                word: task.signal.filter(|_| !task.signalled).map(|s| Word {
-                    remote: place(s.remote, s.offset),
-                    value: s.value,
-                    trailing: s.trailing,
+                word: task.signal.as_ref().map(|((key, offset), value)| Word {
+                    remote: target(key, *offset),
+                    value: *value,
+                    trailing: task.trailing,
                 }),
-                bell: (task.signal.filter(|_| task.bell))
-                    .map(|s| place(s.remote, self.mail.layout.sink())),
-                total: task.transfer.map_or(0, |t| t.len),
+                doorbell: (task.doorbell)
+                    .then(|| target(&link.outbox.remote, self.mail.layout.sink())),
+                total: task.len(),
                 posted: task.posted,
                 in_flight: task.in_flight,
             };
             // SAFETY: whoever started the task leaves its local range alone until it ends.
             match unsafe { self.device.post(&mut link.path, &work) } {
-                Ok(Step::Posted { len, word, bell }) => {
+                Ok(Step::Posted {
+                    len,
+                    word,
+                    doorbell,
+                }) => {
                     task.sent += len;
-                    task.signalled |= word;
-                    task.bell &= !bell;
+                    task.signal.take_if(|_| word);
+                    task.doorbell &= !doorbell;
                     task.posted += 1;
                     task.in_flight += 1;
                     link.in_flight += 1;
@@ -246,16 +159,17 @@ impl<D: Device> Nic<D> {
         }
     }
 
-    fn resume(&mut self, id: usize) {
+    fn resume(&mut self, id: u64) {
         if self.advance(id) {
             self.enqueue(id);
-        } else if self.tasks[id].in_flight == 0 {
-            let task = self.tasks.remove(id);
+        } else if self.tasks[id].in_flight == 0
+            && let Some(task) = self.tasks.remove(id)
+        {
             self.end(task);
         }
     }
 
-    pub(super) fn handle_finished(&mut self, id: usize, result: Result<()>) {
+    pub(super) fn handle_finished(&mut self, id: u64, result: Result<()>) {
         let task = &mut self.tasks[id];
         let (peer, queued) = (task.peer, task.queued);
         task.in_flight -= 1;
@@ -302,47 +216,31 @@ impl<D: Device> Nic<D> {
     }
 
     fn end(&mut self, task: Task) {
-        task.remotes().for_each(|r| self.imports.forget(r));
         let link = &mut self.links[task.peer];
         link.tasks -= 1;
-        link.lost_write |= task.failed && task.is_flushed();
+        link.lost_write |= task.failed && task.write.is_some();
         match task.owner {
             Owner::Caller(token) => {
                 let result = link.verdict(task.failed);
                 self.events.push(Event::Completed(token, result));
             }
-            Owner::Mail(errand) => return self.handle_errand(task.peer, errand, task.failed),
+            Owner::Mail(control) => return self.handle_control(task.peer, control, task.failed),
             Owner::Abandoned => {}
         }
-        if task.is_flushed() {
-            link.writes -= 1;
-            for flush in link.flushes.iter_mut().filter(|f| task.number < f.before) {
-                flush.remaining -= 1;
-            }
-            while let Some(&Flush {
-                token,
-                remaining: 0,
-                ..
-            }) = link.flushes.front()
-            {
-                link.flushes.pop_front();
-                let result = link.verdict(link.lost_write);
-                self.events.push(Event::Completed(token, result));
-            }
+        task.write.inspect(|&number| link.flushes.end_write(number));
+        while let Some(token) = link.flushes.pop_ready() {
+            let result = link.verdict(link.lost_write);
+            self.events.push(Event::Completed(token, result));
         }
     }
 
-    /// A write ends only once it has arrived, so a flush just waits for the earlier ones.
     pub(super) fn start_flush(&mut self, peer: Peer, token: Token) -> Result<Outcome> {
-        let link = self.links.working(peer)?;
-        if link.writes == 0 {
-            return Ok(Outcome::Done);
-        }
-        link.flushes.push_back(Flush {
-            token,
-            before: link.started,
-            remaining: link.writes,
-        });
-        Ok(Outcome::Pending)
+        let link = self.links.connected(peer)?;
+        link.verdict(true)?;
+        Ok(if link.flushes.wait(token) {
+            Outcome::Pending
+        } else {
+            Outcome::Done
+        })
     }
 }

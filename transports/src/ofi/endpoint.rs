@@ -6,19 +6,20 @@ use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 
 use ofi_sys::{self as sys, Library, call, fi_addr_t};
+use taglane_sys::Errno;
+use taglane_sys::float::Untrapped;
 
-use super::provider::{Info, Order, Profile};
-use crate::common::float::Untrapped;
-use crate::{Error, Protection, Result};
+use super::profile::{Info, Profile};
+use crate::common::messaging::{Direction, Order};
+use crate::{Error, Outcome, Protection, Result};
 
 const AGAIN: isize = -(sys::FI_EAGAIN as isize);
 
-/// Why the provider did not take an operation.
-#[derive(Debug)]
-pub(super) enum Refusal {
-    /// Its queue is full, or it is still connecting.
-    Again,
-    Error(Error),
+/// The longest endpoint name, which is libfabric's `FI_PATH_MAX`.
+pub(super) const MAX_NAME: usize = 256;
+
+fn errno(code: isize) -> Errno {
+    Errno::from_raw_os_error(code.unsigned_abs().clamp(1, 4095) as c_int)
 }
 
 /// Local bytes, with the descriptor of their registration.
@@ -36,13 +37,6 @@ impl Buffer {
             iov_len: self.len,
         }
     }
-}
-
-/// Which way a transfer goes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Direction {
-    Write,
-    Read,
 }
 
 /// What the completion queue held.
@@ -178,23 +172,27 @@ impl Endpoint {
 
     fn error(&self, what: &str, code: isize) -> Error {
         let text = format!("{what} failed: {}", self.api.describe(code));
-        match code.unsigned_abs() as c_int {
-            libc::ENOMEM | libc::ENOSPC | libc::EMFILE | libc::ENFILE => Error::Exhausted(text),
+        match errno(code) {
+            Errno::NOMEM | Errno::NOSPC | Errno::MFILE | Errno::NFILE => Error::Exhausted(text),
             _ => Error::Failed(text),
         }
     }
 
-    fn posted(&self, what: &str, code: isize) -> std::result::Result<(), Refusal> {
+    fn posted(&self, what: &str, code: isize) -> Result<Outcome> {
         match code {
-            0 => Ok(()),
-            AGAIN => Err(Refusal::Again),
-            _ => Err(Refusal::Error(self.error(what, code))),
+            0 => Ok(Outcome::Pending),
+            // Its queue is full, or it is still connecting.
+            AGAIN => Ok(Outcome::Retry),
+            _ => match self.error(what, code) {
+                Error::Exhausted(_) => Ok(Outcome::Retry),
+                error => Err(error),
+            },
         }
     }
 
     /// The provider's name for this endpoint.
     pub fn name(&mut self) -> Result<Vec<u8>> {
-        let mut name = vec![0; super::wire::MAX_NAME];
+        let mut name = vec![0; MAX_NAME];
         let (endpoint, room, mut len) = (self.endpoint, name.as_mut_ptr().cast(), name.len());
         // SAFETY: the endpoint is open, and `room` has `len` bytes.
         match unsafe { call!(endpoint => cm.getname(endpoint.cast(), room, &mut len)) } {
@@ -267,8 +265,8 @@ impl Endpoint {
         }
         registration.filter(|_| code == 0).ok_or_else(|| {
             let text = format!("cannot register {len} bytes: {}", self.api.describe(code));
-            match code.unsigned_abs() as c_int {
-                libc::EFAULT | libc::EACCES | libc::EPERM => Error::Denied(text),
+            match errno(code) {
+                Errno::FAULT | Errno::ACCESS | Errno::PERM => Error::Denied(text),
                 _ => Error::Exhausted(text),
             }
         })
@@ -279,15 +277,11 @@ impl Endpoint {
         u64::from(sys::FI_COMPLETION) | self.profile.completion | inject
     }
 
-    /// Posts a receive for a note from anyone.
+    /// Posts a receive for a message from anyone.
     ///
     /// # Safety
     /// The buffer and the context are the provider's until the completion.
-    pub unsafe fn post_receive(
-        &mut self,
-        buffer: Buffer,
-        context: *mut c_void,
-    ) -> std::result::Result<(), Refusal> {
+    pub unsafe fn post_receive(&mut self, buffer: Buffer, context: *mut c_void) -> Result<Outcome> {
         let (ep, base, any) = (self.endpoint, buffer.base.cast(), sys::FI_ADDR_UNSPEC);
         // SAFETY: the endpoint is open, and the caller lends the rest.
         let code =
@@ -295,7 +289,7 @@ impl Endpoint {
         self.posted("fi_recv", code)
     }
 
-    /// Posts a note.
+    /// Posts a message.
     ///
     /// # Safety
     /// As for [`Self::post_receive`], and `to` came from [`Self::insert`].
@@ -304,7 +298,7 @@ impl Endpoint {
         to: fi_addr_t,
         mut buffer: Buffer,
         context: *mut c_void,
-    ) -> std::result::Result<(), Refusal> {
+    ) -> Result<Outcome> {
         let (endpoint, vector, flags) = (self.endpoint, buffer.vector(), self.flags(buffer.len));
         // Providers connect at the first operation to a peer.
         let _untrapped = Untrapped::if_needed();
@@ -333,7 +327,7 @@ impl Endpoint {
         mut buffer: Buffer,
         remote: sys::fi_rma_iov,
         context: *mut c_void,
-    ) -> std::result::Result<(), Refusal> {
+    ) -> Result<Outcome> {
         let (endpoint, vector) = (self.endpoint, buffer.vector());
         let _untrapped = Untrapped::if_needed();
         let message = sys::fi_msg_rma {
@@ -346,7 +340,7 @@ impl Endpoint {
             context,
             data: 0,
         };
-        if direction == Direction::Read {
+        if direction == Direction::Get {
             let flags = sys::FI_COMPLETION.into();
             // SAFETY: as in `post_send`.
             let code = unsafe { call!(endpoint => rma.readmsg(endpoint, &message, flags)) };
@@ -354,7 +348,7 @@ impl Endpoint {
         }
         let flags = match self.profile.order {
             Order::SendAfterWrite => self.flags(buffer.len),
-            Order::Delivery => (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE).into(),
+            _ => (sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE).into(),
         };
         // SAFETY: as in `post_send`.
         let code = unsafe { call!(endpoint => rma.writemsg(endpoint, &message, flags)) };

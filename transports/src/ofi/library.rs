@@ -1,13 +1,14 @@
 //! Loads libfabric, and undoes what it and its providers do to the process around them.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int};
-use std::sync::Mutex;
-use std::{mem, ptr};
+use std::ffi::CStr;
 
 use ofi_sys::Library;
+use taglane_sys::environment::Environment;
+use taglane_sys::signals::Handlers;
 
-use crate::common::load::{Environment, Vendor};
+use super::profile::{self, Loaded};
+use crate::common::load::Vendor;
 use crate::{Config, DriverOption, Result};
 
 pub(super) const LIB: DriverOption = DriverOption {
@@ -16,12 +17,7 @@ pub(super) const LIB: DriverOption = DriverOption {
     help: "Path of libfabric, when the loader's own search will not do",
 };
 
-static LIBFABRIC: Vendor<Loaded> = Vendor {
-    file: ofi_sys::SONAME,
-    option: LIB,
-    package: "libfabric",
-    loaded: Mutex::new(Vec::new()),
-};
+static LIBFABRIC: Vendor<Loaded> = Vendor::new(ofi_sys::SONAME, LIB, "libfabric");
 
 /// What libfabric sees while it starts, unless the user has set the variable.
 const DEFAULTS: &[&CStr] = &[
@@ -39,28 +35,18 @@ const DEFAULTS: &[&CStr] = &[
     c"FI_SHM_DISABLE_CMA=1",
 ];
 
-/// A libfabric in this process.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Loaded {
-    pub api: Library,
-    /// It started under our settings, so a TCP send completes only once the kernel has it.
-    pub unstaged: bool,
-    /// It did not, so on the shm provider a peer may write straight into our buffers.
-    pub cross_memory: bool,
-}
-
 /// Runs `open` with the library that `config` names. The process has the same signal handlers and
 /// environment afterwards. Calls are serialised.
 pub(super) fn with<T>(config: &Config, open: impl FnOnce(Loaded) -> Result<T>) -> Result<T> {
     let load = |path: &str, environment: &Environment| {
-        let _handlers = Handlers::save(path);
+        let _handlers = keep_handlers(path);
         let fresh = !Library::is_loaded(path.as_ref());
         environment.add_defaults(DEFAULTS);
         let is = |name, value: &str| fresh && std::env::var(name).is_ok_and(|set| set == value);
         // SAFETY: the file is the system's libfabric, or one that the user named as such.
         let api = unsafe { Library::load(path.as_ref()) }?;
         // Providers read their settings at the first query, which must not wait for a later call.
-        super::provider::start(&api);
+        profile::start(&api);
         Ok(Loaded {
             api,
             unstaged: is("FI_TCP_STAGING_SBUF_SIZE", "0") && is("FI_NET_STAGING_SBUF_SIZE", "0"),
@@ -68,56 +54,16 @@ pub(super) fn with<T>(config: &Config, open: impl FnOnce(Loaded) -> Result<T>) -
         })
     };
     LIBFABRIC.start(config, load, |&library| {
-        let _handlers = Handlers::save(LIBFABRIC.path(config));
+        let _handlers = keep_handlers(LIBFABRIC.path(config));
         open(library)
     })
 }
 
-/// The signal handlers as they were. Dropping it removes those that libfabric installed since.
-struct Handlers<'a> {
-    path: &'a str,
-    saved: [libc::sigaction; 32],
-}
-
-impl<'a> Handlers<'a> {
-    fn save(path: &'a str) -> Self {
-        let saved = std::array::from_fn(|signal| action(signal as c_int));
-        Self { path, saved }
-    }
-
-    /// Another thread of the host may install a handler meanwhile, and that one must stay.
-    fn is_libfabrics(&self, handler: libc::sighandler_t) -> bool {
-        // SAFETY: `Dl_info` holds only pointers, for which zero is valid.
-        let mut found: libc::Dl_info = unsafe { mem::zeroed() };
-        // SAFETY: `dladdr` only looks the address up, and fills `found`.
-        if unsafe { libc::dladdr(handler as _, &mut found) } == 0 || found.dli_fname.is_null() {
-            return false;
-        }
-        // SAFETY: the loader gave a terminated name, which lasts while its object is loaded.
-        let file = unsafe { CStr::from_ptr(found.dli_fname) }.to_string_lossy();
+/// Dropping the result removes the signal handlers that libfabric has installed since.
+fn keep_handlers(path: &str) -> Handlers<impl Fn(&str) -> bool> {
+    Handlers::save(move |file: &str| {
         let name = file.rsplit('/').next().unwrap_or_default();
         let known = ["libfabric", "libpsm", "libinfinipath", "-fi.so"];
-        file.ends_with(self.path) || known.iter().any(|part| name.contains(part))
-    }
-}
-
-impl Drop for Handlers<'_> {
-    fn drop(&mut self) {
-        for (signal, saved) in (0..).zip(&self.saved).skip(1) {
-            let handler = action(signal).sa_sigaction;
-            if handler != saved.sa_sigaction && self.is_libfabrics(handler) {
-                // SAFETY: this is the action that the process had for this signal before.
-                unsafe { libc::sigaction(signal, saved, ptr::null_mut()) };
-            }
-        }
-    }
-}
-
-fn action(signal: c_int) -> libc::sigaction {
-    // SAFETY: zero is the default action, and with no new action `sigaction` only reads.
-    unsafe {
-        let mut action = mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &mut action);
-        action
-    }
+        file.ends_with(path) || known.iter().any(|part| name.contains(part))
+    })
 }

@@ -5,22 +5,23 @@
 //! it when the process dies. A rank that closes in good order, or gives a peer up, writes one byte
 //! first that says which. On the shm provider a [file lock](super::segment) does the same job.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV6};
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use taglane_sys::file::open_untrusted;
+use taglane_sys::fork::Withheld;
+use taglane_sys::{Errno, errno, is_shortage};
 
 use super::segment;
-use super::wire::Address;
 use crate::common::acceptor::Acceptor;
-use crate::common::sockets::with;
-use crate::fork::Withheld;
-use crate::{Error, Peer, Result};
+use crate::common::sockets::{descriptors, with};
+use crate::{Config, Error, Peer, Result};
 
 /// The last byte on a lifeline.
 const LEFT: u8 = 1;
@@ -28,22 +29,6 @@ const GAVE_UP: u8 = 2;
 
 /// The first bytes on a lifeline: the cookie of the rank that it leads to, and its holder's rank.
 type Introduction = [u8; 12];
-
-/// The IP address in an endpoint's name, which is a `sockaddr`.
-pub(super) fn socket_address(name: &[u8]) -> Option<SocketAddr> {
-    let field = |start: usize| name.get(start..).unwrap_or_default();
-    let family = u16::from_ne_bytes(*name.first_chunk()?);
-    let port = u16::from_be_bytes(*field(2).first_chunk()?);
-    match family.into() {
-        libc::AF_INET => Some((Ipv4Addr::from(*field(4).first_chunk()?), port).into()),
-        libc::AF_INET6 => {
-            let host = Ipv6Addr::from(*field(8).first_chunk::<16>()?);
-            let scope = u32::from_ne_bytes(*field(24).first_chunk()?);
-            Some(SocketAddrV6::new(host, port, 0, scope).into())
-        }
-        _ => None,
-    }
-}
 
 /// A socket that fails once its path has been dead for `timeout`.
 fn socket(address: SocketAddr, timeout: Duration) -> io::Result<Socket> {
@@ -102,17 +87,18 @@ impl Port {
 }
 
 /// The port that peers hold their lifelines to. Dropping it tells them that we left.
-pub(super) struct Anchor {
+pub(super) struct Listener {
     _acceptor: Acceptor,
     shared: Arc<Port>,
+    cookie: u64,
     pub port: u16,
 }
 
-impl Anchor {
-    pub fn open(mut address: SocketAddr, ranks: u32, timeout: Duration) -> Result<Self> {
+impl Listener {
+    pub fn open(mut address: SocketAddr, cookie: u64, config: &Config) -> Result<Self> {
         address.set_port(0);
         let listen = || {
-            let listener = socket(address, timeout)?;
+            let listener = socket(address, config.peer_timeout)?;
             listener.bind(&address.into())?;
             listener.listen(i32::MAX)?;
             let port = listener.local_addr()?.as_socket().map_or(0, |a| a.port());
@@ -125,25 +111,26 @@ impl Anchor {
         let shared = Arc::new(Port {
             listener: withheld(listener),
             held: Mutex::default(),
-            limit: ranks as usize + 16,
+            limit: config.size as usize + 16,
         });
         let accepting = Arc::clone(&shared);
         let _acceptor = Acceptor::start(listeners, move || accepting.accept())?;
         Ok(Self {
             _acceptor,
             shared,
+            cookie,
             port,
         })
     }
 
     /// Learns whose each new lifeline is, and ends those of strangers and of peers that were given
     /// up. Such a peer may be alive, and would otherwise wait for this rank for ever.
-    pub fn tend(&self, cookie: u64, is_gone: impl Fn(Peer) -> bool) {
+    pub fn review(&self, is_gone: impl Fn(Peer) -> bool) {
         self.shared.held().retain_mut(|Held { socket, peer, .. }| {
             let mut bytes = Introduction::default();
             if peer.is_none() {
                 match socket.read(&mut bytes) {
-                    Ok(12) if bytes[..8] == cookie.to_le_bytes() => {
+                    Ok(12) if bytes[..8] == self.cookie.to_le_bytes() => {
                         *peer = bytes.last_chunk().copied().map(Peer::from_le_bytes);
                     }
                     other => return other.is_err_and(|e| e.kind() == ErrorKind::WouldBlock),
@@ -158,7 +145,7 @@ impl Anchor {
     }
 }
 
-impl Drop for Anchor {
+impl Drop for Listener {
     fn drop(&mut self) {
         self.shared.accept();
         for Held { socket, .. } in self.shared.held().iter_mut() {
@@ -169,11 +156,11 @@ impl Drop for Anchor {
     }
 }
 
-/// Our hold on one peer.
+/// What shows whether one peer is alive.
 pub(super) enum Lifeline {
     Socket {
         socket: Socket,
-        /// The peer's endpoint, not its anchor.
+        /// The peer's endpoint, not its listener.
         endpoint: SocketAddr,
         /// What has yet to be sent, once the connection is made.
         introduction: Option<Introduction>,
@@ -182,7 +169,7 @@ pub(super) enum Lifeline {
 }
 
 /// How a lifeline ended.
-pub(super) struct Snapped {
+pub(super) struct Break {
     pub error: Error,
     /// Whether the peer can no longer use its connections to this rank.
     pub stopped: bool,
@@ -190,30 +177,28 @@ pub(super) struct Snapped {
     pub cut: Option<SocketAddr>,
 }
 
-fn hold_error(error: io::Error) -> Error {
-    match error.raw_os_error() {
-        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::EADDRNOTAVAIL) => {
-            Error::Exhausted(format!("cannot watch it: {error}"))
-        }
-        _ => Error::Failed(format!("it has ended, or cannot be reached: {error}")),
+fn watch_error(error: io::Error) -> Error {
+    match is_shortage(&error) || error.kind() == ErrorKind::AddrNotAvailable {
+        true => Error::Exhausted(format!("cannot watch it: {error}")),
+        false => Error::Failed(format!("it has ended, or cannot be reached: {error}")),
     }
 }
 
 impl Lifeline {
-    /// Starts to connect to the anchor beside a peer's endpoint.
+    /// Starts to connect to the listener beside a peer's endpoint.
     pub fn connect(
         rank: Peer,
         endpoint: SocketAddr,
-        address: &Address,
+        (cookie, port): (u64, u16),
         timeout: Duration,
     ) -> Result<Self> {
-        let mut anchor = endpoint;
-        anchor.set_port(address.port);
-        let introduction = [&address.cookie.to_le_bytes()[..], &rank.to_le_bytes()].concat();
+        let mut listener = endpoint;
+        listener.set_port(port);
+        let introduction = [&cookie.to_le_bytes()[..], &rank.to_le_bytes()].concat();
         let introduction = introduction.try_into().ok();
-        let socket = socket(anchor, timeout).map_err(hold_error)?;
-        match socket.connect(&anchor.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(hold_error(error)),
+        let socket = socket(listener, timeout).map_err(watch_error)?;
+        match socket.connect(&listener.into()) {
+            Err(error) if errno(&error) != Some(Errno::INPROGRESS) => Err(watch_error(error)),
             _ => Ok(Self::Socket {
                 socket,
                 endpoint,
@@ -223,11 +208,11 @@ impl Lifeline {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        segment::open(path).map(Self::Segment).map_err(hold_error)
+        open_untrusted(path).map(Self::Segment).map_err(watch_error)
     }
 
     /// How the peer ended, if it has.
-    pub fn poll(&mut self) -> Option<Snapped> {
+    pub fn poll(&mut self) -> Option<Break> {
         let (socket, endpoint, introduction) = match self {
             Self::Socket {
                 socket,
@@ -236,7 +221,7 @@ impl Lifeline {
             } => (socket, *endpoint, introduction),
             Self::Segment(file) => {
                 let (error, stopped, cut) = (segment::poll(file)?, true, None);
-                return Some(Snapped {
+                return Some(Break {
                     error,
                     stopped,
                     cut,
@@ -262,7 +247,7 @@ impl Lifeline {
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::Interrupted => return None,
                 ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => (ended(), None),
-                ErrorKind::ConnectionRefused => (hold_error(error), None),
+                ErrorKind::ConnectionRefused => (watch_error(error), None),
                 _ => {
                     let text = format!("the path to {} is dead: {error}", endpoint.ip());
                     (Error::Failed(text), Some(endpoint))
@@ -270,7 +255,7 @@ impl Lifeline {
             },
         };
         let stopped = last != [GAVE_UP];
-        Some(Snapped {
+        Some(Break {
             error,
             stopped,
             cut,
@@ -284,11 +269,7 @@ impl Lifeline {
 /// minutes, and use them if the path came back.
 pub(super) fn sever(ours: SocketAddr, theirs: SocketAddr) {
     let same = |a: SocketAddr, b: SocketAddr| (a.ip(), a.port()) == (b.ip(), b.port());
-    let entries = fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .flatten();
-    for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+    for fd in descriptors() {
         let ends = [with(fd, |s| s.local_addr()), with(fd, |s| s.peer_addr())];
         let ends = ends.map(|end| end?.as_socket());
         if let [Some(near), Some(far)] = ends

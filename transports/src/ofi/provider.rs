@@ -1,309 +1,499 @@
-//! Chooses a provider, and works out once how to use it.
+//! libfabric as a [`Provider`]: how it opens, posts, polls, and lets go of a dead peer.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char};
-use std::ptr::{self, NonNull};
+use std::ffi::c_void;
+use std::mem::{self, ManuallyDrop};
+use std::os::fd::RawFd;
+use std::time::Duration;
 
-use ofi_sys::{self as sys, Library, fi_info};
+use ofi_sys as sys;
+use taglane_sys::reserve;
 
-use super::library::Loaded;
-use super::wire::HEADER;
-use crate::{Config, Error, Result};
+use super::address::Address;
+use super::endpoint::{Buffer, Endpoint, Polled, Registration};
+use super::library;
+use super::lifeline::{self, Listener};
+use super::peers::{Path, Peers};
+use super::profile::{self, WATCH, WINDOW};
+use super::segment::{self, Segment};
+use super::slots::{Slots, Use};
+use crate::common::messaging::{
+    Bytes, Certainty, Completion, Direction, Ending, HEADER, Order, Plan, Provider, Route, Shortage,
+};
+use crate::common::regions::{Key, Local};
+use crate::common::sockets::Connections;
+use crate::common::wire::{malformed, push_words, words};
+use crate::{
+    Capabilities, Closed, Config, Error, Outcome, Pages, Peer, Protection, Readiness, Result,
+};
 
-/// The longest note: what rxm sends as one packet by default.
-const FRAME: usize = 16 << 10;
+/// The most that one signalled put of the engine carries. A longer message takes several, and then
+/// a get's extra round trip is expected to cost less.
+const EAGER_LIMIT: usize = 64 << 10;
 
-/// The longest note on TCP without rxm. Two copies of 64 KiB cost less than a second send.
-const TCP_FRAME: usize = HEADER + (64 << 10);
+/// How many completions one poll takes. More would spare a flood some calls, and delay its answers.
+const BATCH: usize = 32;
 
-/// The longest note on the shm provider, which needs the target's help for anything longer.
-const SHM_FRAME: usize = 4 << 10;
+/// How long closing waits for a peer's goodbye. One that is making calls answers well within it;
+/// for another, the bytes wait in its kernel or NIC.
+const FAREWELL: Duration = Duration::from_millis(250);
 
-/// Providers that are used only when asked for: they stay on the host, or exist for debugging.
-const LAST_RESORTS: &[&str] = &["shm", "sm2", "sockets", "udp"];
+/// The first release whose shm provider was seen to go on after a peer died in mid-transfer.
+const SHM_RECOVERS: u32 = sys::version(2, 6);
 
-/// How a note is kept behind the writes before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Order {
-    /// The provider promises `FI_ORDER_SAW`, so the note is posted at once.
-    SendAfterWrite,
-    /// Writes ask for `FI_DELIVERY_COMPLETE`, and the note is posted when they have completed.
-    Delivery,
+/// What stands behind a region.
+pub(super) struct Backing {
+    // It is declared before the pages, so that it closes before they are unmapped.
+    registration: Registration,
+    /// What the provider calls the region's first byte: a virtual address, or 0.
+    start: u64,
+    _pages: Option<Pages>,
 }
 
-/// What the chosen provider needs and allows.
-#[derive(Clone, Debug)]
-pub(super) struct Profile {
-    /// The provider's whole name, such as `tcp;ofi_rxm`.
-    pub name: String,
-    /// The name with the wire protocol and its version, which both ends must share.
-    pub protocol: String,
-    pub domain: String,
-    pub address_format: u32,
-    pub order: Order,
-    /// The longest note, header included.
-    pub frame: usize,
-    /// The longest put that travels inside its signal's note.
-    pub packed: usize,
-    /// A peer's own process carries out our reads, even after we have closed.
-    pub cross_memory: bool,
-    pub inject_size: usize,
-    pub max_transfer: usize,
-    /// The completion level after which an operation lands with no more calls of ours.
-    pub completion: u64,
-    pub mr_mode: u32,
-    /// The keys that we may choose from, where the provider does not.
-    pub key_mask: u64,
-    /// How many receives to keep posted.
-    pub receives: usize,
-    /// How many completions can be outstanding.
-    pub completions: usize,
+pub(super) struct Ofi {
+    endpoint: ManuallyDrop<Endpoint>,
+    address: Address,
+    peers: Peers,
+    slots: Slots,
+    /// How many receives the provider has.
+    receives: usize,
+    /// The provider has refused a post, and will not say when to try again.
+    refused: bool,
+    /// Why no transfer can complete any more, if that is so.
+    jammed: Option<Error>,
+    segment: Option<Segment>,
 }
 
-impl Profile {
-    pub fn is_shm(&self) -> bool {
-        core(&self.name) == "shm"
+impl Ofi {
+    pub fn open(config: &Config, cookie: u64) -> Result<Self> {
+        let (endpoint, name, segment) = library::with(config, |library| {
+            let (info, profile) = profile::choose(library, config)?;
+            let wanted = profile.is_shm().then(|| {
+                segment::sweep();
+                segment::name(cookie)
+            });
+            let mut endpoint = Endpoint::open(library.api, info, profile, wanted.as_deref())?;
+            let name = endpoint.name()?;
+            let segment = wanted.map(|_| Segment::claim(&name)).transpose()?;
+            Ok((endpoint, name, segment))
+        })?;
+        let (profile, watches) = (&endpoint.profile, config.choose(&WATCH, &[true, false])?);
+        let mut address = Address::new(profile, name);
+        let listener = address.socket(profile).filter(|_| watches);
+        let listener = listener
+            .map(|at| Listener::open(at, cookie, config))
+            .transpose()?;
+        address.port = listener.as_ref().map_or(0, |listener| listener.port);
+        let sockets = endpoint.descriptor.filter(|_| profile.is_tcp());
+        let mut this = Self {
+            address,
+            peers: Peers::new(config, listener, sockets.map(Connections::under)),
+            slots: Slots::new(profile.frame),
+            endpoint: ManuallyDrop::new(endpoint),
+            receives: 0,
+            refused: false,
+            jammed: None,
+            segment,
+        };
+        (this.post_receives()).map_err(|error| Error::Unavailable(error.to_string()))?;
+        Ok(this)
     }
 
-    pub fn is_tcp(&self) -> bool {
-        is_tcp(&self.name)
-    }
-}
-
-fn core(name: &str) -> &str {
-    name.split(';').next().unwrap_or(name)
-}
-
-fn is_tcp(name: &str) -> bool {
-    matches!(core(name), "tcp" | "net") && !name.contains("rxd")
-}
-
-/// An owned `fi_info`, with those linked behind it.
-pub(super) struct Info {
-    api: Library,
-    first: NonNull<fi_info>,
-}
-
-impl Info {
-    /// # Safety
-    /// `entry` must be null, for an empty one, or a live entry of this library.
-    unsafe fn duplicate(api: &Library, entry: *const fi_info) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let first = NonNull::new(unsafe { (api.fi_dupinfo)(entry) });
-        let first = first.ok_or_else(|| Error::Exhausted("libfabric is out of memory".into()))?;
-        Ok(Self { api: *api, first })
-    }
-
-    pub fn as_ptr(&self) -> *mut fi_info {
-        self.first.as_ptr()
-    }
-
-    /// The entries that fit these hints, if any do.
-    fn query(&self) -> Option<Self> {
-        let (api, none, mut list) = (self.api, ptr::null(), ptr::null_mut());
-        let version = api.version.min(sys::HEADER_VERSION);
-        // SAFETY: the hints are live, and node and service may be null.
-        let code = unsafe { (api.fi_getinfo)(version, none, none, 0, self.as_ptr(), &mut list) };
-        let first = NonNull::new(list).filter(|_| code == 0)?;
-        Some(Self { api, first })
-    }
-
-    fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        // SAFETY: each link is null or an entry that lives as long as the list.
-        let follow = |entry: *mut fi_info| unsafe { entry.as_ref() }.map(Entry);
-        std::iter::successors(follow(self.as_ptr()), move |entry| follow(entry.0.next))
-    }
-}
-
-impl Drop for Info {
-    fn drop(&mut self) {
-        // SAFETY: this library made the list, and we own it.
-        unsafe { (self.api.fi_freeinfo)(self.as_ptr()) };
-    }
-}
-
-/// One entry of an [`Info`]. libfabric gives each all of its attribute structures.
-#[derive(Clone, Copy)]
-struct Entry<'a>(&'a fi_info);
-
-impl Entry<'_> {
-    fn provider(self) -> String {
-        // SAFETY: the attributes live with the entry, and their names are null or terminated.
-        unsafe { text((*self.0.fabric_attr).prov_name) }
-    }
-
-    fn domain(self) -> String {
-        // SAFETY: as in `provider`.
-        unsafe { text((*self.0.domain_attr).name) }
-    }
-}
-
-/// # Safety
-/// `name` must be null or terminated.
-unsafe fn text(name: *const c_char) -> String {
-    if name.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(name) }.to_string_lossy().into()
-}
-
-/// Makes libfabric start its providers, by a query that none of them answers.
-pub(super) fn start(api: &Library) {
-    if let Ok(hints) = hints(api, Some("none"), Order::Delivery) {
-        hints.query();
-    }
-}
-
-fn hints(api: &Library, provider: Option<&str>, order: Order) -> Result<Info> {
-    let provider = provider.map(CString::new).transpose();
-    let provider =
-        provider.map_err(|_| Error::Unavailable("the provider's name holds a NUL".into()))?;
-    // SAFETY: null asks for an empty entry.
-    let info = unsafe { Info::duplicate(api, ptr::null()) }?;
-    // SAFETY: the entry and its attributes are ours alone. `fi_freeinfo` frees the name with
-    // `free`, so it comes from `strdup`.
-    unsafe {
-        let hints = &mut *info.as_ptr();
-        let (transmit, domain) = (&mut *hints.tx_attr, &mut *hints.domain_attr);
-        hints.caps = u64::from(sys::FI_MSG | sys::FI_RMA);
-        // Every operation has a context. None carries completion data, so none uses up a receive.
-        hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA;
-        (*hints.ep_attr).type_ = sys::FI_EP_RDM;
-        domain.threading = sys::FI_THREAD_DOMAIN;
-        domain.resource_mgmt = sys::FI_RM_ENABLED;
-        domain.mr_mode = (sys::FI_MR_LOCAL
-            | sys::FI_MR_VIRT_ADDR
-            | sys::FI_MR_ALLOCATED
-            | sys::FI_MR_PROV_KEY
-            | sys::FI_MR_ENDPOINT) as _;
-        match order {
-            Order::SendAfterWrite => {
-                transmit.msg_order = sys::FI_ORDER_SAW.into();
-                (*hints.rx_attr).msg_order = sys::FI_ORDER_SAW.into();
+    fn post_receives(&mut self) -> Result<()> {
+        while self.receives < self.endpoint.profile.receives {
+            let (context, mut frame) = self.slots.next(&mut self.endpoint)?;
+            frame.len = self.endpoint.profile.frame;
+            // SAFETY: the slot keeps its context and frame until the receive completes.
+            if unsafe { self.endpoint.post_receive(frame, context) }? == Outcome::Retry {
+                break;
             }
-            Order::Delivery => transmit.op_flags = sys::FI_DELIVERY_COMPLETE.into(),
+            self.slots.take(Use::Receive);
+            self.receives += 1;
         }
-        if let Some(name) = provider {
-            (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+        Ok(())
+    }
+
+    /// Has `post` give the provider a slot's context and frame, unless the peer has `limit` slots.
+    fn post(
+        &mut self,
+        (peer, purpose, limit): (Peer, Use, usize),
+        post: impl FnOnce(&mut Endpoint, sys::fi_addr_t, *mut c_void, Buffer) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        let path = self.peers.path(peer);
+        let address = path.address.filter(|_| self.endpoint.is_open());
+        let address =
+            address.ok_or_else(|| Error::Failed("the endpoint had to be closed".into()))?;
+        if path.slots >= limit {
+            return Ok(Outcome::Retry);
+        }
+        let (context, frame) = self.slots.next(&mut self.endpoint)?;
+        let outcome = post(&mut self.endpoint, address, context, frame)?;
+        if outcome == Outcome::Pending {
+            (path.slots, path.used) = (path.slots + 1, true);
+            self.slots.take(purpose);
+        }
+        self.refused |= outcome == Outcome::Retry;
+        Ok(outcome)
+    }
+
+    fn post_message(
+        &mut self,
+        (peer, id): (Peer, u64),
+        limit: usize,
+        parts: [&[u8]; 2],
+    ) -> Result<Outcome> {
+        self.post(
+            (peer, Use::Send(peer, id), limit),
+            |endpoint, to, context, mut frame| {
+                // SAFETY: the frame is free and that long, and the slot keeps it until the send ends.
+                unsafe {
+                    let room = std::slice::from_raw_parts_mut(frame.base, frame.len);
+                    frame.len = HEADER + parts[1].len();
+                    room[..HEADER].copy_from_slice(parts[0]);
+                    room[HEADER..frame.len].copy_from_slice(parts[1]);
+                    endpoint.post_send(to, frame, context)
+                }
+            },
+        )
+    }
+
+    fn complete(
+        &mut self,
+        context: *mut c_void,
+        len: Result<usize>,
+        handle: &mut dyn FnMut(&[u8], &[u8]),
+    ) {
+        match self.slots.complete(context) {
+            None => {}
+            // A failed receive names no sender. It is a stranger's, or part of a connection's end.
+            Some((Use::Receive, frame)) => {
+                self.receives -= 1;
+                // SAFETY: the provider has given the frame back, and `handle` cannot post it again.
+                let bytes = unsafe { std::slice::from_raw_parts(frame.base, frame.len) };
+                let message = len
+                    .ok()
+                    .and_then(|len| bytes.get(..len)?.split_at_checked(HEADER));
+                message.inspect(|(header, body)| handle(header, body));
+            }
+            Some((Use::Send(peer, id) | Use::Transfer(peer, id), _)) => {
+                let path = self.peers.path(peer);
+                (path.slots, path.disconnected) =
+                    (path.slots - 1, path.disconnected || len.is_err());
+                self.peers
+                    .found
+                    .push(Completion::Finished(id, len.map(drop)));
+            }
         }
     }
-    Ok(info)
+
+    /// The endpoint itself has failed.
+    #[cold]
+    fn fail_all(&mut self, error: &Error) {
+        for peer in self.peers.paths.select(|path| path.waited.is_none()) {
+            self.peers.report(peer, error.clone());
+        }
+    }
+
+    /// Whether it is certain that the provider touches no more memory for a peer that is ending.
+    fn has_let_go(&self, peer: Peer, ending: &Ending, heard: bool) -> bool {
+        let (path, profile) = (&self.peers.paths[peer], &self.endpoint.profile);
+        let held = self.slots.transfers().any(|other| other == peer);
+        if profile.is_shm() {
+            // It copies only when the peer has answered, and a jam lets no answer through.
+            !held || path.stopped || self.jammed.is_some() && !profile.cross_memory
+        } else if profile.is_tcp() {
+            // A dead process's kernel still sends the writes that it had, until it is told to stop.
+            let is_over = ending.certainty == Certainty::Final || !path.stopped || !heard;
+            path.disconnected || !held && (is_over || path.address.is_none())
+        } else {
+            !held
+        }
+    }
+
+    /// The old shm provider completes transfers in order across all peers, so one that a dead
+    /// peer never answers holds up every later one. An error is better than that hang.
+    fn check_for_jam(&mut self, dead: Peer) {
+        if self.slots.transfers().any(|peer| peer == dead) {
+            let error = self.jammed.get_or_insert(Error::Failed(format!(
+                "this libfabric's shm provider is stuck on a transfer to rank {dead}, which is gone"
+            )));
+            for peer in self.slots.transfers().filter(|&peer| peer != dead) {
+                self.peers.report(peer, error.clone());
+            }
+        }
+    }
 }
 
-/// Finds the provider that the settings ask for, or else the best.
-pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)> {
-    let api = &library.api;
-    let setting = |option| config.option(option).filter(|value| !value.is_empty());
-    let (provider, domain) = (setting(&super::PROVIDER), setting(&super::DOMAIN));
-    let signal = setting(&super::SIGNAL).unwrap_or("auto");
-    let filter = std::env::var("FI_PROVIDER").ok();
-    let named = provider.is_some() || filter.as_ref().is_some_and(|list| !list.starts_with('^'));
-    let fits = |entry: &Entry| {
-        (named || !LAST_RESORTS.contains(&core(&entry.provider())))
-            && domain.is_none_or(|domain| domain == entry.domain())
-    };
+impl Provider for Ofi {
+    type Registration = Backing;
+    /// What the provider calls the region's first byte, and its key.
+    type Key = [u64; 2];
 
-    let query = |order, wanted: bool| match wanted {
-        true => Ok(hints(api, provider, order)?.query()),
-        false => Ok(None),
-    };
-    let ordered = query(Order::SendAfterWrite, signal != "delivered")?;
-    let delivered = query(Order::Delivery, signal != "ordered")?;
-    let [first_ordered, first_delivered] =
-        [&ordered, &delivered].map(|list| list.iter().flat_map(Info::entries).find(fits));
+    const NAME: &'static str = "ofi";
+    /// A peer's lifeline and its last messages travel separately. This allows for one of TCP's
+    /// shortest retransmissions between them, and delays the report of each death by as much.
+    const SILENCE: Duration = Duration::from_millis(250);
+    /// One empty poll proves little, since a write lands with no completion here.
+    const IDLE_POLLS: usize = WINDOW;
 
-    // libfabric lists the best device first. One that lacks the order, as EFA does, must not lose
-    // to TCP for that.
-    let (entry, order) = match (first_ordered, first_delivered) {
-        (Some(fast), Some(best))
-            if core(&fast.provider()) != core(&best.provider()) && !is_tcp(&best.provider()) =>
+    fn describe(&self) -> String {
+        let profile = &self.endpoint.profile;
+        let version = sys::version_text(self.endpoint.api.version);
+        let order = match profile.order {
+            Order::SendAfterWrite => "ordered",
+            Order::Delivery => "delivered",
+            Order::Pull => "pulled",
+        };
+        let (name, domain) = (&profile.name, &profile.domain);
+        format!("libfabric {version}, provider {name} on {domain}, {order} signals")
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let profile = &self.endpoint.profile;
+        Capabilities {
+            max_transfer: profile.max_transfer,
+            inline_size: profile.inject_size.min(profile.frame - HEADER),
+            eager_limit: EAGER_LIMIT,
+            ..Capabilities::PLAIN
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.encode()
+    }
+
+    fn reach(&mut self, address: &[u8]) -> Result<()> {
+        (self.address.check_peer(&self.endpoint.profile, address)).map(drop)
+    }
+
+    fn connect(&mut self, peer: Peer, cookie: u64, address: &[u8], heard: bool) -> Result<Plan> {
+        let profile = &self.endpoint.profile;
+        let (address, plan) = (self.address.check_peer(profile, address)?, profile.plan());
+        // A peer that has called first is answered over the connection that it made.
+        if reserve::make_room(Shortage::ROOM) < Shortage::ROOM && !heard {
+            return Err(Shortage::error());
+        }
+        if self.peers.path(peer).address.is_none() {
+            (self.peers).watch(peer, (cookie, address.clone()), profile, heard)?;
+            let (path, mut name) = (self.peers.path(peer), address.name);
+            if let Some((ours, theirs)) = self.segment.as_ref().zip(segment::path(&name)) {
+                path.pin = Some(ours.pin(&theirs)?);
+                name = segment::alias(&name).unwrap_or(name);
+            }
+            // SAFETY: `check_peer` has compared the name's form with the provider's.
+            path.address = Some(unsafe { self.endpoint.insert(&name) }?);
+        }
+        Ok(plan)
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<(*mut u8, Backing)> {
+        let pages = Pages::new(len)?;
+        // SAFETY: the result keeps the pages for longer than the registration.
+        let backing = unsafe { self.register(pages.base(), len, Protection::ReadWrite) }?;
+        Ok((
+            pages.base(),
+            Backing {
+                _pages: Some(pages),
+                ..backing
+            },
+        ))
+    }
+
+    unsafe fn register(
+        &mut self,
+        base: *mut u8,
+        len: usize,
+        access: Protection,
+    ) -> Result<Backing> {
+        let by_address = self.endpoint.profile.mr_mode & sys::FI_MR_VIRT_ADDR != 0;
+        Ok(Backing {
+            // SAFETY: the caller keeps the memory mapped.
+            registration: unsafe { self.endpoint.register(base, len, Some(access)) }?,
+            start: if by_address { base.addr() as u64 } else { 0 },
+            _pages: None,
+        })
+    }
+
+    fn export(local: &Local<Backing>, key: &mut Vec<u8>) {
+        push_words(
+            &[local.backing.start, local.backing.registration.key()],
+            key,
+        );
+    }
+
+    fn import(&mut self, _: Peer, _: &Key, bytes: &[u8]) -> Result<Route<Self::Key>> {
+        words(bytes)
+            .map(Route::Direct)
+            .ok_or_else(|| malformed("key"))
+    }
+
+    unsafe fn send(
+        &mut self,
+        to: (Peer, u64),
+        header: &[u8; HEADER],
+        body: &[u8],
+        _: Option<u64>,
+    ) -> Result<Outcome> {
+        self.post_message(to, WINDOW, [header, body])
+    }
+
+    fn check_transfers(&self) -> Result<()> {
+        self.jammed.clone().map_or(Ok(()), Err)
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        (peer, id): (Peer, u64),
+        direction: Direction,
+        local: Bytes<'_, Backing>,
+        (&[start, key], offset): (&Self::Key, usize),
+    ) -> Result<Outcome> {
+        let (base, len, addr) = (local.start, local.len, start.wrapping_add(offset as u64));
+        let descriptor = local.registration.registration.descriptor();
+        let (local, remote) = (
+            Buffer {
+                base,
+                len,
+                descriptor,
+            },
+            sys::fi_rma_iov { addr, len, key },
+        );
+        self.post(
+            (peer, Use::Transfer(peer, id), WINDOW),
+            |endpoint, to, context, _| {
+                // SAFETY: the slot keeps the context until it completes, and the caller lends the range.
+                unsafe { endpoint.post_transfer(direction, to, local, remote, context) }
+            },
+        )
+    }
+
+    fn poll(&mut self, handle: &mut dyn FnMut(&[u8], &[u8]), found: &mut Vec<Completion>) -> bool {
+        let (mut entries, mut active) = ([sys::fi_cq_msg_entry::default(); BATCH], false);
+        if self.segment.is_some() {
+            self.peers.shortage.prepare_poll();
+        }
+        if self.endpoint.is_open() {
+            match self.endpoint.poll(&mut entries) {
+                Polled::Done(count) => {
+                    (entries[..count].iter())
+                        .for_each(|it| self.complete(it.op_context, Ok(it.len), handle));
+                    active = count > 0;
+                }
+                Polled::Failed(context, why) => {
+                    let error = Error::Failed(format!("an operation to it failed: {why}"));
+                    self.complete(context, Err(error), handle);
+                    active = true;
+                }
+                Polled::Broken(why) => self.fail_all(&Error::Failed(why)),
+            }
+            match self.post_receives() {
+                Ok(()) | Err(Error::Exhausted(_)) => {}
+                Err(error) => self.fail_all(&error),
+            }
+        }
+        found.append(&mut self.peers.found);
+        active
+    }
+
+    fn check_peers(&mut self) {
+        self.peers.check(&self.endpoint.profile);
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        self.endpoint.descriptor
+    }
+
+    fn arm(&mut self) -> Readiness {
+        let waiting =
+            mem::take(&mut self.refused) || self.receives < self.endpoint.profile.receives;
+        match (self.endpoint.is_open() && !waiting).then(|| self.endpoint.try_wait()) {
+            Some(Some(true)) => Readiness::Armed,
+            Some(Some(false)) => Readiness::Busy,
+            _ => Readiness::Unarmed,
+        }
+    }
+
+    fn patience(&self) -> [Duration; 2] {
+        // What is in a peer's shared queue is as good as delivered.
+        [FAREWELL * u32::from(!self.endpoint.profile.is_shm()); 2]
+    }
+
+    /// libfabric cannot cancel a transfer, so this has the provider fail it.
+    fn disconnect(&mut self, peer: Peer, ending: &Ending, heard: bool) -> bool {
+        self.peers.poll_lifeline(peer);
+        let (timeout, path) = (self.peers.timeout, self.peers.path(peer));
+        let (profile, is_unwatched) = (&self.endpoint.profile, path.lifeline.is_none());
+        let (is_shm, is_tcp) = (profile.is_shm(), profile.is_tcp());
+        let is_overdue = *path.waited.get_or_insert_default() > timeout;
+        if let (Some(ours), Some(theirs), true) =
+            (self.address.socket(profile), path.cut.take(), is_tcp)
         {
-            (best, Order::Delivery)
+            lifeline::sever(ours, theirs);
         }
-        (Some(entry), _) => (entry, Order::SendAfterWrite),
-        (None, Some(entry)) => (entry, Order::Delivery),
-        (None, None) => {
-            let settings = [
-                (super::PROVIDER.name, provider),
-                ("FI_PROVIDER", filter.as_deref()),
-                (super::DOMAIN.name, domain),
-                (super::SIGNAL.name, Some(signal).filter(|&s| s != "auto")),
-            ];
-            return Err(no_provider(api, &settings));
+        if !self.endpoint.is_open() || self.has_let_go(peer, ending, heard) {
+            (
+                self.peers.path(peer).is_gone,
+                self.peers.path(peer).lifeline,
+            ) = (true, None);
+            if is_shm && self.endpoint.api.version < SHM_RECOVERS {
+                self.check_for_jam(peer);
+            }
+            return true;
         }
-    };
+        if is_unwatched && is_overdue && !is_shm {
+            // SAFETY: a closed endpoint is neither polled nor posted to.
+            unsafe { self.endpoint.stop() };
+            if !self.endpoint.is_open() {
+                self.fail_all(&Error::Failed(format!(
+                    "the endpoint had to be closed, since libfabric kept a transfer to rank {peer}, \
+                     which is gone"
+                )));
+            }
+        } else if is_unwatched && is_tcp && self.peers.path(peer).slots < 2 * WINDOW {
+            // A message that nobody would accept shows whether the connection is still there.
+            let taken = self.post_message((peer, 0), 2 * WINDOW, [&[0; HEADER], &[]]);
+            self.peers.path(peer).disconnected |= taken != Ok(Outcome::Pending);
+        }
+        false
+    }
 
-    let profile = profile(entry, order, library, signal == "auto")?;
-    // SAFETY: the entry is live, and the copy and its attributes are ours alone.
-    unsafe {
-        let info = Info::duplicate(api, entry.0)?;
-        // rxm sends notes at the endpoint's level, whatever each call asks for.
-        (*(*info.as_ptr()).tx_attr).op_flags = profile.completion;
-        Ok((info, profile))
+    fn close(&mut self) -> Closed {
+        self.peers
+            .paths
+            .iter_mut()
+            .for_each(|(_, path)| Path::unpin(path));
+        if self.endpoint.profile.cross_memory {
+            self.check_peers();
+            self.poll(&mut |_, _| {}, &mut Vec::new());
+            if let Some(peer) = self
+                .slots
+                .transfers()
+                .find(|&peer| !self.peers.paths[peer].stopped)
+            {
+                return Closed::InUse(format!("rank {peer} has yet to carry out a transfer"));
+            }
+        }
+        Closed::Released
+    }
+
+    fn stop(&mut self) {
+        // Peers must hear that we left before they see the provider's connections close.
+        self.peers.listener = None;
+        if self.segment.is_none() {
+            // SAFETY: from here the endpoint is only dropped.
+            unsafe { self.endpoint.stop() };
+        }
     }
 }
 
-fn no_provider(api: &Library, settings: &[(&str, Option<&str>)]) -> Error {
-    let version = sys::version_text(api.version);
-    let mut text = format!("libfabric {version} has no provider of reliable datagrams with RMA");
-    let set = settings.iter().filter_map(|&(name, v)| Some((name, v?)));
-    for (index, (name, value)) in set.enumerate() {
-        text += &format!(" {} {name}={value}", ["for", "and"][index.min(1)]);
-    }
-    Error::Unavailable(text)
-}
-
-fn profile(entry: Entry, order: Order, library: Loaded, pack: bool) -> Result<Profile> {
-    let (info, name) = (entry.0, entry.provider());
-    // SAFETY: the attributes live with the entry.
-    let (transmit, receive, endpoint, domain) = unsafe {
-        let (transmit, receive) = (&*info.tx_attr, &*info.rx_attr);
-        (transmit, receive, &*info.ep_attr, &*info.domain_attr)
-    };
-    let largest = endpoint.max_msg_size;
-    if largest < SHM_FRAME {
-        return Err(Error::Unavailable(format!(
-            "the {name} provider moves at most {largest} bytes at a time, and {SHM_FRAME} are needed"
-        )));
-    }
-    let shm = core(&name) == "shm";
-    let frame = largest.min(match name.as_str() {
-        "shm" => SHM_FRAME,
-        "tcp" | "net" => TCP_FRAME,
-        _ => FRAME,
-    });
-    // A kernel or a shared queue finishes the job alone, which saves an acknowledgement.
-    let completion = match shm || (is_tcp(&name) && library.unstaged) {
-        true => sys::FI_INJECT_COMPLETE,
-        false => sys::FI_TRANSMIT_COMPLETE,
-    };
-    // Enough for one peer's full window; the provider holds what arrives beyond them.
-    let receives = receive.size.clamp(1, super::link::WINDOW);
-    Ok(Profile {
-        protocol: format!("{name} {}.{}", endpoint.protocol, endpoint.protocol_version),
-        domain: entry.domain(),
-        address_format: info.addr_format,
-        order,
-        frame,
-        packed: if pack { frame - HEADER } else { 0 },
-        cross_memory: shm && library.cross_memory,
-        inject_size: transmit.inject_size,
-        // Several providers claim no limit and count in 32 bits inside.
-        max_transfer: largest.min(1 << 30),
-        completion: completion.into(),
-        mr_mode: domain.mr_mode as u32,
-        key_mask: key_mask(domain.mr_key_size),
-        receives,
-        completions: transmit.size.min(1 << 14) + receives,
-        name,
-    })
-}
-
-fn key_mask(bytes: usize) -> u64 {
-    match bytes {
-        1..8 => (1 << (8 * bytes)) - 1,
-        // All ones means "no key".
-        _ => u64::MAX >> 1,
+impl Drop for Ofi {
+    fn drop(&mut self) {
+        self.stop();
+        self.slots = Slots::default();
+        // SAFETY: the field is not used again.
+        let endpoint = unsafe { ManuallyDrop::take(&mut self.endpoint) };
+        if let Some(segment) = self.segment.take() {
+            segment.retire(endpoint);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! The shm provider's files in `/dev/shm`.
 //!
 //! We name each endpoint's file, and its owner holds a lock on it, which the kernel drops when
-//! the owner dies. That tells peers of the death, and tells anyone that the file is litter.
+//! the owner dies. That tells peers of the death, and tells anyone that the file is left over.
 //!
 //! The provider's first message to a peer asks it to map our file, and 1.17 crashes there if the
 //! file has gone. So until a peer has answered, an empty file `OURS+THEIRS` pins ours, and
@@ -12,12 +12,14 @@ use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use taglane_sys::file::{is_unlocked, lock, open_untrusted as open};
+use taglane_sys::fork::Withheld;
+
 use super::endpoint::Endpoint;
-use crate::fork::Withheld;
 use crate::{Error, Result};
 
 pub(super) const DIRECTORY: &str = "/dev/shm";
@@ -76,32 +78,22 @@ fn owner(path: &Path) -> Option<u32> {
     process.parse().ok().filter(|_| valid)
 }
 
-pub(super) fn open(path: &Path) -> io::Result<File> {
-    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    File::options().read(true).custom_flags(flags).open(path)
-}
-
-fn lock(file: &File, operation: i32) -> bool {
-    // SAFETY: the descriptor is open, and `flock` touches no memory.
-    unsafe { libc::flock(file.as_raw_fd(), operation) == 0 }
-}
-
-fn marks(file: &File) -> u32 {
+fn end_bits(file: &File) -> u32 {
     file.metadata().map_or(0, |data| data.permissions().mode()) & (LEFT | DIED)
 }
 
-fn mark(file: &File, how: u32) {
+fn set_end(file: &File, how: u32) {
     let _ = file.set_permissions(Permissions::from_mode(0o600 | how));
 }
 
 /// How the owner of an open segment ended, if it has.
 pub(super) fn poll(file: &File) -> Option<Error> {
-    let unlocked = lock(file, libc::LOCK_SH | libc::LOCK_NB);
-    match marks(file) {
+    let unlocked = is_unlocked(file);
+    match end_bits(file) {
         LEFT => Some(Error::Left),
         0 if !unlocked => None,
         _ => {
-            mark(file, DIED);
+            set_end(file, DIED);
             sweep();
             Some(Error::Failed("its process ended".into()))
         }
@@ -112,7 +104,7 @@ fn has_ended(path: &Path) -> bool {
     // A process that has only just made its file does not hold the lock yet.
     let absent = owner(path).is_some_and(|id| !Path::new(&format!("/proc/{id}")).exists());
     match open(path) {
-        Ok(file) => marks(&file) != 0 || (absent && lock(&file, libc::LOCK_SH | libc::LOCK_NB)),
+        Ok(file) => end_bits(&file) != 0 || (absent && is_unlocked(&file)),
         Err(error) => error.kind() == io::ErrorKind::NotFound,
     }
 }
@@ -126,17 +118,17 @@ fn files() -> impl Iterator<Item = String> {
 /// Removes the segments whose owners have ended, unless a live peer may still map them.
 pub(super) fn sweep() {
     let path = |name: &str| Path::new(DIRECTORY).join(name);
-    let mut litter: Vec<_> = files().map(|name| path(&name)).collect();
-    litter.retain(|path| owner(path).is_some() && has_ended(path));
+    let mut stale: Vec<_> = files().map(|name| path(&name)).collect();
+    stale.retain(|path| owner(path).is_some() && has_ended(path));
     // Listed afresh: an owner makes its pins before it ends.
     for pin in files() {
         match pin.split_once('+') {
             Some((_, peer)) if has_ended(&path(peer)) => _ = fs::remove_file(path(&pin)),
-            Some((pinned, _)) => litter.retain(|file| *file != path(pinned)),
+            Some((pinned, _)) => stale.retain(|file| *file != path(pinned)),
             None => {}
         }
     }
-    for file in litter {
+    for file in stale {
         let _ = fs::remove_file(file);
     }
 }
@@ -147,7 +139,7 @@ extern "C" fn sweep_at_exit() {
         let ours = local.live.iter();
         let ours = ours.filter(|path| owner(path) == Some(std::process::id()));
         ours.flat_map(|path| open(path))
-            .for_each(|file| mark(&file, DIED));
+            .for_each(|file| set_end(&file, DIED));
     }
     sweep();
 }
@@ -168,9 +160,7 @@ impl Segment {
         let fail = |why| Error::Unavailable(format!("cannot lock the shm provider's file: {why}"));
         let path = path(name).ok_or_else(|| fail("it has another name".into()))?;
         let file = open(&path).map_err(|error| fail(error.to_string()))?;
-        if !lock(&file, libc::LOCK_EX) {
-            return Err(fail(io::Error::last_os_error().to_string()));
-        }
+        lock(&file).map_err(|error| fail(error.to_string()))?;
         // SAFETY: the handler takes no arguments, and the C library drops it if we are unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(sweep_at_exit) });
         local().live.push(path.clone());
@@ -197,7 +187,7 @@ impl Segment {
 
     /// Tells peers that we are leaving, and closes the endpoint as soon as that is safe.
     pub fn retire(self, endpoint: Endpoint) {
-        mark(&self.file, LEFT);
+        set_end(&self.file, LEFT);
         sweep();
         let mut local = local();
         local.live.retain(|path| *path != self.path);

@@ -1,59 +1,33 @@
-//! Room for operations in flight: contexts that never move, and a registered frame for a note.
+//! Room for operations in flight: a context that never moves, and a registered frame for a message.
 //!
 //! ```text
-//! 0                64                   128
-//! | note's context | transfer's context | frame ...
+//! 0         64
+//! | context | frame ...
 //! ```
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::ops::{Index, IndexMut};
 
 use super::endpoint::{Buffer, Endpoint, Registration};
-use super::wire::HEADER;
-use crate::{Pages, Peer, Result, Token};
+use crate::{Pages, Peer, Result};
 
 const CONTEXT: usize = size_of::<ofi_sys::fi_context2>();
 
-/// Slots are made this many at a time. Only the pages that notes touch take memory.
+/// Slots are made this many at a time. More would mean fewer registrations, and more pinned memory
+/// that is never used. Where nothing is pinned, only the pages that messages touch take memory.
 const CHUNK: usize = 128;
 
-/// One of the two operations that a slot can have in the provider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Part {
-    Note,
-    Transfer,
-}
-
-/// What a slot is doing.
-#[derive(Default)]
-pub(super) struct Slot {
-    /// Whom it sends to. A slot that receives, or is free, has no peer.
-    pub peer: Option<Peer>,
-    /// What to report when both parts have ended.
-    pub token: Option<Token>,
-    /// Its note is in the peer's backlog.
-    pub queued: bool,
-    /// Which parts the provider holds.
-    pub posted: [bool; 2],
-    /// The length of its note.
-    pub len: usize,
-    /// The number of its write, if a note may have to wait for that.
-    pub write: Option<u64>,
-    /// Its note waits for the writes with numbers below this.
-    pub after: u64,
-    /// One of its parts failed.
-    pub failed: bool,
-}
-
-impl Slot {
-    pub fn is_busy(&self) -> bool {
-        self.queued || self.posted != [false; 2]
-    }
+/// What the provider is doing with a slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Use {
+    Receive,
+    /// With its peer and its operation.
+    Send(Peer, u64),
+    Transfer(Peer, u64),
 }
 
 struct Chunk {
-    // Declared before the pages, so that it closes before they are unmapped.
+    // It is declared before the pages, so that it closes before they are unmapped.
     registration: Option<Registration>,
     pages: Pages,
 }
@@ -63,30 +37,36 @@ struct Chunk {
 pub(super) struct Slots {
     stride: usize,
     chunks: Vec<Chunk>,
-    slots: Vec<Slot>,
+    uses: Vec<Option<Use>>,
     free: Vec<usize>,
 }
 
 impl Slots {
     pub fn new(frame: usize) -> Self {
         Self {
-            stride: (2 * CONTEXT + frame).next_multiple_of(64),
+            stride: (CONTEXT + frame).next_multiple_of(64),
             ..Self::default()
         }
     }
 
-    pub fn take(&mut self, endpoint: &mut Endpoint) -> Result<usize> {
-        loop {
-            match self.free.pop() {
-                Some(slot) => return Ok(slot),
-                None => self.grow(endpoint)?,
-            }
+    /// A free slot, with its context and its whole frame. It stays free until it is taken.
+    pub fn next(&mut self, endpoint: &mut Endpoint) -> Result<(*mut c_void, Buffer)> {
+        if self.free.is_empty() {
+            self.grow(endpoint)?;
         }
+        let slot = self.free[self.free.len() - 1];
+        Ok((self.base(slot).cast(), self.frame(slot)))
+    }
+
+    /// Notes that the provider has taken the slot that [`next`](Self::next) gave.
+    pub fn take(&mut self, purpose: Use) {
+        let slot = self.free.pop().expect("`next` has made room");
+        self.uses[slot] = Some(purpose);
     }
 
     #[cold]
     fn grow(&mut self, endpoint: &mut Endpoint) -> Result<()> {
-        let len = CHUNK * self.stride;
+        let (len, first) = (CHUNK * self.stride, self.uses.len());
         let pages = Pages::new(len)?;
         let registration = (endpoint.profile.mr_mode & ofi_sys::FI_MR_LOCAL != 0)
             // SAFETY: the chunk keeps the pages mapped for longer than the registration.
@@ -96,22 +76,10 @@ impl Slots {
             registration,
             pages,
         });
-        let first = self.slots.len();
-        self.slots.resize_with(first + CHUNK, Slot::default);
+        self.uses.resize(first + CHUNK, None);
         self.free.reserve(first + CHUNK);
         self.free.extend((first..first + CHUNK).rev());
         Ok(())
-    }
-
-    /// Takes back a slot that is not busy.
-    pub fn give(&mut self, slot: usize) -> Slot {
-        debug_assert!(!self.slots[slot].is_busy());
-        self.free.push(slot);
-        std::mem::take(&mut self.slots[slot])
-    }
-
-    pub fn len(&self) -> usize {
-        self.slots.len()
     }
 
     fn base(&self, slot: usize) -> *mut u8 {
@@ -119,59 +87,33 @@ impl Slots {
         pages.base().wrapping_add(slot % CHUNK * self.stride)
     }
 
-    pub fn context(&self, slot: usize, part: Part) -> *mut c_void {
-        self.base(slot).wrapping_add(part as usize * CONTEXT).cast()
-    }
-
-    /// Takes back a context from the provider. Error entries can hold ones that are not ours.
-    pub fn complete(&mut self, context: *mut c_void) -> Option<(usize, Part)> {
-        let (chunk, offset) = self.chunks.iter().enumerate().find_map(|(index, chunk)| {
-            let offset = context.addr().wrapping_sub(chunk.pages.base().addr());
-            (offset < CHUNK * self.stride).then_some((index, offset))
-        })?;
-        let slot = chunk * CHUNK + offset / self.stride;
-        let part = match offset % self.stride {
-            0 => Part::Note,
-            CONTEXT => Part::Transfer,
-            _ => return None,
-        };
-        std::mem::take(&mut self.slots[slot].posted[part as usize]).then_some((slot, part))
-    }
-
-    /// The first `len` bytes of a slot's frame.
-    pub fn frame(&self, slot: usize, len: usize) -> Buffer {
-        assert!(2 * CONTEXT + len <= self.stride, "a note outgrew its frame");
+    fn frame(&self, slot: usize) -> Buffer {
         let registration = self.chunks[slot / CHUNK].registration.as_ref();
         Buffer {
-            base: self.base(slot).wrapping_add(2 * CONTEXT),
-            len,
+            base: self.base(slot).wrapping_add(CONTEXT),
+            len: self.stride - CONTEXT,
             descriptor: registration.map_or(std::ptr::null_mut(), Registration::descriptor),
         }
     }
 
-    /// Writes a note into a slot that has none posted.
-    pub fn fill(&mut self, slot: usize, header: &[u8; HEADER], payload: &[u8]) {
-        assert!(!self.slots[slot].posted[Part::Note as usize]);
-        let frame = self.frame(slot, HEADER + payload.len());
-        // SAFETY: the frame has that length, the provider does not hold it, and `self` is
-        // borrowed alone.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(frame.base, frame.len) };
-        bytes[..HEADER].copy_from_slice(header);
-        bytes[HEADER..].copy_from_slice(payload);
-        self.slots[slot].len = frame.len;
+    /// Frees the slot of a context that has come back, and gives its frame, which keeps its bytes
+    /// until the next post. Error entries can hold contexts that are not ours.
+    pub fn complete(&mut self, context: *mut c_void) -> Option<(Use, Buffer)> {
+        let slot = self.chunks.iter().enumerate().find_map(|(index, chunk)| {
+            let offset = context.addr().wrapping_sub(chunk.pages.base().addr());
+            let is_ours = offset < CHUNK * self.stride && offset.is_multiple_of(self.stride);
+            is_ours.then_some(index * CHUNK + offset / self.stride)
+        })?;
+        let purpose = self.uses[slot].take()?;
+        self.free.push(slot);
+        Some((purpose, self.frame(slot)))
     }
-}
 
-impl Index<usize> for Slots {
-    type Output = Slot;
-
-    fn index(&self, slot: usize) -> &Slot {
-        &self.slots[slot]
-    }
-}
-
-impl IndexMut<usize> for Slots {
-    fn index_mut(&mut self, slot: usize) -> &mut Slot {
-        &mut self.slots[slot]
+    /// The peer of each put or get that the provider has, and so some of the caller's memory.
+    pub fn transfers(&self) -> impl Iterator<Item = Peer> {
+        self.uses.iter().filter_map(|purpose| match purpose {
+            Some(Use::Transfer(peer, _)) => Some(*peer),
+            _ => None,
+        })
     }
 }

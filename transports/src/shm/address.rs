@@ -7,6 +7,7 @@ use taglane_sys::{barrier, process};
 
 use super::os;
 use super::process::{Handle, Process};
+use crate::common::wire::{digest, words};
 use crate::{Config, Error, Peer, Result};
 
 /// Opens every address and header. The last byte is the version of both, and of keys.
@@ -225,30 +226,12 @@ impl Address {
     }
 }
 
-/// Reads exactly `N` little-endian words.
-pub fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
-    let (chunks, []) = bytes.as_chunks() else {
-        return None;
-    };
-    Some(
-        <[[u8; 8]; N]>::try_from(chunks)
-            .ok()?
-            .map(u64::from_le_bytes),
-    )
-}
-
 /// A hexadecimal field of a `status` file.
 fn mask(status: &str, name: &str) -> u64 {
     let field = status.lines().find_map(|line| line.strip_prefix(name));
     field.map_or(0, |field| {
         u64::from_str_radix(field.trim(), 16).unwrap_or(0)
     })
-}
-
-/// FNV-1a. Unlike the standard hasher, it is the same in every build.
-fn digest(bytes: &[u8]) -> u64 {
-    let step = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
 }
 
 #[cfg(test)]

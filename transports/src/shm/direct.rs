@@ -15,9 +15,9 @@ use crate::Result;
 
 /// A rank's token in private memory, there only while its transport is open. A process that took
 /// over its id does not have it, and nor does a forked child.
-pub struct Witness(Mapping);
+pub struct TokenPage(Mapping);
 
-impl Witness {
+impl TokenPage {
     pub fn new(token: u64) -> Result<Self> {
         let page = os::map_private(8)?;
         page.wipe_on_fork();
@@ -34,7 +34,7 @@ impl Witness {
 #[derive(Clone, Copy)]
 pub struct Target {
     pub pid: u32,
-    pub witness: u64,
+    pub token_page: u64,
     pub token: u64,
 }
 
@@ -46,14 +46,14 @@ impl Target {
     pub unsafe fn read(self, local: *mut u8, remote: u64, len: usize) -> io::Result<()> {
         let mut done = 0;
         loop {
-            // The witness comes last in the same call, so the peer held its buffer throughout.
+            // The token page comes last in the same call, so the peer held its buffer throughout.
             let mut seen = 0u64;
             let left = len - done;
             let here = [
                 [local as u64 + done as u64, left as u64],
                 [&raw mut seen as u64, 8],
             ];
-            let there = [[remote + done as u64, left as u64], [self.witness, 8]];
+            let there = [[remote + done as u64, left as u64], [self.token_page, 8]];
             // SAFETY: the kernel writes only to the rest of the caller's range and to `seen`.
             match unsafe { read_from(self.pid, &there, &here) } {
                 // Only a filter that fakes success moves nothing without an error.
@@ -81,7 +81,7 @@ impl Target {
         // No call writes by pidfd. After this check, the peer would have to die, be reaped and
         // have its id come round again between two system calls.
         // SAFETY: an empty range is valid anywhere.
-        unsafe { self.read(local, self.witness, 0) }?;
+        unsafe { self.read(local, self.token_page, 0) }?;
         // SAFETY: by the caller's contract.
         match unsafe { write_to(self.pid, &[local as u64, len as u64], remote) }? {
             0 if remote[1].load(Ordering::Relaxed) != 0 => Err(Errno::PERM.into()),
@@ -95,11 +95,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_process_without_the_witness_is_never_written() {
-        let witness = Witness::new(7).unwrap();
+    fn a_process_without_the_token_is_never_written() {
+        let token_page = TokenPage::new(7).unwrap();
         let peer = Target {
             pid: std::process::id(),
-            witness: witness.address(),
+            token_page: token_page.address(),
             token: 7,
         };
         let (mut source, mut target) = (1u8, 0u8);
@@ -114,7 +114,10 @@ mod tests {
             (Err(Some(Errno::SRCH)), 0)
         );
         assert_eq!(
-            write(Target { witness: 8, ..peer }),
+            write(Target {
+                token_page: 8,
+                ..peer
+            }),
             (Err(Some(Errno::SRCH)), 0)
         );
         assert_eq!(write(peer), (Ok(1), 1));

@@ -9,13 +9,13 @@
 use super::atomic::{AtomicU64, Ordering, fence};
 
 /// In the summary: some bit of the bitmap may be set.
-pub const RUNG: u64 = 1;
+pub const NOTIFIED: u64 = 1;
 /// In the summary: something else needs the owner's attention.
-pub const NOTICE: u64 = 2;
+pub const ATTENTION: u64 = 2;
 /// In the summary: the owner wants to be polled, but may sleep. Only the owner changes this bit.
 pub const POLL: u64 = 4;
 
-/// One rank's doorbell. Any rank rings it; only its owner answers and sleeps.
+/// One rank's doorbell. Any rank notifies through it; only its owner answers and sleeps.
 #[derive(Clone, Copy)]
 pub struct Doorbell<'a> {
     /// Zero while the owner has nothing to answer.
@@ -27,18 +27,18 @@ pub struct Doorbell<'a> {
 }
 
 impl Doorbell<'_> {
-    /// Rings for rank `from`. If this returns true, the caller must wake the owner.
+    /// Notifies for rank `from`. If this returns true, the caller must wake the owner.
     #[must_use]
-    pub fn ring(self, from: u32) -> bool {
-        // Publishes the ringer's earlier stores to the swap of this word in `answer`.
+    pub fn notify(self, from: u32) -> bool {
+        // Publishes the notifier's earlier stores to the swap of this word in `answer`.
         self.bitmap[from as usize / 64].fetch_or(1 << (from % 64), Ordering::Release);
-        self.raise(RUNG)
+        self.raise(NOTIFIED)
     }
 
     /// Sets bits of the summary. If this returns true, the caller must wake the owner.
     #[must_use]
     pub fn raise(self, bits: u64) -> bool {
-        // Publishes the bitmap, or whatever the notice is about, to `take`.
+        // Publishes the bitmap, or whatever needs attention, to `take`.
         self.summary.fetch_or(bits, Ordering::Release);
         self.claim_wake_up()
     }
@@ -52,7 +52,7 @@ impl Doorbell<'_> {
         self.sleeping.load(Ordering::Relaxed) != 0 && self.sleeping.swap(0, Ordering::Acquire) != 0
     }
 
-    /// Returns the summary and clears it, but for [`POLL`]. If it has [`RUNG`], the owner must call
+    /// Returns the summary and clears it, but for [`POLL`]. If it has [`NOTIFIED`], the owner must call
     /// `answer`.
     pub fn take(self) -> u64 {
         match self.summary.load(Ordering::Relaxed) {
@@ -68,15 +68,15 @@ impl Doorbell<'_> {
         }
     }
 
-    /// Clears the bitmap and names each rank that rang.
-    pub fn answer(self, mut rang: impl FnMut(u32)) {
+    /// Clears the bitmap and names each rank that notified.
+    pub fn answer(self, mut notified: impl FnMut(u32)) {
         for (index, word) in self.bitmap.iter().enumerate() {
             if word.load(Ordering::Relaxed) == 0 {
                 continue;
             }
             let mut bits = word.swap(0, Ordering::Acquire);
             while bits != 0 {
-                rang(index as u32 * 64 + bits.trailing_zeros());
+                notified(index as u32 * 64 + bits.trailing_zeros());
                 bits &= bits - 1;
             }
         }

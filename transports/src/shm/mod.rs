@@ -31,11 +31,11 @@ use std::sync::atomic::{self, AtomicU64, Ordering};
 use taglane_sys::{Errno, errno, reserve};
 
 use self::address::{Address, Locator};
-use self::direct::{Target, Witness};
+use self::direct::{Target, TokenPage};
 use self::handover::Mailbox;
 use self::peers::{Own, Peers};
 use self::process::{Handle, Process};
-use self::regions::{Key, Place, Regions};
+use self::regions::{Backing, Key, Regions};
 use self::segment::{Header, Layout};
 use self::views::View;
 use crate::{
@@ -56,8 +56,6 @@ pub(crate) const DRIVER: Driver = Driver {
     open: |config| Ok(Box::new(Shm::open(config)?)),
 };
 
-/// The kernel moves a little under 2 GiB in one call.
-const MAX_TRANSFER: usize = 1 << 30;
 /// Past this a handshake adds under a tenth, and in return nothing is copied aside.
 const EAGER_LIMIT: usize = 128 << 10;
 
@@ -71,7 +69,7 @@ struct Shm {
     line_size: usize,
     cma: bool,
     /// It is there until the transport closes.
-    witness: Option<Witness>,
+    token_page: Option<TokenPage>,
     _reserve: reserve::Claim,
     peers: Peers,
     regions: Regions,
@@ -103,16 +101,16 @@ impl Shm {
             token,
             socket,
         };
-        let witness = Witness::new(token)?;
+        let token_page = TokenPage::new(token)?;
         let header = Header::create(
             &file,
             &layout,
             config.rank,
             token,
             handle(&pipe)?,
-            witness.address(),
+            token_page.address(),
         )?;
-        let line_size = line_size();
+        let line_size = taglane_sys::cache::line_size();
         let own = Own {
             address: Address::new(config, locator, line_size)?,
             layout,
@@ -123,15 +121,15 @@ impl Shm {
         Ok(Self {
             line_size,
             cma,
-            witness: Some(witness),
+            token_page: Some(token_page),
             _reserve: reserve::Claim::stake(),
             regions: Regions::new(config.rank, Arc::clone(&own.file), layout),
             peers: Peers::new(own, mailbox, config.size),
         })
     }
 
-    /// Starts to watch a peer, and gives its index in the table.
-    fn learn(&mut self, peer: Peer, address: &[u8]) -> Result<usize> {
+    /// Starts to watch a peer.
+    fn learn(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let address = Address::decode(address)?;
         if address.rank != peer {
             self.peers.own.address.route_to(&address)?;
@@ -162,8 +160,8 @@ impl Shm {
             return Err(Error::Invalid("the local region is read-only".into()));
         }
         let local = local.base.wrapping_add(transfer.local_offset);
-        let remote = match *self.regions.place(peer, transfer.remote)? {
-            Place::Mapped(ref view) => {
+        let remote = match *self.regions.imports.of(peer, transfer.remote)? {
+            Backing::Mapped(ref view) => {
                 let remote = view.base().as_ptr().wrapping_add(remote_offset);
                 let (from, to) = match direction {
                     Direction::Put => (local, remote),
@@ -173,17 +171,17 @@ impl Shm {
                 unsafe { ptr::copy(from, to, len) };
                 return Ok(());
             }
-            Place::Private {
+            Backing::Private {
                 writable: false, ..
             } if direction == Direction::Put => {
                 return Err(Error::Invalid("the remote region is read-only".into()));
             }
-            Place::Private {
+            Backing::Private {
                 address,
                 direct: true,
                 ..
             } if self.cma => address + remote_offset as u64,
-            Place::Private { .. } => return Err(Error::Denied(format!("{} is off", CMA.name))),
+            Backing::Private { .. } => return Err(Error::Denied(format!("{} is off", CMA.name))),
         };
         let link = known.link.as_deref();
         if let Some(denied) = link.and_then(|link| link.denied.as_ref()) {
@@ -194,7 +192,7 @@ impl Shm {
         };
         let target = Target {
             pid: process.pid,
-            witness: header.witness(),
+            token_page: header.token_page(),
             token,
         };
         if direction == Direction::Get {
@@ -244,17 +242,6 @@ fn is_owner(address: &Address) -> bool {
     std::process::id() == address.locator.process.pid
 }
 
-fn line_size() -> usize {
-    if cfg!(target_arch = "x86_64") {
-        return 64;
-    }
-    let path = "/sys/devices/system/cpu/cpu0/cache/index0/coherency_line_size";
-    match std::fs::read_to_string(path) {
-        Ok(text) if text.trim() == "64" => 64,
-        _ => 128,
-    }
-}
-
 impl Drop for Shm {
     fn drop(&mut self) {
         // No hole is punched: peers may still be reading, and the last mapping frees the file.
@@ -277,14 +264,11 @@ impl Transport for Shm {
 
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            max_transfer: MAX_TRANSFER,
-            inline_size: 0,
             line_size: self.line_size,
-            rails: 1,
             mapped: true,
             bulk: Bulk::Copy,
-            get_alignment: 1,
             eager_limit: EAGER_LIMIT,
+            ..Capabilities::PLAIN
         }
     }
 
@@ -293,17 +277,17 @@ impl Transport for Shm {
     }
 
     fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        self.learn(peer, address).map(drop)
+        self.learn(peer, address)
     }
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        let index = self.learn(peer, address)?;
-        self.peers.connect(index)?;
+        self.learn(peer, address)?;
+        self.peers.connect(peer)?;
         let len = self.peers.own.layout.inbox_bytes;
         let link = self.peers.link(peer)?;
         if link.inboxes.is_none() {
             let local = Regions::register(link.inbox.base().as_ptr(), len, Protection::ReadWrite)?;
-            let outbox = Place::Mapped(View::whole(Arc::clone(&link.outbox)));
+            let outbox = Backing::Mapped(View::whole(Arc::clone(&link.outbox)));
             link.inboxes = Some((local, self.regions.import(peer, outbox, len)));
         }
         Ok(())
@@ -342,15 +326,15 @@ impl Transport for Shm {
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
         self.peers.link(peer)?;
         let key = Key::decode(key, self.peers.get(peer)?.locator.token)?;
-        let place = match key.private() {
-            Some(place) => place,
+        let backing = match key.private() {
+            Some(backing) => backing,
             None => (self.peers).with_file(peer, |file| self.regions.map(peer, &key, file))?,
         };
-        Ok(self.regions.import(peer, place, key.len))
+        Ok(self.regions.import(peer, backing, key.len))
     }
 
     unsafe fn forget(&mut self, remote: Remote) {
-        self.regions.forget(remote);
+        self.regions.imports.remove(remote.id);
     }
 
     unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
@@ -367,7 +351,7 @@ impl Transport for Shm {
         signal: Signal,
     ) -> Result<Outcome> {
         signal.check()?;
-        let Place::Mapped(view) = self.regions.place(op.peer, signal.remote)? else {
+        let Backing::Mapped(view) = self.regions.imports.of(op.peer, signal.remote)? else {
             return Err(Error::Invalid(
                 "a signal must lie in allocated memory".into(),
             ));
@@ -435,9 +419,9 @@ impl Transport for Shm {
         if !is_owner(&self.peers.own.address) {
             return Closed::Released;
         }
-        if self.witness.is_some() {
+        if self.token_page.is_some() {
             self.peers.leave();
-            self.witness = None;
+            self.token_page = None;
         }
         self.peers.end_writes()
     }

@@ -10,12 +10,13 @@ use taglane_sys::reserve::{self, Brief};
 use taglane_sys::{barrier, is_shortage};
 
 use super::address::{Address, Route};
-use super::doorbell::{NOTICE, POLL};
+use super::doorbell::{ATTENTION, POLL};
 use super::handover::{self, Mailbox, Note};
 use super::os;
 use super::peer::{End, Known, Link};
 use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
+use crate::common::peers::{PeerTable, not_connected};
 use crate::{Closed, Error, Event, Peer, Readiness, Result};
 
 /// One call of `check` in this many reads a peer's start time as well as its descriptor. Only a
@@ -35,7 +36,7 @@ const NAP: Duration = Duration::from_micros(200);
 
 /// What a shortage kept this rank from doing for a peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Debt {
+enum Retry {
     WakeUp,
     Hello,
 }
@@ -52,11 +53,9 @@ pub struct Own {
 pub struct Peers {
     pub own: Own,
     mailbox: Mailbox,
-    /// By rank: one more than the index in `known`, or zero.
-    slots: Vec<u32>,
-    known: Vec<Known>,
-    /// What must be tried again, with indices in `known`.
-    debts: Vec<(usize, Debt)>,
+    known: PeerTable<Known>,
+    /// What must be tried again.
+    retries: Vec<(Peer, Retry)>,
     /// Whether `arm` has been called, with no event or `disarm` since.
     armed: bool,
     /// Whether `membarrier` reaches every peer.
@@ -70,9 +69,8 @@ impl Peers {
         Self {
             own,
             mailbox,
-            slots: vec![0; size as usize],
-            known: Vec::new(),
-            debts: Vec::new(),
+            known: PeerTable::new(size),
+            retries: Vec::new(),
             armed: false,
             all_accept_fences: true,
             checks: 0,
@@ -80,57 +78,50 @@ impl Peers {
         }
     }
 
-    fn index(&self, peer: Peer) -> Option<usize> {
-        (*self.slots.get(peer as usize)? as usize).checked_sub(1)
-    }
-
     pub fn get(&self, peer: Peer) -> Result<&Known> {
-        Ok(&self.known[self.index(peer).ok_or_else(not_connected)?])
+        self.known.get(peer).ok_or_else(|| not_connected(peer))
     }
 
     /// This rank's header, or a connected peer's.
     pub fn header_of(&self, rank: Peer) -> Option<&Header> {
         match rank == self.own.address.rank {
             true => Some(&self.own.header),
-            false => self.known[self.index(rank)?].header(),
+            false => self.known.get(rank)?.header(),
         }
     }
 
     pub fn link(&mut self, peer: Peer) -> Result<&mut Link> {
-        let index = self.index(peer).ok_or_else(not_connected)?;
-        (self.known[index].link.as_deref_mut()).ok_or_else(not_connected)
+        let link = self.known.connected(peer)?.link.as_deref_mut();
+        link.ok_or_else(|| not_connected(peer))
     }
 
-    /// Starts to watch a peer, and gives its index.
-    pub fn learn(&mut self, address: &Address) -> Result<usize> {
+    /// Starts to watch a peer.
+    pub fn learn(&mut self, address: &Address) -> Result<()> {
         let new = Known::new(address, self.own.address.route_to(address)?);
         self.all_accept_fences &= address.accepts_fences;
-        if let Some(index) = self.index(new.rank) {
-            let known = &mut self.known[index];
+        if let Some(known) = self.known.get_mut(new.rank) {
             if known.locator != new.locator {
                 if known.link.is_some() || known.end.is_some() {
                     return Err(Error::Invalid("it already has another address".into()));
                 }
                 *known = new;
             }
-            return Ok(index);
+            return Ok(());
         }
-        let slot = self.slots.get_mut(new.rank as usize);
-        let slot = slot.ok_or_else(|| Error::Invalid("the job has no such rank".into()))?;
-        *slot = self.known.len() as u32 + 1;
+        self.known.check_rank(new.rank)?;
         if new.may_say_hello() {
             self.own.header.doorbell().set_poll(true);
         }
-        if self.own.header.has_farewell(new.rank) {
+        if self.own.header.has_goodbye(new.rank) {
             self.notify_self();
         }
-        self.known.push(new);
-        Ok(self.known.len() - 1)
+        self.known.entry(new.rank, || new);
+        Ok(())
     }
 
     /// Opens a peer's file through `/proc`, or gives `None` and sees to its [`Event::PeerGone`].
-    fn open(&mut self, index: usize) -> Result<Option<Brief<File>>> {
-        let known = &self.known[index];
+    fn open(&mut self, peer: Peer) -> Result<Option<Brief<File>>> {
+        let known = &self.known[peer];
         if known.end.is_some() {
             return Ok(None);
         }
@@ -143,15 +134,14 @@ impl Peers {
 
     /// Runs `work` on a connected peer's file.
     pub fn with_file<T>(&mut self, peer: Peer, work: impl FnOnce(&File) -> Result<T>) -> Result<T> {
-        let index = self.index(peer).ok_or_else(not_connected)?;
-        if self.known[index].route == Route::Proc {
-            return match self.open(index)? {
+        if self.get(peer)?.route == Route::Proc {
+            return match self.open(peer)? {
                 Some(file) => work(&file),
-                None => self.known[index].check_present().and(Err(Error::Left)),
+                None => self.known[peer].check_present().and(Err(Error::Left)),
             };
         }
-        self.await_hello(index);
-        self.known[index].check_present()?;
+        self.await_hello(peer);
+        self.known[peer].check_present()?;
         match &self.link(peer)?.file {
             Some(file) => work(file),
             None => Err(Error::Exhausted(
@@ -161,10 +151,10 @@ impl Peers {
     }
 
     /// Gives a peer its link, if it has none.
-    pub fn connect(&mut self, index: usize) -> Result<()> {
-        self.await_hello(index);
-        let (known, layout) = (&self.known[index], self.own.layout);
-        let (peer, token) = (known.rank, known.locator.token);
+    pub fn connect(&mut self, peer: Peer) -> Result<()> {
+        self.await_hello(peer);
+        let (known, layout) = (&self.known[peer], self.own.layout);
+        let token = known.locator.token;
         let link = match known.route {
             _ if known.link.is_some() => return Ok(()),
             Route::Socket => {
@@ -172,12 +162,12 @@ impl Peers {
                 let failed = |e| os::failure("pass it shared memory", &e, Error::Unreachable);
                 let sent = self
                     .check_for_descriptor()
-                    .and_then(|()| self.say_hello(index));
+                    .and_then(|()| self.say_hello(peer));
                 sent.map_err(failed)?;
                 link
             }
             Route::Proc => {
-                let (header, outbox) = match self.open(index)? {
+                let (header, outbox) = match self.open(peer)? {
                     Some(file) => (
                         Some(Header::attach(&file, &layout, peer, token)?),
                         layout.map_ring(&file, self.own.address.rank)?,
@@ -187,7 +177,7 @@ impl Peers {
                 Link::new(header, layout.map_ring(&self.own.file, peer)?, outbox)
             }
         };
-        self.known[index].link = Some(link);
+        self.known[peer].link = Some(link);
         Ok(())
     }
 
@@ -197,13 +187,13 @@ impl Peers {
     }
 
     /// Hands this rank's file to a peer, now or when a shortage has passed.
-    fn say_hello(&mut self, index: usize) -> io::Result<()> {
+    fn say_hello(&mut self, peer: Peer) -> io::Result<()> {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
-        let Known { locator, rank, .. } = self.known[index];
+        let locator = self.known[peer].locator;
         match handover::send(&self.own.address, &locator, Some(&self.own.file)) {
-            Err(error) if is_shortage(&error) => self.owe(index, Debt::Hello),
+            Err(error) if is_shortage(&error) => self.retry_later(peer, Retry::Hello),
             Err(e) if matches!(e.kind(), ConnectionRefused | ConnectionReset | BrokenPipe) => {
-                self.examine(rank)
+                self.examine(peer)
             }
             sent => return sent,
         }
@@ -211,8 +201,8 @@ impl Peers {
     }
 
     /// Looks whether a peer's hello has come, if it is due.
-    fn await_hello(&mut self, index: usize) {
-        if self.known[index].may_say_hello() {
+    fn await_hello(&mut self, peer: Peer) {
+        if self.known[peer].may_say_hello() {
             self.read_mail();
         }
     }
@@ -236,32 +226,32 @@ impl Peers {
 
     fn handle_note(&mut self, note: Note) {
         let peer = note.0.rank;
-        let Ok(index) = self.learn(&note.0) else {
+        if self.learn(&note.0).is_err() {
             return;
-        };
+        }
         if note.file().is_none() {
-            self.own.header.bid_farewell(peer);
+            self.own.header.record_goodbye(peer);
             return self.notify_self();
         }
-        if !self.known[index].may_say_hello() {
+        if !self.known[peer].may_say_hello() {
             return;
         }
-        let is_first = self.known[index].link.is_none();
-        if self.map_hello(index, note).is_err() {
-            self.known[index].end = Some(End::Unmapped);
+        let is_first = self.known[peer].link.is_none();
+        if self.map_hello(peer, note).is_err() {
+            self.known[peer].end = Some(End::Unmapped);
             self.notify_self();
         }
         // The peer writes and then looks for this answer, and this rank answers and then reads. So
-        // whatever the peer wrote while it could not ring the doorbell is read after this one.
-        if is_first && self.known[index].end.is_none() {
-            let _ = self.say_hello(index);
+        // whatever the peer wrote while it could not use the doorbell is read after this one.
+        if is_first && self.known[peer].end.is_none() {
+            let _ = self.say_hello(peer);
         }
-        self.ring_self(peer);
+        self.notify_from(peer);
     }
 
-    fn map_hello(&mut self, index: usize, note: Note) -> Result<()> {
-        let (known, layout) = (&mut self.known[index], &self.own.layout);
-        let file = note.file().ok_or_else(not_connected)?;
+    fn map_hello(&mut self, peer: Peer, note: Note) -> Result<()> {
+        let (known, layout) = (&mut self.known[peer], &self.own.layout);
+        let file = note.file().ok_or_else(|| not_connected(peer))?;
         let header = Header::attach(file, layout, known.rank, known.locator.token)?;
         let inbox = layout.map_ring(file, self.own.address.rank)?;
         let link = match &mut known.link {
@@ -270,7 +260,7 @@ impl Peers {
         };
         let replaced = link.inbox.replace(inbox);
         replaced.map_err(os::exhausted("map", layout.inbox_bytes))?;
-        if header.is_closed() && self.own.header.doorbell().raise(NOTICE) {
+        if header.is_closed() && self.own.header.doorbell().raise(ATTENTION) {
             wake::signal(&self.own.pipe);
         }
         (link.header, link.file) = (Some(header), note.keep_file());
@@ -279,7 +269,7 @@ impl Peers {
 
     pub fn notify(&mut self, peer: Peer) {
         let rank = self.own.address.rank;
-        self.wake_if(peer, |header| header.doorbell().ring(rank));
+        self.wake_if(peer, |header| header.doorbell().notify(rank));
     }
 
     /// Wakes a peer, if it sleeps, for a put that has landed.
@@ -288,38 +278,38 @@ impl Peers {
     }
 
     fn wake_if(&mut self, peer: Peer, must_wake: impl FnOnce(&Header) -> bool) {
-        let Some(index) = self.index(peer) else {
+        if self.known.get(peer).is_none() {
             return;
-        };
-        if self.known[index].header().is_none() {
+        }
+        if self.known[peer].header().is_none() {
             // Pairs with the peer's answer in `handle_note`.
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-            self.await_hello(index);
+            self.await_hello(peer);
         }
-        let known = &mut self.known[index];
+        let known = &mut self.known[peer];
         if known.header().is_some_and(must_wake) && !known.wake() {
-            self.owe(index, Debt::WakeUp);
+            self.retry_later(peer, Retry::WakeUp);
         }
     }
 
-    fn owe(&mut self, index: usize, debt: Debt) {
-        if !self.debts.contains(&(index, debt)) {
-            self.debts.push((index, debt));
+    fn retry_later(&mut self, peer: Peer, retry: Retry) {
+        if !self.retries.contains(&(peer, retry)) {
+            self.retries.push((peer, retry));
             self.own.header.doorbell().set_poll(true);
         }
     }
 
     /// Tries again what a shortage prevented, and takes in the notes that have come.
     fn catch_up(&mut self) {
-        for (index, debt) in std::mem::take(&mut self.debts) {
-            match debt {
-                _ if self.known[index].end.is_some() => {}
-                Debt::WakeUp if self.known[index].wake() => {}
-                Debt::WakeUp => self.owe(index, debt),
-                Debt::Hello => {
-                    let _ = self.say_hello(index);
-                    if !self.debts.contains(&(index, debt)) {
-                        self.ring_self(self.known[index].rank);
+        for (peer, retry) in std::mem::take(&mut self.retries) {
+            match retry {
+                _ if self.known[peer].end.is_some() => {}
+                Retry::WakeUp if self.known[peer].wake() => {}
+                Retry::WakeUp => self.retry_later(peer, retry),
+                Retry::Hello => {
+                    let _ = self.say_hello(peer);
+                    if !self.retries.contains(&(peer, retry)) {
+                        self.notify_from(peer);
                     }
                 }
             }
@@ -327,14 +317,14 @@ impl Peers {
         self.read_mail();
     }
 
-    fn ring_self(&self, from: Peer) {
-        if self.own.header.doorbell().ring(from) {
+    fn notify_from(&self, from: Peer) {
+        if self.own.header.doorbell().notify(from) {
             wake::signal(&self.own.pipe);
         }
     }
 
     fn notify_self(&self) {
-        if self.own.header.doorbell().raise(NOTICE) {
+        if self.own.header.doorbell().raise(ATTENTION) {
             wake::signal(&self.own.pipe);
         }
     }
@@ -342,7 +332,7 @@ impl Peers {
     /// Finds out for certain whether a peer is gone.
     #[cold]
     pub fn examine(&mut self, peer: Peer) {
-        let known = self.index(peer).map(|index| &mut self.known[index]);
+        let known = self.known.get_mut(peer);
         if let Some(known) = known.filter(|known| known.end.is_none()) {
             known.end = known.find_end(&self.own.header);
             if known.end.is_some() {
@@ -356,9 +346,11 @@ impl Peers {
         reserve::refill();
         self.catch_up();
         self.checks = self.checks.wrapping_add(1);
-        for index in 0..self.known.len() {
-            let known = &self.known[index];
-            let thorough = index % THOROUGH_EVERY == self.checks % THOROUGH_EVERY;
+        let mut turn = 0;
+        while let Some(peer) = self.known.nth(turn) {
+            turn += 1;
+            let known = &self.known[peer];
+            let thorough = turn % THOROUGH_EVERY == self.checks % THOROUGH_EVERY;
             match known.end {
                 None if thorough || known.has_left(&self.own.header) || known.looks_gone() => {
                     self.examine(known.rank)
@@ -367,7 +359,8 @@ impl Peers {
                 _ => {}
             }
         }
-        let expecting = !self.debts.is_empty() || self.known.iter().any(Known::may_say_hello);
+        let expecting =
+            !self.retries.is_empty() || self.known.iter().any(|(_, known)| known.may_say_hello());
         self.own.header.doorbell().set_poll(expecting);
     }
 
@@ -382,17 +375,17 @@ impl Peers {
         if summary & !POLL == 0 {
             return;
         }
-        // Ends are settled first and reported last, so that no doorbell is left behind one.
-        let may_report = summary & NOTICE != 0 && self.settle_ends();
+        // Ends are marked first and reported last, so that no doorbell is left behind one.
+        let may_report = summary & ATTENTION != 0 && self.mark_ends();
         let before = events.len();
         self.own.header.doorbell().answer(|peer| {
             let reported = self.get(peer).is_ok_and(|known| known.reported);
-            if (peer as usize) < self.slots.len() && !reported {
+            if peer < self.known.ranks() && !reported {
                 events.push(Event::Doorbell(peer));
             }
         });
         if may_report {
-            for known in self.known.iter_mut().filter(|known| !known.reported) {
+            for (_, known) in self.known.iter_mut().filter(|(_, known)| !known.reported) {
                 if let Err(error) = known.check_present() {
                     known.reported = true;
                     events.push(Event::PeerGone(known.rank, error));
@@ -404,9 +397,9 @@ impl Peers {
 
     /// Marks the peers that have left. False while the hello of one that has ended may be unread.
     #[cold]
-    fn settle_ends(&mut self) -> bool {
+    fn mark_ends(&mut self) -> bool {
         let mut unheard = false;
-        for known in &mut self.known {
+        for (_, known) in self.known.iter_mut() {
             if known.end.is_none() && known.has_left(&self.own.header) {
                 known.end = Some(End::Left);
             }
@@ -414,10 +407,10 @@ impl Peers {
         }
         let complete = !unheard || self.read_mail();
         // A goodbye that was only just read shows that a peer taken for dead had closed first.
-        for known in self
+        for (_, known) in self
             .known
             .iter_mut()
-            .filter(|known| unheard && !known.reported)
+            .filter(|(_, known)| unheard && !known.reported)
         {
             if known.end.is_some() && known.has_left(&self.own.header) {
                 known.end = Some(End::Left);
@@ -436,7 +429,7 @@ impl Peers {
         let again = std::mem::replace(&mut self.armed, true);
         match self.own.header.doorbell().arm(again) {
             false => Readiness::Busy,
-            true if self.debts.is_empty() && !self.mailbox.has_unread() => Readiness::Armed,
+            true if self.retries.is_empty() && !self.mailbox.has_unread() => Readiness::Armed,
             // Come back soon, to try those again.
             true => Readiness::Unarmed,
         }
@@ -456,8 +449,8 @@ impl Peers {
         self.own.header.close();
         // A hello carries this rank's messages, so it is sent however long a full queue takes.
         self.catch_up();
-        let is_hello = |&(_, debt): &(usize, Debt)| debt == Debt::Hello;
-        while self.debts.iter().any(is_hello) && self.check_for_descriptor().is_ok() {
+        let is_hello = |&(_, retry): &(Peer, Retry)| retry == Retry::Hello;
+        while self.retries.iter().any(is_hello) && self.check_for_descriptor().is_ok() {
             std::thread::sleep(10 * NAP);
             self.check();
         }
@@ -467,15 +460,15 @@ impl Peers {
             header: own,
             ..
         } = &self.own;
-        for known in self.known.iter_mut() {
-            if known.end.is_some() || own.has_farewell(known.rank) {
+        for (_, known) in self.known.iter_mut() {
+            if known.end.is_some() || own.has_goodbye(known.rank) {
                 continue;
             }
-            let bid_farewell = |header: &Header| {
-                header.bid_farewell(address.rank);
-                header.doorbell().raise(NOTICE).then(|| header.pipe())
+            let record_goodbye = |header: &Header| {
+                header.record_goodbye(address.rank);
+                header.doorbell().raise(ATTENTION).then(|| header.pipe())
             };
-            match (known.with_header(layout, bid_farewell), known.route) {
+            match (known.with_header(layout, record_goodbye), known.route) {
                 (Some(Some(_)), _) if known.link.is_some() => _ = known.wake(),
                 (Some(Some(pipe)), _) => _ = Waker::default().wake(&known.locator, pipe),
                 (None, Route::Socket) => _ = handover::send(address, &known.locator, None),
@@ -487,7 +480,7 @@ impl Peers {
     /// After [`leave`](Self::leave), makes sure that no peer still writes to private memory.
     pub fn end_writes(&mut self) -> Closed {
         let began = Instant::now();
-        for peer in 0..self.slots.len() as Peer {
+        for peer in 0..self.known.ranks() {
             while self.own.header.is_written_by(peer) && !self.revoke_write(peer) {
                 if began.elapsed() >= WRITER_PATIENCE {
                     return Closed::InUse(format!("rank {peer} has not finished a put"));
@@ -510,9 +503,4 @@ impl Peers {
                 Some(End::Died | End::Abandoned)
             )
     }
-}
-
-#[cold]
-fn not_connected() -> Error {
-    Error::Invalid("the peer is not connected".into())
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use slab::Slab;
 use taglane_sys::file::punch;
 
-use super::address::words;
 use super::os;
 use super::segment::Layout;
 use super::views::{View, Views};
+use crate::common::regions::{Imports, check_range};
+use crate::common::wire::{push_words, words};
 use crate::{Error, Peer, Protection, Region, Remote, Result};
 
 // A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
@@ -22,7 +23,7 @@ const WRITABLE: u64 = 2;
 const DIRECT: u64 = 4;
 
 /// Where an imported region is.
-pub enum Place {
+pub enum Backing {
     Mapped(View),
     /// In the peer's private memory. `direct` is whether the peer allows access to that.
     Private {
@@ -68,9 +69,9 @@ impl Key {
         })
     }
 
-    /// Its place, if it names private memory.
-    pub fn private(&self) -> Option<Place> {
-        (self.flags & PRIVATE != 0).then_some(Place::Private {
+    /// Where it is, if it names private memory.
+    pub fn private(&self) -> Option<Backing> {
+        (self.flags & PRIVATE != 0).then_some(Backing::Private {
             address: self.start,
             writable: self.flags & WRITABLE != 0,
             direct: self.flags & DIRECT != 0,
@@ -102,7 +103,7 @@ pub struct Regions {
     end: u64,
     /// Allocations, with their offsets.
     own: Slab<(u64, View)>,
-    imports: Slab<(Peer, Place)>,
+    pub imports: Imports<Backing>,
     views: Views,
 }
 
@@ -114,16 +115,16 @@ impl Regions {
             layout,
             end: layout.heap,
             own: Slab::new(),
-            imports: Slab::new(),
+            imports: Imports::default(),
             views: Views::default(),
         }
     }
 
     /// Maps the range of a peer's file that a key names.
-    pub fn map(&mut self, peer: Peer, key: &Key, file: &File) -> Result<Place> {
+    pub fn map(&mut self, peer: Peer, key: &Key, file: &File) -> Result<Backing> {
         key.check(file, &self.layout)?;
         let view = self.views.map(peer, file, key.start, key.len);
-        view.map(Place::Mapped)
+        view.map(Backing::Mapped)
     }
 
     pub fn allocate(&mut self, len: usize) -> Result<Region> {
@@ -147,9 +148,7 @@ impl Regions {
     }
 
     pub fn register(base: *mut u8, len: usize, access: Protection) -> Result<Region> {
-        if base.is_null() || len == 0 {
-            return Err(Error::Invalid("a region cannot be null or empty".into()));
-        }
+        check_range(base, len)?;
         let id = if access == Protection::Read {
             READ_ONLY
         } else {
@@ -189,33 +188,15 @@ impl Regions {
             (_, Some(&(offset, _))) => (0, offset),
             (_, None) => return Err(Error::Invalid("the region has been released".into())),
         };
-        let words = [token, flags, start, region.len as u64];
-        key.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        push_words(&[token, flags, start, region.len as u64], key);
         Ok(())
     }
 
-    pub fn import(&mut self, peer: Peer, place: Place, len: usize) -> Remote {
-        let mapped = match &place {
-            Place::Mapped(view) => Some(view.base()),
-            Place::Private { .. } => None,
+    pub fn import(&mut self, peer: Peer, backing: Backing, len: usize) -> Remote {
+        let mapped = match &backing {
+            Backing::Mapped(view) => Some(view.base()),
+            Backing::Private { .. } => None,
         };
-        Remote {
-            id: self.imports.insert((peer, place)) as u64,
-            len,
-            mapped,
-        }
-    }
-
-    pub fn forget(&mut self, remote: Remote) {
-        self.imports.try_remove(remote.id as usize);
-    }
-
-    pub fn place(&self, peer: Peer, remote: Remote) -> Result<&Place> {
-        match self.imports.get(remote.id as usize) {
-            Some((owner, place)) if *owner == peer => Ok(place),
-            _ => Err(Error::Invalid(
-                "the region was not imported from that peer".into(),
-            )),
-        }
+        self.imports.import(peer, len, mapped, backing)
     }
 }

@@ -1,14 +1,14 @@
 //! A rank's one shared file: its layout, its header, and how its owner and its peers open it.
 //!
 //! ```text
-//! offset  written by
-//!      0  owner, once   magic and version, token, rank, wake-up pipe, address of the witness
+//! offset  written by    (where lines are padded to 128 bytes)
+//!      0  owner, once   magic and version, token, rank, wake-up pipe, address of the token page
 //!    128  anyone        summary of the doorbell
 //!    256  owner, waker  sleeping flag
 //!    320  anyone        hint
 //!    384  owner         closed flag
 //!    512  owner, target range of the owner's latest kernel write to a peer
-//!    640  peers         three bitmaps by rank: doorbells, farewells, kernel writes under way
+//!    640  peers         three bitmaps by rank: doorbells, goodbyes, kernel writes under way
 //!  pages  each peer     a ring for each rank, backed when either end connects
 //!  pages  anyone        allocations, at offsets that are never reused
 //! ```
@@ -29,12 +29,12 @@ use super::os;
 use super::process::{Fate, Handle};
 use crate::{Config, Error, Peer, Result};
 
-// Indices of the header's words. Lines are 128 bytes, since many CPUs fetch 64-byte ones in pairs.
-const LINE: usize = 16;
+// Indices of the header's words.
+const LINE: usize = taglane_sys::cache::PADDING / 8;
 const IDENTITY: usize = 0;
 const PIPE_FD: usize = 3;
 const PIPE_INODE: usize = 4;
-const WITNESS: usize = 5;
+const TOKEN_PAGE: usize = 5;
 const SUMMARY: usize = LINE;
 const SLEEPING: usize = 2 * LINE;
 const HINT: usize = SLEEPING + LINE / 2;
@@ -120,7 +120,7 @@ impl Header {
         rank: Peer,
         token: u64,
         pipe: Handle,
-        witness: u64,
+        token_page: u64,
     ) -> Result<Self> {
         os::grow(file, layout.heap)?;
         os::back(file, 0, layout.header_bytes)?;
@@ -131,7 +131,7 @@ impl Header {
             rank.into(),
             pipe.fd.into(),
             pipe.inode,
-            witness,
+            token_page,
         ];
         for (index, value) in words.into_iter().enumerate() {
             // Whatever carries the address to a peer publishes these.
@@ -184,9 +184,9 @@ impl Header {
         }
     }
 
-    /// Where the owner's process keeps its [`Witness`](super::direct::Witness).
-    pub fn witness(&self) -> u64 {
-        self.word(WITNESS).load(Ordering::Relaxed)
+    /// Where the owner's process keeps its [`TokenPage`](super::direct::TokenPage).
+    pub fn token_page(&self) -> u64 {
+        self.word(TOKEN_PAGE).load(Ordering::Relaxed)
     }
 
     /// Publishes all that the owner ever wrote to `is_closed`.
@@ -201,14 +201,14 @@ impl Header {
     }
 
     /// Records that `peer` closed in good order, for an owner that never mapped its closed flag
-    /// and now cannot. Publishes all that the peer ever wrote to `has_farewell`.
-    pub fn bid_farewell(&self, peer: Peer) {
-        self.farewells(peer)
+    /// and now cannot. Publishes all that the peer ever wrote to `has_goodbye`.
+    pub fn record_goodbye(&self, peer: Peer) {
+        self.goodbyes(peer)
             .fetch_or(1 << (peer % 64), Ordering::Release);
     }
 
-    pub fn has_farewell(&self, peer: Peer) -> bool {
-        self.farewells(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
+    pub fn has_goodbye(&self, peer: Peer) -> bool {
+        self.goodbyes(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
     }
 
     /// Runs a write by `peer` to the owner's private memory, unless the owner has closed. Either
@@ -248,7 +248,7 @@ impl Header {
         self.word(BITMAPS + 2 * self.bitmap_words + peer as usize / 64)
     }
 
-    fn farewells(&self, peer: Peer) -> &AtomicU64 {
+    fn goodbyes(&self, peer: Peer) -> &AtomicU64 {
         self.word(BITMAPS + self.bitmap_words + peer as usize / 64)
     }
 }

@@ -3,18 +3,17 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
+use taglane_sys::event::Flag;
+
 use super::fabric::Fabric;
 use super::network::Network;
-use super::node::{Alarm, Cargo, Import, Link, Memory, Movement, Node, Place};
+use super::node::{Content, Link, Movement, Node};
+use crate::Protection::{Read, ReadWrite};
+use crate::common::regions::{Key, Location, Origin};
 use crate::{
     Capabilities, Closed, Config, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness,
     Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
-
-/// A key is five words: owner, region, length, flags, and a seal over those.
-const KEY_BYTES: usize = 40;
-const ALLOCATED: u64 = 1;
-const WRITABLE: u64 = 2;
 
 pub struct Endpoint {
     fabric: Fabric,
@@ -33,13 +32,6 @@ fn link(node: &mut Node, peer: Peer, flag: u8) -> Result<&mut Link> {
         Some(link) if link.has(flag) => Ok(link),
         _ if flag == Link::REACHED => invalid(format!("rank {peer} has not been reached")),
         _ => invalid(format!("rank {peer} is not connected")),
-    }
-}
-
-fn imported(node: &Node, peer: Peer, remote: Remote) -> Result<Import> {
-    match node.imports.get(remote.id) {
-        Some(import) if import.owner == peer => Ok(*import),
-        _ => invalid(format!("the region is not a live import from rank {peer}")),
     }
 }
 
@@ -81,9 +73,9 @@ impl Endpoint {
         })
     }
 
-    fn seal(&self, words: [u64; 4]) -> u64 {
-        let mix = |seal: u64, word| fastrand::Rng::with_seed(seal ^ word).u64(..);
-        words.into_iter().fold(self.fabric.seed, mix)
+    /// The number that names a rank of this fabric in its keys.
+    fn owner(&self, rank: Peer) -> u64 {
+        self.fabric.seed.rotate_left(32) ^ u64::from(rank)
     }
 
     /// Checks a transfer, and says whether its remote end is registered memory.
@@ -91,96 +83,41 @@ impl Endpoint {
         &self,
         node: &Node,
         peer: Peer,
-        transfer: Transfer,
-        is_put: bool,
+        t: Transfer,
+        [here, there]: [Protection; 2],
     ) -> Result<(Movement, bool)> {
-        transfer.check()?;
-        let (len, limit) = (transfer.len, self.capabilities.max_transfer);
-        if !(1..=limit).contains(&len) {
-            return invalid(format!("a transfer has 1 to {limit} bytes, not {len}"));
-        }
-        let import = imported(node, peer, transfer.remote)?;
-        if is_put && !import.writable {
-            return invalid("the remote region is read-only");
-        }
-        let local = Place {
-            region: transfer.local.id,
-            offset: transfer.local_offset,
-        };
-        node.resolve(
+        t.check_within(self.capabilities.max_transfer)?;
+        let (key, local) = (
+            node.imports.of(peer, t.remote)?,
+            Location::new(t.local.id, t.local_offset),
+        );
+        node.regions.resolve(local, t.len, here)?;
+        let movement = Movement {
             local,
-            len,
-            if is_put {
-                Protection::Read
-            } else {
-                Protection::ReadWrite
-            },
-        )?;
-        let remote = Place {
-            region: import.region,
-            offset: transfer.remote_offset,
+            remote: key.check(t.remote_offset, t.len, there)?,
+            left: 0..t.len,
+            ..Movement::default()
         };
-        Ok((
-            Movement {
-                local,
-                remote,
-                left: 0..len,
-                ..Movement::default()
-            },
-            !import.allocated,
-        ))
-    }
-
-    /// Checks all that [`Signal::trailing`] claims, as a device that relied on it would not.
-    fn check_trailing(
-        &self,
-        node: &Node,
-        transfer: Option<Transfer>,
-        signal: Signal,
-    ) -> Result<()> {
-        let Some(Transfer {
-            local,
-            local_offset,
-            remote,
-            remote_offset,
-            len,
-        }) = transfer
-        else {
-            return invalid("a trailing signal has no transfer to trail");
-        };
-        if remote.id != signal.remote.id || remote_offset + len != signal.offset {
-            return invalid("a trailing signal does not directly follow its transfer");
-        }
-        if !(signal.offset + 8).is_multiple_of(self.capabilities.line_size) {
-            return invalid("a trailing signal does not end a line");
-        }
-        let after = Place {
-            region: local.id,
-            offset: local_offset + len,
-        };
-        if node.source(after, 8)? != signal.value.to_ne_bytes() {
-            return invalid("a trailing signal's value does not follow its source");
-        }
-        Ok(())
+        Ok((movement, key.origin != Origin::Allocated))
     }
 
     fn post(
         &self,
         network: &mut Network,
         op: Op,
-        mut cargo: Cargo,
+        mut content: Content,
         is_registered: bool,
     ) -> Result<Outcome> {
         let link = *link(network.node(self.rank), op.peer, Link::CONNECTED)?;
-        let breach = network.breach(self.rank, op.peer);
-        if let (true, Some(error)) = (link.has(Link::REPORTED), &breach) {
+        let obstacle = network.obstacle(self.rank, op.peer);
+        if let (true, Some(error)) = (link.has(Link::REPORTED), &obstacle) {
             return Err(error.clone());
         }
         let is_full = link.queued >= network.settings.queue_depth.max(1);
         if is_full || network.chance(network.settings.refuse_chance) {
             network.totals.refused += 1;
             // Nothing else would bring a caller that is about to sleep back to post again.
-            network.node(self.rank).is_stirred |= !is_full;
+            network.node(self.rank).has_news |= !is_full;
             return Ok(Outcome::Retry);
         }
         if is_registered && network.settings.deny_registered {
@@ -192,9 +129,9 @@ impl Endpoint {
             return Ok(Outcome::Pending);
         }
         let mut token = Some(op.token);
-        if let Cargo::Put(put) = &mut cargo
+        if let Content::Put(put) = &mut content
             && put.left.len() <= self.capabilities.inline_size
-            && breach.is_none()
+            && obstacle.is_none()
             && network.chance(network.settings.buffer_chance)
         {
             network.buffer(self.rank, put)?;
@@ -202,33 +139,15 @@ impl Endpoint {
         }
         network.totals.accepted += 1;
         network.node(self.rank).links[op.peer as usize].queued += 1;
-        network.send(self.rank, op.peer, token, cargo);
+        network.send(self.rank, op.peer, token, content);
         Ok(token.map_or(Outcome::Done, |_| Outcome::Pending))
     }
 
-    fn alarm<'a>(&self, node: &'a mut Node) -> Option<&'a mut Alarm> {
+    fn alarm<'a>(&self, node: &'a mut Node) -> Option<&'a Flag> {
         if self.wakes && node.alarm.is_none() {
-            node.alarm = Alarm::new().ok();
+            node.alarm = Flag::new().ok();
         }
-        node.alarm.as_mut()
-    }
-}
-
-fn insert(
-    node: &mut Node,
-    base: *mut u8,
-    len: usize,
-    access: Protection,
-    pages: Option<Pages>,
-) -> Region {
-    let region = Region { id: 0, base, len };
-    Region {
-        id: node.regions.insert(Memory {
-            region,
-            access,
-            pages,
-        }),
-        ..region
+        node.alarm.as_ref()
     }
 }
 
@@ -238,7 +157,6 @@ impl Drop for Endpoint {
         network.end(self.rank, Error::Left);
         let node = network.node(self.rank);
         *node = Node {
-            rank: self.rank,
             end: node.end.take(),
             ..Node::default()
         };
@@ -270,7 +188,7 @@ impl Transport for Endpoint {
         }
         let mut network = self.fabric.lock();
         network.node(self.rank).links[peer as usize].set(Link::REACHED);
-        network.mourn(self.rank, peer);
+        network.report_end(self.rank, peer);
         Ok(())
     }
 
@@ -283,37 +201,34 @@ impl Transport for Endpoint {
             return invalid(format!("rank {peer} is connected already"));
         }
         node.connections += 1;
-        network.mourn(self.rank, peer);
+        network.report_end(self.rank, peer);
         Ok(())
     }
 
     fn greet(&mut self, peer: Peer, note: &[u8]) -> Result<()> {
-        if note.len() > KEY_BYTES + 32 {
+        if note.len() > Key::BYTES + 32 {
             return invalid(format!("a greeting of {} bytes is too long", note.len()));
         }
         let mut network = self.fabric.lock();
         if !link(network.node(self.rank), peer, Link::CONNECTED)?.set(Link::GREETED) {
             return invalid(format!("rank {peer} has been greeted already"));
         }
-        network.send(self.rank, peer, None, Cargo::Greeting(note.into()));
+        network.send(self.rank, peer, None, Content::Greeting(note.into()));
         Ok(())
     }
 
     fn notify(&mut self, peer: Peer) {
         let mut network = self.fabric.lock();
         match link(network.node(self.rank), peer, Link::CONNECTED)
-            .map(|link| link.set(Link::RINGING))
+            .map(|link| link.set(Link::NOTIFYING))
         {
-            Ok(true) => network.send(self.rank, peer, None, Cargo::Doorbell),
+            Ok(true) => network.send(self.rank, peer, None, Content::Doorbell),
             Ok(false) => {}
             Err(_) => network.totals.violations += 1,
         }
     }
 
     fn allocate(&mut self, len: usize) -> Result<Region> {
-        if len == 0 {
-            return invalid("a region cannot be empty");
-        }
         let mut network = self.fabric.lock();
         let limit = network.settings.allocation_limit;
         let node = network.node(self.rank);
@@ -324,19 +239,10 @@ impl Transport for Endpoint {
         }
         let pages = Pages::new(len)?;
         node.allocated_bytes += len;
-        Ok(insert(
-            node,
-            pages.base(),
-            len,
-            Protection::ReadWrite,
-            Some(pages),
-        ))
+        (node.regions).add(pages.base(), len, Origin::Allocated, Some(pages))
     }
 
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
-        if base.is_null() || len == 0 {
-            return invalid("a region cannot be null or empty");
-        }
         let mut network = self.fabric.lock();
         let limit = network.settings.registration_limit;
         let node = network.node(self.rank);
@@ -345,19 +251,16 @@ impl Transport for Endpoint {
                 "all {limit} registrations are in use"
             )));
         }
+        let region = (node.regions).add(base, len, Origin::Registered(access), None)?;
         node.registered += 1;
-        Ok(insert(node, base, len, access, None))
+        Ok(region)
     }
 
     unsafe fn release(&mut self, region: Region) {
         let mut network = self.fabric.lock();
         let node = network.node(self.rank);
         match node.regions.remove(region.id) {
-            Some(Memory {
-                pages: Some(_),
-                region,
-                ..
-            }) => node.allocated_bytes -= region.len,
+            Some(local) if local.backing.is_some() => node.allocated_bytes -= local.len,
             Some(_) => node.registered -= 1,
             None => network.totals.violations += 1,
         }
@@ -365,49 +268,17 @@ impl Transport for Endpoint {
 
     fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
         let mut network = self.fabric.lock();
-        let Some(memory) = network.node(self.rank).regions.get(region.id) else {
-            return invalid("the region has been released");
-        };
-        let flags = match (&memory.pages, memory.access) {
-            (Some(_), _) => ALLOCATED | WRITABLE,
-            (None, Protection::ReadWrite) => WRITABLE,
-            (None, Protection::Read) => 0,
-        };
-        let words = [self.rank.into(), region.id, memory.region.len as u64, flags];
-        key.extend(
-            words
-                .into_iter()
-                .chain([self.seal(words)])
-                .flat_map(u64::to_le_bytes),
-        );
-        Ok(())
+        let regions = &network.node(self.rank).regions;
+        regions.export(region.id, self.owner(self.rank), key, |_, _| {})
     }
 
     /// Like a real device, this cannot tell that the region has been released.
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
-        let (&[owner, region, len, flags, seal], []) = key.as_chunks() else {
-            return invalid(format!("a key has {KEY_BYTES} bytes, not {}", key.len()));
-        };
-        let words @ [owner, region, len, flags] =
-            [owner, region, len, flags].map(u64::from_le_bytes);
-        if owner != u64::from(peer) || u64::from_le_bytes(seal) != self.seal(words) {
-            return invalid(format!("the key is not one of rank {peer}"));
-        }
+        let (key, _) = Key::decode(key, self.owner(peer))?;
         let mut network = self.fabric.lock();
         let node = network.node(self.rank);
         link(node, peer, Link::CONNECTED)?;
-        let (allocated, writable) = (flags & ALLOCATED != 0, flags & WRITABLE != 0);
-        let id = node.imports.insert(Import {
-            owner: peer,
-            region,
-            allocated,
-            writable,
-        });
-        Ok(Remote {
-            id,
-            len: len as usize,
-            mapped: None,
-        })
+        Ok(node.imports.import(peer, key.len, None, key))
     }
 
     unsafe fn forget(&mut self, remote: Remote) {
@@ -419,8 +290,13 @@ impl Transport for Endpoint {
 
     unsafe fn put(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         let mut network = self.fabric.lock();
-        let (put, is_registered) = self.plan(network.node(self.rank), op.peer, transfer, true)?;
-        self.post(&mut network, op, Cargo::Put(put), is_registered)
+        let (put, is_registered) = self.plan(
+            network.node(self.rank),
+            op.peer,
+            transfer,
+            [Read, ReadWrite],
+        )?;
+        self.post(&mut network, op, Content::Put(put), is_registered)
     }
 
     unsafe fn put_signal(
@@ -432,42 +308,42 @@ impl Transport for Endpoint {
         signal.check()?;
         let mut network = self.fabric.lock();
         let node = network.node(self.rank);
-        let import = imported(node, op.peer, signal.remote)?;
-        if !import.allocated {
+        let key = *node.imports.of(op.peer, signal.remote)?;
+        if key.origin != Origin::Allocated {
             return invalid("a signal must lie in allocated memory");
         }
-        let plan = transfer.map(|transfer| self.plan(node, op.peer, transfer, true));
+        let plan = transfer.map(|transfer| self.plan(node, op.peer, transfer, [Read, ReadWrite]));
         let (mut put, is_registered) = plan.transpose()?.unwrap_or_default();
-        if signal.trailing {
-            self.check_trailing(node, transfer, signal)?;
+        // A device that relied on `Signal::trailing` would not check it.
+        if signal.trailing && !signal.trails(transfer, self.capabilities.line_size) {
+            return invalid(
+                "a trailing signal does not directly follow its transfer and end a line",
+            );
         }
-        put.signal = Some((
-            Place {
-                region: import.region,
-                offset: signal.offset,
-            },
-            signal.value,
-        ));
-        self.post(&mut network, op, Cargo::Put(put), is_registered)
+        if signal.trailing
+            && node.source(put.local.after(put.left.end), 8)? != signal.value.to_ne_bytes()
+        {
+            return invalid("a trailing signal's value does not follow its source");
+        }
+        put.signal = Some((Location::new(key.region, signal.offset), signal.value));
+        self.post(&mut network, op, Content::Put(put), is_registered)
     }
 
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         let mut network = self.fabric.lock();
-        let (get, is_registered) = self.plan(network.node(self.rank), op.peer, transfer, false)?;
-        self.post(&mut network, op, Cargo::Get(get), is_registered)
+        let (get, is_registered) = self.plan(
+            network.node(self.rank),
+            op.peer,
+            transfer,
+            [ReadWrite, Read],
+        )?;
+        self.post(&mut network, op, Content::Get(get), is_registered)
     }
 
     fn flush(&mut self, peer: Peer, token: Token) -> Result<Outcome> {
-        self.post(
-            &mut self.fabric.lock(),
-            Op {
-                peer,
-                token,
-                rail: None,
-            },
-            Cargo::Flush,
-            false,
-        )
+        let rail = None;
+        let op = Op { peer, token, rail };
+        self.post(&mut self.fabric.lock(), op, Content::Flush, false)
     }
 
     fn progress(&mut self, events: &mut Vec<Event>) {
@@ -476,7 +352,7 @@ impl Transport for Endpoint {
 
     fn descriptor(&self) -> Option<RawFd> {
         self.alarm(self.fabric.lock().node(self.rank))
-            .map(|alarm| alarm.reader.as_raw_fd())
+            .map(Flag::as_raw_fd)
     }
 
     fn arm(&mut self) -> Readiness {
@@ -488,7 +364,7 @@ impl Transport for Endpoint {
         let Some(alarm) = self.alarm(node) else {
             return Readiness::Unarmed;
         };
-        alarm.set(false);
+        alarm.clear();
         node.is_armed = true;
         Readiness::Armed
     }

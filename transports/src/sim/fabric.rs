@@ -60,18 +60,18 @@ impl Fabric {
         self.lock()
             .nodes
             .iter()
-            .all(|node| !node.is_open || !node.has_work())
+            .all(|(_, node)| !node.is_open || !node.has_work())
     }
 
     /// What is on the fabric now. A rank's regions go when its transport is dropped.
     pub fn counts(&self) -> Counts {
         let network = self.lock();
         let mut counts = network.totals;
-        for node in &network.nodes {
-            counts.allocated += node.regions.len() - node.registered;
+        for (_, node) in network.nodes.iter() {
+            counts.allocated += node.regions.iter().count() - node.registered;
             counts.allocated_bytes += node.allocated_bytes;
             counts.registered += node.registered;
-            counts.imported += node.imports.len();
+            counts.imported += node.imports.iter().count();
             counts.connections += node.connections;
             counts.in_flight += node.outgoing.len() + node.incoming.len();
         }

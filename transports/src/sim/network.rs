@@ -7,12 +7,13 @@
 use std::mem;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 
-use super::node::{Cargo, Link, Movement, Node, Packet, Place};
+use super::node::{Content, Link, Movement, Node, Packet};
 use super::settings::Settings;
+use crate::common::peers::PeerTable;
+use crate::common::regions::Location;
 use crate::{Error, Event, Peer, Protection, Result, Token};
 
 /// What is on a fabric now, and what has happened on it, over all ranks.
@@ -29,7 +30,7 @@ pub struct Counts {
     pub imported: usize,
     /// Connections made by open ranks, each direction counted.
     pub connections: usize,
-    /// Operations and notices on their way.
+    /// Operations and control messages on their way.
     pub in_flight: usize,
     /// Posts accepted so far.
     pub accepted: u64,
@@ -46,9 +47,7 @@ const BUFFER_LIMIT: usize = 16 << 10;
 pub struct Network {
     pub settings: Settings,
     pub totals: Counts,
-    pub nodes: Vec<Node>,
-    /// By rank: one more than the index in `nodes`, or zero.
-    slots: Vec<u32>,
+    pub nodes: PeerTable<Node>,
     rng: Rng,
     serial: u64,
     /// Used copies of sources, kept so that a warm fabric allocates nothing.
@@ -61,8 +60,7 @@ impl Network {
         Self {
             settings: Settings::draw(&mut rng),
             totals: Counts::default(),
-            nodes: Vec::new(),
-            slots: vec![0; size as usize],
+            nodes: PeerTable::new(size),
             rng,
             serial: 0,
             spare: Vec::new(),
@@ -70,26 +68,16 @@ impl Network {
     }
 
     pub fn node(&mut self, rank: Peer) -> &mut Node {
-        let slot = &mut self.slots[rank as usize];
-        if *slot == 0 {
-            self.nodes.push(Node {
-                rank,
-                ..Node::default()
-            });
-            *slot = self.nodes.len() as u32;
-        }
-        &mut self.nodes[*slot as usize - 1]
+        self.nodes.entry(rank, Node::default)
     }
 
     /// How a rank ended, if it has. Asking costs an unused rank nothing.
     pub fn end_of(&self, rank: Peer) -> Option<&Error> {
-        self.nodes[(self.slots[rank as usize] as usize).checked_sub(1)?]
-            .end
-            .as_ref()
+        self.nodes.get(rank)?.end.as_ref()
     }
 
     /// Why nothing more can pass from `rank` to `peer`, if that is so.
-    pub fn breach(&self, rank: Peer, peer: Peer) -> Option<Error> {
+    pub fn obstacle(&self, rank: Peer, peer: Peer) -> Option<Error> {
         let cut_off = || {
             self.end_of(rank)
                 .map(|_| Error::Failed("this rank was killed".into()))
@@ -105,7 +93,13 @@ impl Network {
         self.rng.u8(..=self.settings.max_delay)
     }
 
-    fn packet(&mut self, origin: Peer, target: Peer, token: Option<Token>, cargo: Cargo) -> Packet {
+    fn packet(
+        &mut self,
+        origin: Peer,
+        target: Peer,
+        token: Option<Token>,
+        content: Content,
+    ) -> Packet {
         self.serial += 1;
         Packet {
             origin,
@@ -113,18 +107,18 @@ impl Network {
             serial: self.serial,
             token,
             delay: self.delay(),
-            cargo,
+            content,
         }
     }
 
     /// Takes a packet from a rank. With no token, an operation is complete already.
-    pub fn send(&mut self, origin: Peer, target: Peer, token: Option<Token>, cargo: Cargo) {
-        let needs_origin = token.is_some() || !matches!(cargo, Cargo::Put(_));
-        let packet = self.packet(origin, target, token, cargo);
+    pub fn send(&mut self, origin: Peer, target: Peer, token: Option<Token>, content: Content) {
+        let needs_origin = token.is_some() || !matches!(content, Content::Put(_));
+        let packet = self.packet(origin, target, token, content);
         if needs_origin && self.chance(50) {
             let node = self.node(origin);
             node.outgoing.push(packet);
-            node.stir();
+            node.wake();
         } else {
             self.transmit(packet);
         }
@@ -142,18 +136,18 @@ impl Network {
     }
 
     fn transmit(&mut self, packet: Packet) {
-        if let Some(error) = self.breach(packet.origin, packet.target) {
+        if let Some(error) = self.obstacle(packet.origin, packet.target) {
             return self.retire(packet, Err(error));
         }
         let node = self.node(packet.target);
         node.incoming.push(packet);
-        node.stir();
+        node.wake();
     }
 
     pub fn complete(&mut self, origin: Peer, token: Token, result: Result<()>) {
         let node = self.node(origin);
         node.events.push(Event::Completed(token, result));
-        node.stir();
+        node.wake();
     }
 
     /// Ends a packet's journey, well or badly.
@@ -162,7 +156,7 @@ impl Network {
             origin,
             target,
             token,
-            cargo,
+            content,
             ..
         } = packet;
         if matches!(result, Err(Error::Invalid(_))) && self.end_of(origin).is_none() {
@@ -170,21 +164,21 @@ impl Network {
         }
         let node = self.node(origin);
         if let Some(link) = node.links.get_mut(target as usize) {
-            match cargo {
-                Cargo::Put(_) | Cargo::Get(_) | Cargo::Flush => {
+            match content {
+                Content::Put(_) | Content::Get(_) | Content::Flush => {
                     link.queued -= 1;
-                    node.stir();
+                    node.wake();
                 }
-                Cargo::Doorbell => link.clear(Link::RINGING),
-                Cargo::Greeting(_) | Cargo::Gone(_) => {}
+                Content::Doorbell => link.clear(Link::NOTIFYING),
+                Content::Greeting(_) | Content::Gone(_) => {}
             }
         }
         if let Some(token) = token {
             self.complete(origin, token, result);
         }
-        if let Cargo::Put(Movement {
+        if let Content::Put(Movement {
             copy: Some(copy), ..
-        }) = cargo
+        }) = content
         {
             self.spare.push(copy);
         }
@@ -195,7 +189,7 @@ impl Network {
             self.drive_outgoing(rank);
             self.drive_incoming(rank);
             let node = self.node(rank);
-            node.is_stirred = false;
+            node.has_news = false;
             events.append(&mut node.events);
         }
     }
@@ -209,7 +203,7 @@ impl Network {
             }
             let mut packet = packets.swap_remove(at);
             packet.delay = self.delay();
-            if let (Cargo::Put(put), Some(token)) = (&mut packet.cargo, packet.token)
+            if let (Content::Put(put), Some(token)) = (&mut packet.content, packet.token)
                 && put.left.len() <= BUFFER_LIMIT
                 && self.end_of(packet.target).is_none()
                 && self.chance(self.settings.buffer_chance)
@@ -243,14 +237,14 @@ impl Network {
     fn is_held(&mut self, packet: &Packet, incoming: &[Packet]) -> bool {
         let same_way =
             |other: &Packet| (other.origin, other.target) == (packet.origin, packet.target);
-        match packet.cargo {
-            Cargo::Flush => {
+        match packet.content {
+            Content::Flush => {
                 let mut all = incoming.iter().chain(&self.node(packet.origin).outgoing);
                 all.any(|p| {
-                    same_way(p) && p.serial < packet.serial && matches!(p.cargo, Cargo::Put(_))
+                    same_way(p) && p.serial < packet.serial && matches!(p.content, Content::Put(_))
                 })
             }
-            Cargo::Gone(_) => incoming
+            Content::Gone(_) => incoming
                 .iter()
                 .any(|p| same_way(p) && p.serial != packet.serial),
             _ => false,
@@ -260,19 +254,19 @@ impl Network {
     /// Takes a packet one step, at its target, and says whether that was its last.
     fn land(&mut self, packet: &mut Packet) -> Result<bool> {
         let Packet { origin, target, .. } = *packet;
-        let event = match &mut packet.cargo {
-            Cargo::Get(get) => return self.land_get(origin, target, get),
-            Cargo::Flush => return Ok(true),
-            Cargo::Put(put) => {
+        let event = match &mut packet.content {
+            Content::Get(get) => return self.land_get(origin, target, get),
+            Content::Flush => return Ok(true),
+            Content::Put(put) => {
                 let landed = self.land_put(origin, target, put)?;
                 if !landed || !self.chance(self.settings.spurious_chance) {
                     return Ok(landed);
                 }
                 Event::Doorbell(origin)
             }
-            Cargo::Greeting(note) => Event::Greeting(origin, mem::take(note)),
-            Cargo::Doorbell => Event::Doorbell(origin),
-            Cargo::Gone(error) => {
+            Content::Greeting(note) => Event::Greeting(origin, mem::take(note)),
+            Content::Doorbell => Event::Doorbell(origin),
+            Content::Gone(error) => {
                 self.node(target).links[origin as usize].set(Link::REPORTED);
                 Event::PeerGone(origin, error.clone())
             }
@@ -319,11 +313,8 @@ impl Network {
             }
         }
         if let Some((place, value)) = put.signal {
-            let word = self.node(target).resolve(place, 8, Protection::ReadWrite)?;
-            // SAFETY: the word is in live pages, at an offset that was checked to be aligned.
-            let word = unsafe { AtomicU64::from_ptr(word.cast()) };
-            // Publishes the bytes to whoever loads the word with acquire order.
-            word.store(value, Ordering::Release);
+            let regions = &self.node(target).regions;
+            regions.store(place, &[], Some((place, value)))?;
         }
         Ok(true)
     }
@@ -340,20 +331,16 @@ impl Network {
     fn address(
         &mut self,
         rank: Peer,
-        start: Place,
+        start: Location,
         piece: &Range<usize>,
         access: Protection,
     ) -> Result<*mut u8> {
-        let place = Place {
-            offset: start.offset + piece.start,
-            ..start
-        };
-        self.node(rank).resolve(place, piece.len(), access)
+        (self.node(rank).regions).resolve(start.after(piece.start), piece.len(), access)
     }
 
-    /// Sends `rank` the notice of a peer's end, if one is due.
-    pub fn mourn(&mut self, rank: Peer, peer: Peer) {
-        let Some(error) = self.breach(rank, peer) else {
+    /// Sends `rank` the news of a peer's end, if one is due.
+    pub fn report_end(&mut self, rank: Peer, peer: Peer) {
+        let Some(error) = self.obstacle(rank, peer) else {
             return;
         };
         let watched = if self.settings.watch_unconnected {
@@ -362,11 +349,11 @@ impl Network {
             Link::CONNECTED
         };
         let link = self.node(rank).links.get_mut(peer as usize);
-        if link.is_some_and(|link| link.has(watched) && link.set(Link::MOURNED)) {
-            let notice = self.packet(peer, rank, None, Cargo::Gone(error));
+        if link.is_some_and(|link| link.has(watched) && link.set(Link::ENDING)) {
+            let notice = self.packet(peer, rank, None, Content::Gone(error));
             let node = self.node(rank);
             node.incoming.push(notice);
-            node.stir();
+            node.wake();
         }
     }
 
@@ -377,38 +364,38 @@ impl Network {
         }
         let is_orderly = how == Error::Left;
         self.node(rank).end = Some(how);
-        // Only what the contract has promised still arrives: completed signals, and notices.
-        let survives = |packet: &Packet| match &packet.cargo {
-            Cargo::Put(put) => packet.token.is_none() && put.signal.is_some(),
-            Cargo::Get(_) | Cargo::Flush => false,
-            Cargo::Greeting(_) | Cargo::Doorbell | Cargo::Gone(_) => true,
+        // Only what the contract has promised still arrives: completed signals, and control messages.
+        let survives = |packet: &Packet| match &packet.content {
+            Content::Put(put) => packet.token.is_none() && put.signal.is_some(),
+            Content::Get(_) | Content::Flush => false,
+            Content::Greeting(_) | Content::Doorbell | Content::Gone(_) => true,
         };
         let mut lost = Vec::new();
         for packet in mem::take(&mut self.node(rank).outgoing) {
             if is_orderly && survives(&packet) && self.end_of(packet.target).is_none() {
                 let target = self.node(packet.target);
                 target.incoming.push(packet);
-                target.stir();
+                target.wake();
             } else {
                 lost.push(packet);
             }
         }
-        for node in &mut self.nodes {
-            let is_lost = |packet: &mut Packet| match packet.cargo {
-                Cargo::Gone(_) => false,
+        for (_, node) in self.nodes.iter_mut() {
+            let is_lost = |packet: &mut Packet| match packet.content {
+                Content::Gone(_) => false,
                 _ => packet.target == rank || packet.origin == rank && !survives(packet),
             };
             lost.extend(node.incoming.extract_if(.., is_lost));
         }
         for packet in lost {
-            let error = self.breach(packet.origin, packet.target);
+            let error = self.obstacle(packet.origin, packet.target);
             self.retire(packet, error.map_or(Ok(()), Err));
         }
-        for index in 0..self.nodes.len() {
-            self.mourn(self.nodes[index].rank, rank);
+        for other in self.nodes.select(|_| true) {
+            self.report_end(other, rank);
         }
         if !is_orderly {
-            (0..self.node(rank).links.len() as Peer).for_each(|peer| self.mourn(rank, peer));
+            (0..self.node(rank).links.len() as Peer).for_each(|peer| self.report_end(rank, peer));
         }
     }
 }

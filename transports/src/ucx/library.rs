@@ -6,13 +6,13 @@
 
 use std::env;
 use std::ffi::{CStr, c_int, c_uint};
-use std::sync::Mutex;
 
 use libloading::os::unix::{Library as Handle, RTLD_LAZY, RTLD_LOCAL};
+use taglane_sys::environment::Environment;
 use ucx_sys::{UCP_API_MAJOR, UCP_API_MINOR, Ucp, ucs_status_t};
 
-use crate::DriverOption;
-use crate::common::load::{Environment, Vendor};
+use crate::common::load::Vendor;
+use crate::{DriverOption, Error};
 
 pub(super) const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UCX_LIB",
@@ -20,12 +20,7 @@ pub(super) const LIB: DriverOption = DriverOption {
     help: "Path of libucp, when the loader's own search will not do",
 };
 
-pub(super) static UCX: Vendor<Library> = Vendor {
-    file: "libucp.so.0",
-    option: LIB,
-    package: "UCX 1.13 or later",
-    loaded: Mutex::new(Vec::new()),
-};
+pub(super) static UCX: Vendor<Library> = Vendor::new("libucp.so.0", LIB, "UCX 1.13 or later");
 
 /// `ucs_async_modify_handler` and `ucs_async_dispatch_handlers`, from the `libucs` under `libucp`.
 #[derive(Clone, Copy)]
@@ -82,6 +77,14 @@ impl Library {
         // SAFETY: it returns a terminated string in static storage for any value.
         let text = unsafe { CStr::from_ptr(self.ucp.ucs_status_string(status)) };
         text.to_string_lossy().into_owned()
+    }
+
+    /// The error of an operation or an endpoint that has failed.
+    pub fn broken(&self, status: ucs_status_t) -> Error {
+        Error::Failed(format!(
+            "the connection to it broke: {}",
+            self.explain(status)
+        ))
     }
 }
 

@@ -18,11 +18,8 @@ use super::library::AsyncHandlers;
 use super::sockets;
 use crate::Result;
 use crate::common::acceptor::Acceptor;
+use crate::common::messaging::Shortage;
 use crate::common::sockets::with;
-
-/// The descriptors that one connection may need at once: a socket on each of two interfaces, and
-/// the files in which UCX reads about them.
-pub(super) const ROOM: usize = 4;
 
 /// UCX's handler accepts until none is waiting, so connections that arrive meanwhile need
 /// descriptors too. With fewer than this to spare, they are turned away until it has finished.
@@ -94,14 +91,14 @@ impl Listeners {
         }
         // UCX's last `accept`, which finds nothing, needs a free descriptor too.
         let waiting = sockets.waiting();
-        let enough = reserve::make_room(waiting + ROOM) > waiting;
+        let enough = reserve::make_room(waiting + Shortage::ROOM) > waiting;
         if enough {
             sockets.accept();
         }
         for &listener in tight {
             with(listener, |socket| socket.detach_filter());
         }
-        reserve::make_room(ROOM);
+        reserve::make_room(Shortage::ROOM);
         enough
     }
 }
@@ -119,7 +116,7 @@ impl Sockets {
     fn accept(&self) {
         const READABLE: u8 = 1;
         let (listeners, count) = (self.listeners.as_ptr(), self.listeners.len());
-        sockets::opening(self.waiting() + ROOM, &self.address, || {
+        sockets::opening(self.waiting() + Shortage::ROOM, &self.address, || {
             // SAFETY: the list has that length, and the worker that owns the handlers is live.
             while unsafe { (self.handlers.dispatch)(listeners, count, READABLE) } != UCS_OK {
                 // The worker's next poll will now run the handler too, and needs room for that.

@@ -1,61 +1,33 @@
 //! The transport over UCX's UCP layer.
 //!
-//! Each imported region has one of three routes. Where a NIC can reach it, writes are UCP puts
-//! and gets (`rma`). Where UCX can map it, they are copies. Elsewhere, as on TCP, they travel as
-//! active messages (`outbox`, `inbound`), which is much faster than UCX's own emulation of puts.
-//! `docs/ucx.md` has the user's view.
+//! Each imported region has one of three routes. Where a NIC can reach it, transfers are UCP puts
+//! and gets. Where UCX can map it, they are copies. Elsewhere, as on TCP, they travel as active
+//! messages, which is much faster than UCX's own emulation of puts. `docs/ucx.md` has the user's
+//! view.
 
-#[cfg(fuzzing)]
-pub(crate) mod fuzz;
-mod inbound;
 mod library;
-mod link;
 mod listeners;
-mod outbox;
-mod post;
-mod regions;
-mod rma;
+mod memory;
+mod provider;
+mod reach;
+mod requests;
 mod settings;
 mod sockets;
-mod state;
-mod transport;
-mod wire;
 mod worker;
 
-use crate::{Config, Driver, DriverOption, Error, Result, Span};
+use self::library::{LIB, Library, UCX};
+use self::provider::Ucx;
+use self::settings::{WRITES, Writes};
+use crate::common::messaging::{Provider, Session};
+use crate::{Driver, Span};
 
 pub(crate) const DRIVER: Driver = Driver {
-    name: "ucx",
+    name: Ucx::NAME,
     span: Span::Network,
-    options: &[library::LIB, WRITES],
-    open: transport::open,
+    options: &[LIB, WRITES],
+    open: |config| {
+        let writes = config.choose(&WRITES, &[Writes::Auto, Writes::Message, Writes::Put])?;
+        let open = |library| Session::open(config, |_| Ucx::open(library, config, writes));
+        Ok(Box::new(UCX.start(config, Library::load, open)?))
+    },
 };
-
-const WRITES: DriverOption = DriverOption {
-    name: "TAGLANE_UCX_WRITES",
-    choices: &["auto", "message", "put"],
-    help: "Whether writes travel as active messages or as UCP puts; auto uses puts on RDMA devices",
-};
-
-/// The value of [`WRITES`].
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Writes {
-    Auto,
-    Message,
-    Put,
-}
-
-impl Writes {
-    fn of(config: &Config) -> Result<Self> {
-        match config.option(&WRITES).unwrap_or_default() {
-            "auto" => Ok(Self::Auto),
-            "message" => Ok(Self::Message),
-            "put" => Ok(Self::Put),
-            other => Err(Error::Unavailable(format!(
-                "{} is `{other}`, not one of {}",
-                WRITES.name,
-                WRITES.choices.join(", ")
-            ))),
-        }
-    }
-}

@@ -3,6 +3,21 @@
 use std::time::Duration;
 
 use super::library::hooks_wanted;
+use crate::DriverOption;
+
+pub(super) const WRITES: DriverOption = DriverOption {
+    name: "TAGLANE_UCX_WRITES",
+    choices: &["auto", "message", "put"],
+    help: "Whether writes travel as active messages or as UCP puts; auto uses puts on RDMA devices",
+};
+
+/// The value of [`WRITES`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Writes {
+    Auto,
+    Message,
+    Put,
+}
 
 /// The largest message that UCX's TCP sends in one piece. Its default, 8 KiB, costs a system
 /// call at each end per 8 KiB. On loopback, 16 MiB took 17 ms in such pieces, and 4 ms in any
@@ -48,28 +63,33 @@ impl Medium {
 
 /// The `transport/device` pairs of a context.
 #[derive(Debug)]
-pub(super) struct Devices(Vec<String>);
+pub(super) struct Devices {
+    names: Vec<String>,
+    media: Vec<Medium>,
+}
 
 impl Devices {
     /// Reads the output of `ucp_context_print_info`.
     pub fn parse(info: &str) -> Self {
         let resources = info.lines().filter(|line| line.contains(" resource "));
         let names = resources.filter_map(|line| line.split(' ').find(|word| word.contains('/')));
-        Self(names.map(str::to_owned).collect())
+        let names: Vec<_> = names.map(str::to_owned).collect();
+        let media = names.iter().filter_map(|name| Medium::of(name)).collect();
+        Self { names, media }
     }
 
     pub fn has(&self, medium: Medium) -> bool {
-        self.0.iter().any(|name| Medium::of(name) == Some(medium))
+        self.media.contains(&medium)
     }
 
     /// Whether TCP has an interface that leads out of this network namespace.
     pub fn has_external_tcp(&self) -> bool {
-        let mut names = self.0.iter();
+        let mut names = self.names.iter();
         names.any(|name| name.starts_with("tcp/") && name != "tcp/lo")
     }
 
     pub fn list(&self) -> String {
-        self.0.join(" ")
+        self.names.join(" ")
     }
 }
 

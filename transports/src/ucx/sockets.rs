@@ -6,34 +6,17 @@
 //! the worker's sockets has gone unanswered, and shut the dead ones, which UCX then reports.
 //!
 //! The same sockets are kept from this process's children, which would hide its death.
-#![allow(unsafe_code)]
 
-use std::fs;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use socket2::SockAddr;
 use taglane_sys::descriptor::close_on_exec;
+use taglane_sys::fork::Withheld;
 use taglane_sys::reserve;
+use taglane_sys::tcp::{Info, State};
 
-use crate::common::sockets::{Connections, with};
-use crate::fork::Withheld;
-
-/// Offsets into Linux's `struct tcp_info`, whose later fields the `libc` crate lacks.
-const STATE: usize = 0;
-const RETRANSMITS: usize = 2;
-const PROBES: usize = 3;
-const RTO: usize = 8;
-/// Of a listener: how many connections wait to be accepted.
-const UNACKED: usize = 24;
-const LAST_ACK_RECV: usize = 56;
-const SND_WND: usize = 228;
-
-const ESTABLISHED: u8 = 1;
-const SYN_SENT: u8 = 2;
-const LISTEN: u8 = 10;
-
-type TcpInfo = [u8; SND_WND + 4];
+use crate::common::sockets::{Connections, descriptors, with};
 
 pub(super) struct Watch {
     timeout: Duration,
@@ -62,7 +45,7 @@ impl Watch {
         }
         self.last = Instant::now();
         for &socket in self.connections.refresh() {
-            if tcp_info(socket).is_some_and(|info| is_dead(&info, self.timeout)) {
+            if Info::of(socket).is_some_and(|info| is_dead(&info, self.timeout)) {
                 with(socket, |socket| socket.shutdown(std::net::Shutdown::Both));
             }
         }
@@ -84,7 +67,7 @@ pub(super) fn opening<T>(count: usize, address: &[u8], call: impl FnOnce() -> T)
     let result = call();
     for socket in vacant {
         // A socket that is still connecting does not tell its far end.
-        if tcp_info(socket).is_some_and(|info| info[STATE] == SYN_SENT)
+        if Info::of(socket).is_some_and(|info| info.state == State::SynSent)
             || names(address, with(socket, |socket| socket.local_addr()))
             || names(address, with(socket, |socket| socket.peer_addr()))
         {
@@ -96,18 +79,16 @@ pub(super) fn opening<T>(count: usize, address: &[u8], call: impl FnOnce() -> T)
 
 /// How many connections wait for a listener to accept them.
 pub(super) fn waiting(listener: RawFd) -> usize {
-    tcp_info(listener).map_or(0, |info| field(&info, UNACKED) as usize)
+    Info::of(listener).map_or(0, |info| info.waiting)
 }
 
 /// Every listening TCP socket of this process, with its address.
 pub(super) fn listeners() -> Vec<(RawFd, SockAddr)> {
-    let listening = |entry: fs::DirEntry| {
-        let socket = entry.file_name().to_str()?.parse().ok()?;
-        tcp_info(socket).filter(|info| info[STATE] == LISTEN)?;
+    let listening = |socket| {
+        Info::of(socket).filter(|info| info.state == State::Listen)?;
         Some((socket, with(socket, |socket| socket.local_addr())?))
     };
-    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten();
-    entries.flatten().filter_map(listening).collect()
+    descriptors().filter_map(listening).collect()
 }
 
 /// The listeners that were not there `before` a worker was made, and that its address names.
@@ -116,30 +97,13 @@ pub(super) fn listeners_of(address: &[u8], before: &[(RawFd, SockAddr)]) -> Vec<
     (new.filter_map(|(socket, end)| names(address, Some(end)).then_some(socket))).collect()
 }
 
-fn tcp_info(socket: RawFd) -> Option<TcpInfo> {
-    // A kernel too old to report the peer's window leaves it looking open.
-    let mut info = [u8::MAX; size_of::<TcpInfo>()];
-    let (data, mut len) = (info.as_mut_ptr().cast(), info.len() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes.
-    let result =
-        unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, data, &mut len) };
-    (result == 0).then_some(info)
-}
-
-fn field(info: &TcpInfo, at: usize) -> u32 {
-    u32::from_ne_bytes(std::array::from_fn(|i| info[at + i]))
-}
-
 /// A live peer's kernel answers every probe, and every segment that fits its window.
-fn is_dead(info: &TcpInfo, timeout: Duration) -> bool {
-    let field = |at| field(info, at);
-    let silent = Duration::from_millis(field(LAST_ACK_RECV).into()) >= timeout;
-    let ignored = info[PROBES] >= 2 || info[RETRANSMITS] >= 2 && field(SND_WND) != 0;
-    // The wait doubles after each SYN, so it is also about the time spent, and UCX tries again.
-    let spent = Duration::from_micros(field(RTO).into());
-    match info[STATE] {
-        ESTABLISHED => silent && ignored,
-        SYN_SENT => info[RETRANSMITS] > 0 && spent >= timeout / 4,
+fn is_dead(info: &Info, timeout: Duration) -> bool {
+    let ignored = info.probes >= 2 || info.retransmits >= 2 && info.is_window_open;
+    match info.state {
+        State::Established => info.silence >= timeout && ignored,
+        // The wait doubles after each SYN, so it is also about the time spent, and UCX tries again.
+        State::SynSent => info.retransmits > 0 && info.timeout >= timeout / 4,
         _ => false,
     }
 }

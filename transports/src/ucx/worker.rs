@@ -10,14 +10,12 @@ use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::slice;
-use std::task::Poll;
 
+use taglane_sys::float::Untrapped;
 use ucx_sys::*;
 
 use super::library::Library;
 use super::settings::Setting;
-use super::wire::EncodedHeader;
-use crate::common::float::Untrapped;
 use crate::{Error, Result};
 
 /// The one active-message number in use. The worker is ours alone, so any would do.
@@ -27,11 +25,7 @@ const MESSAGE_ID: u32 = 0;
 pub(super) type Status<T = ()> = std::result::Result<T, ucs_status_t>;
 
 pub(super) fn check(status: ucs_status_t) -> Status {
-    if status == UCS_OK {
-        Ok(())
-    } else {
-        Err(status)
-    }
+    (status == UCS_OK).then_some(()).ok_or(status)
 }
 
 /// What one of UCX's `print_info` functions writes.
@@ -291,13 +285,24 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // SAFETY: `State` drops its requests and keys first. Open endpoints go with the worker.
+        // SAFETY: the provider drops its requests and keys first. Open endpoints go with the worker.
         unsafe { self.library().ucp.ucp_worker_destroy(self.handle) };
     }
 }
 
 /// The outcome of starting an operation: `None` if it is already complete.
 pub(super) type Started = Status<Option<Request>>;
+
+/// Describes a buffer, so that UCX neither asks a GPU's driver about it nor registers it again.
+pub(super) fn host_memory(registration: ucp_mem_h) -> ucp_request_param_t {
+    let known = u32::from(!registration.is_null()) * UCP_OP_ATTR_FIELD_MEMH;
+    ucp_request_param_t {
+        op_attr_mask: UCP_OP_ATTR_FIELD_MEMORY_TYPE | known,
+        memory_type: UCS_MEMORY_TYPE_HOST,
+        memh: registration,
+        ..Default::default()
+    }
+}
 
 /// A connection. It must not outlive its worker.
 pub(super) struct Endpoint {
@@ -325,33 +330,20 @@ impl Endpoint {
         }))
     }
 
-    /// Sends a message without a rendezvous.
+    /// Sends a message without a rendezvous. With `prefer_copy`, UCX copies a body that it can,
+    /// so that the send ends at once and needs no registration.
     ///
     /// # Safety
     /// The header and the body must stay as they are until the request ends.
-    pub unsafe fn send(
-        &self,
-        header: *const EncodedHeader,
-        body: *const u8,
-        len: usize,
-    ) -> Started {
-        let param = ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
-            flags: UCP_AM_SEND_FLAG_EAGER,
-            ..Default::default()
-        };
-        let (header, header_len) = (header.cast(), size_of::<EncodedHeader>());
+    pub unsafe fn send(&self, header: &[u8], body: &[u8], prefer_copy: bool) -> Started {
+        let mut param = host_memory(ptr::null_mut());
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+        param.op_attr_mask |= u32::from(prefer_copy) * UCP_OP_ATTR_FLAG_FAST_CMPL;
+        param.flags = UCP_AM_SEND_FLAG_EAGER;
+        let (ep, head, data) = (self.handle, header.as_ptr().cast(), body.as_ptr().cast());
         // SAFETY: the endpoint is live, and the caller vouches for both ranges.
         self.started(unsafe {
-            self.ucp.ucp_am_send_nbx(
-                self.handle,
-                MESSAGE_ID,
-                header,
-                header_len,
-                body.cast(),
-                len,
-                &param,
-            )
+            (self.ucp).ucp_am_send_nbx(ep, MESSAGE_ID, head, header.len(), data, body.len(), &param)
         })
     }
 
@@ -385,27 +377,11 @@ pub(super) struct Request {
 }
 
 impl Request {
-    fn status(&self) -> ucs_status_t {
+    /// How it ended, if it has.
+    pub fn result(&self) -> Option<Status> {
         // SAFETY: the request has not been freed.
-        unsafe { self.ucp.ucp_request_check_status(self.handle.as_ptr()) }
-    }
-
-    pub fn is_pending(&self) -> bool {
-        self.status() == UCS_INPROGRESS
-    }
-
-    /// Says whether the request in `slot`, if any, has ended, and empties the slot if so.
-    pub fn poll(slot: &mut Option<Self>) -> Poll<Status> {
-        let Some(request) = slot else {
-            return Poll::Ready(Ok(()));
-        };
-        match request.status() {
-            UCS_INPROGRESS => Poll::Pending,
-            status => {
-                *slot = None;
-                Poll::Ready(check(status))
-            }
-        }
+        let status = unsafe { self.ucp.ucp_request_check_status(self.handle.as_ptr()) };
+        (status != UCS_INPROGRESS).then(|| check(status))
     }
 }
 

@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use taglane_transports::Error;
-use taglane_transports::conformance::run_on_threads;
 
 use crate::process::alone;
 use crate::rank::{Rank, config, options};
+use crate::threads::run_on_threads;
 
 fn conforms(provider: &str, more: &[(&str, &str)]) {
     let options = options(provider);

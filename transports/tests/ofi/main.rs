@@ -7,4 +7,6 @@ mod failure;
 mod host;
 mod process;
 mod rank;
+#[path = "../support/threads.rs"]
+mod threads;
 mod traffic;

@@ -1,16 +1,17 @@
 //! The conformance suite with a process for each rank.
 
 use taglane_transports::Config;
-use taglane_transports::conformance::{AllGather, Job, Report, Verdict};
+use taglane_transports::conformance::{AllGather, Job, Verdict};
 
 use crate::support::{Child, alone, fork, open_with};
+use crate::threads::Report;
 
 const SIZE: u32 = 3;
 
 fn run(rank: u32, cma: &str, all_gather: &mut AllGather) -> Report {
     let mut config = Config::new(rank, SIZE);
     config.options.insert("TAGLANE_SHM_CMA".into(), cma.into());
-    let report = Job::new(config, &mut open_with, all_gather).run_all();
+    let report = Report::of(&mut Job::new(config, &mut open_with, all_gather));
     assert!(report.passed(), "{report}");
     report
 }

@@ -8,4 +8,6 @@ mod limits;
 mod refusals;
 mod sleeping;
 mod support;
+#[path = "../support/threads.rs"]
+mod threads;
 mod writers;

@@ -1,9 +1,10 @@
 //! The conformance suite, on each route.
 
-use taglane_transports::conformance::{Verdict, run_on_threads};
+use taglane_transports::conformance::Verdict;
 use taglane_transports::driver;
 
 use crate::harness::*;
+use crate::threads::run_on_threads;
 
 /// Nothing fails, and only these checks and those for mapped transports are skipped.
 fn conform(environment: Env, skipped: &[&str]) {

@@ -6,4 +6,6 @@ mod failure;
 mod harness;
 mod host;
 mod stand_in;
+#[path = "../support/threads.rs"]
+mod threads;
 mod traffic;

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
 
 use bytemuck::Zeroable;
 
-use crate::landing::{Arrival, Path};
+use crate::arrival::{Arrival, Path};
 use crate::memory::{self, Shuffle, can_pin, resolve};
 use crate::wire::{self, Header, Wire};
 use crate::{Address, Command, Failure, Fault, Local, Place, Port, Region, Settings};
@@ -26,6 +27,7 @@ pub struct Fabric<P> {
     network: &'static str,
     pub(crate) settings: Settings,
     pub(crate) rng: fastrand::Rng,
+    trace: Option<File>,
     node: u32,
     listener: UnixListener,
     pub(crate) ports: HashMap<u32, PortState<P>>,
@@ -48,8 +50,10 @@ pub struct Fabric<P> {
 impl<P: Port> Fabric<P> {
     pub(crate) fn new(network: &'static str, settings: Settings) -> io::Result<Self> {
         let (node, listener) = wire::listen(network)?;
+        let append = |path| File::options().create(true).append(true).open(path);
         Ok(Self {
             network,
+            trace: settings.trace.as_ref().map(append).transpose()?,
             rng: fastrand::Rng::with_seed(settings.seed),
             settings,
             node,
@@ -129,6 +133,15 @@ impl<P: Port> Fabric<P> {
     /// Whether to refuse this post although there is room.
     pub fn refuses(&mut self) -> bool {
         self.rng.u64(..100) < self.settings.busy
+    }
+
+    /// Appends a line to the trace, if the settings ask for one.
+    pub fn trace(&self, line: impl FnOnce() -> String) {
+        if let Some(Err(error)) =
+            (self.trace.as_ref()).map(|mut to| to.write_all((line() + "\n").as_bytes()))
+        {
+            eprintln!("device model: cannot write the trace: {error}");
+        }
     }
 
     /// Tosses a coin.

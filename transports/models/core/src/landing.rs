@@ -3,27 +3,10 @@
 
 use std::collections::HashSet;
 
+use crate::arrival::Arrival;
 use crate::memory::{self, Shuffle, resolve};
 use crate::wire::{self, Header};
-use crate::{Address, Fabric, Fault, Place, Port};
-
-/// The origin, the target port and the route: the unit of ordering.
-pub(crate) type Path = (Address, u32, u8);
-
-/// A command that has reached its target and has not finished landing.
-pub(crate) struct Arrival {
-    wire: u64,
-    header: Header,
-    payload: Vec<u8>,
-    /// Rounds until its first line lands.
-    hold: u8,
-    /// It is to stop for a round part of the way through.
-    tear: bool,
-    /// Its last word has landed ahead of the rest of that line.
-    word_landed: bool,
-    notified: bool,
-    shuffle: Option<Shuffle>,
-}
+use crate::{Fabric, Fault, Place, Port};
 
 impl<P: Port> Fabric<P> {
     pub(crate) fn arrive(&mut self, wire: u64, header: Header, payload: Vec<u8>) {

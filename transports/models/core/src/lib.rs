@@ -8,6 +8,7 @@
 //! A [`Model`] adds a vendor's interface and rules. It owns ports, registers memory with them,
 //! posts [`Command`]s, and hears of their fate through [`Port`].
 
+mod arrival;
 mod command;
 mod fabric;
 pub mod harness;

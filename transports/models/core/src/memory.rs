@@ -41,8 +41,7 @@ pub(crate) fn resolve(
 /// Whether a driver could pin a range: all of it is mapped, and writable if need be.
 pub fn can_pin(base: usize, len: usize, writable: bool) -> bool {
     let populate = |base: usize, len: usize, advice| {
-        // SAFETY: asking for the page size has no precondition.
-        let slack = base % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let slack = base % rustix::param::page_size();
         let start = ptr::without_provenance_mut(base - slack);
         // SAFETY: populating pages changes no byte, and the kernel checks the range.
         unsafe { libc::madvise(start, len.saturating_add(slack), advice) == 0 }

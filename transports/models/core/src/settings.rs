@@ -27,6 +27,8 @@ pub struct Settings {
     pub registrations: usize,
     /// The file that the counters are appended to at exit.
     pub report: Option<String>,
+    /// The file that gets a line for each command.
+    pub trace: Option<String>,
 }
 
 impl Settings {
@@ -40,12 +42,14 @@ impl Settings {
             failure: Failure::Target,
             registrations: 0,
             report: None,
+            trace: None,
         };
         settings.seed = settings.number("SEED", 1)?;
         settings.busy = settings.number("BUSY", 5)?;
         settings.fail_at = settings.number("FAIL_AT", 0)?;
         settings.registrations = settings.number("REGISTRATIONS", registrations)? as usize;
         settings.report = settings.text("REPORT");
+        settings.trace = settings.text("TRACE");
         settings.failure = match settings.text("FAILURE").as_deref() {
             None | Some("target") => Failure::Target,
             Some("origin") => Failure::Origin,

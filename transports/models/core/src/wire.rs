@@ -1,5 +1,4 @@
 //! Sockets between nodes, and the packets on them.
-#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
@@ -8,6 +7,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use bytemuck::{Pod, Zeroable};
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{SendFlags, send};
 
 use crate::{Address, Place};
 
@@ -44,9 +45,8 @@ fn name(network: &str, node: u32) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("taglane/{network}/{}/{node:06x}", user()))
 }
 
-fn user() -> libc::uid_t {
-    // SAFETY: the call has no precondition.
-    unsafe { libc::geteuid() }
+fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
 }
 
 /// Takes a node number that no other process has. It is random, so that the address of a dead
@@ -85,16 +85,7 @@ impl Wire {
 
     /// Abstract sockets have no permissions, so each end checks that the other is the same user.
     pub fn new(socket: UnixStream) -> io::Result<Self> {
-        let mut peer = libc::ucred {
-            pid: 0,
-            uid: !0,
-            gid: 0,
-        };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
-        // SAFETY: `value` has room for the `len` bytes that the kernel writes.
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
-        if peer.uid != user() {
+        if socket_peercred(&socket)?.uid.as_raw() != user() {
             return Err(ErrorKind::PermissionDenied.into());
         }
         socket.set_nonblocking(true)?;
@@ -127,17 +118,10 @@ impl Wire {
     pub fn flush(&mut self) {
         while let Some(buffer) = self.outgoing.front() {
             let rest = &buffer[self.sent..];
-            // SAFETY: `rest` is valid to read. The flag keeps a dead peer from raising SIGPIPE.
-            let count = unsafe {
-                libc::send(
-                    self.fd(),
-                    rest.as_ptr().cast(),
-                    rest.len(),
-                    libc::MSG_NOSIGNAL,
-                )
-            };
+            // The flag keeps a dead peer from raising SIGPIPE.
+            let count = send(&self.socket, rest, SendFlags::NOSIGNAL);
             // A broken socket is closed by `receive`, once its last answers have been read.
-            let Ok(count) = usize::try_from(count) else {
+            let Ok(count) = count else {
                 return;
             };
             self.backlog -= count;

@@ -13,6 +13,12 @@ pub const FAULT_SHIFT: u32 = 56;
 
 pub type Device = Model<Nic, State>;
 
+pub type Outcome = Result<(), Code>;
+
+pub fn require(condition: bool, code: Code) -> Outcome {
+    if condition { Ok(()) } else { Err(code) }
+}
+
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,11 +10,9 @@ use model_core::{Address, Region, can_pin};
 use ugni_sys::*;
 
 use crate::device::{
-    Cq, Device, Domain, Endpoint, FAULT_SHIFT, Nic, OVERRUN, Object, device, lock,
+    Cq, Device, Domain, Endpoint, FAULT_SHIFT, Nic, OVERRUN, Object, Outcome, device, lock, require,
 };
 use crate::post::post;
-
-pub type Outcome = Result<(), Code>;
 
 /// The registration flags that a user may set: read-only, and those for host order.
 const MEMORY_FLAGS: u32 = MEM_READ_ONLY | MEM_STRICT_PI_ORDERING | MEM_PI_FLUSH | 0x100;
@@ -34,10 +32,6 @@ fn call(body: impl FnOnce(&'static Device) -> Outcome) -> Code {
         device.rejected.add(1);
     }
     code
-}
-
-pub fn require(condition: bool, code: Code) -> Outcome {
-    if condition { Ok(()) } else { Err(code) }
 }
 
 /// # Safety

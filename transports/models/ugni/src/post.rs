@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use model_core::{Command, Local, Place};
 use ugni_sys::*;
 
-use crate::device::{Device, Domain, Transaction, lock};
-use crate::exports::{Outcome, require};
+use crate::device::{Device, Domain, Outcome, Transaction, lock, require};
 
 /// Every delivery mode. None of them gives any order here.
 const DELIVERY_MODES: u16 = 0x1ff;
@@ -101,6 +100,11 @@ pub unsafe fn post(
         };
         transactions.insert(id, transaction);
         drop(transactions);
+        let (engine, verb) = (
+            ["fma", "bte"][usize::from(bte)],
+            ["put", "get"][usize::from(get)],
+        );
+        fabric.trace(|| format!("{engine}: {verb} {}", command.len));
         // SAFETY: the caller keeps an unregistered source mapped.
         unsafe { fabric.post(command) };
         Ok(())

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_ulong};
-use std::fs::File;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use model_core::{Address, Command, Fault, Local, Model, Place, Port, Queue, Settings};
 use utofu_sys::*;
 
-use crate::memory::Repeats;
+/// By port and key: where a region starts, and how many registrations have yet to be undone.
+pub type Repeats = HashMap<(u32, u64), (usize, usize)>;
 
 /// A stadd is a key above this many bits of offset.
 pub const OFFSET_BITS: u32 = 40;
@@ -31,8 +31,6 @@ pub struct State {
     pub reuse: bool,
     /// Present if registrations that start at one address share a stadd.
     pub repeats: Option<Mutex<Repeats>>,
-    /// Gets a line for each command.
-    pub trace: Option<File>,
     pub vcqs: RwLock<HashMap<VcqHdl, Arc<Queues>>>,
     pub vcqs_made: AtomicU32,
     pub keys_made: AtomicU64,
@@ -44,10 +42,7 @@ impl State {
         let tnis = settings.text("TNIS").unwrap_or("0,1,2,3,4,5".into());
         let ids = tnis.split_terminator(',').map(str::parse);
         let wrong = |_| format!("{}TNIS is {tnis:?}, not a list of ids", crate::PREFIX);
-        let append = |path| File::options().create(true).append(true).open(path);
-        let trace = settings.text("TRACE").map(append).transpose();
         Ok(Self {
-            trace: trace.map_err(|error| format!("{}TRACE: {error}", crate::PREFIX))?,
             tnis: ids.collect::<Result<_, _>>().map_err(wrong)?,
             caps: OnesidedCaps {
                 flags: 0,

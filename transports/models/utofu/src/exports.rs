@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_ulong, c_void};
-use std::io::Write;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
@@ -258,10 +257,7 @@ fn post(
         let room = queues.toq_used.load(Relaxed) < device.toq_entries;
         require(room && !fabric.refuses(), ERR_BUSY)?;
         queues.toq_used.fetch_add(1, Relaxed);
-        if let Some(mut file) = device.trace.as_ref() {
-            let line = describe(&command, queues.tni, flags);
-            file.write_all(line.as_bytes()).map_err(|_| ERR_FATAL)?;
-        }
+        fabric.trace(|| describe(&command, queues.tni, flags));
         // SAFETY: no uTofu command has an unregistered source.
         unsafe { fabric.post(command) };
         Ok(())
@@ -277,5 +273,5 @@ fn describe(command: &Command, tni: TniId, flags: c_ulong) -> String {
     let named = |flag, name| if flags & flag != 0 { name } else { "" };
     let order = named(FLAG_STRONG_ORDER, " ordered");
     let cache = named(FLAG_CACHE_INJECTION, " injected");
-    format!("{tni}: {kind} {}{order}{cache}\n", command.len)
+    format!("{tni}: {kind} {}{order}{cache}", command.len)
 }

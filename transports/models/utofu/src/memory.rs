@@ -1,16 +1,12 @@
 //! Which stadd a registration gets, and when it ends.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{MutexGuard, PoisonError};
 
 use model_core::{Place, Region};
 
-use crate::device::{Device, OFFSET_BITS};
-
-/// By port and key: where a region starts, and how many registrations have yet to be undone.
-pub type Repeats = HashMap<(u32, u64), (usize, usize)>;
+use crate::device::{Device, OFFSET_BITS, Repeats};
 
 fn repeats(device: &Device) -> Option<MutexGuard<'_, Repeats>> {
     let repeats = device.repeats.as_ref()?;

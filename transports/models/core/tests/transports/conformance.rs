@@ -1,9 +1,9 @@
 //! The contract of every transport, over many seeds and kinds of device.
 
-use taglane_transports::conformance::Threads;
 use taglane_transports::driver;
 
 use crate::rig::{UGNI, UTOFU, Vendor};
+use crate::threads::Threads;
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 

@@ -5,3 +5,5 @@ mod conformance;
 mod failures;
 mod limits;
 mod rig;
+#[path = "../../../../tests/support/threads.rs"]
+mod threads;

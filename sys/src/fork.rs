@@ -1,0 +1,114 @@
+//! Keeps a rank's sockets from the children that it forks.
+//!
+//! Peers learn of a death when the rank's sockets close, and a child's copies would hold them
+//! open. Linux has no close-on-fork flag, so a fork handler puts a dead socket in their place.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::os::fd::RawFd;
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+use slab::Slab;
+
+/// Gives the descriptors that one stands for, at the moment of a fork.
+pub type Expand = fn(RawFd) -> Vec<RawFd>;
+
+/// A descriptor and the file that it must still lead to, since its number may be reused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Identity {
+    descriptor: RawFd,
+    file: (u64, u64),
+}
+
+struct Registry {
+    entries: Slab<(Option<Identity>, Expand)>,
+    /// What the child of the fork that is under way must give up.
+    to_replace: Vec<Identity>,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    entries: Slab::new(),
+    to_replace: Vec::new(),
+});
+
+thread_local! {
+    /// The lock, from just before this thread forks until just after.
+    static FORKING: Cell<Option<MutexGuard<'static, Registry>>> = const { Cell::new(None) };
+}
+
+/// While it lives, a forked child does not inherit some descriptors.
+pub struct Withheld(usize);
+
+impl Withheld {
+    /// Withholds one descriptor.
+    pub fn one(descriptor: RawFd) -> Self {
+        Self::all(descriptor, |descriptor| vec![descriptor])
+    }
+
+    /// Withholds those that `expand` finds under a descriptor, at each fork.
+    pub fn all(descriptor: RawFd, expand: Expand) -> Self {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers take no arguments, and libc drops them if this code is unloaded.
+        HANDLERS.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+        });
+        Self(registry().entries.insert((identify(descriptor), expand)))
+    }
+}
+
+impl Drop for Withheld {
+    fn drop(&mut self) {
+        registry().entries.remove(self.0);
+    }
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn identify(descriptor: RawFd) -> Option<Identity> {
+    let file = crate::descriptor::identify(descriptor).ok()?;
+    Some(Identity { descriptor, file })
+}
+
+fn is_current(identity: Identity) -> bool {
+    identify(identity.descriptor) == Some(identity)
+}
+
+/// Does all that needs the heap, which the child of a threaded process may not use.
+extern "C" fn before() {
+    let mut registry = registry();
+    let live = |(_, &(identity, expand)): (usize, &(Option<Identity>, Expand))| {
+        Some(expand(identity.filter(|&i| is_current(i))?.descriptor))
+    };
+    let descriptors = registry.entries.iter().filter_map(live).flatten();
+    registry.to_replace = descriptors.filter_map(identify).collect();
+    // A thread that forks while it exits has no storage left, and its child keeps everything.
+    let _ = FORKING.try_with(|held| held.set(Some(registry)));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(mut registry)) = FORKING.try_with(Cell::take) else {
+        return;
+    };
+    // From now on the parent's descriptors say nothing about this process's.
+    for (_, (identity, _)) in &mut registry.entries {
+        *identity = None;
+    }
+    for &identity in registry.to_replace.iter().filter(|&&i| is_current(i)) {
+        // SAFETY: the descriptor is a transport's. The child has one thread, so nothing takes the
+        // number meanwhile, and it stays in use for an owner that closes it later.
+        unsafe {
+            libc::close(identity.descriptor);
+            let dead = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+            if dead >= 0 && dead != identity.descriptor {
+                libc::dup3(dead, identity.descriptor, libc::O_CLOEXEC);
+                libc::close(dead);
+            }
+        }
+    }
+}

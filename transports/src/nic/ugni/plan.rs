@@ -1,0 +1,132 @@
+//! Chooses the next transaction of an operation. It calls nothing.
+
+use ugni_sys::{self as sys, MemHandle, PostDescriptor};
+
+use crate::nic::device::{Bytes, Target, Work};
+
+/// The longest transfer that the CPU drives. libfabric's GNI provider changes to the BTE here.
+pub(super) const FMA: usize = 8 << 10;
+/// The longest put that carries its signal as a sync flag. After the BTE the signal waits for the
+/// sender's next call, so this leaves room for an eager message with others around it.
+const FMA_SIGNALLED: usize = 2 * FMA;
+/// One piece of bounce memory. The four of a peer cover several round trips at 10 GB/s.
+pub(super) const BOUNCE: usize = 32 << 10;
+/// The longest transaction, well inside the BTE's 32 bits. Each completion shows that the peer is
+/// alive, and this much takes a few milliseconds.
+const PIECE: usize = 16 << 20;
+
+/// Where a transaction's local bytes are.
+#[derive(Clone, Copy)]
+pub(super) enum Local {
+    /// Where the descriptor says.
+    Direct,
+    /// This word, kept beside the descriptor.
+    Word(u64),
+    /// In bounce memory. The caller's bytes start `skip` bytes in, and belong at `target`.
+    Bounce { skip: usize, target: *mut u8 },
+}
+
+/// One transaction, and how much of the operation it takes.
+pub(super) struct Plan {
+    pub descriptor: PostDescriptor,
+    pub local: Local,
+    pub len: usize,
+    pub word: bool,
+    pub doorbell: bool,
+}
+
+/// A peer's address is untrusted, so the sum may wrap; the device then refuses it.
+fn address(place: Target<'_>) -> u64 {
+    place.key[0].wrapping_add(place.offset as u64)
+}
+
+fn handle(place: Target<'_>) -> MemHandle {
+    [place.key[1], place.key[2]]
+}
+
+fn plan(kind: u32, remote: Target<'_>, local: Local, len: usize) -> Plan {
+    Plan {
+        descriptor: PostDescriptor {
+            kind,
+            cq_mode: sys::CQMODE_GLOBAL_EVENT,
+            dlvr_mode: sys::DLVMODE_PERFORMANCE,
+            remote_addr: address(remote),
+            remote_mem_hndl: handle(remote),
+            length: len as u64,
+            ..PostDescriptor::default()
+        },
+        local,
+        len,
+        word: false,
+        doorbell: false,
+    }
+}
+
+fn direct(kind: u32, bytes: Bytes<'_>, len: usize) -> Plan {
+    let mut plan = plan(kind, bytes.remote, Local::Direct, len);
+    plan.descriptor.local_addr = address(bytes.local);
+    plan.descriptor.local_mem_hndl = handle(bytes.local);
+    plan
+}
+
+/// The next transaction, or none while the word has to wait for the bytes to arrive.
+pub(super) fn next(work: &Work<'_>) -> Option<Plan> {
+    let mut plan = match (work.bytes, work.word) {
+        (Some(bytes), _) if work.get => return Some(get(bytes)),
+        // A sync flag is addressed through its put's memory handle.
+        (Some(bytes), Some(word))
+            if work.total <= FMA_SIGNALLED && handle(word.remote) == handle(bytes.remote) =>
+        {
+            let mut plan = direct(sys::POST_FMA_PUT_W_SYNCFLAG, bytes, bytes.len);
+            plan.descriptor.sync_flag_addr = address(word.remote);
+            plan.descriptor.sync_flag_value = word.value;
+            plan
+        }
+        (Some(bytes), _) if bytes.len <= FMA => {
+            return Some(direct(sys::POST_FMA_PUT, bytes, bytes.len));
+        }
+        (Some(bytes), _) => return Some(direct(sys::POST_RDMA_PUT, bytes, bytes.len.min(PIECE))),
+        (None, Some(word)) if work.in_flight == 0 => Plan {
+            len: 0,
+            ..plan(sys::POST_FMA_PUT, word.remote, Local::Word(word.value), 8)
+        },
+        (None, _) => return None,
+    };
+    (plan.word, plan.doorbell) = (true, work.doorbell.is_some());
+    if plan.doorbell {
+        plan.descriptor.cq_mode |= sys::CQMODE_REMOTE_EVENT;
+    }
+    Some(plan)
+}
+
+/// A get needs both addresses and its length to be multiples of 4. When the two ranges are out by
+/// the same amount, only their ragged ends pass through bounce memory; otherwise all of it does.
+fn get(bytes: Bytes<'_>) -> Plan {
+    let kind = |len| match len <= FMA {
+        true => sys::POST_FMA_GET,
+        false => sys::POST_RDMA_GET,
+    };
+    let skip = address(bytes.remote) as usize % 4;
+    let in_step = skip == address(bytes.local) as usize % 4;
+    let ragged = skip != 0 || !bytes.len.is_multiple_of(4);
+    let len = match in_step {
+        // One short transaction and a copy are cheaper than three transactions.
+        _ if ragged && bytes.len <= FMA => bytes.len,
+        true if skip == 0 => {
+            let len = bytes.len.min(PIECE) & !3;
+            return direct(kind(len), bytes, len);
+        }
+        true => 4 - skip,
+        false => bytes.len.min(BOUNCE - skip),
+    };
+    let (target, whole) = (bytes.pointer, (skip + len).next_multiple_of(4));
+    let mut plan = plan(
+        kind(whole),
+        bytes.remote,
+        Local::Bounce { skip, target },
+        len,
+    );
+    plan.descriptor.remote_addr &= !3;
+    plan.descriptor.length = whole as u64;
+    plan
+}

@@ -1,0 +1,355 @@
+//! UCX as a [`Provider`]: how it opens, connects, chooses routes and polls.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use taglane_sys::float::Untrapped;
+use taglane_sys::reserve;
+use ucx_sys::UCS_ERR_BUSY;
+
+use super::library::Library;
+use super::listeners::Listeners;
+use super::memory::{Backing, Mapping, RemoteKey};
+use super::reach::Site;
+use super::requests::{Connection, Purpose, Requests};
+use super::settings::{self, Devices, HEADROOM, Medium, Writes};
+use super::sockets::{self, Watch};
+use super::worker::{Context, Worker};
+use crate::common::messaging::{
+    Bytes, Certainty, Completion, Direction, Ending, HEADER, Order, Plan, Provider, Route, Shortage,
+};
+use crate::common::regions::{Key, Local, Origin};
+use crate::common::wire::{malformed, push_words, split_words};
+use crate::{Capabilities, Config, Error, Outcome, Pages, Peer, Protection, Readiness, Result};
+
+/// On loopback TCP, copying took 35 µs at 128 KiB against 48 µs for a get, and lost at 256 KiB.
+const TCP_EAGER_LIMIT: usize = 128 << 10;
+
+/// On a NIC, a rendezvous saves two copies, and costs a round trip and pinning at both ends. The
+/// balance is estimated and not measured.
+const RDMA_EAGER_LIMIT: usize = 64 << 10;
+
+/// How long closing waits for a peer's goodbye when nothing is at stake, and for UCX to close its
+/// endpoints. A peer that is making calls answers well within it, and any other costs all of it.
+const FAREWELL: Duration = Duration::from_millis(200);
+
+/// How long it waits when data may be unconfirmed, since closing a socket can discard that.
+const CONFIRMATION: Duration = Duration::from_secs(2);
+
+/// The fields are dropped in this order, which is the one that UCX needs.
+pub(super) struct Ucx {
+    listeners: Option<Listeners>,
+    watch: Option<Watch>,
+    requests: Requests,
+    worker: Worker,
+    devices: Devices,
+    writes: Writes,
+    site: Site,
+    shortage: Shortage,
+    /// Some peer can call through shared memory.
+    shares_memory: bool,
+    /// What the next poll reports.
+    found: Vec<Completion>,
+}
+
+impl Ucx {
+    pub fn open(library: &'static Library, config: &Config, writes: Writes) -> Result<Self> {
+        // The settings depend on the devices, and only a context can list those.
+        let devices = Devices::parse(&Context::new(library, &settings::basic(), 1)?.info());
+        let tuned = settings::tuned(&devices, config.peer_timeout);
+        let context = Rc::new(Context::new(library, &tuned, config.size)?);
+        let listeners = devices.has(Medium::Tcp).then(sockets::listeners);
+        let worker = Worker::new(context)?;
+        let own = listeners.map(|before| sockets::listeners_of(&worker.address, &before));
+        let watch = own.as_ref().zip(worker.descriptor);
+        let watch = watch.map(|(own, set)| Watch::new(set, own, config.peer_timeout));
+        // SAFETY: they are the worker's, which is dropped after them.
+        let take =
+            |(handlers, own)| unsafe { Listeners::take_over(handlers, own, &worker.address) };
+        Ok(Self {
+            listeners: library.handlers.zip(own).map(take).transpose()?,
+            watch,
+            requests: Requests::new(library, config.size),
+            worker,
+            site: Site::here(&devices),
+            devices,
+            writes,
+            shortage: Shortage::default(),
+            shares_memory: false,
+            found: Vec::new(),
+        })
+    }
+
+    /// Whether memory must be shown to UCX for a medium's sake.
+    fn maps_for(&self, medium: Medium) -> bool {
+        self.writes == Writes::Put || self.writes == Writes::Auto && self.devices.has(medium)
+    }
+}
+
+impl Provider for Ucx {
+    type Registration = Backing;
+    type Key = Rc<RemoteKey>;
+
+    const NAME: &'static str = "ucx";
+    /// News of a death comes over the connection itself, behind the last messages.
+    const SILENCE: Duration = Duration::ZERO;
+    const IDLE_POLLS: usize = 1;
+
+    fn describe(&self) -> String {
+        let [major, minor, release] = self.worker.library().version;
+        let writes = match self.writes {
+            Writes::Auto if self.devices.has(Medium::Rdma) => "puts on RDMA devices",
+            Writes::Auto if self.devices.has(Medium::Shared) => "messages and mapped memory",
+            Writes::Put => "puts where the device has them",
+            Writes::Auto | Writes::Message => "messages",
+        };
+        let devices = self.devices.list();
+        format!("UCX {major}.{minor}.{release} on {devices}, writing by {writes}")
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            eager_limit: match self.devices.has(Medium::Rdma) {
+                true => RDMA_EAGER_LIMIT,
+                false => TCP_EAGER_LIMIT,
+            },
+            ..Capabilities::PLAIN
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.site.encode(&self.worker.address)
+    }
+
+    fn reach(&mut self, address: &[u8]) -> Result<()> {
+        let (site, _) = Site::decode(address)?;
+        if !self.site.reaches(&site) {
+            let text = format!(
+                "none of these UCX devices leads to it: {}",
+                self.devices.list()
+            );
+            return Err(Error::Unreachable(text));
+        }
+        self.shares_memory |= self.site.shares_memory(&site);
+        Ok(())
+    }
+
+    fn connect(&mut self, peer: Peer, _cookie: u64, address: &[u8], heard: bool) -> Result<Plan> {
+        let ((_, address), _untrapped) = (Site::decode(address)?, Untrapped::new());
+        // A peer that has called first is answered over the connection that it made.
+        if reserve::make_room(Shortage::ROOM) < Shortage::ROOM && !heard {
+            return Err(Shortage::error());
+        }
+        let library = self.worker.library();
+        let failed = |why| {
+            Error::Failed(format!(
+                "UCX cannot connect to it: {}",
+                library.explain(why)
+            ))
+        };
+        let endpoint =
+            sockets::opening(2 * Shortage::ROOM, address, || self.worker.connect(address));
+        let endpoint = endpoint.map_err(failed)?;
+        let connection = self.requests.connections.entry(peer, Connection::default);
+        connection.medium = Medium::of_endpoint(&endpoint.info());
+        connection.endpoint = Some(endpoint);
+        let segment = match connection.medium {
+            Some(Medium::Tcp) => settings::tcp_segment(),
+            _ => self.worker.segment,
+        };
+        Ok(Plan {
+            // UCX sends such a piece whole, so its receiver copies it straight to its place.
+            piece: segment.saturating_sub(HEADROOM).max(HEADROOM),
+            copy_limit: Plan::COPY_LIMIT,
+            order: Order::Pull,
+        })
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<(*mut u8, Backing)> {
+        if !self.maps_for(Medium::Rdma) && !self.maps_for(Medium::Shared) {
+            let pages = Pages::new(len)?;
+            return Ok((
+                pages.base(),
+                Backing::Unmapped {
+                    _pages: Some(pages),
+                },
+            ));
+        }
+        let (base, mapping) = Mapping::allocate(&self.worker.context, len).map_err(|status| {
+            let cause = self.worker.library().explain(status);
+            Error::Exhausted(format!("UCX cannot allocate {len} bytes: {cause}"))
+        })?;
+        Ok((base, Backing::Mapped(mapping)))
+    }
+
+    unsafe fn register(
+        &mut self,
+        base: *mut u8,
+        len: usize,
+        access: Protection,
+    ) -> Result<Backing> {
+        // SAFETY: the caller vouches for the range.
+        let map = || unsafe { Mapping::new(&self.worker.context, base, len, access) }.ok();
+        // Memory that UCX will not register, such as read-only pages, is reached by messages.
+        let mapping = self.maps_for(Medium::Rdma).then(map).flatten();
+        Ok(mapping.map_or(Backing::Unmapped { _pages: None }, Backing::Mapped))
+    }
+
+    fn revoke(&mut self, region: u64) {
+        while let Some(peer) = self.requests.reader_of(region) {
+            self.requests.close(peer);
+            let error = Error::Failed("it used a region that had been released".into());
+            self.found
+                .push(Completion::Lost(peer, error, Certainty::Final));
+        }
+    }
+
+    fn export(local: &Local<Backing>, key: &mut Vec<u8>) {
+        push_words(&[local.base.addr() as u64], key);
+        if let Backing::Mapped(mapping) = &local.backing {
+            mapping.pack(key);
+        }
+    }
+
+    fn import(&mut self, peer: Peer, key: &Key, bytes: &[u8]) -> Result<Route<Self::Key>> {
+        let ([base], packed) = split_words(bytes).ok_or_else(|| malformed("key"))?;
+        let connection = self.requests.connections.connected(peer)?;
+        let usable = match connection.medium {
+            _ if self.writes == Writes::Message || packed.is_empty() => false,
+            // Where the device has no puts UCX emulates them, and aborts if a peer dies meanwhile.
+            Some(Medium::Tcp | Medium::Datagram) => false,
+            // So it does on shared memory that it did not allocate.
+            Some(Medium::Shared) => key.origin == Origin::Allocated,
+            Some(Medium::Rdma) | None => true,
+        };
+        let (endpoint, _untrapped) = (connection.endpoint.as_ref(), Untrapped::if_needed());
+        let unpack = |endpoint| RemoteKey::unpack(endpoint, base, packed).ok();
+        // Messages reach whatever UCX cannot, and show whether the peer is still there.
+        Ok(
+            match endpoint.filter(|_| usable).and_then(unpack).map(Rc::new) {
+                None => Route::Message,
+                Some(key) if connection.medium != Some(Medium::Shared) => Route::Direct(key),
+                Some(key) => match key.pointer() {
+                    Some(base) if self.writes == Writes::Auto => Route::Mapped(base, key),
+                    Some(_) => Route::Direct(key),
+                    None => Route::Message,
+                },
+            },
+        )
+    }
+
+    unsafe fn send(
+        &mut self,
+        to: (Peer, u64),
+        header: &[u8; HEADER],
+        body: &[u8],
+        region: Option<u64>,
+    ) -> Result<Outcome> {
+        let _untrapped = Untrapped::if_needed();
+        // SAFETY: the contracts are the same.
+        unsafe { self.requests.send(to, header, body, region) }
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        to: (Peer, u64),
+        direction: Direction,
+        local: Bytes<'_, Backing>,
+        (key, offset): (&Self::Key, usize),
+    ) -> Result<Outcome> {
+        let (endpoint, _untrapped) = (self.requests.endpoint(to.0)?, Untrapped::if_needed());
+        // SAFETY: the caller keeps the local range, and the request keeps the key.
+        let started = unsafe { key.transfer(endpoint, direction, local, offset) };
+        self.requests.connections[to.0].has_put |= direction == Direction::Put;
+        (self.requests).track(to, started, Purpose::Transfer { _key: key.clone() })
+    }
+
+    fn flush(&mut self, to: (Peer, u64)) -> Result<Outcome> {
+        let _untrapped = Untrapped::if_needed();
+        self.requests.flush(to)
+    }
+
+    fn poll(&mut self, handle: &mut dyn FnMut(&[u8], &[u8]), found: &mut Vec<Completion>) -> bool {
+        let _untrapped = Untrapped::if_needed();
+        if let Some(listeners) = self.listeners.as_ref().filter(|it| it.is_deferred()) {
+            found.extend(self.shortage.observe(!listeners.accept_deferred()));
+        }
+        if self.shares_memory {
+            self.shortage.prepare_poll();
+        }
+        let active = self.worker.progress(handle);
+        found.append(&mut self.found);
+        while let Some((handle, status)) = self.worker.take_fault() {
+            let owns = |it: &Connection| it.endpoint.as_ref().is_some_and(|e| e.handle == handle);
+            let error = self.worker.library().broken(status);
+            let owners = self.requests.connections.select(owns).into_iter();
+            found
+                .extend(owners.map(|peer| Completion::Lost(peer, error.clone(), Certainty::Cause)));
+        }
+        self.requests.poll(found);
+        active
+    }
+
+    fn check_peers(&mut self) {
+        self.watch.iter_mut().for_each(Watch::check);
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        self.worker.descriptor
+    }
+
+    fn arm(&mut self) -> Readiness {
+        // Only a socket tells us when there is room to send again.
+        let connections = &self.requests.connections;
+        if (self.requests.peers()).any(|peer| connections[peer].medium != Some(Medium::Tcp)) {
+            return Readiness::Unarmed;
+        }
+        match self.worker.arm() {
+            Ok(()) => Readiness::Armed,
+            Err(UCS_ERR_BUSY) => Readiness::Busy,
+            Err(_) => Readiness::Unarmed,
+        }
+    }
+
+    fn patience(&self) -> [Duration; 2] {
+        // Where puts are emulated, the peer has to flush its own through us before it answers.
+        match self.writes {
+            Writes::Put => [CONFIRMATION; 2],
+            _ => [FAREWELL, CONFIRMATION],
+        }
+    }
+
+    /// Where UCX emulates puts and gets, it crashes the process if an endpoint closes under them.
+    fn finish_transfers(&mut self, peer: Peer) -> bool {
+        if self
+            .requests
+            .connections
+            .get(peer)
+            .is_some_and(|it| it.has_put)
+        {
+            let _ = self.flush((peer, 0));
+        }
+        !(self.requests).has(peer, |it| {
+            matches!(it, Purpose::Transfer { .. } | Purpose::Flush)
+        })
+    }
+
+    fn disconnect(&mut self, peer: Peer, _: &Ending, _: bool) -> bool {
+        let _untrapped = Untrapped::new();
+        // One more poll follows the close, for what the device had already taken in.
+        !self.requests.close(peer) && self.requests.abandon(peer)
+    }
+
+    fn stop(&mut self) {
+        let (start, _untrapped) = (Instant::now(), Untrapped::new());
+        let mut open = self.requests.connections.select(|_| true);
+        open.iter().for_each(|&peer| _ = self.requests.close(peer));
+        while !open.is_empty() && start.elapsed() < FAREWELL {
+            self.poll(&mut |_, _| {}, &mut Vec::new());
+            open.retain(|&peer| !self.requests.abandon(peer));
+            std::thread::yield_now();
+        }
+    }
+}
