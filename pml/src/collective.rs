@@ -2,7 +2,7 @@
 //!
 //! Each runs inside [`Communicator::collective`] and waits only through its [`Rounds`]. That is
 //! what makes it return on every member when one dies, fails, frees the communicator or is in
-//! another call; `engine/collective.rs` says how. Each step takes `log2(size)` rounds.
+//! another call; `engine/coll.rs` says how. Each step takes `log2(size)` rounds.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -10,7 +10,10 @@ use std::rc::Rc;
 use taglane_tag::Context;
 use taglane_transports::Peer;
 
-use crate::engine::{Call, CollectiveWait, Engine, Members};
+use crate::engine::Engine;
+use crate::engine::coll::{Call, CollectiveWait};
+use crate::engine::diag::report::Awaited;
+use crate::engine::matching::Members;
 use crate::select::LibraryTag;
 use crate::{Communicator, Error, Result};
 
@@ -58,10 +61,16 @@ impl Rounds<'_> {
         let mut wait = CollectiveWait::new(context, rank, Some(peer), Vec::new());
         self.communicator.shared().wait_for(None, |engine| {
             if let Some(outcome) = check(engine) {
-                return Some(outcome.map_err(|error| engine.blame(context, peer, error)));
+                return Some(
+                    outcome
+                        .map_err(|error| engine.with_coll(|coll| coll.blame(context, peer, error))),
+                );
             }
-            engine.note_collective(context, self.call, peer);
-            engine.check_collective(&mut wait).err().map(Err)
+            engine.note_wait(Awaited::Member(context, self.call, peer));
+            engine
+                .with_coll(|coll| coll.check(&mut wait))
+                .err()
+                .map(Err)
         })?
     }
 
@@ -83,7 +92,12 @@ impl Rounds<'_> {
         sent.push(call);
         sent.extend_from_slice(out);
         received.resize(1 + into.len(), 0);
-        let blame = |peer, error| communicator.shared().engine().blame(context, peer, error);
+        let blame = |peer, error| {
+            communicator
+                .shared()
+                .engine()
+                .with_coll(|coll| coll.blame(context, peer, error))
+        };
         let send = communicator.isend(sent, to, LibraryTag);
         let send = send.map_err(|failure| blame(to_peer, failure.error))?;
         let exchanged = (|| {
@@ -100,7 +114,7 @@ impl Rounds<'_> {
             // A rank that is absent either has the message or will never take it.
             self.wait(to_peer, |engine| match send.check(engine) {
                 Some(Ok(_)) => Some(Ok(())),
-                _ if engine.is_absent(context, to_peer) => Some(Ok(())),
+                _ if engine.with_coll(|coll| coll.is_absent(context, to_peer)) => Some(Ok(())),
                 outcome => outcome.map(|outcome| outcome.map(drop)),
             })?;
             Ok(received)
@@ -178,7 +192,7 @@ impl Rounds<'_> {
         };
         if let Some(opened) = opened {
             // The members on which this call succeeds must not wait for this rank in their next.
-            (shared.engine()).end_collective(context, opened.rank(), Some(&error));
+            (shared.engine()).with_coll(|coll| coll.end(context, opened.rank(), Some(&error)));
             drop(opened);
             shared.free_contexts.borrow_mut().set(context, false);
         }
@@ -196,9 +210,10 @@ impl Communicator {
         body: impl FnOnce(Rounds<'_>) -> Result<T>,
     ) -> Result<T> {
         let (shared, communicator) = (self.shared(), self);
-        let begun = shared.engine().begin_collective(self.context());
+        let begun = shared.engine().with_coll(|coll| coll.begin(self.context()));
         let outcome = begun.and_then(|()| body(Rounds { communicator, call }));
-        (shared.engine()).end_collective(self.context(), self.rank(), outcome.as_ref().err());
+        (shared.engine())
+            .with_coll(|coll| coll.end(self.context(), self.rank(), outcome.as_ref().err()));
         outcome.inspect_err(|_| crate::storage::spread_failure(shared))
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use taglane_tag::Context;
 
-use crate::engine::Members;
+use crate::engine::matching::Members;
 use crate::worker::Shared;
 use crate::{NULL_RANK, Result};
 

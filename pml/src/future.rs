@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use crate::engine::Sleeper;
+use crate::engine::wait::Sleeper;
 use crate::{
     Communicator, Failure, Handle, Message, Persistent, RecvTag, Request, Result, Scoped, Source,
     Status, Worker,
@@ -148,7 +148,7 @@ impl Worker {
     /// more to do: at the next event, or in a tenth of a second to look for dead peers.
     pub fn prepare_sleep(&self) -> Result<()> {
         let shared = self.world().shared();
-        shared.engine().clear_alarm(Sleeper::Program);
+        shared.engine().alarms().clear(Sleeper::Program);
         shared.serve_threads();
         let mut engine = shared.engine();
         let prepared = engine.set_alarm(Sleeper::Program);

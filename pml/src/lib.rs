@@ -58,9 +58,13 @@ mod wait;
 mod window;
 mod worker;
 
+// The files that the loom tests compile take their atomics from here.
+use std::sync::atomic;
+
 pub use communicator::Communicator;
 pub use data::{OwnedData, RecvData, SendData};
-pub use engine::{Counters, Mode, Traffic};
+pub use engine::diag::counters::{Counters, Traffic};
+pub use engine::requests::Mode;
 pub use error::{Error, Result};
 pub use future::{HandleFuture, RequestFuture};
 pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
@@ -90,11 +94,14 @@ pub mod raw {
     pub use taglane_request::{Buffer, Bytes, Id, Packer, Space};
     pub use taglane_tag::{Context, Tag};
 
-    pub use crate::engine::{
-        Addresses, Directory, Endpoint, Engine, Idle, Members, MessageId, Notice, WIRE_VERSION,
-        decode_batch,
-    };
+    pub use crate::engine::matching::Members;
+    pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
+    pub use crate::engine::peers::{Addresses, Directory, Endpoint};
+    pub use crate::engine::requests::Completion;
+    pub use crate::engine::wait::Idle;
+    pub use crate::engine::{Engine, MessageId};
     pub use crate::foreign::Foreign;
     pub use crate::limits::LIMITS;
+    pub use crate::request::start_handles;
     pub use crate::worker::{join, worker};
 }

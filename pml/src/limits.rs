@@ -14,5 +14,5 @@ pub const LIMITS: &[(&str, u64)] = &[
     ("max_lane_slot_bytes", lane::MAX_SLOT as u64),
     ("max_halo_fields", halo::MAX_FIELDS as u64),
     ("max_notification_count", engine::MAX_COUNT as u64),
-    ("max_accesses_per_peer", engine::MOST_ACCESSES as u64),
+    ("max_accesses_per_peer", engine::rma::MOST_ACCESSES as u64),
 ];

@@ -93,7 +93,8 @@ impl Communicator {
         self.shared().serve_threads();
         let (mut engine, from) = (self.shared().engine(), from.source());
         if let Some(from) = from
-            && let Some(status) = engine.try_receive(self.context(), from, tag, &buffer)
+            && let Some(status) = (engine.try_receive(self.context(), from, tag, &buffer))
+                .or_else(|| engine.try_claim(self.context(), from, tag, &buffer))
         {
             return Ok(status);
         }

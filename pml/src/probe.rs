@@ -68,7 +68,7 @@ impl Drop for Message {
         let shared = self.communicator.shared();
         let mut engine = shared.engine();
         // Once it has been received, its handle is stale and this does nothing.
-        engine.unclaim_message(self.id, self.communicator.context());
+        engine.unclaim_message(self.id);
         shared.finish_call(engine);
     }
 }

@@ -301,18 +301,29 @@ impl<B> Persistent<B> {
 /// that is [`Error::Active`] and none is started. Short sends in a row to one rank travel together.
 #[inline]
 pub fn start_all<B>(requests: &mut [Persistent<B>]) -> Result<()> {
-    let Some(shared) = crate::wait::worker_of(requests)? else {
+    crate::wait::worker_of(requests)?;
+    // SAFETY: they are of one worker, and are borrowed uniquely, so none has lent its buffer.
+    unsafe { start_handles(requests.iter().map(|request| &**request)) }
+}
+
+/// As [`start_all`], for persistent requests of any types.
+///
+/// # Safety
+/// They must be of one worker, and none may have lent its buffer.
+#[inline(always)]
+pub unsafe fn start_handles<'a>(handles: impl Iterator<Item = &'a Handle> + Clone) -> Result<()> {
+    let Some(first) = handles.clone().next() else {
         return Ok(());
     };
-    let mut engine = shared.engine();
-    if requests.iter().any(|request| request.is_active_in(&engine)) {
+    let (mut engine, mut outcome) = (first.communicator.shared().engine(), Ok(()));
+    if handles.clone().any(|handle| handle.is_active_in(&engine)) {
         return Err(Error::Active);
     }
-    engine.start_all(requests.iter().filter_map(|request| request.id))?;
-    requests
-        .iter()
-        .for_each(|request| request.seen.set(Seen::NOTHING));
-    Ok(())
+    let all = handles.clone().filter_map(|handle| Some((handle.id?, ())));
+    engine.start_all(all, |(), started| {
+        _ = started.map_err(|error| outcome = Err(error))
+    });
+    outcome.inspect(|()| handles.for_each(|handle| handle.seen.set(Seen::NOTHING)))
 }
 
 impl Communicator {

@@ -2,6 +2,7 @@
 
 use taglane_tag::Tag;
 
+use crate::engine::coll::LIBRARY_TAGS;
 use crate::{Error, Result};
 
 /// The largest user tag. The smallest is zero.
@@ -20,12 +21,6 @@ pub struct RuntimeTag(pub i32);
 /// The tag of the messages of collective calls, which is among those that the library keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LibraryTag;
-
-const LIBRARY_TAGS: i32 = 1024;
-
-pub(crate) fn is_library_tag(tag: i32) -> bool {
-    tag < Tag::MIN_RUNTIME.get() + LIBRARY_TAGS
-}
 
 pub(crate) mod sealed {
     use super::{Result, Tag};

@@ -10,7 +10,9 @@ use taglane_request::Id;
 use taglane_transports::Peer;
 
 use crate::data::sealed::{self, Memory};
-use crate::engine::{Area, Engine};
+use crate::engine::Engine;
+use crate::engine::diag::report::Awaited;
+use crate::engine::rma::MemoryRegion;
 use crate::worker::{Shared, Watcher};
 use crate::{Error, Result};
 
@@ -118,11 +120,11 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     bytes.ok_or_else(|| Error::Invalid(format!("{len} elements are more than any memory holds")))
 }
 
-/// An area, and the storage behind it if that is the caller's. When it is dropped the engine
+/// A region, and the storage behind it if that is the caller's. When it is dropped the engine
 /// keeps both until no peer can touch them.
 pub(crate) struct Block<T: Pod> {
     shared: Rc<Shared>,
-    pub area: Area,
+    pub region: MemoryRegion,
     storage: Option<Storage<T>>,
 }
 
@@ -133,10 +135,12 @@ impl<T: Pod> Block<T> {
         peers: impl IntoIterator<Item = Peer>,
         bytes: usize,
     ) -> Result<Self> {
-        let area = shared.engine().allocate_area(peers, bytes)?;
+        let region = shared
+            .engine()
+            .with_rma(|rma| rma.allocate_region(peers, bytes))?;
         Ok(Self {
             shared: Rc::clone(shared),
-            area,
+            region,
             storage: None,
         })
     }
@@ -145,30 +149,30 @@ impl<T: Pod> Block<T> {
         let Memory { base, extent, .. } = storage.describe();
         Self {
             shared: Rc::clone(shared),
-            // SAFETY: the storage is kept here, and after that by the worker until the area ends.
-            area: unsafe { shared.engine().adopt_area(base, extent) },
+            // SAFETY: the storage is kept here, and after that by the worker until the region ends.
+            region: unsafe { shared.engine().rma().adopt_region(base, extent) },
             storage: Some(storage),
         }
     }
 
-    /// The `len` elements at byte `offset`. Panics if they are not inside the area.
+    /// The `len` elements at byte `offset`. Panics if they are not inside the region.
     #[inline(always)]
     pub fn elements(&self, offset: usize, len: usize) -> *mut [T] {
-        assert!(offset <= self.area.len && len <= (self.area.len - offset) / size_of::<T>());
-        ptr::slice_from_raw_parts_mut(self.area.base.wrapping_add(offset).cast(), len)
+        assert!(offset <= self.region.len && len <= (self.region.len - offset) / size_of::<T>());
+        ptr::slice_from_raw_parts_mut(self.region.base.wrapping_add(offset).cast(), len)
     }
 
     /// Whether a peer or a device may still touch it.
     pub fn is_shared(&self) -> bool {
-        self.shared.engine().is_area_shared(self.area)
+        self.shared.engine().rma().is_region_shared(self.region)
     }
 
     /// Waits, for at most the `linger` setting, until nothing else can touch the caller's storage.
     pub fn reclaim(mut self) -> Result<Option<Storage<T>>> {
         if self.storage.is_some() {
-            let area = self.area;
+            let region = self.region;
             linger(&self.shared, |engine| {
-                (!engine.is_area_shared(area)).then_some(Ok(()))
+                (!engine.rma().is_region_shared(region)).then_some(Ok(()))
             })?;
         }
         Ok(self.storage.take())
@@ -181,9 +185,9 @@ impl<T: Pod> Drop for Block<T> {
         if let Some(storage) = self.storage.take() {
             let orphan = Watcher::Orphan(Box::new(storage));
             let cookie = self.shared.watchers.borrow_mut().insert(orphan);
-            engine.watch_area(self.area, cookie as u64);
+            engine.rma().notify_region_end(self.region, cookie as u64);
         }
-        engine.drop_area(self.area);
+        engine.with_rma(|rma| rma.drop_region(self.region));
         self.shared.finish_call(engine);
     }
 }
@@ -205,10 +209,10 @@ pub(crate) fn spread_failure(shared: &Shared) {
     let _ = shared.wait_for(patience, told);
 }
 
-/// One end of a bond. Dropping it closes it, and the engine finishes that during later calls.
+/// One end of a channel. Dropping it closes it, and the engine finishes that during later calls.
 pub(crate) struct End {
     pub shared: Rc<Shared>,
-    pub bond: Id,
+    pub channel: Id,
     pub peer: Peer,
 }
 
@@ -217,30 +221,49 @@ impl End {
         communicator: &crate::Communicator,
         rank: u32,
         tag: taglane_tag::Tag,
-        offer: crate::engine::Offer<'_>,
+        offer: crate::engine::rma::Offer<'_>,
     ) -> Result<Self> {
         let shared = Rc::clone(communicator.shared());
         let context = communicator.context();
-        let bond = shared.engine().open_bond(context, rank, tag, offer)?;
+        let channel = shared
+            .engine()
+            .with_rma(|rma| rma.open_channel(context, rank, tag, offer))?;
         let peer = communicator.job_rank(rank);
-        Ok(Self { shared, bond, peer })
+        Ok(Self {
+            shared,
+            channel,
+            peer,
+        })
     }
 
     /// Waits for the other end's offer.
-    pub fn partner(&self, timeout: Option<std::time::Duration>) -> Result<crate::engine::Partner> {
+    pub fn remote_end(
+        &self,
+        timeout: Option<std::time::Duration>,
+    ) -> Result<crate::engine::rma::RemoteEnd> {
         (self.shared).wait_for(timeout, |engine| {
-            engine.note_unpaired(self.bond);
-            engine.partner(self.bond)
+            engine.note_wait(Awaited::RemoteEnd(self.channel));
+            engine.rma().remote_end(self.channel)
         })?
     }
 
     /// Closes several at once, and waits until their puts have landed and their peers are told.
     pub fn close_all(shared: &Shared, ends: impl IntoIterator<Item = Self>) -> Result<()> {
         let ends: Vec<Self> = ends.into_iter().collect();
-        (ends.iter()).try_for_each(|end| shared.engine().flush_bond(end.bond, None).map(drop))?;
-        (ends.iter()).try_for_each(|end| linger(shared, |engine| engine.delivery(end.bond)))?;
-        let closed: Vec<_> = ends.into_iter().map(|end| (end.bond, end.peer)).collect();
-        let parted = |(bond, peer)| linger(shared, |engine| engine.parting(bond, peer));
+        (ends.iter()).try_for_each(|end| {
+            shared
+                .engine()
+                .with_rma(|rma| rma.flush_channel(end.channel, None))
+                .map(drop)
+        })?;
+        (ends.iter())
+            .try_for_each(|end| linger(shared, |engine| engine.rma().delivery(end.channel)))?;
+        let closed: Vec<_> = ends
+            .into_iter()
+            .map(|end| (end.channel, end.peer))
+            .collect();
+        let parted =
+            |(channel, peer)| linger(shared, |engine| engine.rma().close_outcome(channel, peer));
         closed.into_iter().try_for_each(parted)
     }
 }
@@ -248,7 +271,7 @@ impl End {
 impl Drop for End {
     fn drop(&mut self) {
         let mut engine = self.shared.engine();
-        engine.close_bond(self.bond);
+        engine.close_channel(self.channel);
         self.shared.finish_call(engine);
     }
 }

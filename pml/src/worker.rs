@@ -12,7 +12,10 @@ use taglane_tag::Context;
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::collective::{FreeContexts, RoundBuffers};
-use crate::engine::{Addresses, Endpoint, Engine, Idle, Members};
+use crate::engine::Engine;
+use crate::engine::matching::Members;
+use crate::engine::peers::{Addresses, Endpoint};
+use crate::engine::wait::Idle;
 use crate::future::Reactor;
 use crate::shared::Desk;
 use crate::{Communicator, Counters, Error, Result, Settings};
@@ -127,15 +130,15 @@ impl Shared {
     /// Lets go of the engine, and serves the watchers of requests that have completed.
     #[inline(always)]
     pub fn finish_call(&self, mut engine: RefMut<'_, Engine>) {
-        if let Some(cookie) = engine.next_notification() {
+        if let Some(completion) = engine.next_completion() {
             drop(engine);
-            self.serve_watchers(cookie);
+            self.serve_watchers(completion.cookie);
         }
     }
 
     #[cold]
     fn serve_watchers(&self, first: u64) {
-        let rest = std::iter::from_fn(|| self.engine().next_notification());
+        let rest = std::iter::from_fn(|| Some(self.engine().next_completion()?.cookie));
         for cookie in std::iter::once(first).chain(rest) {
             if cookie & Cookie::TASK != 0 {
                 self.reactor.wake(cookie);

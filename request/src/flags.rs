@@ -16,11 +16,11 @@ bitflags::bitflags! {
         const DETACHED = 1 << 4;
         /// Its completion is queued for its owner, who does not poll it.
         const NOTIFY = 1 << 5;
-        /// It is an abandoned receive, whose message goes to the next eligible one.
-        const RETURNED = 1 << 6;
+        /// It is a dropped receive, whose message goes to the next eligible one.
+        const REQUEUED = 1 << 6;
         /// It is a receive that completes after several empty messages.
         const COUNTED = 1 << 7;
-        /// A notice that carries its status frees it too.
+        /// A completion that carries its status frees it too.
         const ONE_SHOT = 1 << 8;
         /// Its start is in the timeline, so its completion must be.
         const TRACED = 1 << 15;

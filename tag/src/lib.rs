@@ -30,4 +30,4 @@ mod packed;
 
 pub use fields::{Context, RangeError, Rank, Tag};
 pub use matcher::{Posted, Queue, Requeued, Ticket, Unexpected};
-pub use packed::{ANY_SOURCE_MASK, ONE_SOURCE_MASK, ONE_TAG_MASK, PackedTag, Pattern};
+pub use packed::{ANY_SOURCE_MASK, Envelope, ONE_SOURCE_MASK, ONE_TAG_MASK, PackedTag, Pattern};

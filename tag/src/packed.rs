@@ -73,6 +73,15 @@ impl PackedTag {
     }
 }
 
+/// The tag of a message, and which of the successive users of its context sent it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// What it is matched by.
+    pub tag: PackedTag,
+    /// How many communicators its sender and receiver have both freed in that context.
+    pub epoch: u16,
+}
+
 /// The messages that a receive accepts.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Pattern {

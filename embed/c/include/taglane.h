@@ -449,7 +449,8 @@ int taglane_message_free(taglane_message *message);
 // Starts a persistent request that is not active.
 int taglane_start(taglane_request request);
 
-// Starts different persistent requests of one worker, in order. If one cannot start, none does.
+// Starts different persistent requests of one worker, the sends in order and the receives in
+// order. If one cannot start, none does.
 int taglane_start_all(const taglane_request *requests, size_t count);
 
 // Asks for a request to be withdrawn. Wait for it, and its status tells whether it was. A short

@@ -1,8 +1,8 @@
 //! Requests and their statuses: starting, cancelling and freeing.
 
 use std::ffi::c_int;
-use std::slice;
 
+use taglane::raw::start_handles;
 use taglane::{Error, Handle, Status};
 
 use crate::arguments::{const_array, required};
@@ -63,12 +63,9 @@ impl Operation {
         matches!(self, Self::Persistent(_) | Self::Notification(_))
     }
 
-    /// Starts it. The last of a group also sends what the others left to share a put.
     #[inline(always)]
-    fn start(&mut self, is_last: bool) -> Result {
+    fn start(&mut self) -> Result {
         Ok(match self {
-            Self::Persistent(request) if is_last => taglane::start_all(slice::from_mut(request)),
-            Self::Notification(request) if is_last => taglane::start_all(slice::from_mut(request)),
             Self::Persistent(request) => request.start(),
             Self::Notification(request) => request.start(),
             Self::Once(_) | Self::Flush(_) => return Err(not_persistent()),
@@ -100,10 +97,11 @@ pub(crate) fn different_workers() -> Fault {
 /// Starts a persistent request that is not active.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_start(request: taglane_request) -> c_int {
-    call(|objects| objects.requests.get_mut(request.id)?.start(false))
+    call(|objects| objects.requests.get_mut(request.id)?.start())
 }
 
-/// Starts different persistent requests of one worker, in order. If one cannot start, none does.
+/// Starts different persistent requests of one worker, the sends in order and the receives in
+/// order. If one cannot start, none does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_start_all(
     requests: *const taglane_request,
@@ -117,19 +115,15 @@ pub unsafe extern "C" fn taglane_start_all(
             let entry = objects.requests.entry(request.id)?;
             if !entry.value.is_persistent() {
                 return Err(not_persistent());
-            } else if entry.value.handle().is_active() {
-                return Err(Error::Active.into());
             } else if *owner.get_or_insert(entry.owner) != entry.owner {
                 return Err(different_workers());
             }
         }
-        for (index, request) in requests.iter().enumerate() {
-            objects
-                .requests
-                .get_mut(request.id)?
-                .start(index + 1 == count)?;
-        }
-        Ok(())
+        let found = requests
+            .iter()
+            .map(|request| objects.requests.get(request.id));
+        // SAFETY: they were just seen to be of one worker, and C's buffers are never lent.
+        Ok(unsafe { start_handles(found.flatten().map(Operation::handle)) }?)
     })
 }
 

@@ -78,20 +78,17 @@ bool tl_open_context(struct tl_rank *, uint16_t context, uint32_t own_rank,
                      const uint32_t *members, uint32_t size);
 void tl_close_context(struct tl_rank *, uint16_t context);
 
-/* The short ways, for one run of bytes. False means that nothing was done. All but the first take
+/* The fast paths, for one run of bytes. False means that nothing was done. All but the first take
  * no lock, and so must not be called under MPI_THREAD_MULTIPLE. */
 bool tl_try_send_locked(struct tl_rank *, uint16_t context, int32_t to, int32_t tag,
                         const void *base, size_t len);
 bool tl_try_send(struct tl_rank *, uint16_t context, int32_t to, int32_t tag, const void *base,
                  size_t len);
-/* With `more`, the next send goes to the same rank and may share its signal. tl_flush follows. */
-bool tl_try_send_grouped(struct tl_rank *, const struct tl_op *, bool more);
 /* The result may be null. */
 bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t tag, void *base,
                     size_t len, struct tl_result *);
-/* Start a new receive, or a persistent one, which is then handed back like any other. */
+/* Starts a new receive, which is then handed back like any other. */
 bool tl_try_post(struct tl_rank *, struct tl_op *);
-bool tl_try_restart(struct tl_rank *, uint64_t id);
 /* Ends a new receive with a message that has been kept, and sets its result. */
 bool tl_try_claim(struct tl_rank *, struct tl_op *);
 
@@ -100,7 +97,6 @@ bool tl_try_claim(struct tl_rank *, struct tl_op *);
 bool tl_send(struct tl_rank *, struct tl_op *);
 bool tl_receive(struct tl_rank *, struct tl_op *);
 bool tl_receive_message(struct tl_rank *, struct tl_op *, uint64_t message);
-bool tl_start(struct tl_rank *, struct tl_op *);
 /* Frees a persistent operation that is not active. */
 void tl_free(struct tl_rank *, uint64_t id);
 
@@ -113,6 +109,10 @@ struct tl_op *tl_cancel(struct tl_rank *, struct tl_op *);
 struct tl_op *tl_flush(struct tl_rank *);
 struct tl_op *tl_progress(struct tl_rank *, bool *busy);
 struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
+
+/* As those, and starts persistent operations. Sends that left at once are added to `sent` instead,
+ * with no result. */
+struct tl_op *tl_start_all(struct tl_rank *, struct tl_op **, size_t count, struct tl_op **sent);
 
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);

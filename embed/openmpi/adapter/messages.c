@@ -180,81 +180,60 @@ static int pml_irecv_init(void *buffer, MESSAGE, ompi_communicator_t *comm,
     return request ? make_persistent(request, handle) : MPI_ERR_NO_MEM;
 }
 
-HOT void activate(struct request *request, void *completion) {
-    request->super.req_state = OMPI_REQUEST_ACTIVE;
-    request->super.req_complete = completion;
-    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
-    request->spared = false;
-}
-
-/* A start that fails also completes its request with the error, since MPI_Startall drops it. */
-APART int start_request(struct request *request) {
-    struct tl_op *op = &request->op;
-    int error = OMPI_SUCCESS;
-    activate(request, REQUEST_PENDING);
-    add_to(&request->holders, 1);
-    if (OPAL_UNLIKELY(request->buffered)) {
-        request->super.req_status.MPI_ERROR = error = send_copy(request);
-    } else if (OPAL_LIKELY(!tl_start(adapter.rank, op))) {
-        return OMPI_SUCCESS;
-    } else {
-        error = mpi_error(op->result.code);
-    }
-    request_complete(request);
-    return error;
-}
-
-/* A send that leaves at once is never seen pending, so it needs no completing. */
-HOT int start_persistent_send(struct request *request, const struct request *next) {
-    const struct tl_op *op = &request->op;
-    bool more = next && next->op.peer == op->peer && next->op.context == op->context;
-    if (OPAL_UNLIKELY(adapter.threaded | request->buffered | op->packed | op->mode ||
-                      request->super.req_complete_cb ||
-                      !tl_try_send_grouped(adapter.rank, op, more)))
-        return start_request(request);
-    activate(request, REQUEST_COMPLETED);
-    request->super.req_status._cancelled = 0;
-    return OMPI_SUCCESS;
-}
-
-HOT int start_persistent_receive(struct request *request) {
-    if (OPAL_UNLIKELY(adapter.threaded || !tl_try_restart(adapter.rank, request->op.id)))
-        return start_request(request);
-    activate(request, REQUEST_PENDING);
-    request->holders++;
-    return OMPI_SUCCESS;
-}
-
 HOT struct request *ours(ompi_request_t *request) {
     return OPAL_LIKELY(request && request->req_start == start_requests) ? (void *)request : NULL;
 }
 
-/* Sends go first, so that they travel while the receives are posted. */
+/* Says whether any request has completed that did not leave at once. */
+HOT bool start_operations(struct tl_op **ops, size_t count) {
+    struct tl_op *sent = NULL, *ended = tl_start_all(adapter.rank, ops, count, &sent);
+    while (sent) {
+        struct request *request = (void *)((char *)sent - offsetof(struct request, op));
+        sent = sent->next;
+        if (OPAL_UNLIKELY(adapter.threaded || request->super.req_complete_cb)) {
+            request->op.result = (struct tl_result){.source = MPI_PROC_NULL, .code = TL_OK};
+            request->op.next = ended;
+            ended = &request->op;
+        } else { /* Nobody can have seen it pending, so nobody needs telling. */
+            request->super.req_complete = REQUEST_COMPLETED;
+            request->super.req_status._cancelled = 0;
+            request->holders--;
+        }
+    }
+    complete_all(ended);
+    return ended;
+}
+
+/* A start that fails completes its request with the error, since MPI_Startall drops it. */
 int start_requests(size_t count, ompi_request_t **requests) {
-    int error = OMPI_SUCCESS, last;
-    struct request *previous = NULL;
-    size_t receives = 0;
+    enum { GROUP = 64 };
+    struct tl_op *ops[GROUP];
+    size_t gathered = 0;
+    int error = OMPI_SUCCESS;
     for (size_t i = 0; i < count; i++) {
         struct request *request = ours(requests[i]);
         if (!request) continue;
-        if (!request->sends) {
-            receives++;
+        /* A buffered send is copied here, and must not overtake the sends before it. */
+        if (OPAL_UNLIKELY(gathered == GROUP || request->buffered)) {
+            start_operations(ops, gathered);
+            gathered = 0;
+        }
+        request->super.req_state = OMPI_REQUEST_ACTIVE;
+        request->super.req_complete = REQUEST_PENDING;
+        request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+        request->spared = false;
+        add_to(&request->holders, 1);
+        if (OPAL_LIKELY(!request->buffered)) {
+            ops[gathered++] = &request->op;
             continue;
         }
-        if (previous && (last = start_persistent_send(previous, request))) error = last;
-        previous = request;
+        int copied = request->super.req_status.MPI_ERROR = send_copy(request);
+        if (copied != OMPI_SUCCESS) error = copied;
+        request_complete(request);
     }
-    if (previous && (last = start_persistent_send(previous, NULL))) error = last;
-    for (size_t i = 0; receives > 0 && i < count; i++) {
-        struct request *request = ours(requests[i]);
-        if (!request || request->sends) continue;
-        receives--;
-        if ((last = start_persistent_receive(request))) error = last;
-    }
-    struct tl_op *ended = tl_flush(adapter.rank);
-    complete_all(ended);
     /* osc/pt2pt starts one request at a time. */
-    if (ended && OPAL_UNLIKELY(adapter.callbacks) && count == 1 && ours(requests[0]))
+    if (start_operations(ops, gathered) && OPAL_UNLIKELY(adapter.callbacks) && count == 1 &&
+        ours(requests[0]))
         run_callback_of(ours(requests[0]));
     return error;
 }

@@ -142,15 +142,35 @@ unsafe extern "C" fn tl_receive_message(
 }
 
 /// # Safety
-/// As for [`with_operation`].
+/// `operations` must hold `count` persistent operations, each as for [`with_operation`].
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tl_start(rank: &Rank, operation: *mut Operation) -> bool {
-    let work = |state: &mut State, op: &mut Operation| {
-        let started = op.id.map_or(Err(Error::Stale), |id| state.engine.start(id));
-        started.map_err(|error| op.fail(state, error)).is_err()
+unsafe extern "C" fn tl_start_all(
+    rank: &Rank,
+    operations: *const *mut Operation,
+    count: usize,
+    sent: &mut *mut Operation,
+) -> *mut Operation {
+    // SAFETY: by the contract. Each reference lasts only while the engine is held.
+    let (all, operation) = unsafe {
+        (
+            std::slice::from_raw_parts(operations, count),
+            |op: *mut Operation| &mut *op,
+        )
     };
-    // SAFETY: by the contract.
-    unsafe { with_operation(rank, operation, work) }
+    rank.with(|state| {
+        let mut refused = Vec::new();
+        let ids = all.iter().filter_map(|&op| Some((operation(op).id?, op)));
+        state.engine.start_all(ids, |op, started| match started {
+            Ok(()) => operation(op).link(sent),
+            Err(error) => refused.push((op, error)),
+        });
+        let mut ended = collect(state);
+        for (op, error) in refused {
+            operation(op).fail(state, error);
+            operation(op).link(&mut ended);
+        }
+        ended
+    })
 }
 
 /// # Safety

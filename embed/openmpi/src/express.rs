@@ -1,9 +1,9 @@
-//! The functions of `adapter/core.h` that take the engine's short ways.
+//! The functions of `adapter/core.h` that take the engine's fast paths.
 //!
 //! All but the first are only for a process without `MPI_THREAD_MULTIPLE`, and take no lock.
 #![allow(unsafe_code)]
 
-use taglane::raw::{Buffer, Context, Id};
+use taglane::raw::{Buffer, Context};
 
 use crate::operation::{Operation, Outcome};
 use crate::rank::{Rank, State};
@@ -61,20 +61,6 @@ unsafe extern "C" fn tl_try_send(
 }
 
 /// # Safety
-/// As for [`Rank::alone`], and the operation must be a contiguous send.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn tl_try_send_grouped(rank: &Rank, op: &Operation, more: bool) -> bool {
-    let work = |state: &mut State| match tags::fold(op.tag) {
-        Ok(tag) => {
-            (state.engine).try_send_grouped(op.context(), op.peer as u32, tag, &op.run(), more)
-        }
-        Err(_) => false,
-    };
-    // SAFETY: by the contract.
-    unsafe { rank.alone(work) }
-}
-
-/// # Safety
 /// As for [`Rank::alone`], and `base` must have `len` writable bytes.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_try_receive(
@@ -127,12 +113,4 @@ unsafe extern "C" fn tl_try_claim(rank: &Rank, op: &mut Operation) -> bool {
     status
         .map(|status| op.outcome = Outcome::received(status, op.tag))
         .is_some()
-}
-
-/// # Safety
-/// As for [`Rank::alone`].
-#[unsafe(no_mangle)]
-unsafe extern "C" fn tl_try_restart(rank: &Rank, id: Option<Id>) -> bool {
-    // SAFETY: by the contract.
-    unsafe { rank.alone(|state| id.is_some_and(|id| state.engine.try_restart(id))) }
 }

@@ -199,6 +199,12 @@ impl Operation {
         }
     }
 
+    /// Puts it at the head of a list that is handed back to the adapter.
+    #[inline(always)]
+    pub fn link(&mut self, head: &mut *mut Self) {
+        self.next = std::mem::replace(head, self);
+    }
+
     #[cold]
     pub fn fail(&mut self, state: &mut State, error: Error) {
         self.outcome = Outcome::failed(state, error, self.tag);
@@ -223,17 +229,16 @@ impl Operation {
 pub fn collect(state: &mut State) -> *mut Operation {
     let mut first = ptr::null_mut();
     // The engine gives the newest first.
-    while let Some(notice) = state.engine.next_notice() {
-        let ended = ptr::with_exposed_provenance_mut::<Operation>(notice.cookie as usize);
+    while let Some(completion) = state.engine.next_completion() {
+        let ended = ptr::with_exposed_provenance_mut::<Operation>(completion.cookie as usize);
         // SAFETY: cookies come only from `cookie`, and the operation is ours until handed back.
         let operation = unsafe { &mut *ended };
-        match notice.status() {
+        match completion.status() {
             // The engine has freed it, unless it is persistent.
             Some(status) => operation.outcome = Outcome::received(status, operation.tag),
             None => operation.end(state),
         }
-        operation.next = first;
-        first = ended;
+        operation.link(&mut first);
     }
     first
 }

@@ -84,7 +84,7 @@ impl Sleepers {
     pub fn wake_if_needed(&mut self, engine: &mut Engine) {
         if !self.asleep.is_empty()
             && (engine.expects_from_itself()
-                || engine.has_notification()
+                || engine.has_completion()
                 || self.asleep.iter().flatten().any(|p| p.is_answered(engine)))
         {
             self.wake();

@@ -104,7 +104,7 @@ impl Memory {
         }
         for _ in 0..POLLS_PER_TURN {
             // A start or a cancel may have ended other requests, and a pause may too.
-            if state.engine.advance() || state.engine.has_notification() {
+            if state.engine.advance() || state.engine.has_completion() {
                 self.idle.reset();
                 return true;
             }

@@ -1,8 +1,21 @@
 //! The protocol engine: pointers and lengths in, completions out.
 //!
-//! The Rust API, the C API and the Open MPI component are fronts on this one type. No call blocks
-//! except [`Engine::pause`] and [`Engine::close`], and none calls back into its front, so a front
-//! owns its waiting loops:
+//! The Rust API, the C API and the Open MPI component are fronts on [`Engine`], which only joins
+//! its parts. Each part owns its state, and imports only those above it in this list:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | [`requests`] | The table of requests, and the completion queue |
+//! | [`matching`] | Contexts, the posted and unexpected queues, and the budget |
+//! | [`peers`] | Devices, links, rings, backlogs, operations in flight, and faults |
+//! | [`proto`] | The eager and rendezvous protocols, and their handshakes |
+//! | [`rma`] | Memory regions, RMA channels and their accesses |
+//! | [`coll`] | Which members can still take part in a collective call |
+//! | [`progress`] | One round of polling, the timers, and shutdown |
+//! | [`wait`] | The back-off policy, and the waking of sleepers |
+//! | [`diag`] | The stall report. Its counters and trace are leaves that any part may call |
+//!
+//! A front owns its waiting loops:
 //!
 //! ```text
 //! let mut idle = Idle::default();
@@ -13,213 +26,884 @@
 //! }
 //! ```
 
-mod address;
-mod alarm;
-mod collective;
-mod context;
-mod counters;
-mod device;
-mod endpoint;
-mod express;
-mod failure;
-mod idle;
-mod inbound;
-mod landing;
-mod link;
-mod operation;
-mod outbound;
+pub(crate) mod coll;
+pub(crate) mod diag;
+pub(crate) mod matching;
+pub(crate) mod peers;
+mod pool;
 mod progress;
-mod receive;
-mod remote;
-mod rendezvous;
-mod report;
-mod request;
-mod returned;
-mod ring;
-mod send;
-mod shutdown;
-mod store;
-mod trace;
-mod turns;
-mod wire;
-pub(crate) mod word;
+mod proto;
+pub(crate) mod requests;
+pub(crate) mod rma;
+pub(crate) mod wait;
 
-use std::collections::HashMap;
-use std::sync::atomic;
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use slab::Slab;
-use taglane_request::{Id, Table};
-use taglane_tag::{Posted, Unexpected};
-use taglane_transports::{Event, Peer};
+use taglane_request::{Buffer, Flags, Id, Status};
+use taglane_sys::event::Poller;
+use taglane_tag::{Context, Tag};
+use taglane_transports::{Capabilities, Peer};
 
-pub use address::{Addresses, Directory};
-pub(crate) use alarm::{Alarm, Interrupt, Sleeper};
-pub(crate) use collective::{Call, CollectiveWait};
-pub use context::Members;
-pub use counters::{Counters, Traffic};
-pub use endpoint::Endpoint;
-pub use idle::Idle;
-pub(crate) use receive::MAX_COUNT;
-pub use receive::MessageId;
-pub(crate) use remote::{
-    Access, Area, MOST_ACCESSES, Mark, Offer, Partner, Purpose, Rows, Ticket, WIDEST_LINE, order,
-};
-pub use request::Notice;
-pub use send::Mode;
-pub use wire::{WIRE_VERSION, decode_batch};
+use self::coll::Coll;
+use self::diag::counters::{Counters, Traffic};
+use self::diag::report::{Awaited, Reporter};
+use self::diag::stall::Stall;
+use self::matching::Members;
+use self::peers::channel::word::Word;
+use self::peers::{Directory, Endpoint, TICK};
+use self::progress::{Core, Timers};
+use self::proto::{Parts, persistent, receive, send, withdraw};
+use self::requests::{Completion, Mode, State};
+use self::rma::{Access, AccessNumber, Rma};
+use self::wait::{Alarm, Alarms, BackOff, Idle, Interrupt, Pause, Sleeper};
+use crate::error::{Error, Result, print, warn};
+use crate::settings::Settings;
 
-use crate::{Error, Result, Settings};
+/// The largest count of a counted receive, each unit of which takes an entry in the posted queue.
+pub(crate) const MAX_COUNT: u32 = 1 << 24;
 
-/// One rank's queues, links and transports. It may move between threads, and shares nothing.
+/// A loop that only ever takes a fast path makes full progress once in so many calls. More often
+/// would serve the other peers sooner, and slow every such loop down.
+const FAST_CALLS_PER_POLL: u64 = 256;
+
+/// Connecting over TCP takes a few milliseconds when both ranks are in the library. A longer wait
+/// would only hold a sender up behind a peer that computes.
+const CONNECT_GRACE: Duration = Duration::from_millis(20);
+
+/// The handle of a message that a matched probe has taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MessageId(pub Id);
+
+/// One rank's requests, queues and transports. It may move between threads, and shares nothing.
 pub struct Engine {
-    requests: Table<request::Request>,
-    posted: Posted<Id>,
-    unexpected: Unexpected<store::Arrival>,
-    /// Messages whose receive or matched probe was abandoned.
-    returned: taglane_tag::Requeued<receive::Claimed>,
-    withdrawable: returned::Withdrawable,
-    undelivered: shutdown::Undelivered,
-    local_early_sends: bool,
-    /// How many messages have been matched or queued. A message that is given back finds its
-    /// place by this number.
-    arrivals: u64,
-    /// The message whose packet is being handled.
-    arriving: trace::Stamp,
-    alarms: alarm::Alarms,
-    trace: Option<Box<trace::Trace>>,
-    contexts: Vec<context::ContextState>,
-    /// By rank in the job. A peer that was never used costs only its empty entry.
-    links: Vec<Option<Box<link::Link>>>,
-    /// The peers that have a link.
-    connected: Vec<Peer>,
-    /// The peers whose rings are polled.
-    active: Vec<Peer>,
-    /// The peers for which something waits to be written.
-    backlogged: Vec<Peer>,
-    /// The peer whose mapped ring has an open batch.
-    grouped: Option<Peer>,
-    /// The completions of requests that asked for a notice.
-    notices: Vec<Notice>,
-    /// How many times [`Engine::advance`] has run.
-    polls: u64,
-
-    handshakes: Table<rendezvous::Handshake>,
-    /// Cleared receives that could read from the sender's buffer if it stalls.
-    stealable: Vec<Id>,
-    /// Messages that a matched probe has taken.
-    claimed: Table<receive::Claimed>,
-    store: store::Store,
-    memories: remote::Memories,
-    collectives: collective::Collectives,
-    operations: Slab<operation::Operation>,
-    /// Operations that have ended, whose owners have not been told.
-    ended: Vec<(operation::Owner, taglane_transports::Result<()>)>,
-    events: Vec<Event>,
-    /// Room for one key.
-    key: Vec<u8>,
-
-    /// The peers that are gone, and why.
-    gone: HashMap<Peer, Error>,
-    clock: progress::Clock,
-    sleep: idle::Sleep,
-    peaks: counters::Peaks,
-    stall: report::Stall,
-    closing: bool,
+    core: Core,
+    timers: Timers,
+    backoff: BackOff,
+    alarms: Alarms,
+    poller: Poller,
+    stall: Stall,
+    /// How long [`close`](Self::close) waits with nothing delivered.
+    linger: Duration,
     /// The process that made the engine.
     process: u32,
-
-    rank: Peer,
-    settings: Settings,
-    geometry: ring::Geometry,
-    directory: Box<dyn Directory>,
-    /// Loopback first, then in order of preference.
-    devices: Vec<device::Device>,
-    /// The transports that could not be opened, and why.
-    unavailable: Vec<String>,
 }
 
 impl Engine {
     /// Starts the engine of an endpoint whose address the other ranks can look up.
     pub fn new(endpoint: Endpoint, directory: Box<dyn Directory>) -> Result<Self> {
-        let mut links = Vec::new();
-        let size = endpoint.size as usize;
-        links.try_reserve_exact(size).map_err(Error::no_memory)?;
-        links.resize_with(size, || None);
         Ok(Self {
-            requests: Table::default(),
-            posted: Posted::default(),
-            unexpected: Unexpected::default(),
-            returned: Default::default(),
-            withdrawable: Default::default(),
-            undelivered: Default::default(),
-            local_early_sends: false,
-            arrivals: 0,
-            arriving: trace::Stamp::default(),
-            alarms: alarm::Alarms::default(),
-            trace: (endpoint.settings.trace.as_deref())
-                .map(|directory| trace::Trace::open(directory, endpoint.rank, endpoint.size))
-                .transpose()?,
-            stall: report::Stall::default(),
-            contexts: Vec::new(),
-            links,
-            connected: Vec::new(),
-            active: Vec::new(),
-            backlogged: Vec::new(),
-            grouped: None,
-            notices: Vec::new(),
-            polls: 0,
-            handshakes: Table::default(),
-            stealable: Vec::new(),
-            claimed: Table::default(),
-            store: store::Store::new(endpoint.settings.unexpected_budget),
-            memories: remote::Memories::default(),
-            collectives: collective::Collectives::default(),
-            operations: Slab::new(),
-            ended: Vec::new(),
-            events: Vec::new(),
-            key: Vec::with_capacity(taglane_transports::MAX_KEY),
-            gone: HashMap::new(),
-            clock: progress::Clock::default(),
-            sleep: idle::Sleep::default(),
-            peaks: counters::Peaks::default(),
-            closing: false,
+            backoff: BackOff::new(endpoint.settings().spin),
+            linger: endpoint.settings().linger,
+            core: Core::new(Parts::new(endpoint, directory)?),
+            timers: Timers::default(),
+            alarms: Alarms::default(),
+            poller: Poller::default(),
+            stall: Stall::default(),
             process: std::process::id(),
-            rank: endpoint.rank,
-            settings: endpoint.settings,
-            geometry: endpoint.geometry,
-            directory,
-            devices: endpoint.devices,
-            unavailable: endpoint.unavailable,
         })
     }
 
     /// This rank's number in the job.
     pub fn rank(&self) -> u32 {
-        self.rank
+        self.core.parts.peers.rank()
     }
 
     /// How many ranks the job has.
     pub fn size(&self) -> u32 {
-        self.links.len() as u32
+        self.core.parts.peers.size()
     }
 
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
-        &self.settings
+        self.core.parts.peers.endpoint().settings()
     }
 
     /// Whether this is a forked child's copy, in which what is dropped must tell no peer.
     fn is_forked(&self) -> bool {
         self.process != std::process::id()
     }
+
+    /// Runs a protocol, and then does what its parts have asked for before the call returns.
+    #[inline(always)]
+    fn run<T>(&mut self, protocol: impl FnOnce(&mut Parts) -> T) -> T {
+        let result = protocol(&mut self.core.parts);
+        self.finish();
+        result
+    }
+
+    #[inline(always)]
+    fn finish(&mut self) {
+        let parts = &self.core.parts;
+        if parts.peers.is_flush_requested() || self.alarms.is_any_set() {
+            self.finish_now();
+        }
+    }
+
+    #[inline(never)]
+    fn finish_now(&mut self) {
+        let parts = &self.core.parts;
+        let busy = parts.peers.is_flush_requested() && self.core.flush();
+        self.core.unpin_freed();
+        let parts = &mut self.core.parts;
+        if parts.peers.take_wake_request() || busy || parts.requests.has_completion() {
+            self.wake_sleepers();
+        }
+    }
 }
 
+// Messages. `to` and `from` count in the context and may be the null rank. `None` is a wildcard.
+// A `try_` call is a fast path: if it declines, it has done nothing, and the general call will do
+// the work or say why not.
+impl Engine {
+    /// Lets `context` be used to talk to `members`. This rank signs its messages with `rank`,
+    /// which in an intercommunicator counts in another group. Messages may arrive before this.
+    pub fn open_context(&mut self, context: Context, rank: u32, members: Members) -> Result<()> {
+        self.run(|parts| withdraw::open_context(parts, context, rank, members))
+    }
+
+    /// Frees a context, and drops its unreceived messages, also those still on their way. Sends
+    /// carry on, and receives that are still posted are cancelled.
+    pub fn close_context(&mut self, context: Context) {
+        if !self.is_forked() {
+            let members = self.core.parts.matcher.contexts().members(context).clone();
+            withdraw::close_context(&mut self.core.parts, context);
+            self.core.coll().free(context, &members);
+            self.with_rma(|rma| rma.refuse_offers(context, members.iter()));
+        }
+    }
+
+    /// Accepts a rank that stands for no peer only if it is the null rank of an open context.
+    pub(crate) fn expect_null(&self, context: Context, rank: u32) -> Result<()> {
+        self.core
+            .parts
+            .matcher
+            .contexts()
+            .expect_null(context, rank)
+    }
+
+    /// Sends a short message at once, with no request.
+    #[inline(always)]
+    pub fn try_send(&mut self, context: Context, to: u32, tag: Tag, buffer: &Buffer) -> bool {
+        let parts = &mut self.core.parts;
+        let Some((peer, envelope)) = parts.matcher.contexts().address(context, to, tag) else {
+            return false;
+        };
+        let written =
+            (parts.peers.find_mut(peer)).and_then(|link| link.write_direct(envelope, buffer));
+        written.is_some_and(|needs_doorbell| !needs_doorbell || self.notify_peer(peer))
+    }
+
+    /// Uses a peer's doorbell. The answer is always true, so that a fast path can end with it.
+    #[cold]
+    #[inline(never)]
+    fn notify_peer(&mut self, peer: Peer) -> bool {
+        self.run(|parts| parts.peers.notify(peer));
+        true
+    }
+
+    /// Starts a send.
+    pub fn isend(
+        &mut self,
+        context: Context,
+        to: u32,
+        tag: Tag,
+        buffer: Buffer,
+        mode: Mode,
+    ) -> Result<Id> {
+        self.run(|parts| {
+            let made = send::create(parts, Flags::ACTIVE, (context, to, tag), buffer, mode);
+            made.inspect(|&id| send::start(parts, id))
+        })
+    }
+
+    /// Makes a persistent send, settling its tag, route and registration.
+    pub fn send_init(
+        &mut self,
+        context: Context,
+        to: u32,
+        tag: Tag,
+        buffer: Buffer,
+        mode: Mode,
+    ) -> Result<Id> {
+        self.run(|parts| {
+            let made = send::create(parts, Flags::PERSISTENT, (context, to, tag), buffer, mode);
+            made.inspect(|&id| persistent::register(parts, id))
+        })
+    }
+
+    /// Has a short standard send to a peer that is still connecting complete at once, from a
+    /// copy, as MPI programs expect. Such a message leaves only during a later call, so this suits
+    /// a front whose programs must close their rank.
+    pub fn complete_early_sends_locally(&mut self) {
+        self.core.parts.peers.allow_early_copies();
+    }
+
+    /// Gives a peer that is still connecting a moment to answer, after a blocking send that was
+    /// copied. A peer that is in the library then gets the message although this rank goes on
+    /// to compute. It waits once for each peer.
+    pub fn await_connection(&mut self, context: Context, to: u32) {
+        let Parts { matcher, peers, .. } = &mut self.core.parts;
+        if let Some(peer) = matcher.contexts().members(context).get(to)
+            && peers
+                .find_mut(peer)
+                .and_then(|link| link.staging())
+                .is_some_and(|staging| staging.begin_await())
+        {
+            let mut idle = Idle::until(Some(Instant::now() + CONNECT_GRACE));
+            while self.core.parts.peers.link(peer).is_connecting() && !idle.is_late() {
+                if !self.advance() {
+                    self.pause(&mut idle);
+                }
+            }
+        }
+    }
+
+    /// Receives a short message straight from its sender's ring, with no request, waiting a few
+    /// microseconds for it.
+    #[inline(always)]
+    pub fn try_receive(
+        &mut self,
+        context: Context,
+        from: u32,
+        tag: Option<Tag>,
+        buffer: &Buffer,
+    ) -> Option<Status> {
+        self.count_fast_call();
+        receive::try_from_ring(
+            &mut self.core.parts,
+            (context, from, tag),
+            buffer,
+            self.backoff.direct_polls(),
+        )
+    }
+
+    /// Receives a whole unexpected message, with no request.
+    #[inline(always)]
+    pub fn try_claim(
+        &mut self,
+        context: Context,
+        from: u32,
+        tag: Option<Tag>,
+        buffer: &Buffer,
+    ) -> Option<Status> {
+        receive::try_take(&mut self.core.parts, (context, from, tag), buffer)
+    }
+
+    /// Posts a receive. With a cookie it is as after [`notify`](Self::notify), except that a
+    /// completion that carries its status has freed it too.
+    #[inline(always)]
+    pub fn try_post(
+        &mut self,
+        context: Context,
+        from: u32,
+        tag: Option<Tag>,
+        buffer: Buffer,
+        cookie: Option<u64>,
+    ) -> Option<Id> {
+        receive::try_post(&mut self.core.parts, (context, from, tag), buffer, cookie)
+    }
+
+    /// Starts a receive.
+    #[inline(always)]
+    pub fn irecv(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+        buffer: Buffer,
+    ) -> Result<Id> {
+        match from.and_then(|from| self.try_post(context, from, tag, buffer, None)) {
+            Some(id) => Ok(id),
+            None => self.start_receive(context, from, tag, buffer),
+        }
+    }
+
+    #[inline(never)]
+    fn start_receive(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+        buffer: Buffer,
+    ) -> Result<Id> {
+        let selected = self
+            .core
+            .parts
+            .matcher
+            .contexts()
+            .select(context, from, tag)?;
+        let id = receive::create(&mut self.core.parts, Flags::ACTIVE, selected, buffer)?;
+        if let Some((peer, pattern)) = selected {
+            self.run(|parts| receive::start(parts, id, peer, pattern));
+        }
+        Ok(id)
+    }
+
+    /// Makes a persistent receive.
+    pub fn recv_init(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+        buffer: Buffer,
+    ) -> Result<Id> {
+        let selected = self
+            .core
+            .parts
+            .matcher
+            .contexts()
+            .select(context, from, tag)?;
+        let made = receive::create(&mut self.core.parts, Flags::PERSISTENT, selected, buffer);
+        made.inspect(|&id| self.run(|parts| persistent::register(parts, id)))
+    }
+
+    /// Makes a persistent receive that completes after `count` empty messages, with the status
+    /// of the last. Those that it had counted are not requeued if it is cancelled.
+    pub fn counted_init(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+        count: u32,
+    ) -> Result<Id> {
+        if !(1..=MAX_COUNT).contains(&count) {
+            let why = format!("a count must be at least 1 and at most {MAX_COUNT}");
+            return Err(Error::Invalid(why));
+        }
+        let id = self.recv_init(context, from, tag, Buffer::EMPTY)?;
+        if count > 1 {
+            self.core.parts.requests.set_count(id, count);
+        }
+        Ok(id)
+    }
+
+    /// The status of the oldest eligible message that has arrived. It does not poll. With no
+    /// such message, and nobody left who could send one, it is an error.
+    pub fn peek(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Result<Option<Status>> {
+        let Some((peer, pattern)) = self
+            .core
+            .parts
+            .matcher
+            .contexts()
+            .select(context, from, tag)?
+        else {
+            return Ok(Some(Status::EMPTY));
+        };
+        self.stall.forget_probe(pattern);
+        let found = receive::peek(&mut self.core.parts, peer, pattern);
+        match found {
+            Ok(None) => self.stall.note_probe(pattern, peer),
+            Ok(Some(_)) => {}
+            Err(_) => self.finish(),
+        }
+        found
+    }
+
+    /// As [`peek`](Self::peek), and takes the message so that no other receive can.
+    pub fn claim_message(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Result<Option<(MessageId, Status)>> {
+        let Some(status) = self.peek(context, from, tag)? else {
+            return Ok(None);
+        };
+        let matcher = &mut self.core.parts.matcher;
+        let pattern = (matcher.contexts().select(context, from, tag)?).map(|(_, pattern)| pattern);
+        Ok(Some((MessageId(matcher.claim(pattern)?), status)))
+    }
+
+    /// Starts the receive of a claimed message, which cannot be cancelled.
+    pub fn receive_message(&mut self, message: MessageId, buffer: Buffer) -> Result<Id> {
+        self.run(|parts| receive::start_claimed(parts, message.0, buffer))
+    }
+
+    /// Puts a claimed message back in its place in its queue.
+    pub fn unclaim_message(&mut self, message: MessageId) {
+        self.run(|parts| withdraw::unclaim(parts, message.0));
+    }
+}
+
+// Requests.
+impl Engine {
+    /// Starts a persistent request that is not active. If its peer is gone, it completes with
+    /// that error.
+    #[inline]
+    pub fn start(&mut self, id: Id) -> Result<()> {
+        self.run(|parts| persistent::start(parts, id))
+    }
+
+    /// Starts persistent requests, none of them active: first the sends, in order, and then the
+    /// receives. One that is refused, or a send that leaves at once, may queue no completion. What
+    /// came with its handle is then given to `ended`.
+    #[inline(always)]
+    pub fn start_all<T: Copy>(
+        &mut self,
+        all: impl Iterator<Item = (Id, T)> + Clone,
+        ended: impl FnMut(T, Result<()>),
+    ) {
+        persistent::start_all(&mut self.core.parts, all, ended);
+        self.flush_sends();
+    }
+
+    /// Sends what is waiting to share a put, without waiting for the next poll.
+    #[inline]
+    pub fn flush_sends(&mut self) {
+        self.core.flush();
+        self.finish();
+    }
+
+    /// Whether a request has started and not completed. A stale one has not.
+    #[inline]
+    pub fn is_active(&self, id: Id) -> bool {
+        self.core.parts.requests.is_active(id)
+    }
+
+    /// How a request's last run ended.
+    #[inline]
+    pub fn outcome(&self, id: Id) -> Result<Status> {
+        self.core.parts.requests.outcome(id)
+    }
+
+    /// Has every later completion of a request queue `cookie`. Says whether the request is
+    /// active; if it is not, nothing is queued for the run that has ended.
+    #[inline]
+    pub fn notify(&mut self, id: Id, cookie: u64) -> bool {
+        self.core.parts.requests.notify(id, cookie)
+    }
+
+    /// Takes the newest entry of the completion queue.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        self.core.parts.requests.next_completion()
+    }
+
+    /// Whether the completion queue has an entry.
+    #[inline]
+    pub fn has_completion(&self) -> bool {
+        self.core.parts.requests.has_completion()
+    }
+
+    /// Asks for a request to be withdrawn. It still has to complete: either cancelled, with
+    /// nothing moved, or as if this had not been called.
+    pub fn cancel(&mut self, id: Id) -> Result<()> {
+        self.run(|parts| withdraw::cancel(parts, id))
+    }
+
+    /// Gives up a request's handle. If the request is active the answer is true: it carries on,
+    /// and its buffer is in use until it completes, which [`notify`](Self::notify) can tell.
+    #[inline]
+    pub fn free(&mut self, id: Id) -> bool {
+        let active = self.core.parts.requests.free(id);
+        self.core.unpin_freed();
+        active
+    }
+
+    /// Frees a request, and a receive as if it had never been posted. If the answer is true, its
+    /// buffer is in use until `cookie` is queued.
+    pub fn abandon_request(
+        &mut self,
+        id: Id,
+        context: Context,
+        cookie: impl FnOnce() -> u64,
+    ) -> bool {
+        let mut in_use = false;
+        let cookie = || {
+            in_use = true;
+            cookie()
+        };
+        self.run(|parts| withdraw::abandon(parts, id, context, cookie));
+        self.core.unpin_freed();
+        in_use
+    }
+
+    /// Frees an active request that has been cancelled, so that its buffer can be used at once, if
+    /// that can be done with no help from its peer. Says whether it was.
+    pub(crate) fn release_buffer(&mut self, id: Id) -> bool {
+        self.run(|parts| withdraw::release_buffer(parts, id))
+    }
+}
+
+// Remote memory access and collective calls.
+impl Engine {
+    /// For the calls that only look, or only change this rank's own tables.
+    #[inline(always)]
+    pub(crate) fn rma(&mut self) -> Rma<'_> {
+        self.core.rma()
+    }
+
+    /// For the calls that may start an operation, queue a packet or complete a request.
+    #[inline(always)]
+    pub(crate) fn with_rma<T>(&mut self, call: impl FnOnce(&mut Rma<'_>) -> T) -> T {
+        let result = call(&mut self.core.rma());
+        self.finish();
+        result
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_coll<T>(&mut self, call: impl FnOnce(&mut Coll<'_>) -> T) -> T {
+        let result = call(&mut self.core.coll());
+        self.finish();
+        result
+    }
+
+    /// Starts an access of a window. One in mapped memory never waits, so this is where a loop of
+    /// them learns that its target has died or dropped the window.
+    #[inline(always)]
+    pub(crate) fn access_window(
+        &mut self,
+        id: Id,
+        access: &Access,
+    ) -> Result<Option<AccessNumber>> {
+        self.progress_if_due();
+        let number = self.with_rma(|rma| rma.access(id, access))?;
+        let traffic = self.traffic(self.core.rma.identify(id).0);
+        traffic.count_access(access.is_get, access.buffer.len());
+        Ok(number)
+    }
+
+    pub(crate) fn close_channel(&mut self, id: Id) {
+        if !self.is_forked() {
+            self.with_rma(|rma| rma.close_channel(id));
+        }
+    }
+
+    /// Connects to a peer, and gives the capabilities of its device.
+    pub(crate) fn connect(&mut self, peer: Peer) -> Result<Capabilities> {
+        self.run(|parts| parts.peers.connect(peer))?;
+        Ok(*self.core.parts.peers.device(peer).capabilities())
+    }
+
+    /// The traffic with a connected peer, for a front to add to.
+    #[inline(always)]
+    pub(crate) fn traffic(&mut self, peer: Peer) -> &mut Traffic {
+        self.core.parts.peers.link(peer).traffic()
+    }
+
+    /// Wakes a peer that may not be polling, after a store to its mapped memory.
+    #[inline(always)]
+    pub(crate) fn notify_if_idle(&mut self, peer: Peer) {
+        if self.core.parts.peers.link(peer).writer().needs_doorbell() {
+            self.notify_peer(peer);
+        }
+    }
+
+    /// Watches one mapped word for a few microseconds, unless something else needs this core.
+    #[inline(always)]
+    pub(crate) fn spin_on(&mut self, word: Word<'_>, wanted: impl Fn(u64) -> bool) -> Option<u64> {
+        self.count_fast_call();
+        let is_free = self.core.parts.peers.backlogged().is_empty();
+        let polls = if is_free {
+            self.backoff.direct_polls()
+        } else {
+            1
+        };
+        (0..polls).map(|_| word.read()).find(|&value| wanted(value))
+    }
+
+    /// Whether every peer will learn what this rank has closed or given up, with no further call.
+    pub(crate) fn has_told_peers(&self) -> bool {
+        self.core.has_told_peers()
+    }
+}
+
+// Progress.
+impl Engine {
+    /// Does all that can be done now, for a caller that may not come back soon. Says whether
+    /// anything happened.
+    pub fn progress(&mut self) -> bool {
+        let mut busy = (self.run_timers() == Some(true)) | self.advance();
+        while self.core.parts.handshakes.may_pull() {
+            busy |= self.advance();
+        }
+        busy
+    }
+
+    /// Makes progress if a tick is due, for a call that needs none but may be made for ever.
+    #[inline]
+    pub(crate) fn progress_if_due(&mut self) {
+        if self.timers.is_tick_due() {
+            self.progress();
+        }
+    }
+
+    #[inline(always)]
+    fn count_fast_call(&mut self) {
+        if (self.core.parts.peers.begin_round()).is_multiple_of(FAST_CALLS_PER_POLL) {
+            self.progress();
+        }
+    }
+
+    /// Polls once, for a loop that calls [`pause`](Self::pause) when nothing happened.
+    #[inline]
+    pub fn advance(&mut self) -> bool {
+        let round = self.core.parts.peers.begin_round();
+        let ticked = self.timers.is_reading_due(round) && self.run_timers() == Some(true);
+        let busy = self.core.poll() | ticked;
+        if busy {
+            self.core.unpin_freed();
+            self.wake_sleepers();
+        }
+        busy
+    }
+
+    /// Says whether a tick found something, if one was due.
+    #[inline(never)]
+    fn run_timers(&mut self) -> Option<bool> {
+        let (now, ticks) = self.timers.take_due(self.core.parts.peers.round())?;
+        self.core.parts.peers.sweep();
+        ticks.then(|| {
+            self.core.parts.requests.flush_trace();
+            self.stall.tick(&self.core, now);
+            let busy = self.core.tick();
+            self.core.unpin_freed();
+            if busy {
+                self.wake_sleepers();
+            }
+            busy
+        })
+    }
+}
+
+// Waiting.
+impl Engine {
+    /// Lets time pass after [`advance`](Self::advance) found nothing, for longer the longer that
+    /// goes on. The caller must advance and then check its condition between two calls: the
+    /// first call that would sleep only asks for a wake-up, and the next one sleeps.
+    #[inline]
+    pub fn pause(&mut self, idle: &mut Idle) {
+        if self.backoff.count_poll(idle) {
+            self.back_off(idle);
+        }
+    }
+
+    #[inline(never)]
+    fn back_off(&mut self, idle: &mut Idle) {
+        match self.plan_pause(idle) {
+            Pause::Spin => {}
+            Pause::Yield => {
+                let start = Instant::now();
+                std::thread::yield_now();
+                self.backoff.note_yield(start.elapsed());
+            }
+            Pause::Sleep(time) => {
+                let descriptors = self.core.parts.peers.descriptors();
+                (self.poller).sleep(descriptors.chain(self.alarms.interrupt_descriptor()), time);
+            }
+        }
+    }
+
+    /// Chooses a pause and prepares for it, which leaves only the yield or the sleep to be done.
+    fn plan_pause(&mut self, idle: &mut Idle) -> Pause {
+        let pause = self.backoff.choose(idle, &mut self.core.parts);
+        let Pause::Sleep(allowed) = pause else {
+            return pause;
+        };
+        // A tick polls the devices, so the caller must look again before any sleep.
+        if let Some(busy) = self.run_timers() {
+            busy.then(|| idle.reset());
+            return Pause::Spin;
+        }
+        let (was_armed, longest) = (self.core.parts.peers.is_armed(), self.arm());
+        // Arming clears the readiness of a put that a device landed since the last poll.
+        if !was_armed || longest.is_zero() || self.core.parts.peers.has_arrival() {
+            return Pause::Spin;
+        }
+        Pause::Sleep(allowed.min(if longest < TICK {
+            BackOff::unwoken_sleep(idle, longest)
+        } else {
+            longest
+        }))
+    }
+
+    /// Asks peers and devices to make a [descriptor](Self::descriptors) readable when they have
+    /// something, and gives the longest safe sleep. Whatever came before this is seen only by
+    /// polling: so arm, then advance and check, and sleep only if nothing happened.
+    pub fn arm(&mut self) -> Duration {
+        let parts = &mut self.core.parts;
+        let longest = parts.peers.arm().unwrap_or(TICK);
+        let is_interrupted = !self.alarms.arm_interrupt() && !parts.requests.is_closed();
+        match is_interrupted || parts.handshakes.may_pull() {
+            true => Duration::ZERO,
+            false => longest,
+        }
+    }
+
+    /// The descriptors to sleep on after [`arm`](Self::arm). They last as long as the engine.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        (self.core.parts.peers.descriptors()).chain(self.alarms.interrupt_descriptor())
+    }
+
+    /// Whether this rank has sent itself something that the next poll will handle. No descriptor
+    /// announces that.
+    pub fn expects_from_itself(&self) -> bool {
+        receive::expects_from_itself(&self.core.parts)
+    }
+
+    pub(crate) fn alarms(&mut self) -> &mut Alarms {
+        &mut self.alarms
+    }
+
+    /// A sleeper's alarm, which is made on first use and lasts as long as the engine.
+    pub(crate) fn alarm(&mut self, sleeper: Sleeper) -> Result<&Arc<Alarm>> {
+        self.alarms.of(sleeper, self.core.parts.peers.descriptors())
+    }
+
+    /// Makes the engine's one interrupt.
+    pub(crate) fn open_interrupt(&mut self) -> Result<Arc<Interrupt>> {
+        self.core.parts.requests.check_open()?;
+        self.alarms.open_interrupt()
+    }
+
+    /// Makes progress, and has the sleeper's alarm become readable at whatever happens next. If
+    /// something happened just now, it is readable at once.
+    pub(crate) fn set_alarm(&mut self, sleeper: Sleeper) -> Result<()> {
+        self.alarm(sleeper)?;
+        self.alarms.clear(sleeper);
+        let longest = if self.progress() {
+            Duration::ZERO
+        } else {
+            self.arm()
+        };
+        let is_quiet = !longest.is_zero() && !self.advance() && self.core.parts.peers.is_armed();
+        // Any other sleeper has been woken for the requests that were made before now.
+        self.core.parts.peers.take_wake_request();
+        (self.alarms).set(sleeper, if is_quiet { longest } else { Duration::ZERO });
+        Ok(())
+    }
+
+    /// Wakes those who set an alarm, because this call has done what no descriptor tells them.
+    #[inline(always)]
+    pub(crate) fn wake_sleepers(&mut self) {
+        if self.alarms.is_any_set() {
+            self.alarms.sound_all();
+        }
+    }
+}
+
+// Diagnosis.
+impl Engine {
+    /// Adds a wait that is no request to the stall report. Call it whenever it finds nothing.
+    #[inline(always)]
+    pub(crate) fn note_wait(&mut self, awaited: Awaited) {
+        self.stall.note_wait(&self.core, awaited);
+    }
+
+    /// What this rank waits for and what nearly matches it, both queues, unfinished sends and gone
+    /// peers, as lines for people. Ranks are those of the whole job. It does not poll.
+    pub fn report(&self) -> String {
+        self.stall.report(&self.core)
+    }
+
+    /// The counters now.
+    pub fn counters(&self) -> Counters {
+        Reporter(&self.core).counters()
+    }
+
+    /// The job ranks that are known to be gone, in order.
+    pub fn gone_ranks(&self) -> Vec<u32> {
+        self.core.parts.peers.faults().ranks()
+    }
+}
+
+// Shutdown.
+impl Engine {
+    /// Fails posted receives, refuses further messages, and waits until this rank's own sends
+    /// are delivered, or until nothing has moved for the `linger` setting. Sends that are left
+    /// stay active, so their buffers must outlive the engine. Calling it again does nothing.
+    pub fn close(&mut self) -> Result<()> {
+        if self.is_closing() || self.is_forked() {
+            return Ok(());
+        }
+        if self.settings().stall_report.is_some() {
+            Reporter(&self.core).print_unreceived();
+        }
+        self.core.begin_close();
+        let (mut idle, mut outstanding) = (Idle::default(), usize::MAX);
+        loop {
+            let busy = self.advance();
+            if self.core.say_goodbyes() || idle.is_late() {
+                break;
+            }
+            // Only progress on what this rank owes renews the wait; a flood from a peer does not.
+            if self.core.outstanding() < outstanding {
+                outstanding = self.core.outstanding();
+                idle = Idle::until(Instant::now().checked_add(self.linger));
+            } else if busy {
+                idle.reset();
+            } else {
+                self.pause(&mut idle);
+            }
+        }
+        self.core.rma().count_lost_puts();
+        self.core.unpin_freed();
+        self.core.parts.requests.flush_trace();
+        self.wake_sleepers();
+        if self.settings().stats {
+            print(&self.counters().report(self.rank()));
+        }
+        self.core.parts.requests.check_delivered()
+    }
+
+    /// Whether [`close`](Self::close) has been called.
+    pub(crate) fn is_closing(&self) -> bool {
+        self.core.parts.requests.is_closed()
+    }
+
+    /// Makes [`close`](Self::close) give up almost at once on a peer that takes nothing. A rank
+    /// that is ending by a panic must not keep its job waiting.
+    pub(crate) fn shorten_linger(&mut self) {
+        self.linger = self.linger.min(TICK);
+    }
+
+    /// Whether closing could touch memory that starts in a range: that of a lane, halo plan or
+    /// window, or the buffer of a transfer. It never touches that of a receive that is only posted.
+    pub(crate) fn uses_memory_in(&self, range: &Range<usize>) -> bool {
+        let active = (self.core.parts.requests.iter()).filter(|request| request.is(Flags::ACTIVE));
+        let moving = active.filter(|request| !matches!(request.state(), State::Posted(_)));
+        let mut starts =
+            (moving.map(|request| request.buffer().address())).chain(self.core.rma.addresses());
+        !self.is_forked() && starts.any(|start| range.contains(&start))
+    }
+
+    /// Ends the transports without waiting for the last write to land, for an owner that can leak
+    /// its buffers, and says whether it must. The engine may only be dropped afterwards.
+    #[must_use]
+    pub(crate) fn must_leak_memory(&mut self) -> bool {
+        let in_use = !self.is_forked() && self.core.parts.peers.close_devices().is_some();
+        if in_use {
+            self.core.parts.peers.leak_devices();
+            self.core.parts.requests.leak();
+        }
+        in_use
+    }
+}
+
+/// Waits, for as long as it takes, until nothing can write to the caller's memory. The owner of an
+/// engine may free every buffer afterwards.
 impl Drop for Engine {
     fn drop(&mut self) {
+        let (rank, is_forked, peers) = (self.rank(), self.is_forked(), &mut self.core.parts.peers);
         // A transport that closes says goodbye, through queues that it shares with the parent.
-        if self.is_forked() {
-            std::mem::forget(std::mem::take(&mut self.devices));
+        if is_forked {
+            peers.leak_devices();
         }
-        self.release_memory();
+        if let Some(why) = peers.close_devices() {
+            warn(format_args!(
+                "rank {rank} waits for the last write to its memory to end ({why})"
+            ));
+            while peers.close_devices().is_some() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
     }
 }

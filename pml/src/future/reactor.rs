@@ -11,7 +11,8 @@ use taglane_request::Id;
 use taglane_tag::{Context, Tag};
 
 use super::watcher::{Key, Watcher};
-use crate::engine::{Engine, Sleeper};
+use crate::engine::Engine;
+use crate::engine::wait::Sleeper;
 use crate::worker::{Cookie, Shared};
 use crate::{Communicator, Result};
 
@@ -55,8 +56,9 @@ impl Reactor {
     }
 
     /// Whether the watcher is sure to hear of whatever happens next, or has happened unseen.
-    fn is_on_watch(&self, engine: &Engine) -> bool {
-        engine.is_alarm_set(Sleeper::Watcher) && self.watcher.get().is_some_and(Watcher::is_asleep)
+    fn is_on_watch(&self, engine: &mut Engine) -> bool {
+        engine.alarms().is_set(Sleeper::Watcher)
+            && self.watcher.get().is_some_and(Watcher::is_asleep)
     }
 }
 
@@ -145,8 +147,8 @@ impl Drop for Waiter {
 fn drive<T>(shared: &Shared, mut check: impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
     let mut engine = shared.engine();
     let mut found = check(&mut engine);
-    if found.is_none() && !shared.reactor.is_on_watch(&engine) {
-        engine.clear_alarm(Sleeper::Watcher);
+    if found.is_none() && !shared.reactor.is_on_watch(&mut engine) {
+        engine.alarms().clear(Sleeper::Watcher);
         for _ in 0..ROUNDS {
             let busy = engine.progress();
             found = check(&mut engine);
@@ -161,7 +163,7 @@ fn drive<T>(shared: &Shared, mut check: impl FnMut(&mut Engine) -> Option<T>) ->
 
 /// Wakes the futures that are ready, and leaves the watcher asleep on behalf of the rest.
 fn keep_watch(shared: &Shared, watcher: &Watcher) {
-    if shared.reactor.is_on_watch(&shared.engine()) {
+    if shared.reactor.is_on_watch(&mut shared.engine()) {
         return;
     }
     shared.serve_threads();

@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::engine::Alarm;
+use crate::engine::wait::Alarm;
 use crate::{Error, Result};
 
 /// One future is woken to drive the engine, but its task may have set it aside. Each time that

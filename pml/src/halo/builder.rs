@@ -13,7 +13,9 @@ use super::face::{Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
 use super::field::{Cells, Field};
 use super::grid::{DIRECTIONS, Grid};
 use super::{HaloMethod, HaloPlan};
-use crate::engine::{CollectiveWait, Offer, Partner, Purpose};
+use crate::engine::coll::CollectiveWait;
+use crate::engine::diag::report::Awaited;
+use crate::engine::rma::{Offer, Purpose, RemoteEnd};
 use crate::storage::{Block, End, bytes_of, peer_of, spread_failure};
 use crate::{Communicator, Error, NULL_RANK, Result, SendTag, Storage};
 
@@ -155,7 +157,7 @@ impl HaloBuilder {
     }
 
     /// What neighbours must have in common, and then what they need not.
-    fn terms(&self) -> [u64; 11] {
+    fn parameters(&self) -> [u64; 11] {
         let Grid { interior, halo, .. } = self.grid;
         let [west, east, south, north] = self.grid.neighbours.map(u64::from);
         [
@@ -174,7 +176,7 @@ impl HaloBuilder {
     }
 
     /// A neighbour's grid, if it fits this one.
-    fn their_grid(&self, contact: &Contact, partner: &Partner) -> Result<Grid> {
+    fn their_grid(&self, contact: &Contact, remote: &RemoteEnd) -> Result<Grid> {
         const COMMON: [&str; 7] = [
             "the number of levels",
             "the halo's width in i",
@@ -184,8 +186,8 @@ impl HaloBuilder {
             "the length of the shared edge in i",
             "the length of the shared edge in j",
         ];
-        let (ours, theirs, rank) = (self.terms(), partner.terms, contact.control.peer);
-        if partner.words.len == 0 {
+        let (ours, theirs, rank) = (self.parameters(), remote.parameters, contact.control.peer);
+        if remote.words.len == 0 {
             // Only a builder that has failed shows no words.
             return Err(Error::PeerClosed { rank });
         }
@@ -207,14 +209,14 @@ impl HaloBuilder {
     fn open_control(&self, direction: usize, rank: u32, words: Option<&Block<u64>>) -> Result<End> {
         let offer = Offer {
             purpose: Purpose::Neighbour(direction as u8),
-            terms: &self.terms(),
+            parameters: &self.parameters(),
             data: None,
-            words: words.map(|words| words.area),
+            words: words.map(|words| words.region),
         };
         End::open(&self.communicator, rank, self.tag, offer)
     }
 
-    /// Opens the bonds of some directions, and gives the grids of all contacts.
+    /// Opens the channels of some directions, and gives the grids of all contacts.
     fn greet(
         &mut self,
         ranks: &[u32; 8],
@@ -242,35 +244,41 @@ impl HaloBuilder {
                 words,
             });
         }
-        let controls: Vec<Id> = contacts.iter().map(|c| c.control.bond).collect();
+        let controls: Vec<Id> = contacts.iter().map(|c| c.control.channel).collect();
         let paired = self.await_partners(&controls, &controls);
         // A disagreement explains more than the closing that it causes.
         let mut grids = Vec::new();
         for contact in contacts.iter() {
-            let partner = communicator.shared().engine().partner(contact.control.bond);
-            if let Some(Ok(partner)) = partner {
-                grids.push(self.their_grid(contact, &partner)?);
+            let remote = communicator
+                .shared()
+                .engine()
+                .rma()
+                .remote_end(contact.control.channel);
+            if let Some(Ok(remote)) = remote {
+                grids.push(self.their_grid(contact, &remote)?);
             }
         }
         paired.map(|()| grids)
     }
 
-    /// Waits for the other ends of `bonds`. A neighbour that gives up closes one of `controls`,
+    /// Waits for the other ends of `channels`. A neighbour that gives up closes one of `controls`,
     /// and then this rank does too, so that nobody is left waiting. A neighbour may also never come
     /// because another member has died.
-    fn await_partners(&self, bonds: &[Id], controls: &[Id]) -> Result<()> {
+    fn await_partners(&self, channels: &[Id], controls: &[Id]) -> Result<()> {
         let (context, rank) = (self.communicator.context(), self.communicator.rank());
         let mut wait = CollectiveWait::new(context, rank, None, self.gone_before.clone());
         let mut paired = 0;
         (self.communicator.shared()).wait_for(self.timeout, |engine| {
-            let is_paired = |&&bond: &&Id| matches!(engine.partner(bond), Some(Ok(_)));
-            paired += bonds[paired..].iter().take_while(is_paired).count();
-            let Some(&next) = bonds.get(paired) else {
+            let is_paired =
+                |&&channel: &&Id| matches!(engine.rma().remote_end(channel), Some(Ok(_)));
+            paired += channels[paired..].iter().take_while(is_paired).count();
+            let Some(&next) = channels.get(paired) else {
                 return Some(Ok(()));
             };
-            engine.note_unpaired(next);
-            let open = (controls.iter()).try_for_each(|&bond| engine.check_bond(bond));
-            open.and_then(|()| engine.check_collective(&mut wait))
+            engine.note_wait(Awaited::RemoteEnd(next));
+            let open =
+                (controls.iter()).try_for_each(|&channel| engine.rma().check_channel(channel));
+            open.and_then(|()| engine.with_coll(|coll| coll.check(&mut wait)))
                 .err()
                 .map(Err)
         })?
@@ -279,10 +287,11 @@ impl HaloBuilder {
     /// Checks that each neighbour's fields have cells of the same sizes, which `ends` have told.
     fn compare_fields(&self, ends: &[End]) -> Result<()> {
         for (end, (number, field)) in ends.iter().zip(self.fields.iter().enumerate().cycle()) {
-            if let Some(Ok(Partner { terms, .. })) = end.shared.engine().partner(end.bond)
-                && terms[0] != field.size as u64
+            if let Some(Ok(RemoteEnd { parameters, .. })) =
+                end.shared.engine().rma().remote_end(end.channel)
+                && parameters[0] != field.size as u64
             {
-                let (rank, there, here) = (end.peer, terms[0], field.size);
+                let (rank, there, here) = (end.peer, parameters[0], field.size);
                 let what = format!(
                     "the cell sizes differ: field {number} has {there} bytes there and {here} here"
                 );
@@ -316,7 +325,7 @@ impl HaloBuilder {
     fn connect(&self, contacts: Vec<Contact>, grids: &[Grid]) -> Result<HaloPlan> {
         let communicator = &self.communicator;
         let mut plan = HaloPlan::new(communicator, self.fields.clone());
-        let controls: Vec<Id> = contacts.iter().map(|c| c.control.bond).collect();
+        let controls: Vec<Id> = contacts.iter().map(|c| c.control.channel).collect();
         let mut awaited = Vec::new();
         for (contact, theirs) in contacts.into_iter().zip(grids) {
             let (direction, rank, peer) = (contact.direction, contact.rank, contact.control.peer);
@@ -324,8 +333,8 @@ impl HaloBuilder {
                 for field in &self.fields {
                     let offer = Offer {
                         purpose: Purpose::Field,
-                        terms: &[field.size as u64],
-                        data: Some(field.area),
+                        parameters: &[field.size as u64],
+                        data: Some(field.region),
                         words: None,
                     };
                     (plan.ends).push(End::open(communicator, rank, self.tag, offer)?);
@@ -336,7 +345,7 @@ impl HaloBuilder {
             let lane = |way: usize| communicator.numbered_lane(Ok(self.tag), 1 + way as u8, len);
             let out = lane(direction).to(rank).open()?;
             let into = lane(direction ^ 1).from(rank).open()?;
-            awaited.extend(out.bonds().chain(into.bonds()));
+            awaited.extend(out.channels().chain(into.channels()));
             let [out, into] = [out, into].map(|lane| Way {
                 direct: self.grid.method == HaloMethod::Direct,
                 pending: false,
@@ -351,12 +360,12 @@ impl HaloBuilder {
                 edge,
                 rim,
                 their_rim: theirs.rim(direction ^ 1),
-                bonds: ends.map(|end| end.bond).collect(),
+                channels: ends.map(|end| end.channel).collect(),
                 out,
                 into,
             });
         }
-        awaited.extend(plan.ends.iter().map(|end| end.bond));
+        awaited.extend(plan.ends.iter().map(|end| end.channel));
         let paired = self.await_partners(&awaited, &controls);
         self.compare_fields(&plan.ends).and(paired)?;
         for face in &mut plan.faces {

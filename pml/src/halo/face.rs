@@ -16,8 +16,9 @@ use taglane_request::{Gauge, Id, Stores};
 
 use super::field::Cells;
 use super::grid::Patch;
-use crate::engine::word::Word;
-use crate::engine::{Access, Engine, Mark, Rows, WIDEST_LINE};
+use crate::engine::Engine;
+use crate::engine::peers::channel::word::Word;
+use crate::engine::rma::{Access, Rows, Signal, WIDEST_LINE};
 use crate::storage::{Block, End};
 use crate::{Error, Lane, Result};
 
@@ -80,7 +81,7 @@ pub(super) struct Face {
     /// Where `edge` goes in the neighbour's fields.
     pub their_rim: Patch,
     /// By field. The plan keeps them open for longer than `control`.
-    pub bonds: Vec<Id>,
+    pub channels: Vec<Id>,
     pub out: Way,
     pub into: Way,
     /// For packing.
@@ -96,7 +97,7 @@ pub(super) unsafe fn pack(fields: &[Rc<Cells>], patch: Patch, to: &mut [u8], sto
         let patch = patch.scaled(field.size);
         let to = &mut to[at..at + patch.size()];
         // SAFETY: by the caller's contract, and `to` holds the rows.
-        unsafe { patch.copy(field.area.base, (to.as_mut_ptr(), patch.dense()), stores) };
+        unsafe { patch.copy(field.region.base, (to.as_mut_ptr(), patch.dense()), stores) };
         at + patch.size()
     });
 }
@@ -113,7 +114,7 @@ pub(super) unsafe fn unpack(from: &[u8], fields: &[Rc<Cells>], patch: Patch) {
         unsafe {
             patch
                 .dense()
-                .copy(from.as_ptr(), (field.area.base, patch), Stores::Cached)
+                .copy(from.as_ptr(), (field.region.base, patch), Stores::Cached)
         };
         at + patch.size()
     });
@@ -126,16 +127,17 @@ pub(super) fn packed_len(fields: &[Rc<Cells>], patch: Patch) -> usize {
 
 impl Face {
     fn word(&self, offset: usize) -> u64 {
-        // SAFETY: both words are in the area, and only the neighbour's signals write them.
-        unsafe { Word::at(self.words.area.base, offset) }.read()
+        // SAFETY: both words are in the region, and only the neighbour's signals write them.
+        unsafe { Word::at(self.words.region.base, offset) }.read()
     }
 
     /// Lets the neighbour fill this side's halo.
     pub fn invite(&mut self, round: Round<'_>) -> Result<()> {
         self.into.pending = true;
         if self.into.direct {
-            let ready = Access::signal(Mark::new(READY_AT, round.stamp));
-            (self.control.shared.engine()).access(self.control.bond, &ready)?;
+            let ready = Access::signal(Signal::new(READY_AT, round.stamp));
+            (self.control.shared.engine())
+                .with_rma(|rma| rma.access(self.control.channel, &ready))?;
         }
         Ok(())
     }
@@ -154,23 +156,25 @@ impl Face {
             self.gauge.copy(len, pack);
             return lane.publish(HEADER_BYTES + len);
         }
-        let fields = round.fields.iter().zip(&self.bonds[round.first..]);
-        let puts = fields.map(|(field, &bond)| {
+        let fields = round.fields.iter().zip(&self.channels[round.first..]);
+        let puts = fields.map(|(field, &channel)| {
             let [from, to] = [self.edge, self.their_rim].map(|patch| patch.scaled(field.size));
             Rows {
-                bond,
-                area: field.area,
+                channel,
+                region: field.region,
                 count: from.rows,
                 len: from.len,
                 from: (from.start, from.pitch),
                 to: (to.start, to.pitch),
             }
         });
-        let marks = [READY_AT, DONE_AT].map(|offset| Mark::new(offset, round.stamp));
+        let signals = [READY_AT, DONE_AT].map(|offset| Signal::new(offset, round.stamp));
         let mut engine = self.control.shared.engine();
         // SAFETY: the fields cannot be written until the gate's outcome is in, or else until the
-        // engine has let go of them. Their bonds outlive `control`.
-        unsafe { engine.shut_gate(self.control.bond, marks.into(), puts) }
+        // engine has let go of them. Their channels outlive `control`.
+        unsafe {
+            engine.with_rma(|rma| rma.set_trigger(self.control.channel, signals.into(), puts))
+        }
     }
 
     /// Notes what has ended. Says whether a packed face waits for [`unpack`](Self::unpack).
@@ -181,7 +185,8 @@ impl Face {
             }
             let sent = match self.out.direct {
                 true => engine
-                    .gate_outcome(self.control.bond)
+                    .rma()
+                    .trigger_outcome(self.control.channel)
                     .transpose()?
                     .is_some(),
                 false => self.out.lane()?.is_drained(engine),
@@ -191,7 +196,7 @@ impl Face {
         if self.into.pending && self.into.direct {
             self.into.pending = self.word(DONE_AT) != round.stamp;
             if self.into.pending {
-                engine.check_bond(self.control.bond)?;
+                engine.rma().check_channel(self.control.channel)?;
             }
             return Ok(false);
         }

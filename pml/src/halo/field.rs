@@ -9,7 +9,7 @@ use std::rc::Rc;
 use bytemuck::Pod;
 
 use super::Grid;
-use crate::engine::Area;
+use crate::engine::rma::MemoryRegion;
 use crate::storage::Block;
 use crate::{Error, Result, Storage};
 
@@ -24,7 +24,7 @@ pub(super) enum State {
 
 /// What a field shares with its plan, which does not know the type of its cells.
 pub(super) struct Cells<B: ?Sized = dyn Any> {
-    pub area: Area,
+    pub region: MemoryRegion,
     /// The bytes of one cell.
     pub size: usize,
     pub state: Cell<State>,
@@ -61,7 +61,7 @@ impl<T: Pod> Field<T> {
         number: usize,
     ) -> (Self, Rc<Cells>) {
         let cells = Rc::new(Cells {
-            area: block.area,
+            region: block.region,
             size,
             state: Cell::new(State::Idle),
             loans: RefCell::default(),
@@ -83,7 +83,7 @@ impl<T: Pod> Field<T> {
     /// Its first cell, for a caller that keeps to the rules by itself. It is valid for as long as
     /// the field.
     pub fn as_ptr(&self) -> *mut T {
-        self.cells.area.base.cast()
+        self.cells.region.base.cast()
     }
 
     fn all(&self) -> Result<*mut [T]> {

@@ -8,6 +8,7 @@ use taglane_request::Stores;
 use super::face::{pack, packed_len, unpack};
 use super::{HaloMethod, HaloPlan};
 use crate::Result;
+use crate::engine::diag::report::Awaited;
 
 /// Each method keeps the best of this many trials, so that one interruption decides nothing.
 const TRIALS: usize = 3;
@@ -32,9 +33,9 @@ impl HaloPlan {
             lane.publish(1)?;
         }
         for face in &mut self.faces {
-            let (control, lane) = (face.control.bond, face.into.lane()?);
+            let (control, lane) = (face.control.channel, face.into.lane()?);
             self.communicator.shared().wait_for(timeout, |engine| {
-                engine.note_neighbour(control, None);
+                engine.note_wait(Awaited::Neighbour(control, None));
                 lane.has_news(engine).then_some(())
             })?;
             let direct = lane.receive()? == [1];

@@ -19,6 +19,7 @@ use field::{Cells, State};
 use grid::{DIRECTIONS, Patch};
 pub use grid::{Grid, HaloMethod};
 
+use crate::engine::diag::report::Awaited;
 use crate::storage::{End, spread_failure};
 use crate::{Communicator, Error, Result};
 use taglane_request::Stores;
@@ -49,7 +50,7 @@ pub(crate) const MAX_FIELDS: usize = (1 << face::FIELD_BITS) - 1;
 pub struct HaloPlan {
     /// They hold puts that name `ends`, and so are closed first.
     faces: Vec<Face>,
-    /// For each neighbouring rank, a bond for each field.
+    /// For each neighbouring rank, a channel for each field.
     ends: Vec<End>,
     /// The edges and halos of the sides on which this rank is its own neighbour.
     copies: Vec<(Patch, Patch)>,
@@ -140,7 +141,7 @@ impl HaloPlan {
                 let [edge, rim] = [edge, rim].map(|patch| patch.scaled(field.size));
                 // SAFETY: an edge and a halo of the field's grid never overlap. The field is not
                 // lent, and no neighbour writes this side.
-                unsafe { edge.copy(field.area.base, (field.area.base, rim), Stores::Cached) };
+                unsafe { edge.copy(field.region.base, (field.region.base, rim), Stores::Cached) };
             }
         }
         self.communicator.shared().engine().flush_sends();
@@ -198,7 +199,7 @@ impl HaloPlan {
                         Ok(false) if face.out.pending || face.into.pending => {
                             pending = true;
                             let exchange = self.trials.map(|trials| self.serial - trials);
-                            engine.note_neighbour(face.control.bond, exchange);
+                            engine.note_wait(Awaited::Neighbour(face.control.channel, exchange));
                         }
                         Ok(false) => {}
                         found => return Some(found.map(|_| Some(index))),

@@ -8,7 +8,7 @@ use taglane_tag::Tag;
 use super::Lane;
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::slots::{MAX_DEPTH, MAX_SLOT, Terms};
+use super::slots::{MAX_DEPTH, MAX_SLOT, Parameters};
 use crate::storage::{bytes_of, peer_of};
 use crate::{Communicator, Error, NULL_RANK, Result, SendTag, Storage};
 
@@ -145,7 +145,7 @@ impl<T: Pod> LaneBuilder<T> {
         static LANES: AtomicU64 = AtomicU64::new(0);
         let (capacity, tag) = (self.check()?, self.tag?);
         let identity = LANES.fetch_add(1, Ordering::Relaxed);
-        let terms = |rail| Terms {
+        let parameters = |rail| Parameters {
             capacity,
             depth: self.depth,
             rail,
@@ -159,14 +159,14 @@ impl<T: Pod> LaneBuilder<T> {
             Sender::open(
                 communicator,
                 (to.rank, tag, number),
-                terms(to.rail),
+                parameters(to.rail),
                 to.storage,
             )
         });
         let sender = sender.transpose()?;
         let receiver = (from.rank != NULL_RANK).then(|| {
             let name = (from.rank, tag, number);
-            Receiver::open(communicator, name, terms(from.rail), from.storage)
+            Receiver::open(communicator, name, parameters(from.rail), from.storage)
         });
         Ok(Lane {
             sender,

@@ -103,9 +103,9 @@ impl<T: Pod> Lane<T> {
 
     #[cold]
     fn meet_receiver(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if let Some(sender) = self.sender.as_mut().filter(|half| half.partner.is_none()) {
-            let partner = sender.end.partner(timeout)?;
-            sender.meet(&partner)?;
+        if let Some(sender) = self.sender.as_mut().filter(|half| half.remote.is_none()) {
+            let remote = sender.end.remote_end(timeout)?;
+            sender.meet(&remote)?;
             self.note_meeting();
         }
         Ok(())
@@ -113,9 +113,9 @@ impl<T: Pod> Lane<T> {
 
     #[cold]
     fn meet_sender(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if let Some(receiver) = self.receiver.as_mut().filter(|half| half.partner.is_none()) {
-            let partner = receiver.end.partner(timeout)?;
-            receiver.meet(&partner)?;
+        if let Some(receiver) = self.receiver.as_mut().filter(|half| half.remote.is_none()) {
+            let remote = receiver.end.remote_end(timeout)?;
+            receiver.meet(&remote)?;
             self.note_meeting();
         }
         Ok(())
@@ -124,7 +124,7 @@ impl<T: Pod> Lane<T> {
     fn note_meeting(&mut self) {
         if let (Some(sender), Some(receiver)) = (&self.sender, &self.receiver) {
             let (to, from) = (sender.end.peer, receiver.end.peer);
-            self.rides = sender.is_mapped && (to, sender.partner) == (from, receiver.partner);
+            self.rides = sender.is_mapped && (to, sender.remote) == (from, receiver.remote);
         }
     }
 
@@ -158,7 +158,7 @@ impl<T: Pod> Lane<T> {
 
     #[inline(never)]
     fn wait_for_slot(&mut self, mut timeout: Option<Duration>) -> Result<*mut [T]> {
-        if self.sender.as_ref().is_some_and(|h| h.partner.is_none()) {
+        if self.sender.as_ref().is_some_and(|h| h.remote.is_none()) {
             let start = Instant::now();
             self.meet_receiver(timeout)?;
             timeout = rest(timeout, start);
@@ -193,7 +193,12 @@ impl<T: Pod> Lane<T> {
             return Ok(());
         };
         let check = |engine: &mut Engine| match sender.is_drained(engine) {
-            true => Some(engine.bond_outcome(sender.end.bond).unwrap_or(Ok(()))),
+            true => Some(
+                engine
+                    .rma()
+                    .channel_outcome(sender.end.channel)
+                    .unwrap_or(Ok(())),
+            ),
             false => engine.is_closing().then_some(Err(Error::Closed)),
         };
         self.communicator.shared().wait_for(None, check)?
@@ -221,7 +226,7 @@ impl<T: Pod> Lane<T> {
 
     #[inline(always)]
     fn full_slot(&mut self, timeout: Option<Duration>) -> Result<*const [T]> {
-        let spins = |half: &&Receiver<T>| half.is_mapped && half.partner.is_some();
+        let spins = |half: &&Receiver<T>| half.is_mapped && half.remote.is_some();
         let quick = self.receiver.as_ref().filter(spins);
         let watchdog = match quick.filter(|_| timeout.is_none()).and_then(Receiver::spin) {
             Some(watchdog) => watchdog,
@@ -238,7 +243,7 @@ impl<T: Pod> Lane<T> {
 
     #[inline(never)]
     fn wait_for_message(&mut self, mut timeout: Option<Duration>) -> Result<Watchdog> {
-        if self.receiver.as_ref().is_some_and(|h| h.partner.is_none()) {
+        if self.receiver.as_ref().is_some_and(|h| h.remote.is_none()) {
             let start = Instant::now();
             self.meet_sender(timeout)?;
             timeout = rest(timeout, start);
@@ -248,9 +253,9 @@ impl<T: Pod> Lane<T> {
         shared.wait_for(timeout, |engine| receiver.watchdog(engine))?
     }
 
-    pub(crate) fn bonds(&self) -> impl Iterator<Item = taglane_request::Id> {
-        let to = self.sender.iter().map(|half| half.end.bond);
-        to.chain(self.receiver.iter().map(|half| half.end.bond))
+    pub(crate) fn channels(&self) -> impl Iterator<Item = taglane_request::Id> {
+        let to = self.sender.iter().map(|half| half.end.channel);
+        to.chain(self.receiver.iter().map(|half| half.end.channel))
     }
 
     /// Whether [`receive`](Self::receive) on a connected lane would return at once.

@@ -7,19 +7,21 @@ use bytemuck::Pod;
 use taglane_tag::Tag;
 use taglane_transports::Rail;
 
-use super::slots::{Cursor, Terms, Watchdog};
-use crate::engine::word::Word;
-use crate::engine::{Access, Engine, Mark, Offer, Partner, Purpose};
+use super::slots::{Cursor, Parameters, Watchdog};
+use crate::engine::Engine;
+use crate::engine::diag::report::Awaited;
+use crate::engine::peers::channel::word::Word;
+use crate::engine::rma::{Access, Offer, Purpose, RemoteEnd, Signal};
 use crate::storage::{Block, End, peer_of};
 use crate::{Communicator, Error, Result, Storage};
 
 pub(super) struct Receiver<T: Pod> {
     pub end: End,
-    terms: Terms,
+    parameters: Parameters,
     pub next: Cursor,
     /// The length of the message that is lent.
     held: Option<usize>,
-    /// The first watchdog's area, which is `slots` or `words`.
+    /// The first watchdog's region, which is `slots` or `words`.
     watchdogs: *mut u8,
     /// The sender's credit words, if they are mapped.
     credits: *mut u8,
@@ -27,7 +29,7 @@ pub(super) struct Receiver<T: Pod> {
     is_users: bool,
     pub is_mapped: bool,
     /// The identity of the sender's lane, once it is open.
-    pub partner: Option<u64>,
+    pub remote: Option<u64>,
     pub slots: Block<T>,
     _words: Option<Block<u64>>,
     rail: Option<Rail>,
@@ -37,14 +39,13 @@ impl<T: Pod> Receiver<T> {
     pub fn open(
         communicator: &Communicator,
         (from, tag, number): (u32, Tag, u8),
-        terms: Terms,
+        parameters: Parameters,
         storage: Option<Storage<T>>,
     ) -> Result<Self> {
         let (shared, peer) = (communicator.shared(), peer_of(communicator, from)?);
-        shared.engine().connect(peer)?;
-        let device = shared.engine().capabilities_for(peer);
-        let terms = terms.spaced(storage.is_none().then_some(device.line_size));
-        let bytes = terms.word_stride * terms.depth;
+        let device = shared.engine().connect(peer)?;
+        let parameters = parameters.spaced(storage.is_none().then_some(device.line_size));
+        let bytes = parameters.word_stride * parameters.depth;
         let (slots, words) = match storage {
             None => (Block::allocate(shared, [peer], bytes)?, None),
             Some(storage) => {
@@ -52,23 +53,23 @@ impl<T: Pod> Receiver<T> {
                 (Block::adopt(shared, storage), Some(words))
             }
         };
-        let watchdogs = words.as_ref().map_or(slots.area, |words| words.area);
+        let watchdogs = words.as_ref().map_or(slots.region, |words| words.region);
         let offer = Offer {
             purpose: Purpose::Receiving(number),
-            terms: &terms.encode(),
-            data: Some(slots.area),
+            parameters: &parameters.encode(),
+            data: Some(slots.region),
             words: Some(watchdogs),
         };
         Ok(Self {
             end: End::open(communicator, from, tag, offer)?,
-            terms,
+            parameters,
             next: Cursor::START,
             held: None,
             watchdogs: watchdogs.base,
             credits: ptr::null_mut(),
             is_users: number == 0,
             is_mapped: device.mapped,
-            partner: None,
+            remote: None,
             slots,
             _words: words,
             rail: None,
@@ -76,23 +77,27 @@ impl<T: Pod> Receiver<T> {
     }
 
     /// Takes in the sender's offer.
-    pub fn meet(&mut self, partner: &Partner) -> Result<()> {
-        let theirs = Terms::of(partner);
-        self.terms.agree(&theirs, self.end.peer)?;
-        if partner.words.len < 8 * self.terms.depth {
+    pub fn meet(&mut self, remote: &RemoteEnd) -> Result<()> {
+        let theirs = Parameters::of(remote);
+        self.parameters.agree(&theirs, self.end.peer)?;
+        if remote.words.len < 8 * self.parameters.depth {
             let why = "its lane has too few credit words";
-            return Err(self.end.shared.engine().reject_partner(self.end.bond, why));
+            return Err(self
+                .end
+                .shared
+                .engine()
+                .with_rma(|rma| rma.reject_remote_end(self.end.channel, why)));
         }
-        self.credits = partner.words.mapped().unwrap_or(ptr::null_mut());
-        self.rail = self.terms.rail_to(&theirs);
-        self.partner = Some(theirs.identity);
+        self.credits = remote.words.mapped().unwrap_or(ptr::null_mut());
+        self.rail = self.parameters.rail_to(&theirs);
+        self.remote = Some(theirs.identity);
         Ok(())
     }
 
     #[inline(always)]
     fn word(&self) -> Word<'_> {
         // SAFETY: every slot has a watchdog there, which only the sender's signals write.
-        unsafe { Word::at(self.watchdogs, self.terms.watchdog_at(self.next.slot)) }
+        unsafe { Word::at(self.watchdogs, self.parameters.watchdog_at(self.next.slot)) }
     }
 
     /// Whether every message that has been published is released.
@@ -119,13 +124,19 @@ impl<T: Pod> Receiver<T> {
             0 => Some(Ok(watchdog)),
             1 => {
                 if self.is_users {
-                    engine.note_slot(self.end.bond, self.next.count, self.terms.depth);
+                    engine.note_wait(Awaited::Slot(
+                        self.end.channel,
+                        self.next.count,
+                        self.parameters.depth,
+                    ));
                 }
-                engine.check_bond(self.end.bond).err().map(Err)
+                engine.rma().check_channel(self.end.channel).err().map(Err)
             }
             _ => {
                 let why = "it published a slot out of turn";
-                Some(Err(engine.reject_partner(self.end.bond, why)))
+                Some(Err(engine.with_rma(|rma| {
+                    rma.reject_remote_end(self.end.channel, why)
+                })))
             }
         }
     }
@@ -134,19 +145,23 @@ impl<T: Pod> Receiver<T> {
     #[inline(always)]
     pub fn lend(&mut self, watchdog: Watchdog) -> Result<*const [T]> {
         let len = watchdog.len();
-        if len > self.terms.capacity || !len.is_multiple_of(size_of::<T>()) {
+        if len > self.parameters.capacity || !len.is_multiple_of(size_of::<T>()) {
             return Err(self.refuse(len));
         }
         self.held = Some(len);
-        let offset = self.next.slot * self.terms.stride;
+        let offset = self.next.slot * self.parameters.stride;
         Ok(self.slots.elements(offset, len / size_of::<T>()))
     }
 
     #[cold]
     fn refuse(&mut self, len: usize) -> Error {
-        if len > self.terms.capacity {
+        if len > self.parameters.capacity {
             let why = "it published more than a slot holds";
-            return self.end.shared.engine().reject_partner(self.end.bond, why);
+            return self
+                .end
+                .shared
+                .engine()
+                .with_rma(|rma| rma.reject_remote_end(self.end.channel, why));
         }
         self.held = Some(len);
         let (rank, size) = (self.end.peer, size_of::<T>());
@@ -159,27 +174,31 @@ impl<T: Pod> Receiver<T> {
         if self.held.take().is_none() {
             return Err(nothing_held());
         }
-        let credit = Mark::new(8 * self.next.slot, self.next.count + 1);
-        self.next.advance(self.terms.depth);
+        let credit = Signal::new(8 * self.next.slot, self.next.count + 1);
+        self.next.advance(self.parameters.depth);
         if self.credits.is_null() {
             self.put_credit(credit);
         } else {
             // SAFETY: `meet` checked the words against the mapping, which lasts as long as the
-            // bond. The store orders this rank's reads of the slot before `Sender::poll`.
+            // channel. The store orders this rank's reads of the slot before `Sender::poll`.
             unsafe { Word::at(self.credits, credit.offset) }.publish(credit.value);
-            self.end.shared.engine().nudge(self.end.peer);
+            self.end.shared.engine().notify_if_idle(self.end.peer);
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn put_credit(&self, credit: Mark) {
+    fn put_credit(&self, credit: Signal) {
         let signal = Access {
             rail: self.rail,
             ..Access::signal(credit)
         };
         // A sender that has closed or gone needs no credit, and the next receive tells of it.
-        let _ = self.end.shared.engine().access(self.end.bond, &signal);
+        let _ = self
+            .end
+            .shared
+            .engine()
+            .with_rma(|rma| rma.access(self.end.channel, &signal));
     }
 }
 

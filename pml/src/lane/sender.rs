@@ -8,16 +8,18 @@ use taglane_request::Buffer;
 use taglane_tag::Tag;
 use taglane_transports::Rail;
 
-use super::slots::{CREDIT_MASK, Cursor, Terms, Watchdog};
-use crate::engine::word::Word;
-use crate::engine::{Access, Engine, Mark, Offer, Partner, Purpose, Ticket};
+use super::slots::{CREDIT_MASK, Cursor, Parameters, Watchdog};
+use crate::engine::Engine;
+use crate::engine::diag::report::Awaited;
+use crate::engine::peers::channel::word::Word;
+use crate::engine::rma::{Access, AccessNumber, Offer, Purpose, RemoteEnd, Signal};
 use crate::storage::{Block, End, peer_of};
 use crate::{Communicator, Error, Result, Storage};
 
 pub(super) struct Sender<T: Pod> {
     pub end: End,
     /// Its own, and once it is open the receiver's spacing.
-    terms: Terms,
+    parameters: Parameters,
     next: Cursor,
     /// Messages up to this count have a free slot. It is zero until the lane is open.
     limit: u64,
@@ -33,12 +35,12 @@ pub(super) struct Sender<T: Pod> {
     is_counted: bool,
     pub is_mapped: bool,
     /// The identity of the receiver's lane, once it is open.
-    pub partner: Option<u64>,
+    pub remote: Option<u64>,
     credits: Block<u64>,
     /// The slots that puts read, unless the receiver's are filled in place.
     pub source: Option<Block<T>>,
     /// The last put from each slot.
-    tickets: Vec<Ticket>,
+    puts: Vec<AccessNumber>,
     /// Whether a slot is laid out to travel with its watchdog in one put.
     trails: bool,
     line: usize,
@@ -49,22 +51,22 @@ impl<T: Pod> Sender<T> {
     pub fn open(
         communicator: &Communicator,
         (to, tag, number): (u32, Tag, u8),
-        terms: Terms,
+        parameters: Parameters,
         storage: Option<Storage<T>>,
     ) -> Result<Self> {
         let (shared, peer) = (communicator.shared(), peer_of(communicator, to)?);
-        let credits = Block::allocate(shared, [peer], 8 * terms.depth)?;
+        let credits = Block::allocate(shared, [peer], 8 * parameters.depth)?;
         let offer = Offer {
             purpose: Purpose::Sending(number),
-            terms: &terms.encode(),
+            parameters: &parameters.encode(),
             data: None,
-            words: Some(credits.area),
+            words: Some(credits.region),
         };
         let end = End::open(communicator, to, tag, offer)?;
-        let device = shared.engine().capabilities_for(peer);
+        let device = shared.engine().connect(peer)?;
         Ok(Self {
             end,
-            terms,
+            parameters,
             next: Cursor::START,
             limit: 0,
             ridden: 0,
@@ -74,10 +76,10 @@ impl<T: Pod> Sender<T> {
             acquired: false,
             is_counted: number == 0,
             is_mapped: device.mapped,
-            partner: None,
+            remote: None,
             credits,
             source: storage.map(|storage| Block::adopt(shared, storage)),
-            tickets: Vec::new(),
+            puts: Vec::new(),
             trails: false,
             line: device.line_size,
             rail: None,
@@ -85,35 +87,37 @@ impl<T: Pod> Sender<T> {
     }
 
     /// Takes in the receiver's offer.
-    pub fn meet(&mut self, partner: &Partner) -> Result<()> {
+    pub fn meet(&mut self, remote: &RemoteEnd) -> Result<()> {
         let (shared, peer) = (&self.end.shared, self.end.peer);
-        let theirs = Terms::of(partner);
-        self.terms.agree(&theirs, peer)?;
-        if !theirs.fits(partner) {
+        let theirs = Parameters::of(remote);
+        self.parameters.agree(&theirs, peer)?;
+        if !theirs.fits(remote) {
             let why = "its lane's slots are outside its memory";
-            return Err(shared.engine().reject_partner(self.end.bond, why));
+            return Err(shared
+                .engine()
+                .with_rma(|rma| rma.reject_remote_end(self.end.channel, why)));
         }
         // The caller's memory is never lent in place: it may be taken back while it is borrowed.
-        let in_place = (partner.data.mapped().zip(partner.words.mapped()))
-            .filter(|_| !partner.foreign && self.source.is_none());
+        let in_place = (remote.data.mapped().zip(remote.words.mapped()))
+            .filter(|_| !remote.foreign && self.source.is_none());
         if let Some((slots, watchdogs)) = in_place {
             (self.slots, self.stride, self.watchdogs) = (slots, theirs.stride, watchdogs);
         } else {
-            self.stride = self.terms.capacity;
+            self.stride = self.parameters.capacity;
             let source = match self.source.take() {
                 Some(source) => source,
                 None => {
-                    self.stride = (self.terms.capacity + 8).next_multiple_of(self.line);
-                    self.trails = !partner.foreign && self.stride == theirs.stride;
-                    Block::allocate(shared, [peer], self.stride * self.terms.depth)?
+                    self.stride = (self.parameters.capacity + 8).next_multiple_of(self.line);
+                    self.trails = !remote.foreign && self.stride == theirs.stride;
+                    Block::allocate(shared, [peer], self.stride * self.parameters.depth)?
                 }
             };
-            self.slots = self.source.insert(source).area.base;
-            self.tickets = vec![Ticket::default(); self.terms.depth];
+            self.slots = self.source.insert(source).region.base;
+            self.puts = vec![AccessNumber::default(); self.parameters.depth];
         }
-        self.rail = self.terms.rail_to(&theirs);
-        (self.terms.stride, self.terms.word_stride) = (theirs.stride, theirs.word_stride);
-        (self.limit, self.partner) = (self.terms.depth as u64, Some(theirs.identity));
+        self.rail = self.parameters.rail_to(&theirs);
+        (self.parameters.stride, self.parameters.word_stride) = (theirs.stride, theirs.word_stride);
+        (self.limit, self.remote) = (self.parameters.depth as u64, Some(theirs.identity));
         Ok(())
     }
 
@@ -133,33 +137,39 @@ impl<T: Pod> Sender<T> {
     #[inline(always)]
     pub fn credit(&self) -> (Word<'_>, u64) {
         // SAFETY: there is a word for each slot, which only the receiver's signals write.
-        let word = unsafe { Word::at(self.credits.area.base, 8 * self.next.slot) };
-        let freed = (self.next.count + 1).wrapping_sub(self.terms.depth as u64);
+        let word = unsafe { Word::at(self.credits.region.base, 8 * self.next.slot) };
+        let freed = (self.next.count + 1).wrapping_sub(self.parameters.depth as u64);
         (word, freed)
     }
 
     /// Whether the next slot of an open lane is free, or why it never will be.
     #[inline]
     pub fn poll(&mut self, engine: &mut Engine) -> Option<Result<()>> {
-        if let Err(error) = engine.check_bond(self.end.bond) {
+        if let Err(error) = engine.rma().check_channel(self.end.channel) {
             return Some(Err(error));
         }
         if self.is_short() {
             let (word, freed) = self.credit();
             match word.read() {
                 credit if credit < freed => {
-                    engine.note_slot(self.end.bond, self.next.count, self.terms.depth);
+                    engine.note_wait(Awaited::Slot(
+                        self.end.channel,
+                        self.next.count,
+                        self.parameters.depth,
+                    ));
                     return None;
                 }
                 credit if credit == freed => self.limit = self.next.count + 1,
                 _ => {
                     let why = "it released a slot that was not published";
-                    return Some(Err(engine.reject_partner(self.end.bond, why)));
+                    return Some(Err(
+                        engine.with_rma(|rma| rma.reject_remote_end(self.end.channel, why))
+                    ));
                 }
             }
         }
-        let put = self.tickets.get(self.next.slot);
-        (put.is_none_or(|&put| engine.has_retired(self.end.peer, put))).then_some(Ok(()))
+        let put = self.puts.get(self.next.slot);
+        (put.is_none_or(|&put| engine.rma().has_retired(self.end.peer, put))).then_some(Ok(()))
     }
 
     /// Takes in a credit that rode on a watchdog. Only its low bits did, and it may be of any age,
@@ -169,14 +179,14 @@ impl<T: Pod> Sender<T> {
         let released = self.ridden + (credit.wrapping_sub(self.ridden) & CREDIT_MASK);
         if released <= self.next.count {
             self.ridden = released;
-            self.limit = self.limit.max(released + self.terms.depth as u64);
+            self.limit = self.limit.max(released + self.parameters.depth as u64);
         }
     }
 
     /// Notes that no watchdog was waiting after the credit words were read, so that every later
     /// one carries at least what they said.
     pub fn catch_up(&mut self) {
-        self.ridden = self.limit - self.terms.depth as u64;
+        self.ridden = self.limit - self.parameters.depth as u64;
     }
 
     /// Lends the next slot, which must be free.
@@ -184,67 +194,71 @@ impl<T: Pod> Sender<T> {
     pub fn lend(&mut self) -> *mut [T] {
         self.acquired = true;
         let start = self.slots.wrapping_add(self.next.slot * self.stride);
-        ptr::slice_from_raw_parts_mut(start.cast(), self.terms.capacity / size_of::<T>())
+        ptr::slice_from_raw_parts_mut(start.cast(), self.parameters.capacity / size_of::<T>())
     }
 
     /// Publishes `len` elements, and with them how many messages the other half has released.
     #[inline(always)]
     pub fn publish(&mut self, len: usize, released: u64) -> Result<()> {
-        if !self.acquired || len > self.terms.capacity / size_of::<T>() {
+        if !self.acquired || len > self.parameters.capacity / size_of::<T>() {
             return Err(self.why_not_published(len));
         }
         let watchdog = Watchdog::new(self.next.lap, released, len * size_of::<T>());
-        let at = self.terms.watchdog_at(self.next.slot);
+        let at = self.parameters.watchdog_at(self.next.slot);
         let outcome = if self.watchdogs.is_null() {
-            self.put(Mark::new(at, watchdog.0), watchdog.len())
+            self.put(Signal::new(at, watchdog.0), watchdog.len())
         } else {
             // SAFETY: `meet` checked the word against the mapping, which lasts as long as the
-            // bond. The store publishes the slot to `Receiver::watchdog`.
+            // channel. The store publishes the slot to `Receiver::watchdog`.
             unsafe { Word::at(self.watchdogs, at) }.publish(watchdog.0);
             let mut engine = self.end.shared.engine();
-            engine.nudge(self.end.peer);
-            engine.check_bond(self.end.bond)
+            engine.notify_if_idle(self.end.peer);
+            engine.rma().check_channel(self.end.channel)
         };
         if self.is_counted {
             let mut engine = self.end.shared.engine();
             engine.traffic(self.end.peer).count_slot(watchdog.len());
         }
         self.acquired = false;
-        self.next.advance(self.terms.depth);
+        self.next.advance(self.parameters.depth);
         outcome
     }
 
     #[inline(never)]
-    fn put(&mut self, mut mark: Mark, mut len: usize) -> Result<()> {
+    fn put(&mut self, mut signal: Signal, mut len: usize) -> Result<()> {
         let slot = self.next.slot;
         let start = self.slots.wrapping_add(slot * self.stride);
         // No order holds within a line, so the watchdog trails only from a line of its own.
         if self.trails && len > 0 && len.next_multiple_of(self.line) + self.line == self.stride {
-            (len, mark.trailing) = (self.stride - 8, true);
+            (len, signal.trailing) = (self.stride - 8, true);
             // SAFETY: the library's slot ends with this word, and no put is reading it.
-            unsafe { Word::at(start, len) }.publish(mark.value);
+            unsafe { Word::at(start, len) }.publish(signal.value);
         }
-        // SAFETY: the slot is in the source area, and is not lent again until the put has retired.
+        // SAFETY: the slot is in the source region, and is not lent again until the put has retired.
         let buffer = unsafe { Buffer::contiguous(start, len) };
-        let area = self.source.as_ref().map(|source| source.area);
+        let region = self.source.as_ref().map(|source| source.region);
         let put = Access {
-            mark: Some(mark),
+            signal: Some(signal),
             rail: self.rail,
-            ..Access::put(buffer, area, slot * self.terms.stride)
+            ..Access::put(buffer, region, slot * self.parameters.stride)
         };
-        let ticket = self.end.shared.engine().access(self.end.bond, &put)?;
-        self.tickets[slot] = ticket.unwrap_or_default();
+        let number = self
+            .end
+            .shared
+            .engine()
+            .with_rma(|rma| rma.access(self.end.channel, &put))?;
+        self.puts[slot] = number.unwrap_or_default();
         Ok(())
     }
 
     /// Whether every published message is on its way with no more help from this rank.
     pub fn is_drained(&self, engine: &mut Engine) -> bool {
-        (self.tickets.iter()).all(|&put| engine.has_retired(self.end.peer, put))
+        (self.puts.iter()).all(|&put| engine.rma().has_retired(self.end.peer, put))
     }
 
     #[cold]
     fn why_not_published(&self, len: usize) -> Error {
-        let capacity = self.terms.capacity / size_of::<T>();
+        let capacity = self.parameters.capacity / size_of::<T>();
         Error::Invalid(match self.acquired {
             true => format!("{len} elements do not fit a slot of {capacity}"),
             false => "no slot has been acquired".into(),

@@ -14,7 +14,7 @@
 //! Credits keep the sender within one lap, so the count may wrap. A credit is the number of
 //! messages released so far.
 
-use crate::engine::{Partner, WIDEST_LINE};
+use crate::engine::rma::{RemoteEnd, WIDEST_LINE};
 
 pub(crate) const MAX_DEPTH: usize = 4096;
 pub(crate) const MAX_SLOT: usize = (1 << 34) - 1;
@@ -76,7 +76,7 @@ impl Cursor {
 
 /// What one end of a lane says about itself.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Terms {
+pub(super) struct Parameters {
     /// The bytes of a slot.
     pub capacity: usize,
     pub depth: usize,
@@ -88,7 +88,7 @@ pub(super) struct Terms {
     pub word_stride: usize,
 }
 
-impl Terms {
+impl Parameters {
     /// Lays out a receiver's slots, which are the caller's if `line` is `None`.
     pub fn spaced(self, line: Option<usize>) -> Self {
         let (stride, word_stride) = match line {
@@ -114,8 +114,8 @@ impl Terms {
         [capacity, depth, rail, self.identity, stride, word_stride]
     }
 
-    pub fn of(partner: &Partner) -> Self {
-        let [capacity, depth, rail, identity, stride, word_stride, ..] = partner.terms;
+    pub fn of(remote: &RemoteEnd) -> Self {
+        let [capacity, depth, rail, identity, stride, word_stride, ..] = remote.parameters;
         Self {
             capacity: capacity as usize,
             depth: depth as usize,
@@ -127,17 +127,17 @@ impl Terms {
     }
 
     /// Whether a receiver's slots and watchdogs are aligned, apart, and inside its memory.
-    pub fn fits(&self, partner: &Partner) -> bool {
+    pub fn fits(&self, remote: &RemoteEnd) -> bool {
         let within = |stride: usize, len| stride.checked_mul(self.depth).is_some_and(|n| n <= len);
-        let apart = match partner.foreign {
+        let apart = match remote.foreign {
             true => self.stride >= self.capacity,
             false => self.stride == self.word_stride && self.stride >= self.capacity + 8,
         };
         apart
             && self.word_stride >= 64
             && self.word_stride.is_multiple_of(64)
-            && within(self.stride, partner.data.len)
-            && within(self.word_stride, partner.words.len)
+            && within(self.stride, remote.data.len)
+            && within(self.word_stride, remote.words.len)
     }
 
     /// An error if the other end has slots of another size or number.

@@ -15,7 +15,7 @@ use taglane_request::Id;
 use taglane_tag::Tag;
 
 use super::request::{Action, Operation};
-use crate::engine::Interrupt;
+use crate::engine::wait::Interrupt;
 use crate::worker::{Cookie, Shared};
 use crate::{Communicator, Error, Result, Status};
 
@@ -171,9 +171,9 @@ impl Desk {
         let mut engine = shared.engine();
         if busy {
             engine.flush_sends();
-            engine.disturb();
+            engine.wake_sleepers();
         }
-        let completed = engine.has_notification();
+        let completed = engine.has_completion();
         shared.finish_call(engine);
         busy || completed
     }

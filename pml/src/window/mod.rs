@@ -13,7 +13,8 @@ use taglane_tag::Tag;
 pub use transfer::{ElementsOf, Target};
 
 use crate::collective::Rounds;
-use crate::engine::{Call, Offer, Partner, Purpose, order};
+use crate::engine::coll::Call;
+use crate::engine::rma::{Offer, Purpose, RemoteEnd, order};
 use crate::storage::{Block, End, bytes_of};
 use crate::{Communicator, Error, Persistent, RecvTag, Request, Result, Source, Storage};
 
@@ -96,15 +97,15 @@ impl Communicator {
 impl<T: Pod> Window<T> {
     fn open(parent: &Communicator, block: Result<Block<T>>) -> Result<Self> {
         let communicator = parent.duplicate_in(Call::OpenWindow)?;
-        (communicator.shared().engine()).name_window(communicator.context());
+        (communicator.shared().engine()).with_coll(|coll| coll.name_window(communicator.context()));
         // They outlive a failed call, so that the others hear its cause before they see them close.
         let mut members = Vec::new();
         let block = communicator.collective(Call::OpenWindow, |rounds| {
             let block = block?;
             let offer = Offer {
                 purpose: Purpose::Window,
-                terms: &[],
-                data: Some(block.area),
+                parameters: &[],
+                data: Some(block.region),
                 words: None,
             };
             for rank in 0..communicator.size() {
@@ -118,15 +119,16 @@ impl<T: Pod> Window<T> {
             // After this no member can fail by itself, so all that are alive send their offers.
             Self::agree_on_elements(&communicator, rounds)?;
             for member in &mut members {
-                let End { bond, peer, .. } = member.end;
-                let Partner { data, .. } = rounds.wait(peer, |engine| engine.partner(bond))?;
+                let End { channel, peer, .. } = member.end;
+                let RemoteEnd { data, .. } =
+                    rounds.wait(peer, |engine| engine.rma().remote_end(channel))?;
                 (member.bytes, member.is_mapped) = (data.len, data.mapped().is_some());
             }
             // Nobody leaves while an offer of its own is still queued.
             rounds.meet().map(|()| block)
         })?;
         Ok(Self {
-            is_mapped: !block.area.foreign && members.iter().all(|member| member.is_mapped),
+            is_mapped: !block.region.foreign && members.iter().all(|member| member.is_mapped),
             members,
             block,
             bounce: RefCell::default(),
@@ -157,7 +159,7 @@ impl<T: Pod> Window<T> {
 
     /// How many elements this rank has.
     pub fn len(&self) -> usize {
-        self.block.area.len / size_of::<T>()
+        self.block.region.len / size_of::<T>()
     }
 
     /// Whether this rank has none.
@@ -173,7 +175,7 @@ impl<T: Pod> Window<T> {
     /// This rank's first element, for a caller that knows when no peer is writing. It is valid for
     /// as long as the window.
     pub fn as_ptr(&self) -> *mut T {
-        self.block.area.base.cast()
+        self.block.region.base.cast()
     }
 
     #[inline(always)]
@@ -280,11 +282,13 @@ impl<T: Pod> Window<T> {
         let (mut done, mut first_error) = (0, None);
         let shared = self.communicator.shared();
         for member in members {
-            shared.engine().flush_bond(member.end.bond, None)?;
+            shared
+                .engine()
+                .with_rma(|rma| rma.flush_channel(member.end.channel, None))?;
         }
         shared.wait_for(timeout, |engine| {
             for Member { end, .. } in &members[done..] {
-                if let Err(error) = engine.bond_outcome(end.bond)? {
+                if let Err(error) = engine.rma().channel_outcome(end.channel)? {
                     first_error.get_or_insert(error);
                 }
                 done += 1;
@@ -304,11 +308,15 @@ impl<T: Pod> Window<T> {
         self.communicator.collective(call, |rounds| {
             let shared = self.communicator.shared();
             for Member { end, .. } in &self.members {
-                shared.engine().flush_bond(end.bond, None)?;
+                shared
+                    .engine()
+                    .with_rma(|rma| rma.flush_channel(end.channel, None))?;
             }
             for Member { end, .. } in &self.members {
-                let outcome = shared.engine().bond_outcome(end.bond);
-                outcome.unwrap_or_else(|| rounds.wait(end.peer, |e| e.bond_outcome(end.bond)))?;
+                let outcome = shared.engine().rma().channel_outcome(end.channel);
+                outcome.unwrap_or_else(|| {
+                    rounds.wait(end.peer, |e| e.rma().channel_outcome(end.channel))
+                })?;
             }
             order::flush();
             rounds.meet()

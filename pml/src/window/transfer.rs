@@ -7,7 +7,8 @@ use taglane_tag::{Context, Tag};
 use taglane_transports::Peer;
 
 use super::{Member, Window};
-use crate::engine::{Access, Engine, Ticket, order};
+use crate::engine::Engine;
+use crate::engine::rma::{Access, AccessNumber, order};
 use crate::messages::Borrowed;
 use crate::storage::Block;
 use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
@@ -103,7 +104,7 @@ impl Target {
 pub(super) struct Bounce {
     block: Option<Block<u8>>,
     /// The last put from each slot.
-    puts: Vec<(Peer, Ticket)>,
+    puts: Vec<(Peer, AccessNumber)>,
     next: usize,
 }
 
@@ -123,19 +124,25 @@ impl<T: Pod> Window<T> {
                 "{len} bytes are no whole number of the window's {size}-byte elements"
             )));
         }
-        let notice = match target.tag {
+        let notification = match target.tag {
             Some(tag) => Some((self.communicator.context(), target.rank, Tag::new(tag)?)),
             None => None,
         };
         let offset = target.offset.saturating_mul(size_of::<T>());
         let (shared, peer) = (self.communicator.shared(), member.end.peer);
-        if shared.engine().is_congested(peer, target.immediate) {
+        if shared.engine().rma().is_congested(peer, target.immediate) {
             self.make_room(target, |engine| {
-                !engine.is_congested(peer, target.immediate)
+                !engine.rma().is_congested(peer, target.immediate)
             })?;
         }
         let access = Access::put(buffer, None, offset);
-        Ok((member, Access { notice, ..access }))
+        Ok((
+            member,
+            Access {
+                notification,
+                ..access
+            },
+        ))
     }
 
     #[cold]
@@ -155,9 +162,15 @@ impl<T: Pod> Window<T> {
     /// Starts an access, and gives a request unless it has ended.
     fn start(&self, member: &Member, access: &Access) -> Result<Option<Id>> {
         let mut engine = self.communicator.shared().engine();
-        let request = engine.access_request(member.end.peer)?;
-        let started = engine.access_window(member.end.bond, access);
-        engine.follow(member.end.bond, *started.as_ref().unwrap_or(&None), request);
+        let request = engine.rma().create_request(member.end.peer)?;
+        let started = engine.access_window(member.end.channel, access);
+        engine.with_rma(|rma| {
+            rma.attach(
+                member.end.channel,
+                *started.as_ref().unwrap_or(&None),
+                request,
+            )
+        });
         if !matches!(started, Ok(Some(_))) {
             engine.free(request);
         }
@@ -176,7 +189,7 @@ impl<T: Pod> Window<T> {
             // The copy is over when this returns. Only a notification may be left in a queue.
             return shared
                 .engine()
-                .access_window(member.end.bond, access)
+                .access_window(member.end.channel, access)
                 .map(drop);
         }
         match self.start(member, access)? {
@@ -202,33 +215,33 @@ impl<T: Pod> Window<T> {
     fn put_copy(&self, member: &Member, access: &Access, to: Target) -> Result<()> {
         let (shared, peer) = (self.communicator.shared(), member.end.peer);
         let mut bounce = self.bounce.borrow_mut();
-        let area = match &bounce.block {
-            Some(block) => block.area,
+        let region = match &bounce.block {
+            Some(block) => block.region,
             None => {
                 let block = Block::allocate(shared, [peer], BOUNCE_SLOTS * BOUNCE_BYTES)?;
-                bounce.puts = vec![(peer, Ticket::default()); BOUNCE_SLOTS];
-                bounce.block.insert(block).area
+                bounce.puts = vec![(peer, AccessNumber::default()); BOUNCE_SLOTS];
+                bounce.block.insert(block).region
             }
         };
         let (slot, len) = (bounce.next, access.buffer.len());
         let (reader, put) = bounce.puts[slot];
-        if !shared.engine().has_retired(reader, put) {
-            self.make_room(to, |engine| engine.has_retired(reader, put))?;
+        if !shared.engine().rma().has_retired(reader, put) {
+            self.make_room(to, |engine| engine.rma().has_retired(reader, put))?;
         }
-        // SAFETY: the slot is inside the area and holds `len` bytes. Its last put has retired, and
+        // SAFETY: the slot is inside the region and holds `len` bytes. Its last put has retired, and
         // it is not written again until this one has.
         let buffer = unsafe {
-            let start = area.base.add(slot * BOUNCE_BYTES);
+            let start = region.base.add(slot * BOUNCE_BYTES);
             access.buffer.read(0, Space::new(start, len));
             Buffer::contiguous(start, len)
         };
         let copy = Access {
             buffer,
-            area: Some(area),
+            region: Some(region),
             ..*access
         };
-        let ticket = shared.engine().access_window(member.end.bond, &copy)?;
-        bounce.puts[slot] = (peer, ticket.unwrap_or_default());
+        let number = shared.engine().access_window(member.end.channel, &copy)?;
+        bounce.puts[slot] = (peer, number.unwrap_or_default());
         bounce.next = (slot + 1) % BOUNCE_SLOTS;
         Ok(())
     }
@@ -260,9 +273,9 @@ impl<T: Pod> Window<T> {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
             let (member, mut access) =
                 self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
-            let notice = access.notice.take();
+            let notification = access.notification.take();
             let request = self.start(member, &access)?;
-            remote = self.flush_request(member, notice);
+            remote = self.flush_request(member, notification);
             Ok(request)
         })?;
         match remote {
@@ -277,18 +290,22 @@ impl<T: Pod> Window<T> {
     pub(super) fn flush_request(
         &self,
         member: &Member,
-        notice: Option<(Context, u32, Tag)>,
+        notification: Option<(Context, u32, Tag)>,
     ) -> Result<Request<()>> {
         Ok(Request::new(&self.communicator, (), |()| {
             let mut engine = self.communicator.shared().engine();
-            let ticket = engine.flush_bond(member.end.bond, notice)?;
+            let number =
+                engine.with_rma(|rma| rma.flush_channel(member.end.channel, notification))?;
             order::flush();
-            if ticket.is_none() {
-                engine.bond_outcome(member.end.bond).transpose()?;
+            if number.is_none() {
+                engine
+                    .rma()
+                    .channel_outcome(member.end.channel)
+                    .transpose()?;
                 return Ok(None);
             }
-            let request = engine.access_request(member.end.peer)?;
-            engine.follow(member.end.bond, ticket, request);
+            let request = engine.rma().create_request(member.end.peer)?;
+            engine.with_rma(|rma| rma.attach(member.end.channel, number, request));
             Ok(Some(request))
         })?)
     }

@@ -64,9 +64,12 @@ impl<T> Requeued<T> {
         self.by_arrival.values().map(|(tag, value)| (*tag, value))
     }
 
-    /// Removes the messages whose tags are chosen, and returns them oldest first.
-    pub fn drain_where(&mut self, chosen: impl Fn(PackedTag) -> bool) -> Vec<(PackedTag, T)> {
-        let all = self.by_arrival.iter().filter(|(_, (tag, _))| chosen(*tag));
+    /// Removes the messages that are chosen, and returns them oldest first.
+    pub fn drain_where(&mut self, chosen: impl Fn(PackedTag, &T) -> bool) -> Vec<(PackedTag, T)> {
+        let all = self
+            .by_arrival
+            .iter()
+            .filter(|(_, (tag, value))| chosen(*tag, value));
         let arrivals: Vec<u64> = all.map(|(&arrival, _)| arrival).collect();
         let removed = arrivals.into_iter().map(|arrival| self.remove(arrival));
         removed.flatten().collect()

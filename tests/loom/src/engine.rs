@@ -2,22 +2,24 @@
 
 #[path = "../../../transports/src/shm/doorbell.rs"]
 mod doorbell;
-#[path = "../../../pml/src/engine/ring.rs"]
-mod ring;
-#[path = "../../../pml/src/engine/wire.rs"]
-mod wire;
-#[path = "../../../pml/src/engine/word.rs"]
-pub mod word;
 
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 
 use crate::memory::{self, atomic};
-pub use crate::stand_ins::engine::*;
+pub use crate::stand_ins::engine::{self as rma, Engine};
 use crate::{check, spin};
 use doorbell::{Doorbell, NOTIFIED};
-use ring::{Geometry, Reader, Writer};
-use wire::{Header, Kind};
+use peers::channel::wire::{Header, Kind};
+use peers::channel::{Geometry, Reader, Writer};
+
+/// These two give the product's files the paths that they import from.
+pub mod peers {
+    pub(crate) use crate::channel;
+}
+pub mod diag {
+    pub use crate::stand_ins::engine as report;
+}
 
 /// One end of a mapped link.
 struct End {

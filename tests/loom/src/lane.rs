@@ -13,10 +13,10 @@ use crate::engine::Engine;
 use crate::{Communicator, check, memory, spin};
 use receiver::Receiver;
 use sender::Sender;
-use slots::Terms;
+use slots::Parameters;
 
 fn lane(depth: usize) -> (Sender<u8>, Receiver<u8>) {
-    let terms = Terms {
+    let parameters = Parameters {
         capacity: 8,
         depth,
         rail: None,
@@ -25,8 +25,8 @@ fn lane(depth: usize) -> (Sender<u8>, Receiver<u8>) {
         word_stride: 0,
     };
     let (communicator, name) = (Communicator::default(), (0, Tag::default(), 0));
-    let mut sender = Sender::open(&communicator, name, terms, None).unwrap();
-    let mut receiver = Receiver::open(&communicator, name, terms, None).unwrap();
+    let mut sender = Sender::open(&communicator, name, parameters, None).unwrap();
+    let mut receiver = Receiver::open(&communicator, name, parameters, None).unwrap();
     sender.meet(&receiver.end.offer).unwrap();
     receiver.meet(&sender.end.offer).unwrap();
     (sender, receiver)

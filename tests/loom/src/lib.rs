@@ -8,12 +8,16 @@
 // Only two items of that crate are named here, and building it would take longer than the models.
 extern crate self as taglane_transports;
 
+#[path = "../../../pml/src/engine/peers/channel/mod.rs"]
+#[allow(unused_imports)]
+mod channel;
 mod engine;
 mod lane;
 mod memory;
 mod stand_ins;
 mod window;
 
+use memory::atomic;
 use stand_ins::{Communicator, Error, MAX_KEY, Rail, Result, Storage, storage};
 
 /// Tries every order of `body`'s threads with up to three preemptions, and every value that a

@@ -38,17 +38,17 @@ impl Communicator {
 
 pub mod engine {
     use super::{Error, Rail, Result};
-    use crate::engine::word::Word;
+    use crate::channel::word::Word;
 
     pub const WIDEST_LINE: usize = 256;
 
     #[derive(Clone, Copy)]
-    pub struct Area {
+    pub struct MemoryRegion {
         pub base: *mut u8,
         pub len: usize,
     }
 
-    impl Area {
+    impl MemoryRegion {
         pub fn mapped(&self) -> Option<*mut u8> {
             Some(self.base)
         }
@@ -61,28 +61,28 @@ pub mod engine {
 
     pub struct Offer<'a> {
         pub purpose: Purpose,
-        pub terms: &'a [u64],
-        pub data: Option<Area>,
-        pub words: Option<Area>,
+        pub parameters: &'a [u64],
+        pub data: Option<MemoryRegion>,
+        pub words: Option<MemoryRegion>,
     }
 
-    pub struct Partner {
-        pub terms: [u64; 12],
+    pub struct RemoteEnd {
+        pub parameters: [u64; 12],
         pub foreign: bool,
-        pub data: Area,
-        pub words: Area,
+        pub data: MemoryRegion,
+        pub words: MemoryRegion,
     }
 
     #[derive(Clone, Copy, Default)]
-    pub struct Ticket;
+    pub struct AccessNumber;
 
-    pub struct Mark {
+    pub struct Signal {
         pub offset: usize,
         pub value: u64,
         pub trailing: bool,
     }
 
-    impl Mark {
+    impl Signal {
         pub fn new(offset: usize, value: u64) -> Self {
             Self {
                 offset,
@@ -94,16 +94,16 @@ pub mod engine {
 
     /// A mapped lane makes none.
     pub struct Access {
-        pub mark: Option<Mark>,
+        pub signal: Option<Signal>,
         pub rail: Option<Rail>,
     }
 
     impl Access {
-        pub fn put(_: taglane_request::Buffer, _: Option<Area>, _: usize) -> Self {
+        pub fn put(_: taglane_request::Buffer, _: Option<MemoryRegion>, _: usize) -> Self {
             unreachable!()
         }
 
-        pub fn signal(_: Mark) -> Self {
+        pub fn signal(_: Signal) -> Self {
             unreachable!()
         }
     }
@@ -113,37 +113,45 @@ pub mod engine {
         pub line_size: usize,
     }
 
+    pub enum Awaited {
+        Slot((), u64, usize),
+    }
+
     pub struct Engine;
 
     impl Engine {
-        pub fn capabilities_for(&self, _: u32) -> Capabilities {
-            Capabilities {
+        pub fn connect(&mut self, _: u32) -> Result<Capabilities> {
+            Ok(Capabilities {
                 mapped: true,
                 line_size: 64,
-            }
+            })
         }
 
-        pub fn connect(&mut self, _: u32) -> Result<()> {
+        pub fn rma(&mut self) -> &mut Self {
+            self
+        }
+
+        pub fn with_rma<T>(&mut self, call: impl FnOnce(&mut Self) -> T) -> T {
+            call(self)
+        }
+
+        pub fn check_channel(&mut self, (): ()) -> Result<()> {
             Ok(())
         }
 
-        pub fn check_bond(&mut self, (): ()) -> Result<()> {
-            Ok(())
-        }
-
-        pub fn reject_partner(&mut self, (): (), why: &str) -> Error {
+        pub fn reject_remote_end(&mut self, (): (), why: &str) -> Error {
             Error::Invalid(why.into())
         }
 
-        pub fn access(&mut self, (): (), _: &Access) -> Result<Option<Ticket>> {
+        pub fn access(&mut self, (): (), _: &Access) -> Result<Option<AccessNumber>> {
             unreachable!()
         }
 
-        pub fn has_retired(&mut self, _: u32, _: Ticket) -> bool {
+        pub fn has_retired(&mut self, _: u32, _: AccessNumber) -> bool {
             true
         }
 
-        pub fn nudge(&mut self, _: u32) {}
+        pub fn notify_if_idle(&mut self, _: u32) {}
 
         pub fn traffic(&mut self, _: u32) -> &mut Self {
             self
@@ -151,7 +159,7 @@ pub mod engine {
 
         pub fn count_slot(&mut self, _: usize) {}
 
-        pub fn note_slot(&mut self, (): (), _: u64, _: usize) {}
+        pub fn note_wait(&mut self, _: Awaited) {}
 
         pub fn spin_on(&mut self, word: Word<'_>, wanted: impl Fn(u64) -> bool) -> Option<u64> {
             Some(word.read()).filter(|&value| wanted(value))
@@ -162,7 +170,7 @@ pub mod engine {
 pub mod storage {
     use std::marker::PhantomData;
 
-    use super::engine::{Area, Offer, Partner};
+    use super::engine::{MemoryRegion, Offer, RemoteEnd};
     use super::{Communicator, Result, Shared, Storage};
 
     pub fn peer_of(_: &Communicator, rank: u32) -> Result<u32> {
@@ -170,15 +178,15 @@ pub mod storage {
     }
 
     pub struct Block<T> {
-        pub area: Area,
+        pub region: MemoryRegion,
         element: PhantomData<T>,
     }
 
     impl<T> Block<T> {
         pub fn allocate(_: &Shared, _: [u32; 1], len: usize) -> Result<Self> {
             let base = crate::memory::allocate(len, (0..len).step_by(8));
-            let (area, element) = (Area { base, len }, PhantomData);
-            Ok(Self { area, element })
+            let (region, element) = (MemoryRegion { base, len }, PhantomData);
+            Ok(Self { region, element })
         }
 
         pub fn adopt(_: &Shared, _: Storage<T>) -> Self {
@@ -186,23 +194,23 @@ pub mod storage {
         }
 
         pub fn elements(&self, offset: usize, count: usize) -> *mut [T] {
-            std::ptr::slice_from_raw_parts_mut(self.area.base.wrapping_add(offset).cast(), count)
+            std::ptr::slice_from_raw_parts_mut(self.region.base.wrapping_add(offset).cast(), count)
         }
     }
 
     pub struct End {
         pub shared: Shared,
         pub peer: u32,
-        pub bond: (),
+        pub channel: (),
         /// What this end offered, as the other would get it.
-        pub offer: Partner,
+        pub offer: RemoteEnd,
     }
 
     impl End {
         pub fn open<T>(_: &Communicator, peer: u32, _: T, offer: Offer<'_>) -> Result<Self> {
             let words = offer.words.unwrap();
-            let offer = Partner {
-                terms: std::array::from_fn(|index| *offer.terms.get(index).unwrap_or(&0)),
+            let offer = RemoteEnd {
+                parameters: std::array::from_fn(|index| *offer.parameters.get(index).unwrap_or(&0)),
                 foreign: false,
                 data: offer.data.unwrap_or(words),
                 words,
@@ -210,7 +218,7 @@ pub mod storage {
             Ok(Self {
                 shared: Shared,
                 peer,
-                bond: (),
+                channel: (),
                 offer,
             })
         }

@@ -2,12 +2,12 @@
 //!
 //! A put and a write are both `store`, and a get and a read are both `load`.
 
-#[path = "../../../pml/src/engine/remote/order.rs"]
+#[path = "../../../pml/src/engine/rma/order.rs"]
 mod order;
 
 use loom::thread;
 
-use crate::memory::{self, atomic};
+use crate::memory;
 use crate::{check, spin};
 
 fn words() -> [*mut u8; 2] {

@@ -1,0 +1,175 @@
+//! A rank's transports, opened and waiting for the other ranks' addresses.
+
+use taglane_tag::Rank;
+use taglane_transports::{Config, DRIVERS, Driver, LOOPBACK, Peer, Span, Transport};
+
+use super::address;
+use super::channel::Geometry;
+use super::device::Device;
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+
+/// What an engine is made from.
+pub struct Endpoint {
+    settings: Settings,
+    geometry: Geometry,
+    config: Config,
+    /// Loopback first, then in order of preference.
+    devices: Vec<Device>,
+    /// The transports that could not be opened, and why.
+    unavailable: Vec<String>,
+}
+
+/// A rank's inboxes add up to about 2 MiB, until they reach their least size. That is twice a
+/// large private cache: a sender then writes lines that their reader has already let go of, which
+/// is twice as fast as taking them back.
+fn default_ring_size(size: u32) -> usize {
+    ((2 << 20) / (size - 1).next_power_of_two() as usize).max(32 << 10)
+}
+
+impl Endpoint {
+    /// An endpoint that reaches only itself.
+    pub fn new(settings: Settings, rank: u32, size: u32) -> Result<Self> {
+        settings.check()?;
+        if rank >= size {
+            return Err(Error::NoSuchRank { rank, size });
+        }
+        Rank::new(size - 1)?;
+        let geometry = Geometry::new(settings.ring_size.unwrap_or(default_ring_size(size)));
+        let mut config = Config::new(rank, size);
+        config.inbox_bytes = geometry.inbox_bytes();
+        config.peer_timeout = settings.peer_timeout;
+        config.options = settings.driver_options.clone();
+        let mut endpoint = Self {
+            settings,
+            geometry,
+            devices: Vec::new(),
+            config,
+            unavailable: Vec::new(),
+        };
+        endpoint.demand(LOOPBACK)?;
+        Ok(endpoint)
+    }
+
+    /// Opens the transports that the settings demand, or else those for ranks on this host.
+    pub fn open(settings: Settings, rank: u32, size: u32) -> Result<Self> {
+        let mut endpoint = Self::new(settings, rank, size)?;
+        match endpoint.settings.transports.clone() {
+            Some(names) => {
+                let drivers = names.iter().filter_map(|n| taglane_transports::driver(n));
+                for driver in drivers.filter(|driver| driver.name != LOOPBACK.name) {
+                    endpoint.demand(driver)?;
+                }
+            }
+            None if size > 1 => endpoint.try_all(Span::Host),
+            None => {}
+        }
+        Ok(endpoint)
+    }
+
+    /// Also opens every network transport that works here, unless the settings name their own.
+    pub fn open_networks(&mut self) {
+        if self.settings.transports.is_none() {
+            self.try_all(Span::Network);
+        }
+    }
+
+    fn demand(&mut self, driver: &Driver) -> Result<()> {
+        let transport = (driver.open)(&self.config).map_err(|cause| Error::Transport {
+            name: driver.name,
+            cause: cause.to_string(),
+        })?;
+        self.add(transport);
+        Ok(())
+    }
+
+    fn try_all(&mut self, span: Span) {
+        for driver in DRIVERS.iter().filter(|driver| driver.span == span) {
+            match (driver.open)(&self.config) {
+                Ok(transport) => self.add(transport),
+                Err(cause) => self.unavailable.push(format!("{}: {cause}", driver.name)),
+            }
+        }
+    }
+
+    /// What a transport for [`add`](Self::add) must be opened with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Adds a transport, less preferred than those before it.
+    pub fn add(&mut self, transport: Box<dyn Transport>) {
+        self.devices.push(Device::new(transport));
+    }
+
+    /// What the other ranks need to reach this one.
+    pub fn address(&self) -> Vec<u8> {
+        let devices = self.devices[1..].iter();
+        self.address_with(devices.map(|device| (device.name(), device.address())))
+    }
+
+    /// The address that a rank with these settings and the given transports would have.
+    pub fn address_with<'a>(
+        &self,
+        transports: impl Iterator<Item = (&'a str, Vec<u8>)>,
+    ) -> Vec<u8> {
+        address::encode(self.geometry.data_bytes(), transports)
+    }
+
+    /// Whether an open transport reaches a peer, which is then watched for failure where the
+    /// transport can do that without connecting. An incompatible peer is an error.
+    pub fn reaches(&mut self, peer: u32, address: &[u8]) -> Result<bool> {
+        match self.route(peer, address) {
+            Err(Error::Unreachable { .. }) => Ok(false),
+            routed => routed.map(|_| true),
+        }
+    }
+
+    /// The device for a peer, and the peer's address on it. Both ends must choose alike, so the
+    /// lower rank's order of preference holds.
+    pub(super) fn route<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<(usize, &'a [u8])> {
+        let theirs = address::decode(peer, self.geometry.data_bytes(), address)?;
+        let their_place = |device: &Device| theirs.iter().position(|t| t.0 == device.name());
+        let mut order: Vec<usize> = (1..self.devices.len()).collect();
+        if peer < self.config.rank {
+            order.sort_by_key(|&index| their_place(&self.devices[index]));
+        }
+        let mut tried = Vec::new();
+        for index in order {
+            let device = &mut self.devices[index];
+            let name = device.name();
+            match their_place(device).map(|place| theirs[place].1) {
+                None => tried.push(format!("{name}: it is not open on that rank")),
+                Some(address) => match device.transport().reach(peer, address) {
+                    Ok(()) => return Ok((index, address)),
+                    Err(cause) => tried.push(format!("{name}: {cause}")),
+                },
+            }
+        }
+        tried.extend(self.unavailable.iter().cloned());
+        if tried.is_empty() {
+            tried.push("no transport is open".into());
+        }
+        let tried = tried.join("; ");
+        Err(Error::Unreachable { rank: peer, tried })
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub(super) fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    #[inline(always)]
+    pub(super) fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    #[inline(always)]
+    pub(super) fn devices_mut(&mut self) -> &mut Vec<Device> {
+        &mut self.devices
+    }
+}

@@ -1,0 +1,351 @@
+//! Writing to a peer: packets, credits, doorbells and device operations, and the backlog of those
+//! that must wait.
+
+use taglane_request::{Buffer, Id, Space};
+use taglane_tag::{Envelope, Ticket};
+use taglane_transports::{Error as DeviceError, Peer, Token};
+
+use super::backlog::Control;
+use super::channel::ABORT_AT;
+use super::channel::wire::{Header, Kind};
+use super::operations::{Owner, Work};
+use super::table::Peers;
+use crate::engine::requests::Requests;
+use crate::error::{Error, Result};
+
+// Packets.
+impl Peers {
+    /// The most bytes of payload in one packet.
+    pub fn max_payload(&self) -> usize {
+        self.endpoint.geometry().max_payload()
+    }
+
+    /// Whether a packet of `len` bytes can be written now.
+    pub fn make_room(&mut self, peer: Peer, len: usize) -> bool {
+        self.link(peer).writer().has_room(len)
+            || self.put_batch(peer) && self.link(peer).writer().has_room(len)
+    }
+
+    /// Writes one packet, or adds it to the open batch. False if there is no room.
+    #[inline]
+    pub fn write(
+        &mut self,
+        peer: Peer,
+        header: Header,
+        argument: u64,
+        fill: impl FnOnce(Space<'_>),
+    ) -> bool {
+        let writer = self.link(peer).writer();
+        if !writer.is_mapped() {
+            return self.make_room(peer, header.len())
+                && self.link(peer).writer().stage(header, argument, fill);
+        }
+        let written = writer.write(header, argument, fill);
+        if written {
+            self.notify_if_idle(peer);
+        }
+        written
+    }
+
+    /// As [`write`](Self::write), for a payload of some words and then some bytes.
+    pub fn write_words(
+        &mut self,
+        peer: Peer,
+        (kind, epoch): (Kind, u16),
+        argument: u64,
+        words: &[u64],
+        bytes: &[u8],
+    ) -> bool {
+        let header = Header::new(kind, epoch, 8 * words.len() + bytes.len());
+        self.write(peer, header, argument, |mut to| {
+            words.iter().for_each(|&word| to.put_word(word));
+            to.put(bytes.into());
+        })
+    }
+
+    /// Puts the open batch of a link that is not mapped, if there is one.
+    pub fn put_batch(&mut self, peer: Peer) -> bool {
+        let link = self.link(peer);
+        let frame = (!link.is_mapped()).then(|| link.writer().seal()).flatten();
+        let position = link.writer().position();
+        let (Some(frame), Some(staging)) = (frame, link.staging()) else {
+            return false;
+        };
+        let was_parked = staging.set_parked(false);
+        if let Some((transfer, signal)) = staging.seal(frame, position) {
+            self.submit(
+                Work::put(peer, Some(transfer), Some(signal)),
+                Owner::Batch(position),
+            );
+        }
+        if was_parked {
+            // This doorbell can overtake the put. The peer would then find its ring empty and stop
+            // polling it again, so a second doorbell follows once a flush has shown the put landed.
+            self.notify(peer);
+            self.submit(Work::flush(peer), Owner::Doorbell);
+        }
+        true
+    }
+
+    /// Writes a whole message straight into a mapped ring. False means that nothing was done.
+    #[inline(always)]
+    pub fn send_direct(&mut self, peer: Peer, envelope: Envelope, buffer: &Buffer) -> bool {
+        let written = self
+            .find_mut(peer)
+            .and_then(|link| link.write_direct(envelope, buffer));
+        if written == Some(true) {
+            self.notify(peer);
+        }
+        written.is_some()
+    }
+
+    /// As [`send_direct`](Self::send_direct), for a send that is started together with others.
+    /// With `more`, the next one goes to the same peer, and they may share one signal: the receiver
+    /// then fetches all their lines at once.
+    #[inline(always)]
+    pub fn send_grouped(
+        &mut self,
+        peer: Peer,
+        envelope: Envelope,
+        buffer: &Buffer,
+        more: bool,
+    ) -> bool {
+        let continues = self.grouped == Some(peer);
+        let joins = continues || more && self.grouped.is_none();
+        if !(joins
+            && (self.find_mut(peer))
+                .is_some_and(|link| link.add_to_group(continues, envelope, buffer)))
+        {
+            return self.send_alone(peer, envelope, *buffer);
+        }
+        self.grouped = Some(peer);
+        if !more {
+            self.publish_group();
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn send_alone(&mut self, peer: Peer, envelope: Envelope, buffer: Buffer) -> bool {
+        self.publish_group();
+        self.send_direct(peer, envelope, &buffer)
+    }
+
+    /// Publishes the sends that wait to share a signal, if any do.
+    #[inline(always)]
+    pub fn publish_group(&mut self) {
+        if let Some(peer) = self.grouped {
+            self.grouped = None;
+            let link = self.link(peer);
+            link.writer().publish_batch();
+            link.update_direct();
+            self.notify_if_idle(peer);
+        }
+    }
+}
+
+// Words and doorbells.
+impl Peers {
+    /// Uses a peer's doorbell.
+    #[cold]
+    pub fn notify(&mut self, peer: Peer) {
+        self.device(peer).transport().notify(peer);
+        // The loopback device has no descriptor to wake another thread of this rank by.
+        self.due.wake |= peer == self.rank();
+    }
+
+    /// Uses a peer's doorbell after a store to its mapped memory, unless it is polling.
+    #[inline(always)]
+    pub fn notify_if_idle(&mut self, peer: Peer) {
+        if self.link(peer).writer().needs_doorbell() {
+            self.notify(peer);
+        }
+    }
+
+    /// Writes a word of the peer's inbox, outside its ring.
+    fn write_word(&mut self, peer: Peer, offset: usize, value: u64) {
+        let link = self.link(peer);
+        if link.is_mapped() {
+            link.writer().store(offset, value);
+            self.notify_if_idle(peer);
+        } else if let Some(signal) = link.staging().and_then(|s| s.signal(offset, value)) {
+            self.submit(Work::put(peer, None, Some(signal)), Owner::Word);
+        }
+    }
+
+    /// Returns a credit if one is owed and the way to the peer is open.
+    #[inline(never)]
+    pub fn return_credit(&mut self, peer: Peer, throttled: bool) {
+        let link = self.link(peer);
+        if link.is_open() && link.reader().owes_credit() {
+            let (offset, word) = link.reader().credit(throttled);
+            self.write_word(peer, offset, word);
+        }
+    }
+
+    /// Gives up on a connected peer that may be alive, and tells it so that it does not wait.
+    #[cold]
+    pub fn give_up(&mut self, peer: Peer, error: Error) {
+        if !self.link(peer).is_closed() {
+            self.fail(peer, error);
+            self.write_word(peer, ABORT_AT, 1);
+            self.notify(peer);
+        }
+    }
+}
+
+// The backlog.
+impl Peers {
+    /// Has `progress` write to a peer at each poll, until nothing is left for it.
+    #[inline]
+    pub fn add_to_backlog(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.links.of(peer).listing().backlogged, true) {
+            self.backlogged.push(peer);
+            self.due.wake = true;
+        }
+    }
+
+    #[inline(always)]
+    pub fn backlogged(&self) -> &[Peer] {
+        &self.backlogged
+    }
+
+    /// Takes a peer off that list. The last one takes its place.
+    pub fn remove_from_backlog(&mut self, index: usize) {
+        let peer = self.backlogged.swap_remove(index);
+        self.link(peer).listing().backlogged = false;
+    }
+
+    /// Queues a send behind the others to its peer.
+    pub fn queue_send(&mut self, peer: Peer, id: Id) -> Result<Ticket> {
+        let link = self.link(peer);
+        let ticket = link.backlog().push_send(id)?;
+        link.update_direct();
+        Ok(ticket)
+    }
+
+    /// Queues a packet that leaves before the present call returns, if there is room for it.
+    pub fn queue_control(&mut self, peer: Peer, control: Control) {
+        if !self.link(peer).is_closed() {
+            self.link(peer).backlog().push_control(control);
+            self.add_to_backlog(peer);
+            self.due.flush = true;
+        }
+    }
+
+    pub fn queue_stream(&mut self, peer: Peer, handshake: Id) {
+        self.link(peer).backlog().push_stream(handshake);
+        self.add_to_backlog(peer);
+    }
+
+    /// Says that nothing follows, if the way to the peer has ever opened.
+    pub fn queue_goodbye(&mut self, peer: Peer) {
+        self.link(peer).note_goodbye();
+        if self.link(peer).is_open() {
+            self.queue_control(peer, Control::Goodbye);
+        }
+    }
+
+    /// Has the backlog written before the present call returns.
+    pub fn request_flush(&mut self) {
+        self.due.flush = true;
+    }
+
+    /// Whether that has been asked for, and not yet done.
+    #[inline(always)]
+    pub fn is_flush_requested(&self) -> bool {
+        self.due.flush
+    }
+
+    /// Whether a flush would find anything to do.
+    #[inline(always)]
+    pub fn has_pending_output(&self) -> bool {
+        !self.backlogged.is_empty() || self.operations.has_ended() || self.due.flush
+    }
+
+    pub fn clear_flush_request(&mut self) {
+        self.due.flush = self.faults().has_untold();
+    }
+
+    /// Whether the flush that has just run has itself made more to do.
+    pub fn needs_another_flush(&self) -> bool {
+        self.due.flush || self.operations.has_ended()
+    }
+
+    /// Says that this call has done something that a sleeping thread may be waiting for.
+    pub fn request_wake(&mut self) {
+        self.due.wake = true;
+    }
+
+    #[inline]
+    pub fn take_wake_request(&mut self) -> bool {
+        std::mem::take(&mut self.due.wake)
+    }
+}
+
+// Device operations.
+impl Peers {
+    /// Starts an operation on a connected peer. Operations on one peer are posted in order, so a
+    /// flush covers all before it.
+    pub fn submit(&mut self, work: Work, owner: Owner) {
+        let (peer, token) = (work.peer(), self.operations.add(work, owner));
+        let link = self.links.of(peer);
+        let device = &mut self.endpoint.devices_mut()[link.device()];
+        *link.operations() += 1;
+        self.due.wake = true;
+        if link.backlog().is_stalled() || !self.operations.post(token, device) {
+            link.backlog().stalled().push_back(token);
+            self.add_to_backlog(peer);
+        }
+    }
+
+    /// Posts the operations that the device had refused. Says whether any went out.
+    pub fn resume_operations(&mut self, peer: Peer) -> bool {
+        let link = self.links.of(peer);
+        let device = &mut self.endpoint.devices_mut()[link.device()];
+        let (stalled, mut resumed) = (link.backlog().stalled(), false);
+        while let Some(&token) = stalled.front()
+            && self.operations.post(token, device)
+        {
+            stalled.pop_front();
+            resumed = true;
+        }
+        resumed
+    }
+
+    pub fn handle_completion(&mut self, token: Token, result: Result<(), DeviceError>) {
+        self.operations.handle_completion(token, result);
+    }
+
+    /// An operation that has ended. Give those of this part's own to
+    /// [`handle_ended`](Self::handle_ended).
+    pub fn next_ended(&mut self) -> Option<(Peer, Owner, Result<(), DeviceError>)> {
+        let ended = self.operations.next_ended()?;
+        *self.link(ended.0).operations() -= 1;
+        Some(ended)
+    }
+
+    pub fn handle_ended(
+        &mut self,
+        requests: &mut Requests,
+        peer: Peer,
+        owner: Owner,
+        result: Result<(), DeviceError>,
+    ) {
+        let succeeded = result.is_ok();
+        if let (Owner::Batch(_) | Owner::Word, Err(cause)) = (owner, result) {
+            self.break_link(peer, cause);
+        }
+        let failure = self.faults().failure(peer).cloned();
+        let link = self.link(peer);
+        match (owner, link.is_closed(), link.staging()) {
+            (Owner::Doorbell, false, _) if succeeded => self.notify(peer),
+            (Owner::Batch(position), _, Some(staging)) => {
+                let end =
+                    |id, has_left: bool| requests.end(id, failure.clone().filter(|_| !has_left));
+                staging.end_batch(position, succeeded, end);
+            }
+            _ => {}
+        }
+    }
+}

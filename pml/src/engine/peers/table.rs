@@ -1,0 +1,359 @@
+//! The table of links: how a pair connects on first use, and how it fails.
+#![allow(unsafe_code)]
+
+use taglane_transports::{Closed, Error as DeviceError, Peer};
+
+use super::address::Directory;
+use super::channel::{Reader, Writer};
+use super::device::Device;
+use super::endpoint::Endpoint;
+use super::faults::{Faults, Stage};
+use super::link::{Link, Paths};
+use super::operations::Operations;
+use super::staging::Staging;
+use crate::engine::diag::counters::Traffic;
+use crate::error::{Error, Result};
+
+/// The greeting of a rank that could not make an inbox.
+const NO_INBOX: &[u8] = b"no inbox";
+
+/// The peers whose rings are polled. The others use the doorbell when they send.
+#[derive(Debug, Default)]
+pub(super) struct PollSet {
+    pub peers: Vec<Peer>,
+    /// How many rounds of polling there have been.
+    pub rounds: u64,
+    /// Before a sleep all peers have been asked for doorbells, and none has been used since.
+    pub armed: bool,
+    /// Every peer on this host is sure to have seen that request.
+    pub fenced: bool,
+}
+
+/// What this part asks of the engine before the present call returns.
+#[derive(Debug, Default)]
+pub(super) struct Due {
+    /// A packet is owed, or a fault is to be told.
+    pub flush: bool,
+    /// There is work that no descriptor announces, so threads that sleep must be woken.
+    pub wake: bool,
+}
+
+/// Its methods for output and for polling are in the files of those names.
+pub struct Peers {
+    /// By rank in the job. A peer that was never used costs only its empty entry.
+    pub(super) links: Links,
+    /// The peers that have a link.
+    pub(super) connected: Vec<Peer>,
+    pub(super) polled: PollSet,
+    /// The peers for which something waits to be written, here or in a part above.
+    pub(super) backlogged: Vec<Peer>,
+    /// The peer whose mapped ring has an open batch.
+    pub(super) grouped: Option<Peer>,
+    pub(super) operations: Operations,
+    pub(super) due: Due,
+    pub(super) endpoint: Endpoint,
+    faults: Faults,
+    /// Those of a new link.
+    paths: Paths,
+    early_copies: bool,
+    directory: Box<dyn Directory>,
+}
+
+pub(super) struct Links(Vec<Option<Box<Link>>>);
+
+impl Links {
+    #[inline(always)]
+    pub fn of(&mut self, peer: Peer) -> &mut Link {
+        self.0[peer as usize].as_mut().expect("the peer has a link")
+    }
+}
+
+impl Peers {
+    pub fn new(endpoint: Endpoint, directory: Box<dyn Directory>) -> Result<Self> {
+        let (mut links, size) = (Vec::new(), endpoint.config().size as usize);
+        links.try_reserve_exact(size).map_err(Error::no_memory)?;
+        links.resize_with(size, || None);
+        Ok(Self {
+            links: Links(links),
+            connected: Vec::new(),
+            polled: PollSet::default(),
+            backlogged: Vec::new(),
+            grouped: None,
+            operations: Operations::default(),
+            due: Due::default(),
+            faults: Faults::default(),
+            paths: Paths::Any,
+            early_copies: false,
+            endpoint,
+            directory,
+        })
+    }
+
+    #[inline]
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    #[inline]
+    pub fn rank(&self) -> Peer {
+        self.endpoint.config().rank
+    }
+
+    pub fn size(&self) -> u32 {
+        self.links.0.len() as u32
+    }
+
+    pub fn connected(&self) -> &[Peer] {
+        &self.connected
+    }
+
+    /// The link to a peer that is known to have one.
+    #[inline(always)]
+    pub fn link(&mut self, peer: Peer) -> &mut Link {
+        self.links.of(peer)
+    }
+
+    /// The link to any number, if it is a peer that has one.
+    #[inline(always)]
+    pub fn find(&self, peer: Peer) -> Option<&Link> {
+        self.links.0.get(peer as usize)?.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn find_mut(&mut self, peer: Peer) -> Option<&mut Link> {
+        self.links.0.get_mut(peer as usize)?.as_deref_mut()
+    }
+
+    /// The device of a connected peer.
+    #[inline]
+    pub fn device(&mut self, peer: Peer) -> &mut Device {
+        let index = self.links.of(peer).device();
+        self.device_at(index)
+    }
+
+    #[inline]
+    pub fn device_at(&mut self, index: usize) -> &mut Device {
+        &mut self.endpoint.devices_mut()[index]
+    }
+
+    /// The name of each device, and the traffic over it.
+    pub fn traffic(&self) -> Vec<(&'static str, Traffic)> {
+        let devices = self.endpoint.devices().iter();
+        let mut all: Vec<_> = devices.map(|d| (d.name(), Traffic::default())).collect();
+        let links = self.connected.iter().filter_map(|&peer| self.find(peer));
+        (links.map(Link::counted)).for_each(|(device, traffic)| all[device].1.add(traffic));
+        all
+    }
+
+    /// Sends every message by the general paths from now on.
+    pub fn forbid_fast_paths(&mut self) {
+        self.paths = Paths::General;
+        for &peer in &self.connected {
+            self.links.of(peer).set_paths(Paths::General);
+        }
+    }
+
+    /// Has short sends to a peer that is still connecting complete at once, from copies.
+    pub fn allow_early_copies(&mut self) {
+        self.early_copies = true;
+    }
+
+    /// Says whether a send of `len` bytes is to be copied for that reason, and charges it.
+    pub fn admit_early_copy(&mut self, peer: Peer, len: usize, overhead: usize) -> bool {
+        let link = self.links.of(peer);
+        let is_short = self.early_copies && len <= link.eager_limit();
+        is_short && (link.staging()).is_some_and(|staging| staging.admit_early_copy(len + overhead))
+    }
+
+    /// Closes and drops the devices. If one may still write to registered memory, it is kept and
+    /// its reason is given.
+    pub fn close_devices(&mut self) -> Option<String> {
+        let mut reason = None;
+        (self.endpoint.devices_mut()).retain_mut(|device| match device.transport().close() {
+            Closed::Released => false,
+            Closed::InUse(why) => {
+                reason = Some(format!("{}: {why}", device.name()));
+                true
+            }
+        });
+        reason
+    }
+
+    /// Leaves the devices open for ever, so that they tell no peer and free no memory.
+    pub fn leak_devices(&mut self) {
+        std::mem::forget(std::mem::take(self.endpoint.devices_mut()));
+    }
+}
+
+// Connecting.
+impl Peers {
+    /// Makes sure that a peer has a link and is not known to be gone.
+    #[inline(always)]
+    pub fn connect(&mut self, peer: Peer) -> Result<()> {
+        match self.find(peer) {
+            Some(link) if !link.is_closed() => Ok(()),
+            _ => self.connect_first(peer),
+        }
+    }
+
+    #[cold]
+    fn connect_first(&mut self, peer: Peer) -> Result<()> {
+        if let Some(why) = self.faults.gone(peer) {
+            return Err(why.clone());
+        }
+        let bytes = match peer == self.rank() {
+            true => self.device_at(0).address(),
+            false => self.directory.address(peer)?,
+        };
+        let (index, address) = match peer == self.rank() {
+            true => (0, &bytes[..]),
+            false => self.endpoint.route(peer, &bytes)?,
+        };
+        let device = self.device_at(index);
+        (device.transport().connect(peer, address)).map_err(|cause| device.error(peer, cause))?;
+        let mut link = self.make_link(peer, index).map_err(|cause| {
+            // A transport connects once, so this peer cannot be tried again.
+            let error = self.device_at(index).error(peer, cause);
+            self.fail(peer, error.clone());
+            error
+        })?;
+        link.set_paths(self.paths);
+        self.device_at(index).mark_used();
+        self.links.0[peer as usize] = Some(link);
+        self.connected.push(peer);
+        self.start_polling(peer);
+        Ok(())
+    }
+
+    fn make_link(&mut self, peer: Peer, index: usize) -> Result<Box<Link>, DeviceError> {
+        let (geometry, eager_limit) = (
+            self.endpoint.geometry(),
+            self.endpoint.settings().eager_limit,
+        );
+        let device = self.device_at(index);
+        let eager_limit = eager_limit.unwrap_or(device.capabilities().eager_limit);
+        let transport = device.transport();
+        let (own, theirs, staging) = match transport.inboxes(peer)? {
+            Some((own, theirs)) => (own, theirs.mapped, None),
+            None => {
+                let mut key = Vec::new();
+                let mut prepare = || {
+                    let own = transport.allocate(geometry.inbox_bytes())?;
+                    let staging = Staging::new(transport.allocate(geometry.data_bytes())?);
+                    transport
+                        .export(own, &mut key)
+                        .map(|()| (own, None, Some(staging)))
+                };
+                let made = prepare();
+                // The peer is greeted in any case, or it would wait for ever.
+                let greeted = transport.greet(peer, if made.is_ok() { &key } else { NO_INBOX });
+                made.and_then(|made| greeted.map(|()| made))?
+            }
+        };
+        // SAFETY: inboxes have the geometry's length, and last as long as the transport, which
+        // the engine keeps for life.
+        let (reader, writer) = unsafe {
+            let mut writer = Writer::new(geometry, own.base);
+            if let Some(theirs) = theirs {
+                writer.open_mapped(theirs.as_ptr());
+            }
+            (Reader::new(geometry, own.base), writer)
+        };
+        Ok(Box::new(Link::new(
+            (reader, writer, staging),
+            (index, geometry, eager_limit),
+        )))
+    }
+
+    /// Connects to a peer that has called first. False if that cannot be done.
+    pub fn accept(&mut self, peer: Peer) -> bool {
+        // Its messages could never be read, so receives from it must fail rather than wait.
+        peer < self.size() && (self.connect(peer).map_err(|error| self.fail(peer, error))).is_ok()
+    }
+
+    /// Takes in the key of a peer's inbox, which opens the way to it. Says whether it did.
+    #[cold]
+    pub fn handle_greeting(&mut self, peer: Peer, key: &[u8]) -> bool {
+        if !self.accept(peer) {
+            return false;
+        }
+        let needed = self.endpoint.geometry().inbox_bytes();
+        let link = self.links.of(peer);
+        let device = &mut self.endpoint.devices_mut()[link.device()];
+        match link.staging().filter(|staging| !staging.is_greeted()) {
+            _ if key == NO_INBOX => {
+                let cause = "it could not connect, for want of memory or registrations".into();
+                self.fail(peer, Error::PeerGone { rank: peer, cause });
+            }
+            None => self.reject(peer, "it greeted twice"),
+            Some(staging) => match device.transport().import(peer, key) {
+                Ok(inbox) if inbox.len >= needed => {
+                    let ring = staging.open(inbox);
+                    // SAFETY: the staging ring has the data ring's length and is never released.
+                    unsafe { link.writer().open_staged(ring) };
+                    return true;
+                }
+                Ok(_) => self.reject(peer, "its inbox is too small"),
+                Err(cause) => {
+                    let error = device.error(peer, cause);
+                    self.fail(peer, error);
+                }
+            },
+        }
+        false
+    }
+}
+
+// Failing. Each of these records a fault and closes the link at once. `progress` then tells the
+// other parts, before the present call returns.
+impl Peers {
+    #[inline(always)]
+    pub fn faults(&self) -> &Faults {
+        &self.faults
+    }
+
+    pub fn next_fault(&mut self) -> Option<(Peer, Error)> {
+        self.faults.next_untold()
+    }
+
+    /// Records that a peer is gone.
+    #[cold]
+    pub fn fail(&mut self, peer: Peer, error: Error) {
+        self.faults.record(peer, Stage::Gone, error);
+        self.due.flush = true;
+        if let Some(link) = self.links.0[peer as usize].as_deref_mut() {
+            link.set_paths(Paths::Closed);
+            link.writer().shut();
+            link.backlog().drop_packets();
+            while let Some(token) = link.backlog().stalled().pop_front() {
+                self.operations.abandon(token);
+            }
+        }
+    }
+
+    /// Records that a peer's transport has reported it gone, so that nothing more lands from it.
+    #[cold]
+    pub fn fail_for_good(&mut self, peer: Peer, error: Error) {
+        self.fail(peer, error.clone());
+        self.faults.record(peer, Stage::Silent, error);
+    }
+
+    /// Gives up on a peer that broke the protocol.
+    #[cold]
+    pub fn reject(&mut self, rank: Peer, why: &str) {
+        let cause = format!("it broke the protocol: {why}");
+        self.give_up(rank, Error::PeerGone { rank, cause });
+    }
+
+    /// Notes that an operation on a peer failed, and gives the error for its owner.
+    #[cold]
+    pub fn break_link(&mut self, rank: Peer, cause: DeviceError) -> Error {
+        let error = Error::PeerGone {
+            rank,
+            cause: cause.to_string(),
+        };
+        self.faults.record(rank, Stage::Broken, error.clone());
+        self.link(rank).writer().shut();
+        self.faults.failure(rank).map_or(error, Error::clone)
+    }
+}

@@ -1,0 +1,62 @@
+//! Shutting down: deliver what is queued, and then say goodbye to each peer.
+
+use taglane_transports::Peer;
+
+use super::poll::Core;
+use crate::engine::peers::{Owner, Work};
+use crate::engine::proto::{outbound, withdraw};
+
+impl Core {
+    /// Tells each part that the rank is closing.
+    pub fn begin_close(&mut self) {
+        withdraw::close_all(&mut self.parts);
+        self.rma().flush_all();
+    }
+
+    /// How many sends and handshakes have yet to end.
+    pub fn outstanding(&mut self) -> usize {
+        let peers = &mut self.parts.peers;
+        let connected = 0..peers.connected().len();
+        let queued = connected.map(|index| peers.link(peers.connected()[index]).backlog().sends());
+        queued.sum::<usize>() + self.parts.handshakes.len()
+    }
+
+    /// Says goodbye to each peer with which nothing is left to do. True once that is all of them.
+    pub fn say_goodbyes(&mut self) -> bool {
+        let mut done = true;
+        for index in 0..self.parts.peers.connected().len() {
+            done &= self.say_goodbye(self.parts.peers.connected()[index]);
+        }
+        done
+    }
+
+    fn say_goodbye(&mut self, peer: Peer) -> bool {
+        let link = self.parts.peers.link(peer);
+        if !link.is_closed() {
+            if link.backlog().owes() || *link.handshakes() != 0 || self.rma.owes(peer) {
+                return false;
+            }
+            // Only a flush shows that a network has taken all that was put.
+            let flushes =
+                !link.is_mapped() && link.is_open() && link.traffic().sent_messages() != 0;
+            if !link.has_said_goodbye() {
+                self.parts.peers.queue_goodbye(peer);
+                outbound::write_backlog(&mut self.parts, peer);
+                if flushes {
+                    self.parts.peers.submit(Work::flush(peer), Owner::Goodbye);
+                }
+            }
+        }
+        // Also a peer that is gone may have taken a put whose completion is still to come.
+        !self.parts.peers.link(peer).has_operations()
+    }
+
+    /// Whether every peer will learn what this rank has closed or given up, with no further call.
+    pub fn has_told_peers(&self) -> bool {
+        let peers = &self.parts.peers;
+        let is_busy = |&peer: &Peer| {
+            self.rma.has_output(peer) || peers.find(peer).is_some_and(|link| link.has_operations())
+        };
+        !peers.connected().iter().any(is_busy)
+    }
+}

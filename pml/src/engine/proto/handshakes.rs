@@ -1,0 +1,97 @@
+//! The state of the rendezvous handshakes that are open.
+
+use std::time::Duration;
+
+use taglane_request::{Id, Table};
+use taglane_transports::Peer;
+
+use crate::engine::peers::Imported;
+use crate::engine::requests::Pinned;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// The sender is still writing the eager pieces of a synchronous message.
+    Writing,
+    /// The sender waits for a match.
+    Offered,
+    /// The sender is writing the data to the ring.
+    Streaming,
+    Putting,
+    /// The sender has done its part, and waits for the FIN.
+    Sent,
+    /// The receiver waits for data, or for word of a put.
+    Receiving,
+    /// The receiver is getting this many bytes before `end`.
+    Getting(usize),
+}
+
+/// One end of a rendezvous. It has a handle of its own, new at each start of its request, so
+/// that a late packet can never be taken for the next run's.
+#[derive(Debug)]
+pub(super) struct Handshake {
+    pub request: Id,
+    pub peer: Peer,
+    pub stage: Stage,
+    /// The other end's handshake.
+    pub remote: u64,
+    /// How much the receiver takes.
+    pub len: usize,
+    /// The bytes in `moved..end` have yet to move.
+    pub moved: usize,
+    pub end: usize,
+    /// The receiver has sent, or queued, its CTS.
+    pub has_cts: bool,
+    pub pinned: Option<Pinned>,
+    pub imported: Option<Imported>,
+}
+
+impl Handshake {
+    /// Whether the device has a put or get of it, and so may touch its buffer.
+    pub fn is_in_device(&self) -> bool {
+        matches!(self.stage, Stage::Putting | Stage::Getting(_))
+    }
+}
+
+/// Its fields are private to `proto`.
+#[derive(Default)]
+pub struct Handshakes {
+    pub(super) table: Table<Handshake>,
+    /// Receives that have sent a CTS, and could pull from the sender's buffer if it stalls. An
+    /// entry may have ended.
+    pub(super) pullable: Vec<Id>,
+    /// The sender of the last of those, its ring's position, and since when that has stood still.
+    pub(super) watched: Option<((Peer, u32), Duration)>,
+    /// The peers whose private memory this rank may not read.
+    pub(super) unreadable: Vec<Peer>,
+    /// Room for one key.
+    pub(super) key: Vec<u8>,
+}
+
+impl Handshakes {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Whether a receive may have to pull its message, and so this rank must not sleep.
+    #[inline(always)]
+    pub fn may_pull(&self) -> bool {
+        !self.pullable.is_empty()
+    }
+
+    /// Whether a sender's handshake still waits for a match.
+    pub fn is_unmatched(&self, id: Id) -> bool {
+        self.table[id].stage == Stage::Offered
+    }
+
+    /// The request and the peer of each.
+    pub fn iter(&self) -> impl Iterator<Item = (Id, Peer)> {
+        self.table.iter().map(|(_, open)| (open.request, open.peer))
+    }
+
+    /// The handshake that a peer names, if it is one with that peer.
+    pub(super) fn named_by(&mut self, peer: Peer, bits: u64) -> Option<(Id, &mut Handshake)> {
+        let id = Id::from_bits(bits)?;
+        Some((id, self.table.get_mut(id).filter(|open| open.peer == peer)?))
+    }
+}

@@ -1,0 +1,499 @@
+//! Reading a peer's ring, and matching or queueing the messages in it.
+
+use taglane_request::{Bytes, Flags, Id};
+use taglane_tag::{Envelope, PackedTag};
+use taglane_transports::Peer;
+
+use super::parts::Parts;
+use super::receive::discard;
+use super::rendezvous;
+use crate::engine::diag::trace::Serial;
+use crate::engine::matching::{Body, FORGERY, INLINE, Matcher, Message};
+use crate::engine::peers::channel::wire::{Kind, Packet, Raw, Verdict, Violation, WholeMessages};
+use crate::engine::peers::{Partial, Sink, has_left};
+use crate::engine::requests::{Match, Requests};
+use crate::error::Error;
+
+/// One poll takes at most this many packets or runs from a peer. More would save a little time in
+/// a stream, and let a flood keep the other peers waiting.
+const READ_LIMIT: usize = 256;
+
+/// Handles a packet that belongs to a part above this one, given its argument and payload.
+pub trait Upper: FnMut(&mut Parts, Peer, u64, Bytes<'_>) -> Result<(), Violation> {}
+
+impl<F: FnMut(&mut Parts, Peer, u64, Bytes<'_>) -> Result<(), Violation>> Upper for F {}
+
+/// Why a peer's ring cannot be read any further.
+#[derive(Debug)]
+enum Stop {
+    Violation(Violation),
+    /// There was no memory for a message. Skipping it would break the order of the rest.
+    NoMemory,
+}
+
+impl From<Violation> for Stop {
+    fn from(violation: Violation) -> Self {
+        Self::Violation(violation)
+    }
+}
+
+/// Handles the packets that have come from a peer. Says whether there were any.
+#[inline(never)]
+pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
+    let (mut handled, expecting) = (false, !parts.matcher.posted().is_empty());
+    // The fast path is given up once it fails, since what follows is mostly more of the same.
+    let mut in_runs = true;
+    for _ in 0..READ_LIMIT {
+        if parts.peers.link(peer).reader().peek().is_none() {
+            break;
+        }
+        in_runs = in_runs && take_slots(parts, peer);
+        if !in_runs && !handle_next(parts, peer, &mut upper) {
+            break;
+        }
+        handled = true;
+        let link = parts.peers.link(peer);
+        let between_messages = link.partial().is_none();
+        if link.reader().owes_credit() {
+            parts
+                .peers
+                .return_credit(peer, parts.matcher.budget().is_throttling());
+            // A run may be long, and ends at each credit.
+            if in_runs {
+                break;
+            }
+        }
+        // What follows the last expected message is cheaper left in the ring, where the next
+        // receive finds it, than copied aside.
+        if expecting && parts.matcher.posted().is_empty() && between_messages {
+            break;
+        }
+    }
+    handled
+}
+
+/// Handles one packet or batch, if one has come.
+#[inline(never)]
+fn handle_next(parts: &mut Parts, peer: Peer, upper: &mut impl Upper) -> bool {
+    let link = parts.peers.link(peer);
+    let Some(header) = link.reader().peek().filter(|_| !link.is_closed()) else {
+        return false;
+    };
+    let handled = match link.reader().take(header) {
+        Ok(raw) if header.is(Kind::Batch) => handle_batch(parts, peer, raw.payload, upper),
+        Ok(raw) => handle_packet(parts, peer, raw, upper),
+        Err(violation) => Err(violation.into()),
+    };
+    match handled {
+        Ok(()) => {}
+        Err(Stop::Violation(Violation(why))) => parts.peers.reject(peer, why),
+        Err(Stop::NoMemory) => parts.peers.give_up(peer, no_memory(peer)),
+    }
+    true
+}
+
+#[cold]
+fn no_memory(peer: Peer) -> Error {
+    Error::Exhausted(format!("no memory is left for the messages of rank {peer}"))
+}
+
+#[inline(never)]
+fn handle_batch(
+    parts: &mut Parts,
+    peer: Peer,
+    mut batch: Bytes<'_>,
+    upper: &mut impl Upper,
+) -> Result<(), Stop> {
+    // Each header is found from the one before, so their lines would otherwise come one by one.
+    for line in (0..batch.len().min(1024)).step_by(64) {
+        taglane_sys::cache::prefetch(batch.as_ptr().wrapping_add(line));
+    }
+    take_run(parts, peer, &mut batch);
+    while !batch.is_empty() && !parts.peers.link(peer).is_closed() {
+        handle_packet(parts, peer, Raw::take(&mut batch)?, upper)?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn handle_packet(
+    parts: &mut Parts,
+    peer: Peer,
+    raw: Raw<'_>,
+    upper: &mut impl Upper,
+) -> Result<(), Stop> {
+    match Packet::decode(raw)? {
+        Packet::Eager(envelope, bytes) => handle_eager(parts, peer, envelope, bytes)?,
+        Packet::First {
+            envelope,
+            len,
+            sender,
+        } => handle_first(parts, peer, envelope, len, sender)?,
+        Packet::More(bytes) => handle_more(parts, peer, bytes)?,
+        Packet::Rts {
+            envelope,
+            len,
+            sender,
+            key,
+        } => handle_rts(parts, peer, envelope, (len, sender), key)?,
+        Packet::Cts {
+            sender,
+            receiver,
+            len,
+            key,
+        } => rendezvous::handle_cts(parts, peer, (sender, receiver), len, key)?,
+        Packet::Data(receiver, bytes) => rendezvous::handle_data(parts, peer, receiver, bytes)?,
+        Packet::PutDone(receiver) => rendezvous::handle_put_done(parts, peer, receiver)?,
+        Packet::Fin {
+            sender,
+            verdict,
+            throttled,
+        } => {
+            parts.peers.link(peer).writer().set_throttled(throttled);
+            rendezvous::handle_fin(parts, peer, sender, verdict)?;
+        }
+        // A message that is not here has matched, and its own FIN is on the way.
+        Packet::Cancel(sender) => {
+            if let Some(message) = parts.matcher.take_cancelled(peer, sender) {
+                discard(parts, message, Verdict::Cancelled);
+            }
+        }
+        Packet::Rma(verb, bytes) => upper(parts, peer, verb, bytes)?,
+        Packet::Park => parts.peers.handle_park(peer),
+        Packet::Goodbye => parts.peers.fail(peer, has_left(peer)),
+    }
+    Ok(())
+}
+
+/// Counts a message whose first packet has come.
+#[inline(always)]
+fn begin_message(parts: &mut Parts, peer: Peer, len: usize) -> Result<Serial, Violation> {
+    let link = parts.peers.link(peer);
+    match link.partial() {
+        Some(_) => Err(Violation("a message began inside another")),
+        None => Ok(Serial::new(peer, link.traffic().count_received(1, len))),
+    }
+}
+
+/// The oldest posted receive that takes a message, with the match recorded in it.
+#[inline(always)]
+fn match_posted(
+    parts: &mut Parts,
+    peer: Peer,
+    envelope: Envelope,
+    len: usize,
+    serial: Serial,
+) -> Option<Id> {
+    let ((id, order), tag) = (parts.matcher.match_arrival(peer, envelope)?, envelope.tag);
+    parts.requests.note_match(
+        id,
+        Match {
+            tag,
+            len,
+            order,
+            serial,
+        },
+    );
+    Some(id)
+}
+
+/// Queues a message that no receive has taken, unless it is to be dropped.
+#[inline(always)]
+fn queue_unexpected(
+    parts: &mut Parts,
+    peer: Peer,
+    envelope: Envelope,
+    (len, sender, serial): (usize, u64, Serial),
+    body: Body,
+) -> Result<(), Stop> {
+    let (matcher, order) = (&mut parts.matcher, 0);
+    let mut message = Message {
+        peer,
+        len,
+        sender,
+        body,
+        order,
+        serial,
+    };
+    let (verdict, outcome) = if parts.requests.is_closed() {
+        (Verdict::Refused, Ok(()))
+    } else if matcher
+        .contexts()
+        .has_freed(envelope.tag.context(), peer, envelope.epoch)
+    {
+        (Verdict::Delivered, Ok(()))
+    } else if matcher.contexts().is_forged(peer, envelope.tag) {
+        (Verdict::Refused, Err(Violation(FORGERY).into()))
+    } else if !matcher.reserve() {
+        (Verdict::Refused, Err(Stop::NoMemory))
+    } else {
+        message.order = matcher.next_order();
+        matcher.push(envelope.tag, message);
+        return Ok(());
+    };
+    discard(parts, message, verdict);
+    outcome
+}
+
+#[inline(always)]
+fn handle_eager(
+    parts: &mut Parts,
+    peer: Peer,
+    envelope: Envelope,
+    bytes: Bytes<'_>,
+) -> Result<(), Stop> {
+    let (serial, len, tag) = (
+        begin_message(parts, peer, bytes.len())?,
+        bytes.len(),
+        envelope.tag,
+    );
+    let Some((id, order)) = parts.matcher.match_arrival(peer, envelope) else {
+        let payload = parts
+            .matcher
+            .budget_mut()
+            .copy(bytes)
+            .or(Err(Stop::NoMemory))?;
+        return queue_unexpected(
+            parts,
+            peer,
+            envelope,
+            (len, 0, serial),
+            Body::Eager(payload),
+        );
+    };
+    if !parts.requests.receive_whole(id, tag, order, bytes) {
+        let request = parts.requests.note_match(
+            id,
+            Match {
+                tag,
+                len,
+                order,
+                serial,
+            },
+        );
+        request.buffer().write(0, bytes);
+        parts.requests.complete_receive(id);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn handle_rts(
+    parts: &mut Parts,
+    peer: Peer,
+    envelope: Envelope,
+    (len, sender): (usize, u64),
+    key: Bytes<'_>,
+) -> Result<(), Stop> {
+    let serial = begin_message(parts, peer, len)?;
+    if sender == 0 {
+        return Err(Violation("an announcement names no handshake").into());
+    }
+    let Some(id) = match_posted(parts, peer, envelope, len, serial) else {
+        let key = parts
+            .matcher
+            .budget_mut()
+            .copy(key)
+            .or(Err(Stop::NoMemory))?;
+        return queue_unexpected(parts, peer, envelope, (len, sender, serial), Body::Rts(key));
+    };
+    rendezvous::accept(parts, id, peer, sender, key);
+    Ok(())
+}
+
+#[inline(never)]
+fn handle_first(
+    parts: &mut Parts,
+    peer: Peer,
+    envelope: Envelope,
+    len: usize,
+    sender: u64,
+) -> Result<(), Stop> {
+    let (serial, received) = (begin_message(parts, peer, len)?, 0);
+    let sink = match match_posted(parts, peer, envelope, len, serial) {
+        Some(id) => sink_of(&mut parts.requests, id),
+        None => Sink::Copy(
+            parts
+                .matcher
+                .budget_mut()
+                .begin(len)
+                .or(Err(Stop::NoMemory))?,
+        ),
+    };
+    *parts.peers.link(peer).partial() = Some(Partial {
+        envelope,
+        len,
+        received,
+        sender,
+        serial,
+        sink,
+    });
+    match len {
+        0 => handle_more(parts, peer, Bytes::from(&[][..])),
+        _ => Ok(()),
+    }
+}
+
+/// Where the pieces go of the message that a receive has just matched. A counted receive may end
+/// at any moment, so no message is left to depend on it.
+fn sink_of(requests: &mut Requests, id: Id) -> Sink {
+    if !requests[id].is(Flags::COUNTED) {
+        return Sink::Receive(id);
+    }
+    requests.complete_receive(id);
+    Sink::Nowhere
+}
+
+#[inline(never)]
+fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), Stop> {
+    let fits = |partial: &mut Partial| bytes.len() <= partial.len - partial.received;
+    let Some(mut partial) = parts.peers.link(peer).partial().take_if(fits) else {
+        return Err(Violation("a piece belongs to no message").into());
+    };
+    let Partial {
+        envelope,
+        len,
+        sender,
+        serial,
+        ..
+    } = partial;
+    // A receive may have been posted since the last piece.
+    if let Sink::Copy(payload) = &partial.sink
+        && let Some(id) = match_posted(parts, peer, envelope, len, serial)
+    {
+        parts.requests[id].buffer().write(0, payload.bytes());
+        if let Sink::Copy(payload) =
+            std::mem::replace(&mut partial.sink, sink_of(&mut parts.requests, id))
+        {
+            parts.matcher.budget_mut().release(payload);
+        }
+    }
+    let mut stored = Ok(());
+    match &mut partial.sink {
+        Sink::Receive(id) => parts.requests[*id].buffer().write(partial.received, bytes),
+        Sink::Copy(payload) => stored = parts.matcher.budget_mut().extend(payload, bytes, len),
+        Sink::Nowhere => {}
+    }
+    partial.received += bytes.len();
+    if partial.received < len || stored.is_err() {
+        // After an error the peer is given up, which releases what was copied.
+        *parts.peers.link(peer).partial() = Some(partial);
+        return stored.or(Err(Stop::NoMemory));
+    }
+    match partial.sink {
+        Sink::Copy(payload) => {
+            return queue_unexpected(
+                parts,
+                peer,
+                envelope,
+                (len, sender, serial),
+                Body::Eager(payload),
+            );
+        }
+        Sink::Receive(id) => parts.requests.complete_receive(id),
+        Sink::Nowhere => {}
+    }
+    rendezvous::answer(&mut parts.peers, peer, sender, Verdict::Delivered);
+    Ok(())
+}
+
+// The fast path: runs of whole messages that come in the order of their receives, or that no
+// receive waits for.
+
+/// Takes a run from the slots at the front of a peer's ring. Says whether it took any message.
+#[inline(always)]
+fn take_slots(parts: &mut Parts, peer: Peer) -> bool {
+    let mut slots = parts.peers.link(peer).reader().slots();
+    let taken = take_run(parts, peer, &mut slots);
+    parts.peers.link(peer).reader().pass(slots);
+    taken
+}
+
+#[inline(always)]
+fn take_run<'a>(parts: &mut Parts, peer: Peer, packets: &mut impl WholeMessages<'a>) -> bool {
+    let (link, matcher) = (parts.peers.link(peer), &mut parts.matcher);
+    let Some(first) =
+        (packets.front()).filter(|_| link.allows_fast_paths() && link.partial().is_none())
+    else {
+        return false;
+    };
+    let (tag, epoch) = (PackedTag::from_bits(first.argument), first.header.epoch());
+    if !matcher.contexts().is_current(peer, Envelope { tag, epoch }) {
+        return false;
+    }
+    let (before, checked) = (matcher.arrivals(), signature(first));
+    let bytes = match matcher.posted().surely_refuses(tag) {
+        true => queue_run(matcher, peer, packets, checked),
+        false => deliver_run(matcher, &mut parts.requests, packets, checked),
+    };
+    let count = matcher.arrivals() - before;
+    link.traffic().count_received(count, bytes);
+    count != 0
+}
+
+/// A message's source, context and epoch, which are checked once for a run that shares them.
+#[inline(always)]
+fn signature(raw: Raw<'_>) -> u64 {
+    raw.argument << 24 | u64::from(raw.header.epoch())
+}
+
+/// Delivers messages while each has the given signature and the oldest receive takes it. Gives the
+/// sum of their lengths. It borrows the two parts apart, so that they are known not to alias.
+#[inline(never)]
+fn deliver_run<'a>(
+    matcher: &mut Matcher,
+    requests: &mut Requests,
+    packets: &mut impl WholeMessages<'a>,
+    checked: u64,
+) -> usize {
+    let mut bytes = 0;
+    while let Some(raw) = packets.front().filter(|&raw| signature(raw) == checked)
+        && let tag = PackedTag::from_bits(raw.argument)
+        && matcher.match_oldest(tag, |id, order| {
+            requests.receive_whole(id, tag, order, raw.payload)
+        })
+    {
+        packets.skip(raw.payload.len());
+        bytes += raw.payload.len();
+    }
+    bytes
+}
+
+/// Queues tiny messages while each has the given signature and no receive could take it. Gives the
+/// sum of their lengths.
+#[inline(never)]
+fn queue_run<'a>(
+    matcher: &mut Matcher,
+    peer: Peer,
+    packets: &mut impl WholeMessages<'a>,
+    checked: u64,
+) -> usize {
+    let mut bytes = 0;
+    while let Some(raw) = packets.front().filter(|&raw| signature(raw) == checked)
+        && let (tag, len) = (PackedTag::from_bits(raw.argument), raw.payload.len())
+        && len < INLINE
+        && matcher.posted().surely_refuses(tag)
+        && matcher.reserve()
+        && let Ok(payload) = matcher.budget_mut().copy(raw.payload)
+    {
+        let (body, order, serial) = (
+            Body::Eager(payload),
+            matcher.next_order(),
+            Serial::default(),
+        );
+        matcher.push(
+            tag,
+            Message {
+                peer,
+                len,
+                sender: 0,
+                body,
+                order,
+                serial,
+            },
+        );
+        packets.skip(len);
+        bytes += len;
+    }
+    bytes
+}

@@ -1,0 +1,26 @@
+//! The protocols for tagged messages, as functions over the [`Parts`] that they borrow.
+//!
+//! | File | Does |
+//! |---|---|
+//! | `send`, `receive`, `persistent` | Start requests, each with its fast path beside its general one |
+//! | `outbound` | Writes a peer's backlog: eager messages, and the packets of handshakes |
+//! | `inbound` | Reads a peer's ring, and matches or queues the messages in it |
+//! | `rendezvous` | Moves a long message once a receive has matched its RTS |
+//! | `withdraw` | Ends requests early: cancelling, requeueing, and the failure of a peer |
+//!
+//! A fast path does exactly what the general one would, for the common case only, and otherwise
+//! does nothing and says so. It makes no calls, so that its state stays in registers.
+
+mod handshakes;
+pub mod inbound;
+pub mod outbound;
+mod parts;
+pub mod persistent;
+pub mod receive;
+pub mod rendezvous;
+pub mod send;
+#[cfg(test)]
+mod tests;
+pub mod withdraw;
+
+pub use parts::Parts;

@@ -1,0 +1,235 @@
+//! Starting receives, and probing.
+
+use taglane_request::{Buffer, Flags, Id, Status};
+use taglane_tag::{Context, PackedTag, Pattern, Tag};
+use taglane_transports::Peer;
+
+use super::parts::Parts;
+use super::rendezvous;
+use crate::engine::matching::{Body, Message};
+use crate::engine::peers::channel::wire::{Header, Kind, Verdict};
+use crate::engine::requests::{ANY_PEER, Role, State, status_of};
+use crate::error::{Error, Result};
+
+/// Makes the request of a receive. One from the null rank moves nothing.
+#[inline(always)]
+pub fn create(
+    parts: &mut Parts,
+    flags: Flags,
+    selected: Option<(Peer, Pattern)>,
+    buffer: Buffer,
+) -> Result<Id> {
+    match selected {
+        Some((peer, pattern)) => parts
+            .requests
+            .create(flags, peer, Role::Receive(pattern), buffer),
+        None => parts.requests.create_null(flags - Flags::ACTIVE),
+    }
+}
+
+/// Gives an active receive the oldest eligible message, or else posts it.
+#[inline(always)]
+pub fn start(parts: &mut Parts, id: Id, peer: Peer, pattern: Pattern) {
+    parts.requests.trace_start(id);
+    if parts.matcher.waiting() != 0 && match_waiting(parts, id, pattern) {
+        return;
+    }
+    match expect_from(parts, peer, pattern.context()).and_then(|()| parts.matcher.post(pattern, id))
+    {
+        Ok(ticket) => parts.requests.set_state(id, State::Posted(ticket)),
+        Err(error) => parts.requests.fail(id, error),
+    }
+}
+
+/// Readies a wait for a message, so that the death of whoever could send it will be known.
+#[inline(always)]
+fn expect_from(parts: &mut Parts, peer: Peer, context: Context) -> Result<()> {
+    if peer != ANY_PEER {
+        return parts.peers.connect(peer);
+    }
+    parts.matcher.contexts_mut().note_wildcard(context);
+    Ok(())
+}
+
+#[inline(never)]
+fn match_waiting(parts: &mut Parts, id: Id, pattern: Pattern) -> bool {
+    let found = parts.matcher.take(pattern);
+    found
+        .map(|(tag, message)| deliver(parts, id, tag, message))
+        .is_some()
+}
+
+/// Gives a receive a message that had to wait for it. This is where an unexpected RTS is answered.
+#[inline(always)]
+pub(super) fn deliver(parts: &mut Parts, id: Id, tag: PackedTag, message: Message) {
+    let buffer = parts
+        .requests
+        .note_match(id, message.as_match(tag))
+        .buffer();
+    let payload = match message.body {
+        Body::Requeued(earlier) => return parts.requests.await_requeued(id, earlier),
+        Body::Rts(key) => {
+            rendezvous::accept(parts, id, message.peer, message.sender, key.bytes());
+            key
+        }
+        Body::Eager(payload) => {
+            buffer.write(0, payload.bytes());
+            rendezvous::answer(
+                &mut parts.peers,
+                message.peer,
+                message.sender,
+                Verdict::Delivered,
+            );
+            parts.requests.complete_receive(id);
+            payload
+        }
+    };
+    parts.matcher.budget_mut().release(payload);
+}
+
+/// Drops a message, and tells its sender if that waits for a FIN.
+#[cold]
+pub(super) fn discard(parts: &mut Parts, message: Message, verdict: Verdict) {
+    match message.body {
+        Body::Requeued(receive) => parts.requests.end_requeued(receive),
+        Body::Eager(payload) | Body::Rts(payload) => parts.matcher.budget_mut().release(payload),
+    }
+    rendezvous::answer(&mut parts.peers, message.peer, message.sender, verdict);
+}
+
+/// The status of the oldest eligible message that has arrived. With no such message, and nobody
+/// left who could send one, it is an error.
+pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<Status>> {
+    if let Some((tag, message)) = parts.matcher.peek(pattern) {
+        return Ok(Some(status_of(tag, message.len)));
+    }
+    parts.requests.check_open()?;
+    expect_from(parts, peer, pattern.context())?;
+    match peer {
+        ANY_PEER => check_any_source(parts, pattern.context()).map(|()| None),
+        _ => Ok(None),
+    }
+}
+
+/// An error if every other member of a context is gone, and this rank has sent itself nothing.
+pub(super) fn check_any_source(parts: &Parts, context: Context) -> Result<()> {
+    let (rank, faults) = (parts.peers.rank(), parts.peers.faults());
+    let others = || (parts.matcher.contexts().members(context).iter()).filter(|&peer| peer != rank);
+    if faults.count() == 0
+        || others().any(|peer| faults.gone(peer).is_none())
+        || expects_from_itself(parts)
+    {
+        return Ok(());
+    }
+    others()
+        .find_map(|peer| faults.gone(peer))
+        .cloned()
+        .map_or(Ok(()), Err)
+}
+
+/// Whether this rank has sent itself something that it has not read yet.
+pub fn expects_from_itself(parts: &Parts) -> bool {
+    let link = parts.peers.find(parts.peers.rank());
+    link.is_some_and(|link| link.has_arrival() || link.has_backlog())
+}
+
+/// Starts the receive of a message that a matched probe has claimed.
+pub fn start_claimed(parts: &mut Parts, claim: Id, buffer: Buffer) -> Result<Id> {
+    parts.requests.check_open()?;
+    if !parts.matcher.is_claimed(claim) {
+        return Err(Error::Stale);
+    }
+    let id = parts
+        .requests
+        .create(Flags::ACTIVE, ANY_PEER, Role::Other, buffer)?;
+    parts.requests.trace_start(id);
+    match parts.matcher.take_claimed(claim) {
+        Some((tag, message)) => deliver(parts, id, tag, message),
+        None => parts.requests.complete(id),
+    }
+    Ok(id)
+}
+
+// The fast paths.
+
+/// Posts a receive from one rank, if no message waits and its link allows.
+#[inline(always)]
+pub fn try_post(
+    parts: &mut Parts,
+    (context, from, tag): (Context, u32, Option<Tag>),
+    buffer: Buffer,
+    cookie: Option<u64>,
+) -> Option<Id> {
+    let (peer, pattern) = parts.matcher.contexts().select_one(context, from, tag)?;
+    if !(parts.peers.find(peer)?.allows_fast_paths() && parts.matcher.can_post_at_once()) {
+        return None;
+    }
+    let post = |id| parts.matcher.post_reserved(pattern, id);
+    (parts.requests).create_posted((peer, Role::Receive(pattern), buffer), cookie, post)
+}
+
+/// Receives from one rank an unexpected message whose bytes are all here, with no request.
+#[inline(always)]
+pub fn try_take(
+    parts: &mut Parts,
+    (context, from, tag): (Context, u32, Option<Tag>),
+    buffer: &Buffer,
+) -> Option<Status> {
+    let (_, pattern) = parts.matcher.contexts().select_one(context, from, tag)?;
+    if parts.requests.is_closed() || parts.requests.trace().is_some() {
+        return None;
+    }
+    // An unexpected message with no handshake came eagerly, and nobody waits for its FIN.
+    let plain = |message: &Message| message.sender == 0 && buffer.holds(message.len);
+    let (tag, message) = parts.matcher.take_if(pattern, plain)?;
+    if let Body::Eager(payload) = message.body {
+        buffer.write(0, payload.bytes());
+        parts.matcher.budget_mut().release(payload);
+    }
+    Some(status_of(tag, message.len))
+}
+
+/// Receives a short message straight from one peer's ring, with no request, looking for it up to
+/// `polls` times.
+#[inline(always)]
+pub fn try_from_ring(
+    parts: &mut Parts,
+    (context, from, tag): (Context, u32, Option<Tag>),
+    buffer: &Buffer,
+    polls: u32,
+) -> Option<Status> {
+    let (matcher, peers) = (&parts.matcher, &mut parts.peers);
+    // No other receive or message comes first, and nothing is waiting for this rank's help.
+    if matcher.posted().len()
+        | matcher.waiting()
+        | peers.backlogged().len()
+        | parts.handshakes.len()
+        != 0
+    {
+        return None;
+    }
+    let (peer, pattern) = matcher.contexts().select_one(context, from, tag)?;
+    let (link, buffer) = (peers.find_mut(peer)?, *buffer);
+    if !(link.allows_fast_paths() && link.is_mapped())
+        || link.partial().is_some()
+        || buffer.as_ptr().is_none()
+    {
+        return None;
+    }
+    // This is worked out before the message comes, when it delays no reply.
+    let expected = Header::new(Kind::Eager, matcher.contexts().epoch(context, peer), 0);
+    let raw = link.reader().await_and_take(polls, |header, tag| {
+        header.is_like(expected)
+            && buffer.holds(header.len())
+            && pattern.matches(PackedTag::from_bits(tag))
+    })?;
+    buffer.write(0, raw.payload);
+    link.traffic().count_received(1, raw.payload.len());
+    if link.reader().owes_credit() {
+        peers.return_credit(peer, matcher.budget().is_throttling());
+    }
+    Some(status_of(
+        PackedTag::from_bits(raw.argument),
+        raw.payload.len(),
+    ))
+}

@@ -1,0 +1,9 @@
+//! The table of requests and the completion queue. It knows nothing of peers or matching.
+
+mod request;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use request::{ANY_PEER, Completion, Match, Mode, Pinned, Request, Role, State, status_of};
+pub use table::Requests;

@@ -1,0 +1,578 @@
+//! The life of a request: created, started, completed, perhaps restarted or requeued, and freed.
+
+use std::ops::Index;
+
+use taglane_request::{Buffer, Bytes, Flags, Id, Status, Table};
+use taglane_tag::{Context, PackedTag, Rank, Tag, Ticket};
+use taglane_transports::Peer;
+
+use super::request::{ANY_PEER, Completion, Match, Pinned, Rare, Request, Role, State, status_of};
+use crate::engine::diag::trace::Trace;
+use crate::engine::pool::Pool;
+use crate::error::{Error, Result};
+
+#[derive(Default)]
+pub struct Requests {
+    table: Table<Request>,
+    /// Of the requests whose owners asked to be told, oldest first.
+    completions: Vec<Completion>,
+    /// The registrations of freed requests, which `progress` gives back to their devices.
+    unpinned: Vec<(Peer, Pinned)>,
+    /// How many deliveries have failed with nobody told, and the peer of the last.
+    undelivered: (usize, Peer),
+    copies: Pool,
+    trace: Option<Box<Trace>>,
+    /// The rank has begun to shut down, and starts nothing more.
+    closed: bool,
+}
+
+impl Index<Id> for Requests {
+    type Output = Request;
+
+    #[inline(always)]
+    fn index(&self, id: Id) -> &Request {
+        &self.table[id]
+    }
+}
+
+// Making, starting and freeing.
+impl Requests {
+    pub fn new(trace: Option<Box<Trace>>) -> Self {
+        let empty = Self::default();
+        Self { trace, ..empty }
+    }
+
+    pub fn close(&mut self) {
+        self.closed = true;
+    }
+
+    #[inline(always)]
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    #[inline(always)]
+    pub fn check_open(&self) -> Result<()> {
+        match self.closed {
+            true => Err(Error::Closed),
+            false => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn trace(&mut self) -> Option<&mut Trace> {
+        self.trace.as_deref_mut()
+    }
+
+    pub fn flush_trace(&mut self) {
+        self.trace.as_deref_mut().map(Trace::flush);
+    }
+
+    /// The request, unless its handle is stale.
+    #[inline(always)]
+    pub fn get(&self, id: Id) -> Option<&Request> {
+        self.table.get(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Request> {
+        self.table.iter().map(|(_, request)| request)
+    }
+
+    #[inline(always)]
+    pub fn create(&mut self, flags: Flags, peer: Peer, role: Role, buffer: Buffer) -> Result<Id> {
+        self.check_open()?;
+        let make = || Request::new(flags, peer, role, buffer);
+        self.table.insert_with(make).map_err(Error::no_memory)
+    }
+
+    /// Adds a request that this rank owes a peer, and so may make while it closes.
+    pub fn create_owed(&mut self, request: Request) -> Result<Id> {
+        self.table.insert(request).map_err(Error::no_memory)
+    }
+
+    /// A request that moves nothing: complete already, or with `PERSISTENT` at each start.
+    pub fn create_null(&mut self, flags: Flags) -> Result<Id> {
+        self.create(flags, ANY_PEER, Role::Other, Buffer::EMPTY)
+    }
+
+    /// The fast path of a new receive, which `post` puts in the posted queue. It does nothing if
+    /// the table would have to grow. With a cookie it is as after [`notify`](Self::notify), except
+    /// that a completion that carries its status has freed it too.
+    #[inline(always)]
+    pub fn create_posted(
+        &mut self,
+        (peer, role, buffer): (Peer, Role, Buffer),
+        cookie: Option<u64>,
+        post: impl FnOnce(Id) -> Ticket,
+    ) -> Option<Id> {
+        let flags = match cookie {
+            Some(_) => Flags::ACTIVE | Flags::NOTIFY | Flags::ONE_SHOT,
+            None => Flags::ACTIVE,
+        };
+        let vacancy = self.table.vacancy()?;
+        let id = vacancy.id();
+        vacancy.fill(Request {
+            state: State::Posted(post(id)),
+            cookie: cookie.unwrap_or(0),
+            ..Request::new(flags, peer, role, buffer)
+        });
+        Some(id)
+    }
+
+    /// Makes a persistent request active again.
+    #[inline(always)]
+    pub fn restart(&mut self, id: Id) -> Result<&Request> {
+        let Some(request) = self.table.get_mut(id) else {
+            return Err(Error::Stale);
+        };
+        if request.is(Flags::ACTIVE) {
+            return Err(Error::Active);
+        } else if self.closed {
+            return Err(Error::Closed);
+        } else if !request.is(Flags::PERSISTENT) {
+            return Err(Error::Invalid(
+                "only a persistent request can be started".into(),
+            ));
+        }
+        request.flags.remove(Flags::CANCELLED | Flags::CANCELLING);
+        request.flags.insert(Flags::ACTIVE);
+        request.status = Status::EMPTY;
+        if let Some(rare) = &mut request.rare {
+            (rare.error, rare.count.1) = (None, rare.count.0);
+            if rare.unreported.take() {
+                self.undelivered = (self.undelivered.0 + 1, request.peer);
+            }
+        }
+        Ok(request)
+    }
+
+    /// The fast path of [`restart`](Self::restart), for a ready receive that `post` agrees to put
+    /// in the posted queue. Says whether it was started.
+    #[inline(always)]
+    pub fn restart_posted(
+        &mut self,
+        id: Id,
+        post: impl FnOnce(&Request) -> Option<Ticket>,
+    ) -> bool {
+        if let Some(request) = self.table.get_mut(id).filter(|request| request.is_ready())
+            && let Some(ticket) = post(request)
+        {
+            request.flags.insert(Flags::ACTIVE);
+            (request.status, request.state) = (Status::EMPTY, State::Posted(ticket));
+            return true;
+        }
+        false
+    }
+
+    /// Begins the bar of a request that has started, if there is a trace.
+    #[inline(always)]
+    pub fn trace_start(&mut self, id: Id) {
+        if let Some(trace) = &mut self.trace {
+            record_start(trace, id, &mut self.table[id]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_state(&mut self, id: Id, state: State) {
+        self.table[id].state = state;
+    }
+
+    /// Keeps a registration for as long as a persistent request lives.
+    pub fn keep_pinned(&mut self, id: Id, pinned: Pinned) {
+        self.table[id].rare().pinned = Some(pinned);
+    }
+
+    /// Has a persistent receive complete only after `count` messages.
+    pub fn set_count(&mut self, id: Id, count: u32) {
+        self.table[id].flags.insert(Flags::COUNTED);
+        self.table[id].rare().count = (count, 0);
+    }
+
+    /// How many messages a counted receive takes.
+    pub fn count(&self, id: Id) -> u32 {
+        self.table[id].rare.as_ref().map_or(1, |rare| rare.count.0)
+    }
+
+    /// Has a send use a copy of its bytes from now on, and a receive drop what is still to come.
+    #[allow(unsafe_code)]
+    pub fn stop_using_buffer(&mut self, id: Id) -> Result<()> {
+        let request = &mut self.table[id];
+        let len = if request.is_send() {
+            request.buffer.len()
+        } else {
+            0
+        };
+        let mut copy = self.copies.take(len)?;
+        copy.resize(len, 0);
+        if len != 0 {
+            request.buffer.read(0, copy.as_mut_slice().into());
+        }
+        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
+        request.buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), len) };
+        request.rare().copy = copy;
+        Ok(())
+    }
+
+    /// Notes that the owner wants a request withdrawn. False if it is not active, or was asked.
+    pub fn begin_cancel(&mut self, id: Id) -> Result<bool> {
+        let request = self.table.get_mut(id).ok_or(Error::Stale)?;
+        let is_new = request.flags & (Flags::ACTIVE | Flags::CANCELLING) == Flags::ACTIVE;
+        request.flags |= if is_new {
+            Flags::CANCELLING
+        } else {
+            Flags::empty()
+        };
+        Ok(is_new)
+    }
+
+    /// Gives up a request's handle. If the request is active the answer is true: it carries on,
+    /// and its buffer is in use until it completes.
+    #[inline]
+    pub fn free(&mut self, id: Id) -> bool {
+        let Some(request) = self.table.get_mut(id) else {
+            return false;
+        };
+        let active = request.is(Flags::ACTIVE);
+        match active {
+            true => request.flags.insert(Flags::DETACHED),
+            false => self.destroy(id),
+        }
+        active
+    }
+
+    #[inline(always)]
+    pub fn destroy(&mut self, id: Id) {
+        if let Some(request) = self.table.remove(id)
+            && let Some(rare) = request.rare
+        {
+            self.destroy_rare(request.peer, *rare);
+        }
+    }
+
+    #[cold]
+    fn destroy_rare(&mut self, peer: Peer, rare: Rare) {
+        if rare.unreported.get() {
+            self.note_undelivered(peer);
+        }
+        self.unpinned
+            .extend(rare.pinned.map(|pinned| (peer, pinned)));
+        self.copies.recycle(rare.copy);
+    }
+
+    #[inline(always)]
+    pub fn has_unpinned(&self) -> bool {
+        !self.unpinned.is_empty()
+    }
+
+    pub fn next_unpinned(&mut self) -> Option<(Peer, Pinned)> {
+        self.unpinned.pop()
+    }
+
+    /// Leaks every request, because a device may still write to the memory that one owns.
+    pub fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.table));
+    }
+}
+
+// Completing.
+impl Requests {
+    /// Whether a request has started and not completed. A stale one has not.
+    #[inline]
+    pub fn is_active(&self, id: Id) -> bool {
+        self.get(id)
+            .is_some_and(|request| request.is(Flags::ACTIVE))
+    }
+
+    /// How a request's last run ended.
+    #[inline]
+    pub fn outcome(&self, id: Id) -> Result<Status> {
+        let Some(request) = self.get(id) else {
+            return Err(Error::Stale);
+        };
+        if request.is(Flags::ACTIVE) {
+            return Err(Error::Active);
+        }
+        if (request.rare.is_some() || !request.buffer.holds(request.status.len()))
+            && let Some(error) = request.error()
+        {
+            return Err(error);
+        }
+        Ok(request.status)
+    }
+
+    /// Has every later completion of a request queue `cookie`. Says whether the request is
+    /// active; if it is not, nothing is queued for the run that has ended.
+    #[inline]
+    pub fn notify(&mut self, id: Id, cookie: u64) -> bool {
+        self.table.get_mut(id).is_some_and(|request| {
+            request.cookie = cookie;
+            request.flags.insert(Flags::NOTIFY);
+            request.is(Flags::ACTIVE)
+        })
+    }
+
+    /// Queues a completion for something that is no request.
+    pub fn push_completion(&mut self, cookie: u64) {
+        self.completions.push(Completion::bare(cookie));
+    }
+
+    /// Takes the newest entry of the completion queue.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        self.completions.pop()
+    }
+
+    #[inline(always)]
+    pub fn has_completion(&self) -> bool {
+        !self.completions.is_empty()
+    }
+
+    /// Records the message that a receive has matched, after which it cannot be withdrawn.
+    #[inline(always)]
+    pub fn note_match(&mut self, id: Id, message: Match) -> &Request {
+        let request = &mut self.table[id];
+        (request.status, request.state) = (status_of(message.tag, message.len), State::Committed);
+        (request.order, request.serial) = (message.order, message.serial);
+        request
+    }
+
+    /// The fast path of an arrival: copies a whole message to the receive that has just matched
+    /// it, and completes that. It makes no call, and does nothing if one would be needed.
+    #[inline(always)]
+    pub fn receive_whole(&mut self, id: Id, tag: PackedTag, order: u64, bytes: Bytes<'_>) -> bool {
+        const PLAIN: Flags = Flags::ACTIVE
+            .union(Flags::PERSISTENT)
+            .union(Flags::NOTIFY)
+            .union(Flags::ONE_SHOT);
+        let Some(mut request) = self.table.entry(id) else {
+            return false;
+        };
+        let (flags, buffer, queue) = (request.flags, request.buffer, &mut self.completions);
+        if !PLAIN.contains(flags)
+            || bytes.len() > buffer.len()
+            || buffer.as_ptr().is_none()
+            || flags.contains(Flags::NOTIFY) && queue.len() == queue.capacity()
+        {
+            return false;
+        }
+        buffer.write(0, bytes);
+        if flags.contains(Flags::NOTIFY) {
+            queue.push(
+                match flags.intersects(Flags::ONE_SHOT | Flags::PERSISTENT) {
+                    true => Completion::received(request.cookie, tag, bytes.len()),
+                    false => Completion::bare(request.cookie),
+                },
+            );
+        }
+        if flags.contains(Flags::ONE_SHOT) {
+            // Only `create_posted` sets that flag, and it makes no rare part that needs dropping.
+            std::mem::forget(request.remove());
+        } else {
+            request.flags = flags.difference(Flags::ACTIVE);
+            (request.status, request.order) = (status_of(tag, bytes.len()), order);
+            request.state = State::Committed;
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn complete(&mut self, id: Id) {
+        let flags = &mut self.table[id].flags;
+        flags.remove(Flags::ACTIVE);
+        if flags.intersects(Flags::DETACHED | Flags::NOTIFY | Flags::TRACED) {
+            self.report_completion(id);
+        }
+    }
+
+    /// Completes a receive whose message is in its buffer, unless it is counted and lacks more.
+    #[inline(always)]
+    pub fn complete_receive(&mut self, id: Id) {
+        let request = &mut self.table[id];
+        if request.is(Flags::COUNTED) {
+            request.rare().count.1 -= 1;
+            if request.rare().count.1 != 0 {
+                return;
+            }
+        }
+        self.complete(id);
+    }
+
+    #[cold]
+    pub fn complete_cancelled(&mut self, id: Id) {
+        self.table[id].flags.insert(Flags::CANCELLED);
+        self.table[id].status = Status::CANCELLED;
+        self.complete(id);
+    }
+
+    /// Completes a request with an error, unless it is complete: a counted receive stands in the
+    /// posted queue many times, and so may be named more than once.
+    #[cold]
+    pub fn fail(&mut self, id: Id, error: Error) {
+        if let Some(request) = self.table.get_mut(id).filter(|r| r.is(Flags::ACTIVE)) {
+            let is_lost = request.is_owed();
+            request.rare().error = Some(error);
+            request.rare().unreported.set(is_lost);
+            self.complete(id);
+        }
+    }
+
+    /// Completes a request, with the error if there is one.
+    pub fn end(&mut self, id: Id, error: Option<Error>) {
+        match error {
+            Some(error) => self.fail(id, error),
+            None => self.complete(id),
+        }
+    }
+
+    fn report_completion(&mut self, id: Id) {
+        let request = &mut self.table[id];
+        if let (true, Some(trace)) = (request.is(Flags::TRACED), &mut self.trace) {
+            record_end(trace, id, request);
+        }
+        if request.is(Flags::REQUEUED) {
+            return self.copy_to_successor(id);
+        }
+        if request.is(Flags::NOTIFY) {
+            self.completions.push(Completion::bare(request.cookie));
+        }
+        if request.is(Flags::DETACHED) {
+            self.destroy(id);
+        }
+    }
+
+    /// Counts a message, slot or put that will never reach `peer`, and whose starter was not told.
+    #[cold]
+    pub fn note_undelivered(&mut self, peer: Peer) {
+        self.undelivered = (self.undelivered.0 + 1, peer);
+    }
+
+    /// An error that counts those, and the sends that are still active or have failed unreported.
+    pub fn check_delivered(&self) -> Result<()> {
+        let is_unreported = |r: &Request| r.rare.as_ref().is_some_and(|r| r.unreported.get());
+        let lost = self.iter().filter(|r| r.is_owed() || is_unreported(r));
+        match lost.fold(self.undelivered, |(count, _), r| (count + 1, r.peer)) {
+            (0, _) => Ok(()),
+            (count, rank) => Err(Error::Undelivered { count, rank }),
+        }
+    }
+}
+
+// Requeueing. A receive that is dropped after it has matched goes on into its own buffer, which
+// its front keeps alive. The next eligible receive is its successor, and gets a copy at the end.
+impl Requests {
+    /// The message that a receive in `context` has matched, if it has one that can be requeued.
+    pub fn matched(&self, id: Id, context: Context) -> Option<Match> {
+        let request = self
+            .get(id)
+            .filter(|r| !r.is_send() && !r.is(Flags::COUNTED))?;
+        let (status, order, serial) = (request.status, request.order, request.serial);
+        let tag = Tag::new(status.tag()).or(Tag::runtime(status.tag())).ok()?;
+        // The null rank is no valid `Rank`.
+        let tag = PackedTag::new(tag, Rank::new(status.source()).ok()?, context);
+        let len = status.len();
+        Some(Match {
+            tag,
+            len,
+            order,
+            serial,
+        })
+    }
+
+    /// Frees a receive that has matched, and gives the request whose buffer holds its message.
+    /// If that is this one, `cookie` is queued when its buffer is free.
+    pub fn requeue(&mut self, id: Id, cookie: impl FnOnce() -> u64) -> Id {
+        // One that is itself waiting for a copy holds nothing, so no chain of copies can grow.
+        if let (State::Awaiting(earlier), true) = (self[id].state, self.is_active(id)) {
+            self.table[earlier].rare().successor = None;
+            self.complete_cancelled(id);
+            self.free(id);
+            return earlier;
+        }
+        self.table[id]
+            .flags
+            .insert(Flags::REQUEUED | Flags::DETACHED);
+        self.notify(id, cookie());
+        id
+    }
+
+    /// Has a receive that has matched the message of a requeued one get it from there.
+    #[cold]
+    pub fn await_requeued(&mut self, id: Id, requeued: Id) {
+        self.table[id].serial = self[requeued].serial;
+        if self[id].is(Flags::COUNTED) {
+            self.end_requeued(requeued);
+            return self.complete_receive(id);
+        }
+        self.table[id].state = State::Awaiting(requeued);
+        self.table[requeued].rare().successor = Some(id);
+        if !self.is_active(requeued) {
+            self.copy_to_successor(requeued);
+        }
+    }
+
+    #[cold]
+    fn copy_to_successor(&mut self, requeued: Id) {
+        let request = &mut self.table[requeued];
+        let Some(successor) = request.rare().successor.take() else {
+            return;
+        };
+        let (from, status, failure) = (request.buffer, request.status, request.rare().error.take());
+        let (to, len, mut piece) = (
+            self[successor].buffer,
+            status.len().min(from.len()),
+            [0; 4096],
+        );
+        for at in (0..len).step_by(piece.len()) {
+            let piece = &mut piece[..(len - at).min(4096)];
+            from.read(at, (&mut *piece).into());
+            to.write(at, (&*piece).into());
+        }
+        self.end_requeued(requeued);
+        let capacity = from.len().min(to.len());
+        let truncated = (status.len() > capacity).then_some(Error::Truncated { status, capacity });
+        self.end(successor, failure.or(truncated));
+    }
+
+    /// Lets a requeued receive end as any freed request does, since its message is not wanted.
+    pub fn end_requeued(&mut self, id: Id) {
+        self.table[id].flags.remove(Flags::REQUEUED);
+        if !self.is_active(id) {
+            self.report_completion(id);
+        }
+    }
+}
+
+#[cold]
+fn record_start(trace: &mut Trace, id: Id, request: &mut Request) {
+    // A counted receive starts once for each of its messages.
+    if !request.is(Flags::TRACED) {
+        request.flags.insert(Flags::TRACED);
+        request.serial = Default::default();
+        let peer = Some(request.peer).filter(|&peer| peer != ANY_PEER);
+        let selection = match request.role {
+            Role::Send(envelope, _) => Some(taglane_tag::Pattern::exact(envelope.tag)),
+            Role::Receive(pattern) => Some(pattern),
+            Role::Other => None,
+        };
+        trace.begin_request(
+            id,
+            request.is_send(),
+            selection.map(|pattern| (peer, pattern)),
+        );
+    }
+}
+
+#[cold]
+fn record_end(trace: &mut Trace, id: Id, request: &mut Request) {
+    request.flags.remove(Flags::TRACED);
+    let outcome = match request.rare.as_ref().and_then(|rare| rare.error.as_ref()) {
+        Some(_) => "failed",
+        None if request.status.is_cancelled() => "cancelled",
+        None if request.is(Flags::REQUEUED) => "given back",
+        None => {
+            trace.received(&mut request.serial, request.status);
+            "done"
+        }
+    };
+    trace.end_request(id, request.is_send(), outcome);
+}

@@ -1,0 +1,276 @@
+//! What is recorded of regions, channels and accesses. Its fields are private to `rma`.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+use slab::Slab;
+use taglane_request::{Id, Table};
+use taglane_sys::Gauge;
+use taglane_tag::Envelope;
+use taglane_transports::{Peer, Region};
+
+use super::types::{Access, AccessNumber, MemoryRegion, Name, Purpose, RemoteEnd, Rows, Signal};
+use crate::engine::peers::Imported;
+use crate::engine::proto::Parts;
+use crate::engine::requests::Pinned;
+use crate::error::{Error, Result};
+
+/// The RMA protocols, over their own state and the parts below them.
+pub struct Rma<'a> {
+    pub(super) state: &'a mut RmaState,
+    pub(super) parts: &'a mut Parts,
+}
+
+#[derive(Default)]
+pub struct RmaState {
+    pub(super) regions: Slab<Registrations>,
+    pub(super) channels: Table<Channel>,
+    /// By peer, up to the last that has needed any.
+    pub(super) queues: Vec<Option<Box<Queues>>>,
+    /// The windows that peers have closed, which `progress` has yet to tell `coll` of.
+    pub(super) closed_windows: Vec<(Peer, Name)>,
+}
+
+/// What is kept for one memory region.
+pub(super) struct Registrations {
+    /// By device. An allocation comes first, and the rest are registrations.
+    pub by_device: Vec<(usize, Region)>,
+    /// The address of its first byte.
+    pub address: usize,
+    /// Its owner, the channels that show it, and the accesses that read it.
+    pub users: usize,
+    /// Queued as a completion when the region ends.
+    pub cookie: Option<u64>,
+}
+
+pub(super) struct Channel {
+    pub peer: Peer,
+    /// The name that the remote end's offer will have.
+    pub wanted: Name,
+    pub data: Option<MemoryRegion>,
+    pub words: Option<MemoryRegion>,
+    pub remote: Option<RemoteEnd>,
+    pub imports: [Option<Imported>; 2],
+    pub trigger: Trigger,
+    pub flow: Flow,
+    pub closing: Closing,
+}
+
+/// How a channel's accesses have fared.
+#[derive(Default)]
+pub(super) struct Flow {
+    /// How many have not retired.
+    pub pending: usize,
+    /// The device has been given a put that no flush has followed.
+    pub unflushed: bool,
+    /// The device has denied one, so it is not asked again.
+    pub denied: bool,
+    /// The first error of any of them.
+    pub failure: Option<Error>,
+    /// How many puts have failed with no request to tell of it.
+    pub lost_puts: usize,
+    /// A flush has failed, so the puts before it may not have landed.
+    pub unconfirmed: bool,
+    /// The front has been given an error, so the user knows that the channel is broken.
+    pub reported: Cell<bool>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Closing {
+    /// Its front has closed it.
+    pub requested: bool,
+    /// It has sent or queued its `CLOSE` or `WITHDRAW`.
+    pub sent: bool,
+    /// It has had the remote end's.
+    pub received: bool,
+}
+
+/// A channel's triggered puts.
+#[derive(Default)]
+pub(super) struct Trigger {
+    /// The local signal that sets them off, and the one that follows them.
+    pub signals: Option<(Signal, Signal)>,
+    /// It keeps its room, so that a warm loop allocates nothing.
+    pub puts: Vec<Rows>,
+    pub gauge: Gauge,
+    /// How they went when they were last set off.
+    pub outcome: Option<Result<AccessNumber>>,
+}
+
+/// What is under way with one peer. Each queue is oldest first.
+#[derive(Default)]
+pub(super) struct Queues {
+    /// The packets that pair channels and refuse them, for which the ring has had no room.
+    pub pairing: VecDeque<Unsent>,
+    /// Packets that follow every queued message, and for which shutdown does not wait.
+    pub advisories: VecDeque<Unsent>,
+    /// Channels that wait for the peer's offer, and offers that wait for a channel.
+    pub unpaired: VecDeque<Id>,
+    pub unexpected: VecDeque<RemoteOffer>,
+    /// The accesses that have not retired, and how many have.
+    pub accesses: VecDeque<Started>,
+    pub retired: u64,
+    /// The emulated accesses that have yet to be written to the ring.
+    pub emulating: VecDeque<u64>,
+    /// How many have been written and had no answer.
+    pub unanswered: usize,
+    /// What is owed for the peer's emulated accesses.
+    pub answers: VecDeque<Answer>,
+    /// The channels whose triggered puts wait.
+    pub triggered: Vec<Id>,
+}
+
+/// The argument and payload of a packet.
+pub(super) struct Unsent(pub u64, pub Vec<u8>);
+
+/// A peer's offer. Its pairs are for the data and then the words.
+pub(super) struct RemoteOffer {
+    pub name: Name,
+    pub id: u64,
+    /// The peer has closed it, and has been told that nothing will touch its memory.
+    pub withdrawn: bool,
+    pub foreign: bool,
+    pub one_region: bool,
+    pub lens: [usize; 2],
+    pub keys: [Vec<u8>; 2],
+    pub parameters: [u64; 12],
+}
+
+/// The bytes of a range, if any, and then the end of a peer's access.
+pub(super) struct Answer {
+    pub channel: Id,
+    pub access: u64,
+    pub offset: u64,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// These three wait until they are the oldest: to flush, to begin, and to say `CLOSE`.
+    Flush,
+    Ordered,
+    Close,
+    Device,
+    /// So many of its bytes have gone through the ring.
+    Emulated(usize),
+    Done,
+    /// This send has its notification.
+    Notifying(Id),
+}
+
+/// An access that has not retired.
+pub(super) struct Started {
+    pub channel: Id,
+    pub access: Access,
+    pub stage: Stage,
+    /// Completed when the access is done, and its notification sent.
+    pub request: Option<Id>,
+    pub notification: Option<Envelope>,
+    pub pinned: Option<Pinned>,
+    pub error: Option<Error>,
+    /// A request that somebody holds has been told how it ended.
+    pub reported: bool,
+    /// It is a flush that alone can show whether earlier puts have landed.
+    pub covers_puts: bool,
+}
+
+impl Started {
+    /// Whether it stands for data of the user's that has not arrived, and the user does not know.
+    pub fn is_undelivered(&self, channels: &Table<Channel>) -> bool {
+        let access = &self.access;
+        let is_put = !access.is_get && (!access.buffer.is_empty() || access.signal.is_some());
+        let landed =
+            self.error.is_none() && matches!(self.stage, Stage::Done | Stage::Notifying(_));
+        let is_users = match channels[self.channel].wanted.purpose() {
+            Purpose::Window => is_put || self.covers_puts,
+            // A slot's put lands by itself once it has completed, so it needs no flush.
+            Purpose::Receiving(0) => is_put,
+            _ => false,
+        };
+        is_users && !landed && !self.reported
+    }
+}
+
+impl Queues {
+    /// The access that has so many before it, unless it has retired.
+    pub fn started(&mut self, number: u64) -> Option<&mut Started> {
+        let place = number.checked_sub(self.retired)?;
+        self.accesses.get_mut(usize::try_from(place).ok()?)
+    }
+}
+
+impl RmaState {
+    #[inline(always)]
+    pub fn over<'a>(&'a mut self, parts: &'a mut Parts) -> Rma<'a> {
+        Rma { state: self, parts }
+    }
+
+    #[inline]
+    pub(super) fn find(&self, peer: Peer) -> Option<&Queues> {
+        self.queues.get(peer as usize)?.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn of(&mut self, peer: Peer) -> &mut Queues {
+        if self.queues.len() <= peer as usize {
+            self.queues.resize_with(peer as usize + 1, || None);
+        }
+        self.queues[peer as usize].get_or_insert_default()
+    }
+
+    pub(super) fn all_queues(&self) -> impl Iterator<Item = (Peer, &Queues)> {
+        (0..)
+            .zip(&self.queues)
+            .filter_map(|(peer, queues)| Some((peer, queues.as_deref()?)))
+    }
+
+    /// Whether this rank has something to finish with a peer before it may leave.
+    #[inline]
+    pub fn owes(&self, peer: Peer) -> bool {
+        (self.find(peer)).is_some_and(|q| q.pairing.len() | q.accesses.len() | q.answers.len() != 0)
+    }
+
+    /// Whether that is so, or a packet that tells the peer of a failure waits.
+    pub fn has_output(&self, peer: Peer) -> bool {
+        self.owes(peer) || self.find(peer).is_some_and(|q| !q.advisories.is_empty())
+    }
+
+    /// Whether a peer must stay in the backlog for this part.
+    #[inline]
+    pub fn has_work(&self, peer: Peer) -> bool {
+        (self.find(peer)).is_some_and(|q| !q.triggered.is_empty() || self.has_output(peer))
+    }
+
+    pub fn next_closed_window(&mut self) -> Option<(Peer, Name)> {
+        self.closed_windows.pop()
+    }
+
+    /// A channel's peer, and the name of its remote end.
+    #[inline]
+    pub fn identify(&self, channel: Id) -> (Peer, Name) {
+        (self.channels[channel].peer, self.channels[channel].wanted)
+    }
+
+    /// The names of a peer's offers that no channel has taken.
+    pub fn unexpected_offers(&self, peer: Peer) -> impl Iterator<Item = Name> {
+        (self.find(peer).into_iter()).flat_map(|q| q.unexpected.iter().map(|offer| offer.name))
+    }
+
+    /// The oldest unfinished access to a peer, its channel, and how many there are.
+    pub fn oldest_access(&self, peer: Peer) -> Option<(&Access, Id, usize)> {
+        let accesses = &self.find(peer)?.accesses;
+        (accesses.front()).map(|oldest| (&oldest.access, oldest.channel, accesses.len()))
+    }
+
+    /// How many accesses have ended.
+    pub fn retired(&self) -> u64 {
+        self.all_queues().map(|(_, queues)| queues.retired).sum()
+    }
+
+    /// Where each region starts, and the buffer of each unfinished access.
+    pub fn addresses(&self) -> impl Iterator<Item = usize> {
+        let accesses = self.all_queues().flat_map(|(_, queues)| &queues.accesses);
+        let regions = self.regions.iter().map(|(_, region)| region.address);
+        regions.chain(accesses.map(|started| started.access.buffer.address()))
+    }
+}

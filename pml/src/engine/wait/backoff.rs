@@ -1,0 +1,183 @@
+//! The one back-off policy: spin, then yield, then sleep.
+
+use std::time::{Duration, Instant};
+
+use super::turns::Turns;
+use crate::engine::peers::NAP;
+use crate::engine::proto::Parts;
+
+/// Reading the clock costs several polls, so a spinning rank does it only this often.
+const POLLS_PER_READING: u32 = 64;
+
+/// How often a fast path looks at its one word before it leaves the wait to the general loop. That
+/// is a few round trips between two cores, and meanwhile no other peer is served.
+const DIRECT_POLLS: u32 = 4096;
+
+/// A rank yields for this long before it sleeps. Waking costs tens of microseconds, which is
+/// little beside a wait of this length.
+const YIELD_TIME: Duration = Duration::from_millis(2);
+
+/// A yield that takes this long has run another task. An empty one takes a fraction of it.
+const SWITCHED: Duration = Duration::from_nanos(1500);
+
+/// A yield that takes this long has given a whole time slice to a task that does not yield. A
+/// sleeper would have been woken sooner.
+const SLICE_LOST: Duration = Duration::from_micros(700);
+
+/// For how many yields a crowded core is remembered, and for how many waits a lost slice is.
+/// Forgetting sooner finds a free core sooner, and pays more often for finding it still taken.
+const CROWD_MEMORY: u8 = 8;
+const LOST_SLICE_MEMORY: u8 = 100;
+
+/// The state of one waiting loop.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Idle {
+    polls: u32,
+    since: Option<Instant>,
+    /// The time for spinning is over.
+    yielding: bool,
+    /// The last pause kept a crowded core all the same.
+    kept_turn: bool,
+    deadline: Option<Instant>,
+    longest_sleep: Option<Duration>,
+}
+
+impl Idle {
+    /// A wait whose sleeps end at `deadline`, if there is one.
+    #[inline]
+    pub fn until(deadline: Option<Instant>) -> Self {
+        let idle = Self::default();
+        Self { deadline, ..idle }
+    }
+
+    /// A wait that sleeps only briefly, because its caller has other things to poll.
+    #[inline]
+    pub fn napping() -> Self {
+        let (longest_sleep, idle) = (Some(NAP), Self::default());
+        Self {
+            longest_sleep,
+            ..idle
+        }
+    }
+
+    /// Something happened, so more may soon.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.polls, self.since, self.yielding) = (0, None, false);
+    }
+
+    /// Whether the wait has stopped spinning, so that each pause gives up the core.
+    #[inline]
+    pub fn is_yielding(&self) -> bool {
+        self.yielding && !self.kept_turn
+    }
+
+    /// Whether the deadline has passed.
+    #[inline]
+    pub fn is_late(&self) -> bool {
+        self.deadline
+            .is_some_and(|deadline| Instant::now() >= deadline)
+    }
+}
+
+/// What a waiting thread does before it polls again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// Nothing.
+    Spin,
+    /// It yields its core, and says how long that took.
+    Yield,
+    /// It sleeps on the engine's descriptors for at most this long.
+    Sleep(Duration),
+}
+
+/// What is remembered between waits.
+#[derive(Debug, Default)]
+pub struct BackOff {
+    spin: Duration,
+    /// While it is not zero, other tasks want this core, and spinning only delays the awaited one.
+    crowded: u8,
+    /// While it is not zero, waits sleep in place of yielding.
+    slice_lost: u8,
+    turns: Turns,
+}
+
+impl BackOff {
+    pub fn new(spin: Duration) -> Self {
+        let empty = Self::default();
+        Self { spin, ..empty }
+    }
+
+    /// How often a fast path may look at one word.
+    #[inline(always)]
+    pub fn direct_polls(&self) -> u32 {
+        if self.crowded == 0 { DIRECT_POLLS } else { 1 }
+    }
+
+    /// Counts a poll that found nothing. Says whether it is time to [`choose`](Self::choose).
+    #[inline(always)]
+    pub fn count_poll(&self, idle: &mut Idle) -> bool {
+        idle.polls = idle.polls.wrapping_add(1);
+        idle.yielding || self.crowded != 0 || idle.polls.is_multiple_of(POLLS_PER_READING)
+    }
+
+    /// The next step of a wait. The length of a sleep is all that the wait itself allows.
+    pub fn choose(&mut self, idle: &mut Idle, parts: &mut Parts) -> Pause {
+        let now = Instant::now();
+        let waited = now - *idle.since.get_or_insert(now);
+        idle.kept_turn = false;
+        if waited < self.spin && self.crowded == 0 {
+            return Pause::Spin;
+        }
+        let first = !std::mem::replace(&mut idle.yielding, true);
+        self.slice_lost = self.slice_lost.saturating_sub(first.into());
+        if waited < self.spin + YIELD_TIME && self.slice_lost == 0 {
+            idle.kept_turn = self.crowded != 0 && self.turns.keeps(parts, first, now);
+            return if idle.kept_turn {
+                Pause::Spin
+            } else {
+                Pause::Yield
+            };
+        }
+        let left = (idle.deadline).map(|deadline| deadline.saturating_duration_since(now));
+        let limits = [left, idle.longest_sleep].into_iter().flatten();
+        Pause::Sleep(limits.fold(Duration::MAX, Duration::min))
+    }
+
+    /// Shortens a sleep from which nothing may wake the rank, in proportion to the wait so far. A
+    /// message is then late by at most an eighth of the time that it was waited for.
+    pub fn unwoken_sleep(idle: &Idle, limit: Duration) -> Duration {
+        limit.min(
+            idle.since
+                .map_or(Duration::ZERO, |since| since.elapsed() / 8),
+        )
+    }
+
+    /// Learns from the time that a yield took whether the core is shared.
+    pub fn note_yield(&mut self, taken: Duration) {
+        match taken {
+            _ if taken >= SLICE_LOST && self.crowded > 0 => self.slice_lost = LOST_SLICE_MEMORY,
+            _ if taken >= SWITCHED => self.crowded = CROWD_MEMORY,
+            _ => self.crowded = self.crowded.saturating_sub(1),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_sleeps_in_place_of_yielding_after_a_yield_has_cost_a_time_slice() {
+        let (mut parts, mut backoff) = (Parts::alone(), BackOff::new(Duration::from_secs(1000)));
+        let mut choose = |backoff: &mut BackOff| backoff.choose(&mut Idle::napping(), &mut parts);
+        assert_eq!(choose(&mut backoff), Pause::Spin);
+        backoff.note_yield(SWITCHED);
+        assert_eq!(
+            (choose(&mut backoff), backoff.direct_polls()),
+            (Pause::Yield, 1)
+        );
+        backoff.note_yield(SLICE_LOST);
+        assert_eq!(choose(&mut backoff), Pause::Sleep(NAP));
+    }
+}
