@@ -11,7 +11,7 @@ LOOPBACK := scripts/test-env.sh
 # Works without git, so that a source archive can be checked too.
 sources = $(shell find . \( -name target -o -name '.?*' \) -prune -o -type f -name '$(1)' -print | sort)
 
-.PHONY: build test packages lint lint-rust lint-imports lint-shell suites test-rust models
+.PHONY: build test quick packages lint lint-rust lint-imports lint-shell suites test-rust models
 
 build:
 	$(CARGO) build --locked --release -p taglane-cli
@@ -23,7 +23,14 @@ test: packages
 packages:
 	scripts/install-packages.sh
 
-lint: lint-rust lint-shell
+# For use between commits. CONTRIBUTING.md describes it.
+quick: lint-imports
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace -- -D warnings
+	$(CARGO) test --locked -p taglane -p taglane-tag -p taglane-request --lib
+	$(CARGO) test --locked -p taglane-tests --test suite ::shm
+
+lint: lint-rust lint-imports lint-shell
 
 # Each check selects few packages, since features are shared within one cargo command.
 lint-rust:

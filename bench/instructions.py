@@ -3,7 +3,7 @@
 
 The two ranks take turns, so nothing waits and the count does not depend on the machine's load.
 A figure is the difference between a long and a short loop, over the difference in messages. Each
-loop runs several times and its lowest count is kept, which leaves out first use and timed chores.
+loop runs several times and its lowest count is kept, which leaves out first use and timers.
 """
 
 import argparse

@@ -15,7 +15,7 @@ use taglane_tag::{PackedTag, Rank};
 use taglane_transports::sim::Fabric;
 use taglane_transports::{Config, Event, Op, Outcome, Region, Remote, Signal, Transfer, Transport};
 
-// The layout in pml/src/engine/{ring,wire}.rs. Every run begins with one good message, and so fails
+// The layout in pml/src/engine/peers/channel/. Every run begins with one good message, and so fails
 // if these fall behind.
 const RING: usize = 16 << 10;
 const SLOTS: usize = RING / 256;

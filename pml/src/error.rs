@@ -5,8 +5,6 @@ use std::collections::TryReserveError;
 use taglane_request::Status;
 use taglane_tag::RangeError;
 
-use crate::SettingsError;
-
 /// The result of a call into the library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -166,6 +164,25 @@ impl Error {
             Exhausted(_) => Self::Exhausted(format!("{name}: {cause}")),
             _ => Self::Transport { name, cause },
         }
+    }
+}
+
+/// A setting has a value that it does not accept.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{name}={value:?} is not valid: expected {accepts}")]
+#[non_exhaustive]
+pub struct SettingsError {
+    /// The name of the variable.
+    pub name: String,
+    /// The value refused.
+    pub value: String,
+    /// What would have been accepted.
+    pub accepts: String,
+}
+
+impl std::fmt::Debug for SettingsError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
     }
 }
 

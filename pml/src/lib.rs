@@ -34,58 +34,49 @@
 //! between two ranks in one communicator never overtake each other.
 
 pub mod bootstrap;
+mod buffers;
 mod collective;
-mod communicator;
-mod data;
 mod engine;
 mod error;
-mod foreign;
-mod future;
 mod halo;
-mod handle;
 mod lane;
-mod layout;
 mod limits;
 mod messages;
-mod probe;
-mod request;
-mod scope;
-mod select;
+mod remote;
 mod settings;
-mod shared;
-mod storage;
-mod wait;
+mod tasks;
 mod window;
 mod worker;
 
 // The files that the loom tests compile take their atomics from here.
 use std::sync::atomic;
 
-pub use communicator::Communicator;
-pub use data::{OwnedData, RecvData, SendData};
+pub use buffers::data::{OwnedData, RecvData, SendData};
+pub use buffers::layout::{Gather, Layout, Scatter, View};
+pub use buffers::storage::Storage;
 pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
-pub use error::{Error, Result};
-pub use future::{HandleFuture, RequestFuture};
+pub use error::{Error, Result, SettingsError};
 pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
-pub use handle::Handle;
 pub use lane::{Lane, LaneBuilder, LaneStorage};
-pub use layout::{Gather, Layout, Scatter, View};
-pub use probe::Message;
-pub use request::{Failure, Persistent, Request, start_all};
-pub use scope::{Scope, Scoped};
-pub use select::{Any, MAX_TAG, RecvTag, RuntimeTag, SendTag, Source};
-pub use settings::{Setting, Settings, SettingsError};
-pub use shared::{ProgressThread, SharedCommunicator, SharedRequest};
-pub use storage::Storage;
-pub use taglane_request::{NULL_RANK, Status};
-pub use taglane_tag::RangeError;
-pub use wait::{
+pub use messages::handle::Handle;
+pub use messages::probe::Message;
+pub use messages::request::{Failure, Persistent, Request, start_all};
+pub use messages::scope::{Scope, Scoped};
+pub use messages::select::{Any, MAX_TAG, RecvTag, RuntimeTag, SendTag, Source};
+pub use messages::wait::{
     test_all, test_any, test_some, wait_all, wait_all_timeout, wait_any, wait_any_timeout,
     wait_some, wait_some_timeout,
 };
+pub use settings::{Setting, Settings};
+pub use taglane_request::{NULL_RANK, Status};
+pub use taglane_tag::RangeError;
+pub use tasks::future::{HandleFuture, RequestFuture};
+pub use tasks::progress_thread::ProgressThread;
+pub use tasks::shared::SharedCommunicator;
+pub use tasks::shared_request::SharedRequest;
 pub use window::{ElementsOf, Target, Window};
-pub use worker::Worker;
+pub use worker::{Communicator, Worker};
 
 /// The pointer-and-length core, for this project's other fronts and its tests. It is not
 /// supported, and changes in any release.
@@ -94,14 +85,14 @@ pub mod raw {
     pub use taglane_request::{Buffer, Bytes, Id, Packer, Space};
     pub use taglane_tag::{Context, Tag};
 
+    pub use crate::buffers::foreign::Foreign;
     pub use crate::engine::matching::Members;
     pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
     pub use crate::engine::peers::{Addresses, Directory, Endpoint};
     pub use crate::engine::requests::Completion;
-    pub use crate::engine::wait::Idle;
+    pub use crate::engine::wait::{Idle, Interest, Locked, ThreadWait};
     pub use crate::engine::{Engine, MessageId};
-    pub use crate::foreign::Foreign;
     pub use crate::limits::LIMITS;
-    pub use crate::request::start_handles;
+    pub use crate::messages::request::start_handles;
     pub use crate::worker::{join, worker};
 }

@@ -114,15 +114,15 @@ impl<T> Table<T> {
     /// The entry, unless the handle is stale.
     #[inline]
     pub fn get(&self, id: Id) -> Option<&T> {
-        let slot = self.slots.get(id.slot())?;
-        slot.value.as_ref().filter(|_| slot.id == id)
+        let slot = self.slots.get(id.slot()).filter(|slot| slot.id == id)?;
+        slot.value.as_ref()
     }
 
     /// The entry, unless the handle is stale.
     #[inline]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        let slot = self.slots.get_mut(id.slot())?;
-        slot.value.as_mut().filter(|_| slot.id == id)
+        let slot = self.slots.get_mut(id.slot()).filter(|slot| slot.id == id)?;
+        slot.value.as_mut()
     }
 
     /// Takes the entry out and makes its handle stale.

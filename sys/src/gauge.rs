@@ -17,7 +17,7 @@ const TO_START: f32 = 1.3;
 const TO_GO_ON: f32 = 3.0;
 
 /// For the same reason, a choice stands for this many timings: a few laps of a ring.
-const SETTLING: u8 = 24;
+const LEAST_AGE: u8 = 24;
 
 /// The slower way is tried again once the faster one has had this many times its cost.
 const PATIENCE: f32 = 32.0;
@@ -89,7 +89,7 @@ impl Gauge {
             Stores::Streaming if cached < TO_GO_ON * streaming => Stores::Cached,
             same => same,
         };
-        if faster != self.faster && self.age >= SETTLING {
+        if faster != self.faster && self.age >= LEAST_AGE {
             (self.faster, self.age) = (faster, 0);
         }
     }

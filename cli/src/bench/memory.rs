@@ -148,7 +148,7 @@ fn halo_plan(stage: &mut Stage<'_>) -> Result<f64> {
 fn halo_sendrecv(stage: &mut Stage<'_>) -> Result<f64> {
     let world = stage.world;
     let mut fields = [(); FIELDS].map(|()| pages(8 * LEVELS * SIDE * SIDE));
-    let (edges, rims) = (Patch::faces(EDGES, WHOLE), Patch::faces(RIMS, WHOLE));
+    let (edges, halos) = (Patch::faces(EDGES, WHOLE), Patch::faces(RIMS, WHOLE));
     let mut axes = Vec::new();
     for (axis, neighbour) in [stage.peer, stage.rank].into_iter().enumerate() {
         let face = edges[2 * axis];
@@ -177,9 +177,9 @@ fn halo_sendrecv(stage: &mut Stage<'_>) -> Result<f64> {
                 }
                 for (n, receive) in receives.iter().enumerate() {
                     receive.wait()?;
-                    let (field, rim) = (&mut fields[n / 2], rims[2 * axis + n % 2]);
-                    let packed = receive.buffer()?.chunks(rim.row_len());
-                    (packed.zip(rim.rows()))
+                    let (field, halo) = (&mut fields[n / 2], halos[2 * axis + n % 2]);
+                    let packed = receive.buffer()?.chunks(halo.row_len());
+                    (packed.zip(halo.rows()))
                         .for_each(|(from, row)| field[row].copy_from_slice(from));
                 }
                 wait_all(sends)?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use taglane_tag::Rank;
 
+use super::group_signals::GroupSignals;
 use super::os::{self, Signals};
-use super::witness::Witness;
 
 /// A job to start. Other subcommands launch their ranks by filling one in.
 #[derive(Clone, Debug, clap::Args)]
@@ -65,7 +65,7 @@ fn launch(mut command: Command) -> io::Result<u8> {
     os::adopt_orphans()?;
     // A shell that was replaced by this program may have left it children.
     let inherited: Vec<u32> = os::children().collect();
-    let mut witness = Witness::start();
+    let mut group_signals = GroupSignals::start();
     let mut supervisor = command
         .spawn()
         .map_err(|error| io::Error::new(error.kind(), format!("cannot start the job: {error}")))?;
@@ -73,7 +73,7 @@ fn launch(mut command: Command) -> io::Result<u8> {
         if let Some(status) = supervisor.try_wait()? {
             if status.code().is_none() {
                 crate::complain(format_args!("the supervisor {}", os::describe(status)));
-                drop(witness);
+                drop(group_signals);
                 os::kill_children(&inherited);
             }
             return Ok(os::exit_code(status));
@@ -81,7 +81,7 @@ fn launch(mut command: Command) -> io::Result<u8> {
         if let Some(mut relay) = signals.next_to_forward(RECHECK) {
             std::thread::sleep(MERGE);
             signals.take(relay.signal);
-            relay.group_has_it |= witness.take(relay.signal);
+            relay.group_has_it |= group_signals.take(relay.signal);
             relay.send(supervisor.id());
         }
     }

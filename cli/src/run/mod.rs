@@ -2,20 +2,20 @@
 //!
 //! ```text
 //! launcher ─┬─ supervisor ─┬─ rank 0
-//!           └─ witness     └─ rank 1 ── whatever a wrapper starts
+//!           └─ cat         └─ rank 1 ── whatever a wrapper starts
 //! ```
 //!
 //! The launcher only passes on signals and the exit code. The [supervisor] is a second `taglane`
 //! process, there so that somebody is left to end the job when the launcher gets SIGKILL. All stay
 //! in the caller's process group and inherit its output, so terminals, job control and debuggers
 //! work as they do for a single program. A signal to that group reaches the ranks by itself, and
-//! the [witness] tells the launcher not to pass it on again.
+//! [group_signals] tells the launcher not to pass it on again.
 
 mod bind;
+mod group_signals;
 mod job;
 mod os;
 mod supervisor;
-mod witness;
 
 use std::process::ExitCode;
 

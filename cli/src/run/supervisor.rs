@@ -15,7 +15,7 @@ use crate::complain;
 
 /// How long the others get to end by themselves, once a rank has failed or all have exited: enough
 /// to print an error of their own, or for a `tee` to write its last lines.
-const SETTLE: Duration = Duration::from_millis(250);
+const CRASH_GRACE: Duration = Duration::from_millis(250);
 /// How long a process gets between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 /// How often to look for newly adopted orphans while the job ends. No signal announces them.
@@ -128,7 +128,8 @@ impl Supervisor<'_> {
             }
         }
         if self.ranks.is_empty() || (failed && !self.job.keep_going) {
-            self.terminate_at.get_or_insert(Instant::now() + SETTLE);
+            self.terminate_at
+                .get_or_insert(Instant::now() + CRASH_GRACE);
         }
     }
 

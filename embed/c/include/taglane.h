@@ -152,7 +152,7 @@ typedef struct {
     // Messages sent by the eager protocol.
     uint64_t eager_messages;
     uint64_t eager_bytes;
-    // Messages announced by the rendezvous protocol.
+    // Messages sent by the rendezvous protocol.
     uint64_t rendezvous_messages;
     uint64_t rendezvous_bytes;
     // Messages that have begun to arrive, by either protocol.

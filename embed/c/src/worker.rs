@@ -17,7 +17,7 @@ pub struct taglane_counters {
     /// Messages sent by the eager protocol.
     pub eager_messages: u64,
     pub eager_bytes: u64,
-    /// Messages announced by the rendezvous protocol.
+    /// Messages sent by the rendezvous protocol.
     pub rendezvous_messages: u64,
     pub rendezvous_bytes: u64,
     /// Messages that have begun to arrive, by either protocol.

@@ -34,9 +34,9 @@ struct request {
     /* Some field below, or the error, or `persistent`, is set and must be cleared for reuse. */
     bool unusual;
     bool sends;           /* of a persistent request */
-    bool buffered;        /* the engine never sees it, only its twin */
+    bool buffered;        /* the engine never sees it, only its copy */
     bool spared;          /* see request_free */
-    struct request *twin; /* see buffered.c */
+    struct request *paired; /* see buffered.c */
     struct scatter *scatter;
     struct request *next; /* in the pool, or in the queue of callbacks */
 };

@@ -1,8 +1,8 @@
 /* Buffered sends. The user's request, the original, completes at once. A second request sends a
- * copy from the attached buffer, and the original holds it as its twin so that it can be cancelled.
+ * copy from the attached buffer, and the original's `paired` names it so that it can be cancelled.
  *
- * The copy's own twin is null while it travels, the original once that waits for the outcome of a
- * cancel, and the copy itself when it has ended. */
+ * The copy's own `paired` is null while it travels, the original once that waits for the outcome of
+ * a cancel, and the copy itself when it has ended. */
 #include "adapter.h"
 
 #include "ompi/mca/pml/base/pml_base_bsend.h"
@@ -28,7 +28,7 @@ static void release_bytes(void *bytes) {
 static int copy_has_ended(ompi_request_t *super) {
     struct request *copy = (struct request *)super;
     release_bytes(copy->op.base);
-    struct request *original = __atomic_exchange_n(&copy->twin, copy, __ATOMIC_ACQ_REL);
+    struct request *original = __atomic_exchange_n(&copy->paired, copy, __ATOMIC_ACQ_REL);
     if (original) {
         original->op.result = copy->op.result;
         request_complete(original);
@@ -37,8 +37,8 @@ static int copy_has_ended(ompi_request_t *super) {
 }
 
 void forget_copy(struct request *original) {
-    if (original->twin) request_drop(original->twin);
-    original->twin = NULL;
+    if (original->paired) request_drop(original->paired);
+    original->paired = NULL;
 }
 
 /* Sets the original's result, and leaves completing it to the caller. */
@@ -63,7 +63,7 @@ int send_copy(struct request *original) {
         request_discard(copy);
         return error;
     }
-    original->twin = copy;
+    original->paired = copy;
     /* Nobody waits for it, so it must not be left for the next poll. */
     complete_all(tl_flush(adapter.rank));
     return MPI_SUCCESS;
@@ -73,11 +73,11 @@ int send_copy(struct request *original) {
  * other. */
 void cancel_copy(struct request *original) {
     ompi_request_t *super = &original->super;
-    struct request *copy = original->twin, *travelling = NULL;
+    struct request *copy = original->paired, *travelling = NULL;
     if (!copy || super->req_state != OMPI_REQUEST_ACTIVE || !is_complete(super)) return;
     super->req_complete = REQUEST_PENDING;
     add_to(&original->holders, 1);
-    if (__atomic_compare_exchange_n(&copy->twin, &travelling, original, false, __ATOMIC_ACQ_REL,
+    if (__atomic_compare_exchange_n(&copy->paired, &travelling, original, false, __ATOMIC_ACQ_REL,
                                     __ATOMIC_ACQUIRE))
         complete_all(tl_cancel(adapter.rank, &copy->op));
     else

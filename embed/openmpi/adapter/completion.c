@@ -45,7 +45,7 @@ static void ask_for_wake_up(size_t count, ompi_request_t **requests) {
 }
 
 void let_others_progress(struct tl_wait *wait, size_t count, ompi_request_t **awaited) {
-    if (wait->started && wait->drowsy) ask_for_wake_up(count, awaited);
+    if (wait->started && wait->about_to_sleep) ask_for_wake_up(count, awaited);
     wait->quiet = adapter.others_have_work = false;
     wait->alert = windows_need_polling() || creating_communicators();
     /* On a crowded host Open MPI would yield too, where the engine may have chosen to stay. */

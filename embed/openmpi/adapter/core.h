@@ -45,11 +45,19 @@ struct tl_op {
     bool packed;
     uint8_t mode; /* of a send */
     bool persistent;
+    bool is_send;
     uint64_t id;
     struct tl_op *next;
     struct tl_result result;
 };
 _Static_assert(sizeof(struct tl_op) == 72, "see Operation in operation.rs");
+
+/* Persistent operations to start: the receives, and then the sends. */
+enum { TL_STARTS = 64 };
+struct tl_starts {
+    size_t counts[2];
+    struct tl_op *ops[2][TL_STARTS];
+};
 
 struct tl_pattern {
     int32_t from, tag;
@@ -61,7 +69,7 @@ struct tl_wait {
     bool alert;   /* in: keep the turn short, and do not sleep */
     bool quiet;   /* out: the other components should have a turn */
     bool probing; /* in: the call waits for a message that fits `pattern` */
-    bool drowsy;  /* out: the next turn may sleep, so other threads must call tl_wake */
+    bool about_to_sleep; /* out: in the next turn, so other threads must call tl_wake */
     uint8_t turns;
     struct tl_pattern pattern;
     uint64_t private[21];
@@ -112,7 +120,7 @@ struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
 
 /* As those, and starts persistent operations. Sends that left at once are added to `sent` instead,
  * with no result. */
-struct tl_op *tl_start_all(struct tl_rank *, struct tl_op **, size_t count, struct tl_op **sent);
+struct tl_op *tl_start_all(struct tl_rank *, const struct tl_starts *, struct tl_op **sent);
 
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);

@@ -7,13 +7,13 @@ struct scatter {
     opal_convertor_t convertor;
     ompi_datatype_t *type;
     /* The convertor packs whole basic elements only, and a piece may end inside one. These are
-     * the bytes that it has packed past the end of the last piece. With a scout, they are the
+     * the bytes that it has packed past the end of the last piece. With `boundaries`, they are the
      * bytes of the last piece that are not unpacked yet. */
     uint8_t ahead[64];
     size_t ahead_start, ahead_end;
     /* Open MPI overflows a 16-byte buffer when it unpacks a part of a longer basic element. For a
      * type that has one, this packs the receive buffer, only to find where elements end. */
-    opal_convertor_t *scout;
+    opal_convertor_t *boundaries;
 };
 
 bool scatter_prepare(struct request *request, const void *buffer, size_t count,
@@ -26,10 +26,10 @@ bool scatter_prepare(struct request *request, const void *buffer, size_t count,
         opal_convertor_copy_and_prepare_for_send(model, &type->super, count, buffer, 0, convertor);
     else
         opal_convertor_copy_and_prepare_for_recv(model, &type->super, count, buffer, 0, convertor);
-    scatter->scout = NULL;
+    scatter->boundaries = NULL;
     if (!sends && type->super.bdt_used >> opal_datatype_long_double_complex.id & 1) {
-        scatter->scout = opal_convertor_create(opal_local_arch, 0);
-        opal_convertor_prepare_for_send(scatter->scout, &type->super, count, buffer);
+        scatter->boundaries = opal_convertor_create(opal_local_arch, 0);
+        opal_convertor_prepare_for_send(scatter->boundaries, &type->super, count, buffer);
     }
     OBJ_RETAIN(type);
     scatter->type = type;
@@ -41,7 +41,7 @@ bool scatter_prepare(struct request *request, const void *buffer, size_t count,
 
 void scatter_release(struct request *request) {
     OBJ_DESTRUCT(&request->scatter->convertor);
-    if (request->scatter->scout) OBJ_RELEASE(request->scatter->scout);
+    if (request->scatter->boundaries) OBJ_RELEASE(request->scatter->boundaries);
     OBJ_RELEASE(request->scatter->type);
     free(request->scatter);
     request->scatter = NULL;
@@ -97,7 +97,7 @@ static void unpack_whole_elements(struct scatter *scatter, const uint8_t *from, 
         size_t taken = len < sizeof stage - held ? len : sizeof stage - held;
         memcpy(stage, scatter->ahead, held);
         memcpy(stage + held, from, taken);
-        size_t whole = pack_elements(scatter->scout, ignored, held + taken);
+        size_t whole = pack_elements(scatter->boundaries, ignored, held + taken);
         if (whole > 0) unpack_bytes(&scatter->convertor, stage, whole);
         scatter->ahead_end = held + taken - whole;
         memcpy(scatter->ahead, stage + whole, scatter->ahead_end);
@@ -109,10 +109,10 @@ void scatter_unpack(void *opaque, size_t offset, const uint8_t *from, size_t len
     struct scatter *scatter = opaque;
     if (offset != scatter->convertor.bConverted + scatter->ahead_end) {
         opal_convertor_set_position(&scatter->convertor, &offset);
-        if (scatter->scout) opal_convertor_set_position(scatter->scout, &offset);
+        if (scatter->boundaries) opal_convertor_set_position(scatter->boundaries, &offset);
         scatter->ahead_end = 0;
     }
-    if (scatter->scout)
+    if (scatter->boundaries)
         unpack_whole_elements(scatter, from, len);
     else
         unpack_bytes(&scatter->convertor, from, len);

@@ -185,8 +185,9 @@ HOT struct request *ours(ompi_request_t *request) {
 }
 
 /* Says whether any request has completed that did not leave at once. */
-HOT bool start_operations(struct tl_op **ops, size_t count) {
-    struct tl_op *sent = NULL, *ended = tl_start_all(adapter.rank, ops, count, &sent);
+HOT bool start_operations(struct tl_starts *starts) {
+    struct tl_op *sent = NULL, *ended = tl_start_all(adapter.rank, starts, &sent);
+    starts->counts[0] = starts->counts[1] = 0;
     while (sent) {
         struct request *request = (void *)((char *)sent - offsetof(struct request, op));
         sent = sent->next;
@@ -206,33 +207,31 @@ HOT bool start_operations(struct tl_op **ops, size_t count) {
 
 /* A start that fails completes its request with the error, since MPI_Startall drops it. */
 int start_requests(size_t count, ompi_request_t **requests) {
-    enum { GROUP = 64 };
-    struct tl_op *ops[GROUP];
-    size_t gathered = 0;
+    struct tl_starts starts;
+    starts.counts[0] = starts.counts[1] = 0;
     int error = OMPI_SUCCESS;
     for (size_t i = 0; i < count; i++) {
         struct request *request = ours(requests[i]);
         if (!request) continue;
-        /* A buffered send is copied here, and must not overtake the sends before it. */
-        if (OPAL_UNLIKELY(gathered == GROUP || request->buffered)) {
-            start_operations(ops, gathered);
-            gathered = 0;
-        }
         request->super.req_state = OMPI_REQUEST_ACTIVE;
         request->super.req_complete = REQUEST_PENDING;
         request->super.req_status.MPI_ERROR = MPI_SUCCESS;
         request->spared = false;
         add_to(&request->holders, 1);
         if (OPAL_LIKELY(!request->buffered)) {
-            ops[gathered++] = &request->op;
+            size_t *gathered = &starts.counts[request->op.is_send];
+            starts.ops[request->op.is_send][*gathered] = &request->op;
+            if (OPAL_UNLIKELY(++*gathered == TL_STARTS)) start_operations(&starts);
             continue;
         }
+        /* A buffered send is copied here, and must not overtake the sends before it. */
+        start_operations(&starts);
         int copied = request->super.req_status.MPI_ERROR = send_copy(request);
         if (copied != OMPI_SUCCESS) error = copied;
         request_complete(request);
     }
     /* osc/pt2pt starts one request at a time. */
-    if (start_operations(ops, gathered) && OPAL_UNLIKELY(adapter.callbacks) && count == 1 &&
+    if (start_operations(&starts) && OPAL_UNLIKELY(adapter.callbacks) && count == 1 &&
         ours(requests[0]))
         run_callback_of(ours(requests[0]));
     return error;

@@ -111,7 +111,7 @@ void request_recycle_slowly(struct request *request) {
     super->req_complete_cb = NULL;
     super->req_persistent = request->op.persistent = request->op.packed = false;
     request->unusual = request->sends = request->buffered = false;
-    request->twin = NULL;
+    request->paired = NULL;
 
     lock_pool();
     request->next = adapter.free_requests;

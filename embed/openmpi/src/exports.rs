@@ -9,7 +9,6 @@ use taglane::{Error, Result};
 use crate::host::{Host, complain};
 use crate::operation::{Operation, Outcome, SendMode, collect, destination, source};
 use crate::rank::{Rank, State};
-use crate::sleepers::Sleepers;
 use crate::tags;
 use crate::wait::Wait;
 
@@ -91,6 +90,7 @@ unsafe extern "C" fn tl_send(rank: &Rank, operation: *mut Operation) -> bool {
     let work = |state: &mut State, op: &mut Operation| {
         let (context, to, buffer) = (op.context(), destination(op.peer), op.buffer(&rank.host));
         let tag = tags::fold(op.tag).map_err(Error::from);
+        op.is_send = true;
         let made = tag.and_then(|tag| match op.persistent {
             true => state.engine.send_init(context, to, tag, buffer, op.mode()),
             false => state.engine.isend(context, to, tag, buffer, op.mode()),
@@ -114,6 +114,7 @@ unsafe extern "C" fn tl_receive(rank: &Rank, operation: *mut Operation) -> bool 
     let work = |state: &mut State, op: &mut Operation| {
         let (context, from, buffer) = (op.context(), source(op.peer), op.buffer(&rank.host));
         let tag = tags::select(op.tag).map_err(Error::from);
+        op.is_send = false;
         let made = tag.and_then(|tag| match op.persistent {
             true => state.engine.recv_init(context, from, tag, buffer),
             false => state.engine.irecv(context, from, tag, buffer),
@@ -141,31 +142,41 @@ unsafe extern "C" fn tl_receive_message(
     unsafe { with_operation(rank, operation, work) }
 }
 
+/// `struct tl_starts`.
+#[repr(C)]
+struct Starts {
+    counts: [usize; 2],
+    operations: [[*mut Operation; 64]; 2],
+}
+
 /// # Safety
-/// `operations` must hold `count` persistent operations, each as for [`with_operation`].
+/// `starts` must hold persistent operations, each as for [`with_operation`].
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_start_all(
     rank: &Rank,
-    operations: *const *mut Operation,
-    count: usize,
+    starts: *const Starts,
     sent: &mut *mut Operation,
 ) -> *mut Operation {
     // SAFETY: by the contract. Each reference lasts only while the engine is held.
-    let (all, operation) = unsafe {
-        (
-            std::slice::from_raw_parts(operations, count),
-            |op: *mut Operation| &mut *op,
-        )
+    let operation = |op: *mut Operation| unsafe { &mut *op };
+    let kind = |is_send: bool| {
+        let index = usize::from(is_send);
+        // SAFETY: by the contract, so many entries are filled in.
+        let all = unsafe {
+            let first = (&raw const (*starts).operations[index]).cast::<*mut Operation>();
+            std::slice::from_raw_parts(first, (*starts).counts[index])
+        };
+        all.iter().filter_map(|&op| Some((operation(op).id?, op)))
     };
     rank.with(|state| {
         let mut refused = Vec::new();
-        let ids = all.iter().filter_map(|&op| Some((operation(op).id?, op)));
-        state.engine.start_all(ids, |op, started| match started {
+        let ended = |op, started| match started {
             Ok(()) => operation(op).link(sent),
             Err(error) => refused.push((op, error)),
-        });
+        };
+        state.engine.start_all(kind(true), kind(false), ended);
         let mut ended = collect(state);
-        for (op, error) in refused {
+        while let Some((op, error)) = refused.pop() {
             operation(op).fail(state, error);
             operation(op).link(&mut ended);
         }
@@ -233,10 +244,9 @@ extern "C" fn tl_flush(rank: &Rank) -> *mut Operation {
 
 #[unsafe(no_mangle)]
 extern "C" fn tl_progress(rank: &Rank, busy: &mut bool) -> *mut Operation {
-    rank.stand_back();
+    rank.state.let_others_in();
     rank.with(|state| {
         *busy = state.engine.progress();
-        state.activity += u64::from(*busy);
         collect(state)
     })
 }
@@ -248,7 +258,7 @@ extern "C" fn tl_turn(rank: &Rank, wait: &mut Wait) -> *mut Operation {
 
 #[unsafe(no_mangle)]
 extern "C" fn tl_wake(rank: &Rank) {
-    rank.with(|state| state.sleepers.as_mut().map(Sleepers::wake));
+    rank.host.guard(|| rank.state.lock().wake_all());
 }
 
 #[unsafe(no_mangle)]

@@ -5,10 +5,9 @@
 //! engine is free again.
 
 mod exports;
-mod express;
+mod fast;
 mod host;
 mod operation;
 mod rank;
-mod sleepers;
 mod tags;
 mod wait;

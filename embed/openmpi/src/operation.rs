@@ -133,6 +133,8 @@ pub struct Operation {
     packed: bool,
     pub mode: SendMode,
     pub persistent: bool,
+    /// It is set when a persistent operation is made.
+    pub is_send: bool,
     pub id: Option<Id>,
     next: *mut Operation,
     pub outcome: Outcome,

@@ -6,7 +6,8 @@ use std::process::{Child, Command};
 use std::sync::Arc;
 use std::{io, thread};
 
-use super::{Bootstrap, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE, Threads, socket};
+use super::interface::{Bootstrap, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE};
+use super::{Threads, socket};
 
 /// Starts the ranks of a job and serves their [`Launched`](super::Launched) bootstraps.
 ///
@@ -31,7 +32,7 @@ impl Hub {
         let member = self.unstarted.next();
         let member = member.ok_or_else(|| io::Error::other("every rank has been started"))?;
         let (ours, theirs) = UnixStream::pair()?;
-        let name = socket::bequeath(&theirs, &mut command)?;
+        let name = socket::pass_to_child(&theirs, &mut command)?;
         command
             .env(SOCKET_VARIABLE, name)
             .env(RANK_VARIABLE, member.rank().to_string())

@@ -4,7 +4,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
 use std::{env, io};
 
-use super::{Bootstrap, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE, socket};
+use super::interface::{Bootstrap, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE};
+use super::socket;
 
 /// A rank that `taglane run` started.
 ///

@@ -48,7 +48,7 @@ fn name(fd: RawFd) -> io::Result<String> {
 }
 
 /// Makes `command`, and no other child, inherit `socket`. Returns the name for [`inherited`].
-pub(super) fn bequeath(socket: &UnixStream, command: &mut Command) -> io::Result<String> {
+pub(super) fn pass_to_child(socket: &UnixStream, command: &mut Command) -> io::Result<String> {
     /// Shell scripts treat the descriptors up to 9 as their own.
     const LOWEST: RawFd = 10;
 

@@ -1,6 +1,6 @@
 //! `Launched` needs processes, so the tests of the `taglane` command cover it.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;

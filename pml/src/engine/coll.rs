@@ -20,7 +20,7 @@ use super::peers::channel::wire::{Violation, take_words};
 use super::peers::{Faults, TICK, has_left};
 use super::proto::{Parts, receive};
 use super::requests::ANY_PEER;
-use super::rma::{ABSENT, QUERY, RmaState};
+use super::rma::{ABSENT, QUERY, Rma, RmaState};
 use crate::error::{Error, Result};
 
 /// A wait sends its query after this many ticks, so that a call in good health never does.
@@ -187,6 +187,19 @@ impl Coll<'_> {
         self.parts.matcher.contexts().epoch(context, peer)
     }
 
+    fn has_freed(&self, context: Context, peer: Peer, epoch: u16) -> bool {
+        (self.parts.matcher.contexts()).has_freed(context, peer, epoch)
+    }
+
+    fn rma(&mut self) -> Rma<'_> {
+        self.rma.over(self.parts)
+    }
+
+    fn own_absence(&self) -> Error {
+        let rank = self.parts.peers.rank();
+        Error::PeerClosed { rank }
+    }
+
     /// Enters a collective call, or says why it cannot complete. Call
     /// [`end`](Self::end) in either case.
     #[inline]
@@ -290,9 +303,7 @@ impl Coll<'_> {
             wait.has_queried = true;
             if self.parts.peers.connect(peer).is_ok() {
                 let words = [context.get().into(), self.epoch(context, peer).into()];
-                self.rma
-                    .over(self.parts)
-                    .queue_advisory(peer, QUERY, &words, &[]);
+                self.rma().queue_advisory(peer, QUERY, &words, &[]);
             }
             // A network tells only of peers that are connected. The call needs these in any case.
             let partners = Call::distances(size).flat_map(|d| [above(d), above(size - d)]);
@@ -300,14 +311,8 @@ impl Coll<'_> {
         }
         // The others are tried ever more slowly, since each connection costs memory, and only
         // after a long time, since one that has finished the call and left looks like a dead one.
-        let patience = self
-            .parts
-            .peers
-            .endpoint()
-            .settings()
-            .peer_timeout
-            .as_millis()
-            / TICK.as_millis();
+        let timeout = self.parts.peers.endpoint().settings().peer_timeout;
+        let patience = timeout.as_millis() / TICK.as_millis();
         if wait.probed < size && u128::from(waited) > patience + u128::from(wait.probed).pow(2) {
             wait.probed += 1;
             above(wait.probed).inspect(|&peer| self.probe_life(peer));
@@ -345,8 +350,7 @@ impl Coll<'_> {
         let whole = (0..=LONGEST_CAUSE).rfind(|&len| cause.is_char_boundary(len));
         cause.truncate(whole.unwrap_or(0));
         let words = [context.get().into(), epoch.into(), kind, rank.into()];
-        self.rma
-            .over(self.parts)
+        self.rma()
             .queue_advisory(to, ABSENT, &words, cause.as_bytes());
     }
 
@@ -372,12 +376,7 @@ impl Coll<'_> {
         epoch: u16,
         error: Error,
     ) -> Option<&mut Absence> {
-        if self
-            .parts
-            .matcher
-            .contexts()
-            .has_freed(context, peer, epoch)
-        {
+        if self.has_freed(context, peer, epoch) {
             return None;
         }
         self.state.version = self.state.version.wrapping_add(1);
@@ -406,15 +405,8 @@ impl Coll<'_> {
 
     /// Says whether this rank is absent, and so has answered.
     fn answer_query(&mut self, context: Context, peer: Peer, epoch: u16) -> bool {
-        let error = if self
-            .parts
-            .matcher
-            .contexts()
-            .has_freed(context, peer, epoch)
-        {
-            Some(Error::PeerClosed {
-                rank: self.parts.peers.rank(),
-            })
+        let error = if self.has_freed(context, peer, epoch) {
+            Some(self.own_absence())
         } else if self.members(context).size() == 0 || self.state.group(context).in_call {
             None
         } else {
@@ -439,9 +431,7 @@ impl Coll<'_> {
             self.state.absent.remove(&(context, peer));
             if let Some(epoch) = self.state.queries.remove(&(context, peer)) {
                 let failure = self.state.group(context).failure.clone();
-                let error = failure.unwrap_or(Error::PeerClosed {
-                    rank: self.parts.peers.rank(),
-                });
+                let error = failure.unwrap_or(self.own_absence());
                 self.queue_absent(context, peer, epoch, &error);
             }
         }
@@ -470,14 +460,9 @@ impl Coll<'_> {
         let failed: HashMap<Id, Peer> = (self.parts.matcher.posted().iter())
             .filter_map(doomed)
             .collect();
-        for id in self
-            .parts
-            .matcher
-            .unpost_where(|_, id| failed.contains_key(&id))
-        {
-            self.parts
-                .requests
-                .fail(id, Error::PeerClosed { rank: failed[&id] });
+        for id in (self.parts.matcher).unpost_where(|_, id| failed.contains_key(&id)) {
+            let rank = failed[&id];
+            self.parts.requests.fail(id, Error::PeerClosed { rank });
         }
         !failed.is_empty()
     }
@@ -492,8 +477,9 @@ impl Coll<'_> {
         }
         let others =
             || (self.members(context).iter()).filter(|&peer| peer != self.parts.peers.rank());
-        let deserted = others().all(|peer| closed(&peer) || self.faults().gone(peer).is_some());
-        (deserted && !receive::expects_from_itself(self.parts)).then(|| others().find(closed))?
+        let none_is_left = others().all(|peer| closed(&peer) || self.faults().gone(peer).is_some());
+        (none_is_left && !receive::expects_from_itself(self.parts))
+            .then(|| others().find(closed))?
     }
 }
 

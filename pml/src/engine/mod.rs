@@ -12,7 +12,7 @@
 //! | [`rma`] | Memory regions, RMA channels and their accesses |
 //! | [`coll`] | Which members can still take part in a collective call |
 //! | [`progress`] | One round of polling, the timers, and shutdown |
-//! | [`wait`] | The back-off policy, and the waking of sleepers |
+//! | [`wait`] | The back-off policy, and the thread model |
 //! | [`diag`] | The stall report. Its counters and trace are leaves that any part may call |
 //!
 //! A front owns its waiting loops:
@@ -38,7 +38,6 @@ pub(crate) mod rma;
 pub(crate) mod wait;
 
 use std::ops::Range;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -51,14 +50,14 @@ use self::coll::Coll;
 use self::diag::counters::{Counters, Traffic};
 use self::diag::report::{Awaited, Reporter};
 use self::diag::stall::Stall;
-use self::matching::Members;
+use self::matching::{Contexts, Members};
 use self::peers::channel::word::Word;
 use self::peers::{Directory, Endpoint, TICK};
 use self::progress::{Core, Timers};
 use self::proto::{Parts, persistent, receive, send, withdraw};
 use self::requests::{Completion, Mode, State};
 use self::rma::{Access, AccessNumber, Rma};
-use self::wait::{Alarm, Alarms, BackOff, Idle, Interrupt, Pause, Sleeper};
+use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
 use crate::error::{Error, Result, print, warn};
 use crate::settings::Settings;
 
@@ -85,6 +84,8 @@ pub struct Engine {
     alarms: Alarms,
     poller: Poller,
     stall: Stall,
+    /// How many polls have found something.
+    activity: u64,
     /// How long [`close`](Self::close) waits with nothing delivered.
     linger: Duration,
     /// The process that made the engine.
@@ -102,6 +103,7 @@ impl Engine {
             alarms: Alarms::default(),
             poller: Poller::default(),
             stall: Stall::default(),
+            activity: 0,
             process: std::process::id(),
         })
     }
@@ -119,6 +121,11 @@ impl Engine {
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
         self.core.parts.peers.endpoint().settings()
+    }
+
+    #[inline(always)]
+    fn contexts(&self) -> &Contexts {
+        self.core.parts.matcher.contexts()
     }
 
     /// Whether this is a forked child's copy, in which what is dropped must tell no peer.
@@ -168,7 +175,7 @@ impl Engine {
     /// carry on, and receives that are still posted are cancelled.
     pub fn close_context(&mut self, context: Context) {
         if !self.is_forked() {
-            let members = self.core.parts.matcher.contexts().members(context).clone();
+            let members = self.contexts().members(context).clone();
             withdraw::close_context(&mut self.core.parts, context);
             self.core.coll().free(context, &members);
             self.with_rma(|rma| rma.refuse_offers(context, members.iter()));
@@ -177,11 +184,7 @@ impl Engine {
 
     /// Accepts a rank that stands for no peer only if it is the null rank of an open context.
     pub(crate) fn expect_null(&self, context: Context, rank: u32) -> Result<()> {
-        self.core
-            .parts
-            .matcher
-            .contexts()
-            .expect_null(context, rank)
+        self.contexts().expect_null(context, rank)
     }
 
     /// Sends a short message at once, with no request.
@@ -191,9 +194,13 @@ impl Engine {
         let Some((peer, envelope)) = parts.matcher.contexts().address(context, to, tag) else {
             return false;
         };
-        let written =
-            (parts.peers.find_mut(peer)).and_then(|link| link.write_direct(envelope, buffer));
-        written.is_some_and(|needs_doorbell| !needs_doorbell || self.notify_peer(peer))
+        let Some(link) = parts.peers.find_mut(peer) else {
+            return false;
+        };
+        match link.write_direct(envelope, buffer) {
+            Some(needs_doorbell) => !needs_doorbell || self.notify_peer(peer),
+            None => false,
+        }
     }
 
     /// Uses a peer's doorbell. The answer is always true, so that a fast path can end with it.
@@ -202,6 +209,22 @@ impl Engine {
     fn notify_peer(&mut self, peer: Peer) -> bool {
         self.run(|parts| parts.peers.notify(peer));
         true
+    }
+
+    /// Starts a send, and gives its request unless it has completed with none.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        context: Context,
+        to: u32,
+        tag: Tag,
+        buffer: &Buffer,
+        mode: Mode,
+    ) -> Result<Option<Id>> {
+        if mode != Mode::Synchronous && self.try_send(context, to, tag, buffer) {
+            return Ok(None);
+        }
+        self.isend(context, to, tag, *buffer, mode).map(Some)
     }
 
     /// Starts a send.
@@ -219,7 +242,7 @@ impl Engine {
         })
     }
 
-    /// Makes a persistent send, settling its tag, route and registration.
+    /// Makes a persistent send, working out its tag, route and registration.
     pub fn send_init(
         &mut self,
         context: Context,
@@ -245,12 +268,9 @@ impl Engine {
     /// copied. A peer that is in the library then gets the message although this rank goes on
     /// to compute. It waits once for each peer.
     pub fn await_connection(&mut self, context: Context, to: u32) {
-        let Parts { matcher, peers, .. } = &mut self.core.parts;
-        if let Some(peer) = matcher.contexts().members(context).get(to)
-            && peers
-                .find_mut(peer)
-                .and_then(|link| link.staging())
-                .is_some_and(|staging| staging.begin_await())
+        if let Some(peer) = self.contexts().members(context).get(to)
+            && let Some(link) = self.core.parts.peers.find_mut(peer)
+            && link.staging().is_some_and(|staging| staging.begin_await())
         {
             let mut idle = Idle::until(Some(Instant::now() + CONNECT_GRACE));
             while self.core.parts.peers.link(peer).is_connecting() && !idle.is_late() {
@@ -272,12 +292,8 @@ impl Engine {
         buffer: &Buffer,
     ) -> Option<Status> {
         self.count_fast_call();
-        receive::try_from_ring(
-            &mut self.core.parts,
-            (context, from, tag),
-            buffer,
-            self.backoff.direct_polls(),
-        )
+        let polls = self.backoff.direct_polls();
+        receive::try_from_ring(&mut self.core.parts, (context, from, tag), buffer, polls)
     }
 
     /// Receives a whole unexpected message, with no request.
@@ -315,10 +331,12 @@ impl Engine {
         tag: Option<Tag>,
         buffer: Buffer,
     ) -> Result<Id> {
-        match from.and_then(|from| self.try_post(context, from, tag, buffer, None)) {
-            Some(id) => Ok(id),
-            None => self.start_receive(context, from, tag, buffer),
+        if let Some(from) = from
+            && let Some(id) = self.try_post(context, from, tag, buffer, None)
+        {
+            return Ok(id);
         }
+        self.start_receive(context, from, tag, buffer)
     }
 
     #[inline(never)]
@@ -329,12 +347,7 @@ impl Engine {
         tag: Option<Tag>,
         buffer: Buffer,
     ) -> Result<Id> {
-        let selected = self
-            .core
-            .parts
-            .matcher
-            .contexts()
-            .select(context, from, tag)?;
+        let selected = self.contexts().select(context, from, tag)?;
         let id = receive::create(&mut self.core.parts, Flags::ACTIVE, selected, buffer)?;
         if let Some((peer, pattern)) = selected {
             self.run(|parts| receive::start(parts, id, peer, pattern));
@@ -350,12 +363,7 @@ impl Engine {
         tag: Option<Tag>,
         buffer: Buffer,
     ) -> Result<Id> {
-        let selected = self
-            .core
-            .parts
-            .matcher
-            .contexts()
-            .select(context, from, tag)?;
+        let selected = self.contexts().select(context, from, tag)?;
         let made = receive::create(&mut self.core.parts, Flags::PERSISTENT, selected, buffer);
         made.inspect(|&id| self.run(|parts| persistent::register(parts, id)))
     }
@@ -388,13 +396,7 @@ impl Engine {
         from: Option<u32>,
         tag: Option<Tag>,
     ) -> Result<Option<Status>> {
-        let Some((peer, pattern)) = self
-            .core
-            .parts
-            .matcher
-            .contexts()
-            .select(context, from, tag)?
-        else {
+        let Some((peer, pattern)) = self.contexts().select(context, from, tag)? else {
             return Ok(Some(Status::EMPTY));
         };
         self.stall.forget_probe(pattern);
@@ -444,14 +446,15 @@ impl Engine {
 
     /// Starts persistent requests, none of them active: first the sends, in order, and then the
     /// receives. One that is refused, or a send that leaves at once, may queue no completion. What
-    /// came with its handle is then given to `ended`.
+    /// came with its handle is then given to `ended`. Each list may hold the other kind too.
     #[inline(always)]
     pub fn start_all<T: Copy>(
         &mut self,
-        all: impl Iterator<Item = (Id, T)> + Clone,
+        sends: impl Iterator<Item = (Id, T)>,
+        receives: impl Iterator<Item = (Id, T)>,
         ended: impl FnMut(T, Result<()>),
     ) {
-        persistent::start_all(&mut self.core.parts, all, ended);
+        persistent::start_all(&mut self.core.parts, sends, receives, ended);
         self.flush_sends();
     }
 
@@ -508,12 +511,12 @@ impl Engine {
         active
     }
 
-    /// Frees a request, and a receive as if it had never been posted. If the answer is true, its
-    /// buffer is in use until `cookie` is queued.
+    /// Frees a request. With a context, a receive ends as if it had never been posted. If the answer
+    /// is true, its buffer is in use until `cookie` is queued as a completion.
     pub fn abandon_request(
         &mut self,
         id: Id,
-        context: Context,
+        requeue_in: impl Into<Option<Context>>,
         cookie: impl FnOnce() -> u64,
     ) -> bool {
         let mut in_use = false;
@@ -521,9 +524,15 @@ impl Engine {
             in_use = true;
             cookie()
         };
-        self.run(|parts| withdraw::abandon(parts, id, context, cookie));
+        self.run(|parts| withdraw::abandon(parts, id, requeue_in.into(), cookie));
         self.core.unpin_freed();
         in_use
+    }
+
+    /// Queues a completion for something that is no request.
+    pub(crate) fn queue_completion(&mut self, cookie: u64) {
+        self.core.parts.requests.push_completion(cookie);
+        self.wake_sleepers();
     }
 
     /// Frees an active request that has been cancelled, so that its buffer can be used at once, if
@@ -601,11 +610,9 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn spin_on(&mut self, word: Word<'_>, wanted: impl Fn(u64) -> bool) -> Option<u64> {
         self.count_fast_call();
-        let is_free = self.core.parts.peers.backlogged().is_empty();
-        let polls = if is_free {
-            self.backoff.direct_polls()
-        } else {
-            1
+        let polls = match self.core.parts.peers.backlogged() {
+            [] => self.backoff.direct_polls(),
+            _ => 1,
         };
         (0..polls).map(|_| word.read()).find(|&value| wanted(value))
     }
@@ -650,10 +657,17 @@ impl Engine {
         let ticked = self.timers.is_reading_due(round) && self.run_timers() == Some(true);
         let busy = self.core.poll() | ticked;
         if busy {
+            self.activity += 1;
             self.core.unpin_freed();
             self.wake_sleepers();
         }
         busy
+    }
+
+    /// A number that changes with every poll that finds something, whoever made it.
+    #[inline(always)]
+    pub fn activity(&self) -> u64 {
+        self.activity
     }
 
     /// Says whether a tick found something, if one was due.
@@ -688,64 +702,64 @@ impl Engine {
 
     #[inline(never)]
     fn back_off(&mut self, idle: &mut Idle) {
-        match self.plan_pause(idle) {
+        match self.backoff.choose(idle, &mut self.core.parts) {
             Pause::Spin => {}
             Pause::Yield => {
                 let start = Instant::now();
                 std::thread::yield_now();
                 self.backoff.note_yield(start.elapsed());
             }
-            Pause::Sleep(time) => {
-                let descriptors = self.core.parts.peers.descriptors();
-                (self.poller).sleep(descriptors.chain(self.alarms.interrupt_descriptor()), time);
+            Pause::Sleep(allowed) => {
+                if let Some(time) = self.prepare_sleep(idle, allowed) {
+                    self.poller.sleep(self.core.parts.peers.descriptors(), time);
+                }
             }
         }
     }
 
-    /// Chooses a pause and prepares for it, which leaves only the yield or the sleep to be done.
-    fn plan_pause(&mut self, idle: &mut Idle) -> Pause {
-        let pause = self.backoff.choose(idle, &mut self.core.parts);
-        let Pause::Sleep(allowed) = pause else {
-            return pause;
-        };
+    /// Gives the time to sleep on the descriptors, or `None` if the caller must poll once more.
+    fn prepare_sleep(&mut self, idle: &mut Idle, allowed: Duration) -> Option<Duration> {
         // A tick polls the devices, so the caller must look again before any sleep.
         if let Some(busy) = self.run_timers() {
             busy.then(|| idle.reset());
-            return Pause::Spin;
+            return None;
         }
         let (was_armed, longest) = (self.core.parts.peers.is_armed(), self.arm());
         // Arming clears the readiness of a put that a device landed since the last poll.
         if !was_armed || longest.is_zero() || self.core.parts.peers.has_arrival() {
-            return Pause::Spin;
+            return None;
         }
-        Pause::Sleep(allowed.min(if longest < TICK {
-            BackOff::unwoken_sleep(idle, longest)
-        } else {
-            longest
+        Some(allowed.min(match longest {
+            TICK => TICK,
+            _ => BackOff::unwoken_sleep(idle, longest),
         }))
     }
 
-    /// Asks peers and devices to make a [descriptor](Self::descriptors) readable when they have
-    /// something, and gives the longest safe sleep. Whatever came before this is seen only by
-    /// polling: so arm, then advance and check, and sleep only if nothing happened.
-    pub fn arm(&mut self) -> Duration {
-        let parts = &mut self.core.parts;
-        let longest = parts.peers.arm().unwrap_or(TICK);
-        let is_interrupted = !self.alarms.arm_interrupt() && !parts.requests.is_closed();
-        match is_interrupted || parts.handshakes.may_pull() {
+    /// Asks peers and devices to make a descriptor readable when they have something, and gives
+    /// the longest safe sleep. Whatever came before this is seen only by polling: so arm, then
+    /// advance and check, and sleep only if nothing happened.
+    fn arm(&mut self) -> Duration {
+        let longest = self.core.parts.peers.arm().unwrap_or(TICK);
+        match self.core.parts.handshakes.may_pull() {
             true => Duration::ZERO,
             false => longest,
         }
     }
 
-    /// The descriptors to sleep on after [`arm`](Self::arm). They last as long as the engine.
-    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        (self.core.parts.peers.descriptors()).chain(self.alarms.interrupt_descriptor())
+    /// Whether a sleeper with this interest must be woken.
+    pub fn satisfies(&mut self, interest: Interest) -> bool {
+        match interest {
+            _ if self.is_closing() => true,
+            Interest::Anything => !self.alarms.is_set(Sleeper::Threads),
+            Interest::Completions => self.has_completion(),
+            Interest::Request(id) => !self.is_active(id),
+            Interest::Probe(context, from, tag) => self.peek(context, from, tag) != Ok(None),
+        }
     }
 
     /// Whether this rank has sent itself something that the next poll will handle. No descriptor
     /// announces that.
-    pub fn expects_from_itself(&self) -> bool {
+    fn expects_from_itself(&self) -> bool {
         receive::expects_from_itself(&self.core.parts)
     }
 
@@ -756,12 +770,6 @@ impl Engine {
     /// A sleeper's alarm, which is made on first use and lasts as long as the engine.
     pub(crate) fn alarm(&mut self, sleeper: Sleeper) -> Result<&Arc<Alarm>> {
         self.alarms.of(sleeper, self.core.parts.peers.descriptors())
-    }
-
-    /// Makes the engine's one interrupt.
-    pub(crate) fn open_interrupt(&mut self) -> Result<Arc<Interrupt>> {
-        self.core.parts.requests.check_open()?;
-        self.alarms.open_interrupt()
     }
 
     /// Makes progress, and has the sleeper's alarm become readable at whatever happens next. If
@@ -875,35 +883,40 @@ impl Engine {
         !self.is_forked() && starts.any(|start| range.contains(&start))
     }
 
-    /// Ends the transports without waiting for the last write to land, for an owner that can leak
-    /// its buffers, and says whether it must. The engine may only be dropped afterwards.
-    #[must_use]
-    pub(crate) fn must_leak_memory(&mut self) -> bool {
-        let in_use = !self.is_forked() && self.core.parts.peers.close_devices().is_some();
-        if in_use {
-            self.core.parts.peers.leak_devices();
-            self.core.parts.requests.leak();
-        }
-        in_use
-    }
-}
-
-/// Waits, for as long as it takes, until nothing can write to the caller's memory. The owner of an
-/// engine may free every buffer afterwards.
-impl Drop for Engine {
-    fn drop(&mut self) {
-        let (rank, is_forked, peers) = (self.rank(), self.is_forked(), &mut self.core.parts.peers);
+    /// Ends the transports, unless one may still write to registered memory, and then says why.
+    /// Afterwards the engine may only be asked for outcomes.
+    pub(crate) fn try_end_transports(&mut self) -> Option<String> {
+        self.core.parts.requests.close();
         // A transport that closes says goodbye, through queues that it shares with the parent.
-        if is_forked {
-            peers.leak_devices();
+        if self.is_forked() {
+            self.core.parts.peers.leak_devices();
         }
-        if let Some(why) = peers.close_devices() {
+        self.core.parts.peers.close_devices()
+    }
+
+    /// As that, and waits for as long as it takes. The owner may free every buffer afterwards.
+    pub(crate) fn end_transports(&mut self) {
+        if let Some(why) = self.try_end_transports() {
+            let rank = self.rank();
             warn(format_args!(
                 "rank {rank} waits for the last write to its memory to end ({why})"
             ));
-            while peers.close_devices().is_some() {
+            while self.try_end_transports().is_some() {
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.end_transports();
+    }
+}
+
+impl AsMut<Engine> for Engine {
+    #[inline(always)]
+    fn as_mut(&mut self) -> &mut Self {
+        self
     }
 }

@@ -16,7 +16,7 @@ use super::{HaloMethod, HaloPlan};
 use crate::engine::coll::CollectiveWait;
 use crate::engine::diag::report::Awaited;
 use crate::engine::rma::{Offer, Purpose, RemoteEnd};
-use crate::storage::{Block, End, bytes_of, peer_of, spread_failure};
+use crate::remote::{Block, End, bytes_of, peer_of, spread_failure};
 use crate::{Communicator, Error, NULL_RANK, Result, SendTag, Storage};
 
 /// A [`HaloPlan`] that is still taking fields, from [`Communicator::halo_plan`].
@@ -61,7 +61,7 @@ impl Communicator {
             timeout: None,
             ungreeted,
             has_failed: false,
-            gone_before: self.shared().engine().gone_ranks(),
+            gone_before: self.local().engine().gone_ranks(),
         })
     }
 }
@@ -76,14 +76,14 @@ impl HaloBuilder {
     fn allocate_block<T: Pod>(&self, bytes: usize) -> Result<Block<T>> {
         let members = self.communicator.members();
         let peers = (self.grid.neighbours.into_iter()).filter_map(|rank| members.get(rank));
-        Block::allocate(self.communicator.shared(), peers, bytes)
+        Block::allocate(self.communicator.local(), peers, bytes)
     }
 
     /// Adds a field in the caller's memory, which has [`Grid::cells`] elements.
     pub fn register<T: Pod>(&mut self, storage: impl Into<Storage<T>>) -> Result<Field<T>> {
         let (storage, cells) = (storage.into(), self.grid.cells());
         let block = bytes_of::<T>(cells).and_then(|_| match storage.len() {
-            len if len == cells => Ok(Block::adopt(self.communicator.shared(), storage)),
+            len if len == cells => Ok(Block::adopt(self.communicator.local(), storage)),
             len => Err(Error::Invalid(format!(
                 "a field has {len} cells, and its grid {cells}"
             ))),
@@ -105,7 +105,7 @@ impl HaloBuilder {
             Some(storage) if storage.len() != bytes => {
                 Err(Error::Invalid("a field does not fit its grid".into()))
             }
-            Some(storage) => Ok(Block::adopt(self.communicator.shared(), storage)),
+            Some(storage) => Ok(Block::adopt(self.communicator.local(), storage)),
             None => self.allocate_block(bytes),
         });
         self.add(block, size)
@@ -143,7 +143,7 @@ impl HaloBuilder {
         }
         let mut plan = self.connect(contacts, &grids)?;
         let own = (0..8).filter(|&direction| ranks[direction] == self.communicator.rank());
-        let copies = own.map(|own| (self.grid.edge(own), self.grid.rim(own ^ 1)));
+        let copies = own.map(|own| (self.grid.edge(own), self.grid.halo(own ^ 1)));
         plan.copies = copies.collect();
         plan.choose_methods(self.grid.method, self.timeout)?;
         Ok(plan)
@@ -191,15 +191,16 @@ impl HaloBuilder {
             // Only a builder that has failed shows no words.
             return Err(Error::PeerClosed { rank });
         }
-        let shared = |term: usize| term < 5 || DIRECTIONS[contact.direction][term - 5] == 0;
-        if let Some(term) = (0..7).find(|&term| shared(term) && ours[term] != theirs[term]) {
-            let (name, there, here) = (COMMON[term], theirs[term], ours[term]);
+        let is_common = |index: usize| index < 5 || DIRECTIONS[contact.direction][index - 5] == 0;
+        if let Some(index) = (0..7).find(|&index| is_common(index) && ours[index] != theirs[index])
+        {
+            let (name, there, here) = (COMMON[index], theirs[index], ours[index]);
             let what = format!("{name} is {there} there and {here} here");
             return Err(Error::Mismatch { rank, what });
         }
         let grid = Grid {
-            interior: [5, 6].map(|term| theirs[term] as usize),
-            neighbours: [7, 8, 9, 10].map(|term| theirs[term] as u32),
+            interior: [5, 6].map(|index| theirs[index] as usize),
+            neighbours: [7, 8, 9, 10].map(|index| theirs[index] as u32),
             ..self.grid
         };
         let what = grid.check().err().map(|error| error.to_string());
@@ -234,7 +235,7 @@ impl HaloBuilder {
                 continue;
             }
             let peer = peer_of(communicator, rank)?;
-            let words = Block::allocate(communicator.shared(), [peer], WORDS_BYTES)?;
+            let words = Block::allocate(communicator.local(), [peer], WORDS_BYTES)?;
             let control = self.open_control(direction, rank, Some(&words))?;
             self.ungreeted[direction] = NULL_RANK;
             contacts.push(Contact {
@@ -245,12 +246,12 @@ impl HaloBuilder {
             });
         }
         let controls: Vec<Id> = contacts.iter().map(|c| c.control.channel).collect();
-        let paired = self.await_partners(&controls, &controls);
+        let paired = self.await_remote_ends(&controls, &controls);
         // A disagreement explains more than the closing that it causes.
         let mut grids = Vec::new();
         for contact in contacts.iter() {
             let remote = communicator
-                .shared()
+                .local()
                 .engine()
                 .rma()
                 .remote_end(contact.control.channel);
@@ -264,11 +265,11 @@ impl HaloBuilder {
     /// Waits for the other ends of `channels`. A neighbour that gives up closes one of `controls`,
     /// and then this rank does too, so that nobody is left waiting. A neighbour may also never come
     /// because another member has died.
-    fn await_partners(&self, channels: &[Id], controls: &[Id]) -> Result<()> {
+    fn await_remote_ends(&self, channels: &[Id], controls: &[Id]) -> Result<()> {
         let (context, rank) = (self.communicator.context(), self.communicator.rank());
         let mut wait = CollectiveWait::new(context, rank, None, self.gone_before.clone());
         let mut paired = 0;
-        (self.communicator.shared()).wait_for(self.timeout, |engine| {
+        (self.communicator.local()).wait_for(self.timeout, |engine| {
             let is_paired =
                 |&&channel: &&Id| matches!(engine.rma().remote_end(channel), Some(Ok(_)));
             paired += channels[paired..].iter().take_while(is_paired).count();
@@ -288,7 +289,7 @@ impl HaloBuilder {
     fn compare_fields(&self, ends: &[End]) -> Result<()> {
         for (end, (number, field)) in ends.iter().zip(self.fields.iter().enumerate().cycle()) {
             if let Some(Ok(RemoteEnd { parameters, .. })) =
-                end.shared.engine().rma().remote_end(end.channel)
+                end.local.engine().rma().remote_end(end.channel)
                 && parameters[0] != field.size as u64
             {
                 let (rank, there, here) = (end.peer, parameters[0], field.size);
@@ -340,7 +341,7 @@ impl HaloBuilder {
                     (plan.ends).push(End::open(communicator, rank, self.tag, offer)?);
                 }
             }
-            let (edge, rim) = (self.grid.edge(direction), self.grid.rim(direction));
+            let (edge, halo) = (self.grid.edge(direction), self.grid.halo(direction));
             let len = HEADER_BYTES + packed_len(&self.fields, edge);
             let lane = |way: usize| communicator.numbered_lane(Ok(self.tag), 1 + way as u8, len);
             let out = lane(direction).to(rank).open()?;
@@ -358,15 +359,15 @@ impl HaloBuilder {
                 control: contact.control,
                 words: contact.words,
                 edge,
-                rim,
-                their_rim: theirs.rim(direction ^ 1),
+                halo,
+                their_halo: theirs.halo(direction ^ 1),
                 channels: ends.map(|end| end.channel).collect(),
                 out,
                 into,
             });
         }
         awaited.extend(plan.ends.iter().map(|end| end.channel));
-        let paired = self.await_partners(&awaited, &controls);
+        let paired = self.await_remote_ends(&awaited, &controls);
         self.compare_fields(&plan.ends).and(paired)?;
         for face in &mut plan.faces {
             face.out.lane()?.connect()?;
@@ -387,7 +388,7 @@ impl Drop for HaloBuilder {
                 drop(self.open_control(direction, rank, None));
             }
         }
-        spread_failure(self.communicator.shared());
+        spread_failure(self.communicator.local());
     }
 }
 

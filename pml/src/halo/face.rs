@@ -19,7 +19,7 @@ use super::grid::Patch;
 use crate::engine::Engine;
 use crate::engine::peers::channel::word::Word;
 use crate::engine::rma::{Access, Rows, Signal, WIDEST_LINE};
-use crate::storage::{Block, End};
+use crate::remote::{Block, End};
 use crate::{Error, Lane, Result};
 
 const READY_AT: usize = 0;
@@ -77,9 +77,9 @@ pub(super) struct Face {
     pub control: End,
     pub words: Block<u64>,
     pub edge: Patch,
-    pub rim: Patch,
+    pub halo: Patch,
     /// Where `edge` goes in the neighbour's fields.
-    pub their_rim: Patch,
+    pub their_halo: Patch,
     /// By field. The plan keeps them open for longer than `control`.
     pub channels: Vec<Id>,
     pub out: Way,
@@ -136,8 +136,7 @@ impl Face {
         self.into.pending = true;
         if self.into.direct {
             let ready = Access::signal(Signal::new(READY_AT, round.stamp));
-            (self.control.shared.engine())
-                .with_rma(|rma| rma.access(self.control.channel, &ready))?;
+            self.control.access(&ready)?;
         }
         Ok(())
     }
@@ -146,7 +145,7 @@ impl Face {
     pub fn send(&mut self, round: Round<'_>) -> Result<()> {
         self.out.pending = true;
         let len = packed_len(round.fields, self.edge);
-        (self.control.shared.engine().traffic(self.control.peer)).count_face(len);
+        (self.control.local.engine().traffic(self.control.peer)).count_face(len);
         if !self.out.direct {
             let lane = self.out.lane()?;
             let (header, body) = lane.acquire()?.split_at_mut(HEADER_BYTES);
@@ -158,7 +157,7 @@ impl Face {
         }
         let fields = round.fields.iter().zip(&self.channels[round.first..]);
         let puts = fields.map(|(field, &channel)| {
-            let [from, to] = [self.edge, self.their_rim].map(|patch| patch.scaled(field.size));
+            let [from, to] = [self.edge, self.their_halo].map(|patch| patch.scaled(field.size));
             Rows {
                 channel,
                 region: field.region,
@@ -169,8 +168,8 @@ impl Face {
             }
         });
         let signals = [READY_AT, DONE_AT].map(|offset| Signal::new(offset, round.stamp));
-        let mut engine = self.control.shared.engine();
-        // SAFETY: the fields cannot be written until the gate's outcome is in, or else until the
+        let mut engine = self.control.local.engine();
+        // SAFETY: the fields cannot be written until the trigger's outcome is in, or else until the
         // engine has let go of them. Their channels outlive `control`.
         unsafe {
             engine.with_rma(|rma| rma.set_trigger(self.control.channel, signals.into(), puts))
@@ -204,14 +203,14 @@ impl Face {
     }
 
     pub fn unpack(&mut self, round: Round<'_>) -> Result<()> {
-        let (len, lane) = (packed_len(round.fields, self.rim), self.into.lane()?);
+        let (len, lane) = (packed_len(round.fields, self.halo), self.into.lane()?);
         let message = lane.receive()?;
         if message.len() != HEADER_BYTES + len || message[..8] != round.stamp.to_ne_bytes() {
             return Err(self.other_fields());
         }
         // SAFETY: the fields are being exchanged, so their halos are not lent, and this side's is
         // not written by the neighbour.
-        unsafe { unpack(&message[HEADER_BYTES..], round.fields, self.rim) };
+        unsafe { unpack(&message[HEADER_BYTES..], round.fields, self.halo) };
         self.into.pending = false;
         self.into.lane()?.release()
     }

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::Grid;
 use crate::engine::rma::MemoryRegion;
-use crate::storage::Block;
+use crate::remote::Block;
 use crate::{Error, Result, Storage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -105,7 +105,7 @@ impl Grid {
                 "a halo of {halo:?} is wider than an interior of {interior:?}"
             )));
         }
-        crate::storage::bytes_of::<u8>(self.cells()).map(drop)
+        crate::remote::bytes_of::<u8>(self.cells()).map(drop)
     }
 
     /// The interior cells that the neighbour in a direction needs.
@@ -118,7 +118,7 @@ impl Grid {
     }
 
     /// The halo cells that the neighbour in a direction fills.
-    pub(super) fn rim(&self, direction: usize) -> Patch {
+    pub(super) fn halo(&self, direction: usize) -> Patch {
         self.patch(direction, |step, len, halo| match step {
             -1 => 0..halo,
             0 => halo..halo + len,

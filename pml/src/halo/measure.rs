@@ -17,7 +17,7 @@ const TRIALS: usize = 3;
 const SHIFTS: usize = 3;
 
 impl HaloPlan {
-    /// Settles every face's method with its neighbour. The sender chooses.
+    /// Agrees on every face's method with its neighbour. The sender chooses.
     pub(super) fn choose_methods(
         &mut self,
         method: HaloMethod,
@@ -34,7 +34,7 @@ impl HaloPlan {
         }
         for face in &mut self.faces {
             let (control, lane) = (face.control.channel, face.into.lane()?);
-            self.communicator.shared().wait_for(timeout, |engine| {
+            self.communicator.local().wait_for(timeout, |engine| {
                 engine.note_wait(Awaited::Neighbour(control, None));
                 lane.has_news(engine).then_some(())
             })?;
@@ -44,8 +44,8 @@ impl HaloPlan {
         }
         for face in &mut self.faces {
             let lane = face.out.lane()?;
-            let shared = self.communicator.shared();
-            shared.wait_for(timeout, |engine| lane.is_drained(engine).then_some(()))?;
+            let local = self.communicator.local();
+            local.wait_for(timeout, |engine| lane.is_drained(engine).then_some(()))?;
             for way in [&mut face.out, &mut face.into] {
                 way.lane.take_if(|_| way.direct);
             }
@@ -58,12 +58,12 @@ impl HaloPlan {
     fn measure(&mut self, direction: usize, timeout: Option<Duration>) -> Result<()> {
         let place = |direction| self.faces.iter().position(|f| f.direction == direction);
         let (out, into) = (place(direction), place(direction ^ 1));
-        let rim = into.map(|into| self.faces[into].rim);
-        let mut saved = vec![0; rim.map_or(0, |rim| packed_len(&self.fields, rim))];
+        let halo = into.map(|into| self.faces[into].halo);
+        let mut saved = vec![0; halo.map_or(0, |halo| packed_len(&self.fields, halo))];
         let mut scratch = saved.clone();
         let read_halo = |plan: &Self, to: &mut [u8]| {
             // SAFETY: no field is lent while the plan is built, and no shift is under way.
-            rim.map(|rim| unsafe { pack(&plan.fields, rim, to, Stores::Cached) })
+            halo.map(|halo| unsafe { pack(&plan.fields, halo, to, Stores::Cached) })
         };
         read_halo(self, &mut saved);
         let mut best = [Duration::MAX; 2];
@@ -87,9 +87,9 @@ impl HaloPlan {
         if let Some(out) = out {
             self.faces[out].out.direct = best[1] < best[0];
         }
-        if let Some(rim) = rim {
+        if let Some(halo) = halo {
             // SAFETY: as in `read_halo`.
-            unsafe { unpack(&saved, &self.fields, rim) };
+            unsafe { unpack(&saved, &self.fields, halo) };
         }
         Ok(())
     }

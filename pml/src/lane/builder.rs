@@ -9,7 +9,7 @@ use super::Lane;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::slots::{MAX_DEPTH, MAX_SLOT, Parameters};
-use crate::storage::{bytes_of, peer_of};
+use crate::remote::{bytes_of, peer_of};
 use crate::{Communicator, Error, NULL_RANK, Result, SendTag, Storage};
 
 /// The description of a [`Lane`], from [`Communicator::lane`].

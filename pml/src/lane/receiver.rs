@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::engine::diag::report::Awaited;
 use crate::engine::peers::channel::word::Word;
 use crate::engine::rma::{Access, Offer, Purpose, RemoteEnd, Signal};
-use crate::storage::{Block, End, peer_of};
+use crate::remote::{Block, End, peer_of};
 use crate::{Communicator, Error, Result, Storage};
 
 pub(super) struct Receiver<T: Pod> {
@@ -42,15 +42,15 @@ impl<T: Pod> Receiver<T> {
         parameters: Parameters,
         storage: Option<Storage<T>>,
     ) -> Result<Self> {
-        let (shared, peer) = (communicator.shared(), peer_of(communicator, from)?);
-        let device = shared.engine().connect(peer)?;
+        let (local, peer) = (communicator.local(), peer_of(communicator, from)?);
+        let device = local.engine().connect(peer)?;
         let parameters = parameters.spaced(storage.is_none().then_some(device.line_size));
         let bytes = parameters.word_stride * parameters.depth;
         let (slots, words) = match storage {
-            None => (Block::allocate(shared, [peer], bytes)?, None),
+            None => (Block::allocate(local, [peer], bytes)?, None),
             Some(storage) => {
-                let words = Block::allocate(shared, [peer], bytes)?;
-                (Block::adopt(shared, storage), Some(words))
+                let words = Block::allocate(local, [peer], bytes)?;
+                (Block::adopt(local, storage), Some(words))
             }
         };
         let watchdogs = words.as_ref().map_or(slots.region, |words| words.region);
@@ -82,11 +82,7 @@ impl<T: Pod> Receiver<T> {
         self.parameters.agree(&theirs, self.end.peer)?;
         if remote.words.len < 8 * self.parameters.depth {
             let why = "its lane has too few credit words";
-            return Err(self
-                .end
-                .shared
-                .engine()
-                .with_rma(|rma| rma.reject_remote_end(self.end.channel, why)));
+            return Err(self.end.reject(why));
         }
         self.credits = remote.words.mapped().unwrap_or(ptr::null_mut());
         self.rail = self.parameters.rail_to(&theirs);
@@ -110,7 +106,7 @@ impl<T: Pod> Receiver<T> {
     pub fn spin(&self) -> Option<Watchdog> {
         let lap = self.next.lap;
         let arrived = |word| Watchdog(word).lap() == lap;
-        let mut engine = self.end.shared.engine();
+        let mut engine = self.end.local.engine();
         engine.spin_on(self.word(), arrived).map(Watchdog)
     }
 
@@ -124,11 +120,8 @@ impl<T: Pod> Receiver<T> {
             0 => Some(Ok(watchdog)),
             1 => {
                 if self.is_users {
-                    engine.note_wait(Awaited::Slot(
-                        self.end.channel,
-                        self.next.count,
-                        self.parameters.depth,
-                    ));
+                    let (count, depth) = (self.next.count, self.parameters.depth);
+                    engine.note_wait(Awaited::Slot(self.end.channel, count, depth));
                 }
                 engine.rma().check_channel(self.end.channel).err().map(Err)
             }
@@ -157,11 +150,7 @@ impl<T: Pod> Receiver<T> {
     fn refuse(&mut self, len: usize) -> Error {
         if len > self.parameters.capacity {
             let why = "it published more than a slot holds";
-            return self
-                .end
-                .shared
-                .engine()
-                .with_rma(|rma| rma.reject_remote_end(self.end.channel, why));
+            return self.end.reject(why);
         }
         self.held = Some(len);
         let (rank, size) = (self.end.peer, size_of::<T>());
@@ -182,7 +171,7 @@ impl<T: Pod> Receiver<T> {
             // SAFETY: `meet` checked the words against the mapping, which lasts as long as the
             // channel. The store orders this rank's reads of the slot before `Sender::poll`.
             unsafe { Word::at(self.credits, credit.offset) }.publish(credit.value);
-            self.end.shared.engine().notify_if_idle(self.end.peer);
+            self.end.local.engine().notify_if_idle(self.end.peer);
         }
         Ok(())
     }
@@ -194,11 +183,7 @@ impl<T: Pod> Receiver<T> {
             ..Access::signal(credit)
         };
         // A sender that has closed or gone needs no credit, and the next receive tells of it.
-        let _ = self
-            .end
-            .shared
-            .engine()
-            .with_rma(|rma| rma.access(self.end.channel, &signal));
+        let _ = self.end.access(&signal);
     }
 }
 

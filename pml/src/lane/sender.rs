@@ -13,7 +13,7 @@ use crate::engine::Engine;
 use crate::engine::diag::report::Awaited;
 use crate::engine::peers::channel::word::Word;
 use crate::engine::rma::{Access, AccessNumber, Offer, Purpose, RemoteEnd, Signal};
-use crate::storage::{Block, End, peer_of};
+use crate::remote::{Block, End, peer_of};
 use crate::{Communicator, Error, Result, Storage};
 
 pub(super) struct Sender<T: Pod> {
@@ -54,8 +54,8 @@ impl<T: Pod> Sender<T> {
         parameters: Parameters,
         storage: Option<Storage<T>>,
     ) -> Result<Self> {
-        let (shared, peer) = (communicator.shared(), peer_of(communicator, to)?);
-        let credits = Block::allocate(shared, [peer], 8 * parameters.depth)?;
+        let (local, peer) = (communicator.local(), peer_of(communicator, to)?);
+        let credits = Block::allocate(local, [peer], 8 * parameters.depth)?;
         let offer = Offer {
             purpose: Purpose::Sending(number),
             parameters: &parameters.encode(),
@@ -63,7 +63,7 @@ impl<T: Pod> Sender<T> {
             words: Some(credits.region),
         };
         let end = End::open(communicator, to, tag, offer)?;
-        let device = shared.engine().connect(peer)?;
+        let device = local.engine().connect(peer)?;
         Ok(Self {
             end,
             parameters,
@@ -78,7 +78,7 @@ impl<T: Pod> Sender<T> {
             is_mapped: device.mapped,
             remote: None,
             credits,
-            source: storage.map(|storage| Block::adopt(shared, storage)),
+            source: storage.map(|storage| Block::adopt(local, storage)),
             puts: Vec::new(),
             trails: false,
             line: device.line_size,
@@ -88,14 +88,12 @@ impl<T: Pod> Sender<T> {
 
     /// Takes in the receiver's offer.
     pub fn meet(&mut self, remote: &RemoteEnd) -> Result<()> {
-        let (shared, peer) = (&self.end.shared, self.end.peer);
+        let (local, peer) = (&self.end.local, self.end.peer);
         let theirs = Parameters::of(remote);
         self.parameters.agree(&theirs, peer)?;
         if !theirs.fits(remote) {
             let why = "its lane's slots are outside its memory";
-            return Err(shared
-                .engine()
-                .with_rma(|rma| rma.reject_remote_end(self.end.channel, why)));
+            return Err(self.end.reject(why));
         }
         // The caller's memory is never lent in place: it may be taken back while it is borrowed.
         let in_place = (remote.data.mapped().zip(remote.words.mapped()))
@@ -109,7 +107,7 @@ impl<T: Pod> Sender<T> {
                 None => {
                     self.stride = (self.parameters.capacity + 8).next_multiple_of(self.line);
                     self.trails = !remote.foreign && self.stride == theirs.stride;
-                    Block::allocate(shared, [peer], self.stride * self.parameters.depth)?
+                    Block::allocate(local, [peer], self.stride * self.parameters.depth)?
                 }
             };
             self.slots = self.source.insert(source).region.base;
@@ -152,11 +150,8 @@ impl<T: Pod> Sender<T> {
             let (word, freed) = self.credit();
             match word.read() {
                 credit if credit < freed => {
-                    engine.note_wait(Awaited::Slot(
-                        self.end.channel,
-                        self.next.count,
-                        self.parameters.depth,
-                    ));
+                    let (count, depth) = (self.next.count, self.parameters.depth);
+                    engine.note_wait(Awaited::Slot(self.end.channel, count, depth));
                     return None;
                 }
                 credit if credit == freed => self.limit = self.next.count + 1,
@@ -205,28 +200,28 @@ impl<T: Pod> Sender<T> {
         }
         let watchdog = Watchdog::new(self.next.lap, released, len * size_of::<T>());
         let at = self.parameters.watchdog_at(self.next.slot);
-        let outcome = if self.watchdogs.is_null() {
-            self.put(Signal::new(at, watchdog.0), watchdog.len())
-        } else {
+        let (slot, peer) = (self.next.slot, self.end.peer);
+        if !self.watchdogs.is_null() {
             // SAFETY: `meet` checked the word against the mapping, which lasts as long as the
             // channel. The store publishes the slot to `Receiver::watchdog`.
             unsafe { Word::at(self.watchdogs, at) }.publish(watchdog.0);
-            let mut engine = self.end.shared.engine();
-            engine.notify_if_idle(self.end.peer);
-            engine.rma().check_channel(self.end.channel)
-        };
-        if self.is_counted {
-            let mut engine = self.end.shared.engine();
-            engine.traffic(self.end.peer).count_slot(watchdog.len());
         }
         self.acquired = false;
         self.next.advance(self.parameters.depth);
-        outcome
+        let mut engine = self.end.local.engine();
+        if self.is_counted {
+            engine.traffic(peer).count_slot(watchdog.len());
+        }
+        if self.watchdogs.is_null() {
+            drop(engine);
+            return self.put(slot, Signal::new(at, watchdog.0), watchdog.len());
+        }
+        engine.notify_if_idle(peer);
+        engine.rma().check_channel(self.end.channel)
     }
 
     #[inline(never)]
-    fn put(&mut self, mut signal: Signal, mut len: usize) -> Result<()> {
-        let slot = self.next.slot;
+    fn put(&mut self, slot: usize, mut signal: Signal, mut len: usize) -> Result<()> {
         let start = self.slots.wrapping_add(slot * self.stride);
         // No order holds within a line, so the watchdog trails only from a line of its own.
         if self.trails && len > 0 && len.next_multiple_of(self.line) + self.line == self.stride {
@@ -242,11 +237,7 @@ impl<T: Pod> Sender<T> {
             rail: self.rail,
             ..Access::put(buffer, region, slot * self.parameters.stride)
         };
-        let number = self
-            .end
-            .shared
-            .engine()
-            .with_rma(|rma| rma.access(self.end.channel, &put))?;
+        let number = self.end.access(&put)?;
         self.puts[slot] = number.unwrap_or_default();
         Ok(())
     }

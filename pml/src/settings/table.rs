@@ -8,7 +8,8 @@ use std::time::Duration;
 use taglane_transports::{DRIVERS, DriverOption, LOOPBACK};
 
 use super::syntax::{parse_size, parse_switch, parse_time, show_size, show_time};
-use super::{Setting, Settings, SettingsError};
+use super::values::{Setting, Settings};
+use crate::error::SettingsError;
 
 const RING_SIZES: RangeInclusive<usize> = 16 << 10..=4 << 20;
 

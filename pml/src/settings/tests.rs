@@ -1,4 +1,6 @@
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use taglane_transports::DRIVERS;
 

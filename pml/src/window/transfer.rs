@@ -3,14 +3,13 @@
 
 use bytemuck::Pod;
 use taglane_request::{Buffer, Id, Space};
-use taglane_tag::{Context, Tag};
-use taglane_transports::Peer;
+use taglane_tag::Tag;
 
-use super::{Member, Window};
+use super::memory::{Member, Window};
 use crate::engine::Engine;
 use crate::engine::rma::{Access, AccessNumber, order};
 use crate::messages::Borrowed;
-use crate::storage::Block;
+use crate::remote::Block;
 use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
 
 /// A put this short is copied so that it can return at once. Copying it costs less than the
@@ -41,7 +40,7 @@ impl<T> ElementsOf<T> for crate::Storage<T> {}
 impl<T, D: ElementsOf<T>> ElementsOf<T> for crate::View<D> {}
 impl ElementsOf<u8> for str {}
 impl ElementsOf<u8> for String {}
-impl ElementsOf<u8> for crate::foreign::Foreign {}
+impl ElementsOf<u8> for crate::buffers::foreign::Foreign {}
 
 impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &D {
     const IS_TYPED: bool = D::IS_TYPED;
@@ -99,15 +98,6 @@ impl Target {
     }
 }
 
-/// Slots for the copies of short puts, used in turn. They are allocated on first use.
-#[derive(Default)]
-pub(super) struct Bounce {
-    block: Option<Block<u8>>,
-    /// The last put from each slot.
-    puts: Vec<(Peer, AccessNumber)>,
-    next: usize,
-}
-
 impl<T: Pod> Window<T> {
     /// Checks an access, and waits until there is room for it.
     #[inline(always)]
@@ -129,8 +119,8 @@ impl<T: Pod> Window<T> {
             None => None,
         };
         let offset = target.offset.saturating_mul(size_of::<T>());
-        let (shared, peer) = (self.communicator.shared(), member.end.peer);
-        if shared.engine().rma().is_congested(peer, target.immediate) {
+        let (local, peer) = (self.communicator.local(), member.end.peer);
+        if local.engine().rma().is_congested(peer, target.immediate) {
             self.make_room(target, |engine| {
                 !engine.rma().is_congested(peer, target.immediate)
             })?;
@@ -151,17 +141,17 @@ impl<T: Pod> Window<T> {
         target: Target,
         mut has_room: impl FnMut(&mut Engine) -> bool,
     ) -> Result<()> {
-        let shared = self.communicator.shared();
+        let local = self.communicator.local();
         match target.immediate {
             // One round of progress lets a loop of immediate calls get through by itself.
-            true => shared.poll(has_room).then_some(()).ok_or(Error::Busy),
-            false => shared.wait_for(None, |engine| has_room(engine).then_some(())),
+            true => local.poll(has_room).then_some(()).ok_or(Error::Busy),
+            false => local.wait_for(None, |engine| has_room(engine).then_some(())),
         }
     }
 
     /// Starts an access, and gives a request unless it has ended.
     fn start(&self, member: &Member, access: &Access) -> Result<Option<Id>> {
-        let mut engine = self.communicator.shared().engine();
+        let mut engine = self.communicator.local().engine();
         let request = engine.rma().create_request(member.end.peer)?;
         let started = engine.access_window(member.end.channel, access);
         engine.with_rma(|rma| {
@@ -184,16 +174,16 @@ impl<T: Pod> Window<T> {
     /// Does an access on borrowed memory, and returns when that is free again.
     #[inline(always)]
     fn run(&self, member: &Member, access: &Access) -> Result<()> {
-        let shared = self.communicator.shared();
+        let local = self.communicator.local();
         if member.is_mapped {
             // The copy is over when this returns. Only a notification may be left in a queue.
-            return shared
+            return local
                 .engine()
                 .access_window(member.end.channel, access)
                 .map(drop);
         }
         match self.start(member, access)? {
-            Some(id) => Borrowed(shared, id).wait().map(drop),
+            Some(id) => Borrowed(local, id).wait().map(drop),
             None => Ok(()),
         }
     }
@@ -213,19 +203,19 @@ impl<T: Pod> Window<T> {
 
     #[inline(never)]
     fn put_copy(&self, member: &Member, access: &Access, to: Target) -> Result<()> {
-        let (shared, peer) = (self.communicator.shared(), member.end.peer);
+        let (local, peer) = (self.communicator.local(), member.end.peer);
         let mut bounce = self.bounce.borrow_mut();
         let region = match &bounce.block {
             Some(block) => block.region,
             None => {
-                let block = Block::allocate(shared, [peer], BOUNCE_SLOTS * BOUNCE_BYTES)?;
+                let block = Block::allocate(local, [peer], BOUNCE_SLOTS * BOUNCE_BYTES)?;
                 bounce.puts = vec![(peer, AccessNumber::default()); BOUNCE_SLOTS];
                 bounce.block.insert(block).region
             }
         };
         let (slot, len) = (bounce.next, access.buffer.len());
         let (reader, put) = bounce.puts[slot];
-        if !shared.engine().rma().has_retired(reader, put) {
+        if !local.engine().rma().has_retired(reader, put) {
             self.make_room(to, |engine| engine.rma().has_retired(reader, put))?;
         }
         // SAFETY: the slot is inside the region and holds `len` bytes. Its last put has retired, and
@@ -240,7 +230,7 @@ impl<T: Pod> Window<T> {
             region: Some(region),
             ..*access
         };
-        let number = shared.engine().access_window(member.end.channel, &copy)?;
+        let number = local.engine().access_window(member.end.channel, &copy)?;
         bounce.puts[slot] = (peer, number.unwrap_or_default());
         bounce.next = (slot + 1) % BOUNCE_SLOTS;
         Ok(())
@@ -285,29 +275,6 @@ impl<T: Pod> Window<T> {
                 Err(Failure { error, buffer })
             }
         }
-    }
-
-    pub(super) fn flush_request(
-        &self,
-        member: &Member,
-        notification: Option<(Context, u32, Tag)>,
-    ) -> Result<Request<()>> {
-        Ok(Request::new(&self.communicator, (), |()| {
-            let mut engine = self.communicator.shared().engine();
-            let number =
-                engine.with_rma(|rma| rma.flush_channel(member.end.channel, notification))?;
-            order::flush();
-            if number.is_none() {
-                engine
-                    .rma()
-                    .channel_outcome(member.end.channel)
-                    .transpose()?;
-                return Ok(None);
-            }
-            let request = engine.rma().create_request(member.end.peer)?;
-            engine.with_rma(|rma| rma.attach(member.end.channel, number, request));
-            Ok(Some(request))
-        })?)
     }
 
     /// Fills `buffer` from the target's elements.

@@ -28,7 +28,7 @@ struct Link {
 }
 
 /// Where a leader hangs.
-struct Place {
+struct Found {
     bucket: usize,
     /// The leader ahead of it in the bucket, if any.
     before: u32,
@@ -101,13 +101,13 @@ impl Index {
         list: &List<K, T>,
         file: impl Fn(K) -> Pattern,
         pattern: Pattern,
-    ) -> Option<Place> {
+    ) -> Option<Found> {
         let bucket = self.bucket(pattern);
         let (mut before, mut slot) = (NIL, *self.buckets.get(bucket)?);
         while slot != NIL {
             step();
             if file(list.key(slot)) == pattern {
-                return Some(Place {
+                return Some(Found {
                     bucket,
                     before,
                     slot,
@@ -202,7 +202,7 @@ impl Index {
         pattern: Pattern,
         wanted: impl FnOnce(u32) -> bool,
     ) -> Option<u32> {
-        let Place {
+        let Found {
             bucket,
             before,
             slot,

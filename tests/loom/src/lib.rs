@@ -18,7 +18,7 @@ mod stand_ins;
 mod window;
 
 use memory::atomic;
-use stand_ins::{Communicator, Error, MAX_KEY, Rail, Result, Storage, storage};
+use stand_ins::{Communicator, Error, MAX_KEY, Rail, Result, Storage, remote};
 
 /// Tries every order of `body`'s threads with up to three preemptions, and every value that a
 /// load may see.

@@ -19,19 +19,19 @@ pub struct Rail {
 pub struct Storage<T>(T);
 
 #[derive(Clone, Copy, Default)]
-pub struct Shared;
+pub struct Local;
 
-impl Shared {
+impl Local {
     pub fn engine(&self) -> engine::Engine {
         engine::Engine
     }
 }
 
 #[derive(Default)]
-pub struct Communicator(Shared);
+pub struct Communicator(Local);
 
 impl Communicator {
-    pub fn shared(&self) -> &Shared {
+    pub fn local(&self) -> &Local {
         &self.0
     }
 }
@@ -143,10 +143,6 @@ pub mod engine {
             Error::Invalid(why.into())
         }
 
-        pub fn access(&mut self, (): (), _: &Access) -> Result<Option<AccessNumber>> {
-            unreachable!()
-        }
-
         pub fn has_retired(&mut self, _: u32, _: AccessNumber) -> bool {
             true
         }
@@ -167,11 +163,11 @@ pub mod engine {
     }
 }
 
-pub mod storage {
+pub mod remote {
     use std::marker::PhantomData;
 
-    use super::engine::{MemoryRegion, Offer, RemoteEnd};
-    use super::{Communicator, Result, Shared, Storage};
+    use super::engine::{Access, AccessNumber, MemoryRegion, Offer, RemoteEnd};
+    use super::{Communicator, Error, Local, Result, Storage};
 
     pub fn peer_of(_: &Communicator, rank: u32) -> Result<u32> {
         Ok(rank)
@@ -183,13 +179,13 @@ pub mod storage {
     }
 
     impl<T> Block<T> {
-        pub fn allocate(_: &Shared, _: [u32; 1], len: usize) -> Result<Self> {
+        pub fn allocate(_: &Local, _: [u32; 1], len: usize) -> Result<Self> {
             let base = crate::memory::allocate(len, (0..len).step_by(8));
             let (region, element) = (MemoryRegion { base, len }, PhantomData);
             Ok(Self { region, element })
         }
 
-        pub fn adopt(_: &Shared, _: Storage<T>) -> Self {
+        pub fn adopt(_: &Local, _: Storage<T>) -> Self {
             unreachable!()
         }
 
@@ -199,7 +195,7 @@ pub mod storage {
     }
 
     pub struct End {
-        pub shared: Shared,
+        pub local: Local,
         pub peer: u32,
         pub channel: (),
         /// What this end offered, as the other would get it.
@@ -207,6 +203,14 @@ pub mod storage {
     }
 
     impl End {
+        pub fn access(&self, _: &Access) -> Result<Option<AccessNumber>> {
+            unreachable!()
+        }
+
+        pub fn reject(&self, why: &str) -> Error {
+            Error::Invalid(why.into())
+        }
+
         pub fn open<T>(_: &Communicator, peer: u32, _: T, offer: Offer<'_>) -> Result<Self> {
             let words = offer.words.unwrap();
             let offer = RemoteEnd {
@@ -216,7 +220,7 @@ pub mod storage {
                 words,
             };
             Ok(Self {
-                shared: Shared,
+                local: Local,
                 peer,
                 channel: (),
                 offer,

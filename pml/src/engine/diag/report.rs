@@ -173,11 +173,8 @@ impl Reporter<'_> {
                 let others = self.0.rma.unexpected_offers(peer).take(3);
                 let others =
                     others.map(|name| format!("; rank {peer} has opened {}", self.opening(name)));
-                format!(
-                    "rank {peer} to open {}{}",
-                    self.opening(name),
-                    String::from_iter(others)
-                )
+                let others = String::from_iter(others);
+                format!("rank {peer} to open {}{others}", self.opening(name))
             }
         }
     }
@@ -297,11 +294,8 @@ impl Reporter<'_> {
         unexpected.write(text, "unexpected messages", |label| self.describe(label))?;
         self.write_transfers(text)?;
         let gone = faults.ranks();
-        for why in gone
-            .iter()
-            .take(SHOWN)
-            .filter_map(|&rank| faults.gone(rank))
-        {
+        let causes = gone.iter().filter_map(|&rank| faults.gone(rank));
+        for why in causes.take(SHOWN) {
             writeln!(text, "  {why}")?;
         }
         if gone.len() > SHOWN {
@@ -323,10 +317,8 @@ impl Reporter<'_> {
     /// Writes a line for the oldest unfinished access to each of the first few peers.
     fn write_accesses(&self, text: &mut String) -> fmt::Result {
         let oldest = |&peer: &Peer| self.0.rma.oldest_access(peer);
-        for (access, channel, count) in (self.0.parts.peers.backlogged().iter())
-            .filter_map(oldest)
-            .take(SHOWN)
-        {
+        let peers = self.0.parts.peers.backlogged().iter();
+        for (access, channel, count) in peers.filter_map(oldest).take(SHOWN) {
             let (peer, name) = self.0.rma.identify(channel);
             let what = match (access.is_get, access.buffer.len()) {
                 (true, len) => format!("a get of {len} bytes"),
@@ -356,12 +348,8 @@ impl Reporter<'_> {
                 0 if miss.context != wait.context => " in the world communicator".into(),
                 _ => self.place(miss.context),
             };
-            write!(
-                text,
-                "; rank {} sent {}{place}",
-                miss.peer,
-                self.subject(*miss)
-            )?;
+            let (peer, subject) = (miss.peer, self.subject(*miss));
+            write!(text, "; rank {peer} sent {subject}{place}")?;
         }
         writeln!(text)
     }
@@ -385,12 +373,8 @@ impl Reporter<'_> {
             })
             .collect();
         sends.write(text, "unfinished sends", |(to, state)| {
-            format!(
-                "{} to rank {}{}, {state}",
-                self.subject(*to),
-                to.peer,
-                self.place(to.context)
-            )
+            let (subject, place) = (self.subject(*to), self.place(to.context));
+            format!("{subject} to rank {}{place}, {state}", to.peer)
         })?;
         let receives: Summary<(i32, Peer)> = (self.0.parts.handshakes.iter())
             .map(|(request, peer)| (&self.0.parts.requests[request], peer))

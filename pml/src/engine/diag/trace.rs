@@ -14,7 +14,7 @@ use taglane_tag::Pattern;
 use taglane_transports::Peer;
 
 use crate::error::Result;
-use crate::settings::SettingsError;
+use crate::error::SettingsError;
 
 /// Events are written when this many bytes have gathered, and at every tick. More would save few
 /// system calls, and lose more events if the process is killed.

@@ -38,16 +38,20 @@ pub enum Body {
 
 impl Message {
     #[inline(always)]
-    pub fn as_match(&self, tag: PackedTag) -> Match {
-        let &Self {
-            len, order, serial, ..
-        } = self;
-        Match {
-            tag,
-            len,
-            order,
-            serial,
+    pub fn new(peer: Peer, arrival: Match, sender: u64, body: Body) -> Self {
+        Self {
+            peer,
+            len: arrival.len,
+            sender,
+            body,
+            order: arrival.order,
+            serial: arrival.serial,
         }
+    }
+
+    #[inline(always)]
+    pub fn as_match(&self, tag: PackedTag) -> Match {
+        Match::new(tag, self.len, self.order, self.serial)
     }
 }
 

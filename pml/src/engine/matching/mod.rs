@@ -8,5 +8,5 @@ mod matcher;
 mod tests;
 
 pub use budget::{INLINE, Payload};
-pub use contexts::{FORGERY, Members};
+pub use contexts::{Contexts, FORGERY, Members};
 pub use matcher::{Body, Matcher, Message};

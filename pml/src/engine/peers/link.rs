@@ -4,7 +4,7 @@ use taglane_request::{Buffer, Id};
 use taglane_tag::Envelope;
 
 use super::backlog::Backlog;
-use super::channel::wire::{Header, Kind};
+use super::channel::wire::{Header, Kind, Opening};
 use super::channel::{Geometry, Reader, Writer};
 use super::staging::Staging;
 use crate::engine::diag::counters::Traffic;
@@ -24,11 +24,8 @@ const GROUP_LIMIT: usize = 512;
 /// An eager message that is arriving in pieces. It joins the unexpected queue only when whole.
 #[derive(Debug)]
 pub struct Partial {
-    pub envelope: Envelope,
-    pub len: usize,
+    pub opening: Opening,
     pub received: usize,
-    /// The sender's handshake, or zero if it waits for no FIN.
-    pub sender: u64,
     pub serial: Serial,
     pub sink: Sink,
 }
@@ -58,6 +55,7 @@ struct Limits {
     eager: usize,
     whole: usize,
     piece: usize,
+    grouped: usize,
     /// One more than the longest message that may now go straight into the peer's ring. It is zero
     /// when none may, so that the fast path of a send has a single test.
     direct_below: usize,
@@ -97,15 +95,12 @@ impl Link {
     ) -> Self {
         // In mapped memory a long message goes in pieces, so that the receiver copies out while
         // the sender copies in.
-        let (whole, piece) = if staging.is_none() {
-            (WHOLE, PIECE)
-        } else {
-            (usize::MAX, usize::MAX)
-        };
+        let [whole, piece] = staging.as_ref().map_or([WHOLE, PIECE], |_| [usize::MAX; 2]);
         let limits = Limits {
             eager,
             whole: geometry.max_payload().min(whole).min(eager),
             piece: (geometry.max_payload() & !63).min(piece),
+            grouped: GROUP_LIMIT.min(eager),
             direct_below: 0,
         };
         let listing = Listing {
@@ -271,17 +266,15 @@ impl Link {
         if len >= self.limits.direct_below || self.writer.is_throttled() {
             return None;
         }
-        let (header, tag) = (
-            Header::new(Kind::Eager, envelope.epoch, len),
-            envelope.tag.bits(),
-        );
-        let inline =
-            (buffer.as_bytes()).and_then(|bytes| self.writer.write_inline(header, tag, bytes));
-        if inline.is_none() {
-            return self.write_outside_slot(header, tag, *buffer);
+        let header = Header::new(Kind::Eager, envelope.epoch, len);
+        let tag = envelope.tag.bits();
+        if let Some(bytes) = buffer.as_bytes()
+            && let Some(needs_doorbell) = self.writer.write_inline(header, tag, bytes)
+        {
+            self.traffic.count_eager(len);
+            return Some(needs_doorbell);
         }
-        self.traffic.count_eager(len);
-        inline
+        self.write_outside_slot(header, tag, *buffer)
     }
 
     #[inline(never)]
@@ -301,15 +294,20 @@ impl Link {
         buffer: &Buffer,
     ) -> bool {
         let len = buffer.len();
-        let (header, tag) = (
-            Header::new(Kind::Eager, envelope.epoch, len),
-            envelope.tag.bits(),
-        );
+        let header = Header::new(Kind::Eager, envelope.epoch, len);
+        let tag = envelope.tag.bits();
+        let Some(bytes) = buffer.as_bytes() else {
+            return false;
+        };
         let added = (continues || len < self.limits.direct_below)
-            && len <= GROUP_LIMIT.min(self.limits.whole)
+            && len <= self.limits.grouped
             && !self.writer.is_throttled()
-            && (buffer.as_bytes())
-                .is_some_and(|bytes| self.writer.stage(header, tag, |mut to| to.put(bytes)));
+            && (self.writer).stage(
+                header,
+                tag,
+                #[inline(always)]
+                |mut to| to.put(bytes),
+            );
         if added {
             self.traffic.count_eager(len);
             self.limits.direct_below = 0;

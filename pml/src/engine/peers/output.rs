@@ -90,9 +90,10 @@ impl Peers {
     /// Writes a whole message straight into a mapped ring. False means that nothing was done.
     #[inline(always)]
     pub fn send_direct(&mut self, peer: Peer, envelope: Envelope, buffer: &Buffer) -> bool {
-        let written = self
-            .find_mut(peer)
-            .and_then(|link| link.write_direct(envelope, buffer));
+        let Some(link) = self.find_mut(peer) else {
+            return false;
+        };
+        let written = link.write_direct(envelope, buffer);
         if written == Some(true) {
             self.notify(peer);
         }
@@ -112,17 +113,17 @@ impl Peers {
     ) -> bool {
         let continues = self.grouped == Some(peer);
         let joins = continues || more && self.grouped.is_none();
-        if !(joins
-            && (self.find_mut(peer))
-                .is_some_and(|link| link.add_to_group(continues, envelope, buffer)))
+        if joins
+            && let Some(link) = self.find_mut(peer)
+            && link.add_to_group(continues, envelope, buffer)
         {
-            return self.send_alone(peer, envelope, *buffer);
+            self.grouped = Some(peer);
+            if !more {
+                self.publish_group();
+            }
+            return true;
         }
-        self.grouped = Some(peer);
-        if !more {
-            self.publish_group();
-        }
-        true
+        self.send_alone(peer, envelope, *buffer)
     }
 
     #[inline(never)]
@@ -139,7 +140,9 @@ impl Peers {
             let link = self.link(peer);
             link.writer().publish_batch();
             link.update_direct();
-            self.notify_if_idle(peer);
+            if link.writer().needs_doorbell() {
+                self.notify(peer);
+            }
         }
     }
 }

@@ -141,17 +141,13 @@ impl Staging {
     ) {
         let index = position.wrapping_sub(self.batches[0].position) as usize;
         self.batches[index].succeeded = Some(succeeded);
-        while let Some(&Batch {
-            sends,
-            succeeded: Some(succeeded),
-            ..
-        }) = self.batches.front()
+        while let Some(batch) = self.batches.front()
+            && let Some(succeeded) = batch.succeeded
         {
-            let has_left = succeeded && self.phase != Phase::Failed;
-            self.phase = if has_left {
-                Phase::Established
-            } else {
-                Phase::Failed
+            let (sends, has_left) = (batch.sends, succeeded && self.phase != Phase::Failed);
+            self.phase = match has_left {
+                true => Phase::Established,
+                false => Phase::Failed,
             };
             self.sends.drain(..sends).for_each(|id| end(id, has_left));
             self.batches.pop_front();

@@ -87,7 +87,7 @@ impl Core {
                 Event::Completed(token, result) => peers.handle_completion(token, result),
                 // Its packets may have come before its greeting, and so be owed a credit.
                 Event::Greeting(peer, key) if peers.handle_greeting(peer, &key) => {
-                    peers.return_credit(peer, self.parts.matcher.budget().is_throttling());
+                    self.parts.return_credit(peer);
                 }
                 Event::Doorbell(peer) if peers.accept(peer) => {
                     peers.start_polling(peer);

@@ -1,7 +1,7 @@
 //! Reading a peer's ring, and matching or queueing the messages in it.
 
 use taglane_request::{Bytes, Flags, Id};
-use taglane_tag::{Envelope, PackedTag};
+use taglane_tag::Envelope;
 use taglane_transports::Peer;
 
 use super::parts::Parts;
@@ -9,7 +9,9 @@ use super::receive::discard;
 use super::rendezvous;
 use crate::engine::diag::trace::Serial;
 use crate::engine::matching::{Body, FORGERY, INLINE, Matcher, Message};
-use crate::engine::peers::channel::wire::{Kind, Packet, Raw, Verdict, Violation, WholeMessages};
+use crate::engine::peers::channel::wire::{
+    Kind, Opening, Packet, Raw, Verdict, Violation, WholeMessages,
+};
 use crate::engine::peers::{Partial, Sink, has_left};
 use crate::engine::requests::{Match, Requests};
 use crate::error::Error;
@@ -55,9 +57,7 @@ pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
         let link = parts.peers.link(peer);
         let between_messages = link.partial().is_none();
         if link.reader().owes_credit() {
-            parts
-                .peers
-                .return_credit(peer, parts.matcher.budget().is_throttling());
+            parts.return_credit(peer);
             // A run may be long, and ends at each credit.
             if in_runs {
                 break;
@@ -92,6 +92,13 @@ fn handle_next(parts: &mut Parts, peer: Peer, upper: &mut impl Upper) -> bool {
     true
 }
 
+/// The only error of a copy is a lack of memory.
+impl From<Error> for Stop {
+    fn from(_: Error) -> Self {
+        Self::NoMemory
+    }
+}
+
 #[cold]
 fn no_memory(peer: Peer) -> Error {
     Error::Exhausted(format!("no memory is left for the messages of rank {peer}"))
@@ -124,31 +131,13 @@ fn handle_packet(
 ) -> Result<(), Stop> {
     match Packet::decode(raw)? {
         Packet::Eager(envelope, bytes) => handle_eager(parts, peer, envelope, bytes)?,
-        Packet::First {
-            envelope,
-            len,
-            sender,
-        } => handle_first(parts, peer, envelope, len, sender)?,
+        Packet::First(opening) => handle_first(parts, peer, opening)?,
         Packet::More(bytes) => handle_more(parts, peer, bytes)?,
-        Packet::Rts {
-            envelope,
-            len,
-            sender,
-            key,
-        } => handle_rts(parts, peer, envelope, (len, sender), key)?,
-        Packet::Cts {
-            sender,
-            receiver,
-            len,
-            key,
-        } => rendezvous::handle_cts(parts, peer, (sender, receiver), len, key)?,
+        Packet::Rts(opening, key) => handle_rts(parts, peer, opening, key)?,
+        Packet::Cts(ends, len, key) => rendezvous::handle_cts(parts, peer, ends, len, key)?,
         Packet::Data(receiver, bytes) => rendezvous::handle_data(parts, peer, receiver, bytes)?,
         Packet::PutDone(receiver) => rendezvous::handle_put_done(parts, peer, receiver)?,
-        Packet::Fin {
-            sender,
-            verdict,
-            throttled,
-        } => {
+        Packet::Fin(sender, verdict, throttled) => {
             parts.peers.link(peer).writer().set_throttled(throttled);
             rendezvous::handle_fin(parts, peer, sender, verdict)?;
         }
@@ -177,23 +166,10 @@ fn begin_message(parts: &mut Parts, peer: Peer, len: usize) -> Result<Serial, Vi
 
 /// The oldest posted receive that takes a message, with the match recorded in it.
 #[inline(always)]
-fn match_posted(
-    parts: &mut Parts,
-    peer: Peer,
-    envelope: Envelope,
-    len: usize,
-    serial: Serial,
-) -> Option<Id> {
-    let ((id, order), tag) = (parts.matcher.match_arrival(peer, envelope)?, envelope.tag);
-    parts.requests.note_match(
-        id,
-        Match {
-            tag,
-            len,
-            order,
-            serial,
-        },
-    );
+fn match_posted(parts: &mut Parts, peer: Peer, opening: Opening, serial: Serial) -> Option<Id> {
+    let (id, order) = parts.matcher.match_arrival(peer, opening.envelope)?;
+    let matched = Match::new(opening.envelope.tag, opening.len, order, serial);
+    parts.requests.note_match(id, matched);
     Some(id)
 }
 
@@ -201,34 +177,24 @@ fn match_posted(
 #[inline(always)]
 fn queue_unexpected(
     parts: &mut Parts,
-    peer: Peer,
-    envelope: Envelope,
-    (len, sender, serial): (usize, u64, Serial),
+    (peer, serial): (Peer, Serial),
+    opening: Opening,
     body: Body,
 ) -> Result<(), Stop> {
-    let (matcher, order) = (&mut parts.matcher, 0);
-    let mut message = Message {
-        peer,
-        len,
-        sender,
-        body,
-        order,
-        serial,
-    };
+    let (Envelope { tag, epoch }, matcher) = (opening.envelope, &mut parts.matcher);
+    let arrival = Match::new(tag, opening.len, 0, serial);
+    let mut message = Message::new(peer, arrival, opening.sender, body);
     let (verdict, outcome) = if parts.requests.is_closed() {
         (Verdict::Refused, Ok(()))
-    } else if matcher
-        .contexts()
-        .has_freed(envelope.tag.context(), peer, envelope.epoch)
-    {
+    } else if matcher.contexts().has_freed(tag.context(), peer, epoch) {
         (Verdict::Delivered, Ok(()))
-    } else if matcher.contexts().is_forged(peer, envelope.tag) {
+    } else if matcher.contexts().is_forged(peer, tag) {
         (Verdict::Refused, Err(Violation(FORGERY).into()))
     } else if !matcher.reserve() {
         (Verdict::Refused, Err(Stop::NoMemory))
     } else {
         message.order = matcher.next_order();
-        matcher.push(envelope.tag, message);
+        matcher.push(tag, message);
         return Ok(());
     };
     discard(parts, message, verdict);
@@ -242,93 +208,55 @@ fn handle_eager(
     envelope: Envelope,
     bytes: Bytes<'_>,
 ) -> Result<(), Stop> {
-    let (serial, len, tag) = (
-        begin_message(parts, peer, bytes.len())?,
-        bytes.len(),
-        envelope.tag,
-    );
+    let (len, tag, sender) = (bytes.len(), envelope.tag, 0);
+    let serial = begin_message(parts, peer, len)?;
     let Some((id, order)) = parts.matcher.match_arrival(peer, envelope) else {
-        let payload = parts
-            .matcher
-            .budget_mut()
-            .copy(bytes)
-            .or(Err(Stop::NoMemory))?;
-        return queue_unexpected(
-            parts,
-            peer,
+        let body = Body::Eager(parts.matcher.budget_mut().copy(bytes)?);
+        let opening = Opening {
             envelope,
-            (len, 0, serial),
-            Body::Eager(payload),
-        );
+            len,
+            sender,
+        };
+        return queue_unexpected(parts, (peer, serial), opening, body);
     };
     if !parts.requests.receive_whole(id, tag, order, bytes) {
-        let request = parts.requests.note_match(
-            id,
-            Match {
-                tag,
-                len,
-                order,
-                serial,
-            },
-        );
-        request.buffer().write(0, bytes);
+        let matched = Match::new(tag, len, order, serial);
+        (parts.requests.note_match(id, matched).buffer()).write(0, bytes);
         parts.requests.complete_receive(id);
     }
     Ok(())
 }
 
+/// Answers an RTS whose receive is posted. Any other waits in the unexpected queue, until
+/// `receive::deliver` gives it to a receive.
 #[inline(never)]
-fn handle_rts(
-    parts: &mut Parts,
-    peer: Peer,
-    envelope: Envelope,
-    (len, sender): (usize, u64),
-    key: Bytes<'_>,
-) -> Result<(), Stop> {
-    let serial = begin_message(parts, peer, len)?;
-    if sender == 0 {
-        return Err(Violation("an announcement names no handshake").into());
+fn handle_rts(parts: &mut Parts, peer: Peer, opening: Opening, key: Bytes<'_>) -> Result<(), Stop> {
+    let serial = begin_message(parts, peer, opening.len)?;
+    if opening.sender == 0 {
+        return Err(Violation("a request to send names no handshake").into());
     }
-    let Some(id) = match_posted(parts, peer, envelope, len, serial) else {
-        let key = parts
-            .matcher
-            .budget_mut()
-            .copy(key)
-            .or(Err(Stop::NoMemory))?;
-        return queue_unexpected(parts, peer, envelope, (len, sender, serial), Body::Rts(key));
+    let Some(id) = match_posted(parts, peer, opening, serial) else {
+        let body = Body::Rts(parts.matcher.budget_mut().copy(key)?);
+        return queue_unexpected(parts, (peer, serial), opening, body);
     };
-    rendezvous::accept(parts, id, peer, sender, key);
+    rendezvous::accept(parts, id, peer, opening.sender, key);
     Ok(())
 }
 
 #[inline(never)]
-fn handle_first(
-    parts: &mut Parts,
-    peer: Peer,
-    envelope: Envelope,
-    len: usize,
-    sender: u64,
-) -> Result<(), Stop> {
-    let (serial, received) = (begin_message(parts, peer, len)?, 0);
-    let sink = match match_posted(parts, peer, envelope, len, serial) {
+fn handle_first(parts: &mut Parts, peer: Peer, opening: Opening) -> Result<(), Stop> {
+    let serial = begin_message(parts, peer, opening.len)?;
+    let sink = match match_posted(parts, peer, opening, serial) {
         Some(id) => sink_of(&mut parts.requests, id),
-        None => Sink::Copy(
-            parts
-                .matcher
-                .budget_mut()
-                .begin(len)
-                .or(Err(Stop::NoMemory))?,
-        ),
+        None => Sink::Copy(parts.matcher.budget_mut().begin(opening.len)?),
     };
     *parts.peers.link(peer).partial() = Some(Partial {
-        envelope,
-        len,
-        received,
-        sender,
+        opening,
+        received: 0,
         serial,
         sink,
     });
-    match len {
+    match opening.len {
         0 => handle_more(parts, peer, Bytes::from(&[][..])),
         _ => Ok(()),
     }
@@ -346,25 +274,18 @@ fn sink_of(requests: &mut Requests, id: Id) -> Sink {
 
 #[inline(never)]
 fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), Stop> {
-    let fits = |partial: &mut Partial| bytes.len() <= partial.len - partial.received;
+    let fits = |partial: &mut Partial| bytes.len() <= partial.opening.len - partial.received;
     let Some(mut partial) = parts.peers.link(peer).partial().take_if(fits) else {
         return Err(Violation("a piece belongs to no message").into());
     };
-    let Partial {
-        envelope,
-        len,
-        sender,
-        serial,
-        ..
-    } = partial;
+    let (opening, serial, len) = (partial.opening, partial.serial, partial.opening.len);
     // A receive may have been posted since the last piece.
     if let Sink::Copy(payload) = &partial.sink
-        && let Some(id) = match_posted(parts, peer, envelope, len, serial)
+        && let Some(id) = match_posted(parts, peer, opening, serial)
     {
         parts.requests[id].buffer().write(0, payload.bytes());
-        if let Sink::Copy(payload) =
-            std::mem::replace(&mut partial.sink, sink_of(&mut parts.requests, id))
-        {
+        let sink = sink_of(&mut parts.requests, id);
+        if let Sink::Copy(payload) = std::mem::replace(&mut partial.sink, sink) {
             parts.matcher.budget_mut().release(payload);
         }
     }
@@ -378,22 +299,16 @@ fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), St
     if partial.received < len || stored.is_err() {
         // After an error the peer is given up, which releases what was copied.
         *parts.peers.link(peer).partial() = Some(partial);
-        return stored.or(Err(Stop::NoMemory));
+        return Ok(stored?);
     }
     match partial.sink {
         Sink::Copy(payload) => {
-            return queue_unexpected(
-                parts,
-                peer,
-                envelope,
-                (len, sender, serial),
-                Body::Eager(payload),
-            );
+            return queue_unexpected(parts, (peer, serial), opening, Body::Eager(payload));
         }
         Sink::Receive(id) => parts.requests.complete_receive(id),
         Sink::Nowhere => {}
     }
-    rendezvous::answer(&mut parts.peers, peer, sender, Verdict::Delivered);
+    rendezvous::answer(&mut parts.peers, peer, opening.sender, Verdict::Delivered);
     Ok(())
 }
 
@@ -417,7 +332,7 @@ fn take_run<'a>(parts: &mut Parts, peer: Peer, packets: &mut impl WholeMessages<
     else {
         return false;
     };
-    let (tag, epoch) = (PackedTag::from_bits(first.argument), first.header.epoch());
+    let (tag, epoch) = (first.tag(), first.header.epoch());
     if !matcher.contexts().is_current(peer, Envelope { tag, epoch }) {
         return false;
     }
@@ -448,7 +363,7 @@ fn deliver_run<'a>(
 ) -> usize {
     let mut bytes = 0;
     while let Some(raw) = packets.front().filter(|&raw| signature(raw) == checked)
-        && let tag = PackedTag::from_bits(raw.argument)
+        && let tag = raw.tag()
         && matcher.match_oldest(tag, |id, order| {
             requests.receive_whole(id, tag, order, raw.payload)
         })
@@ -470,28 +385,14 @@ fn queue_run<'a>(
 ) -> usize {
     let mut bytes = 0;
     while let Some(raw) = packets.front().filter(|&raw| signature(raw) == checked)
-        && let (tag, len) = (PackedTag::from_bits(raw.argument), raw.payload.len())
+        && let (tag, len) = (raw.tag(), raw.payload.len())
         && len < INLINE
         && matcher.posted().surely_refuses(tag)
         && matcher.reserve()
         && let Ok(payload) = matcher.budget_mut().copy(raw.payload)
     {
-        let (body, order, serial) = (
-            Body::Eager(payload),
-            matcher.next_order(),
-            Serial::default(),
-        );
-        matcher.push(
-            tag,
-            Message {
-                peer,
-                len,
-                sender: 0,
-                body,
-                order,
-                serial,
-            },
-        );
+        let arrival = Match::new(tag, len, matcher.next_order(), Serial::default());
+        matcher.push(tag, Message::new(peer, arrival, 0, Body::Eager(payload)));
         packets.skip(len);
         bytes += len;
     }

@@ -144,17 +144,12 @@ fn write_stream(parts: &mut Parts, peer: Peer, id: Id) -> bool {
     let Some(handshake) = parts.handshakes.table.get_mut(id) else {
         return true;
     };
-    let (buffer, rest) = (
-        parts.requests[handshake.request].buffer(),
+    let buffer = parts.requests[handshake.request].buffer();
+    let (head, rest) = (
+        (Kind::Data, handshake.remote),
         handshake.moved..handshake.end,
     );
-    handshake.moved = write_pieces(
-        &mut parts.peers,
-        peer,
-        buffer,
-        (Kind::Data, handshake.remote),
-        rest,
-    );
+    handshake.moved = write_pieces(&mut parts.peers, peer, buffer, head, rest);
     if handshake.moved == handshake.end {
         handshake.stage = Stage::Sent;
     }

@@ -1,5 +1,7 @@
 //! The parts that every protocol works on.
 
+use taglane_transports::Peer;
+
 use super::handshakes::Handshakes;
 use crate::engine::diag::trace::Trace;
 use crate::engine::matching::Matcher;
@@ -32,5 +34,12 @@ impl Parts {
             peers,
             handshakes,
         })
+    }
+
+    /// Gives a peer its room back, if enough has been read, and says whether it must hold back.
+    #[inline(always)]
+    pub fn return_credit(&mut self, peer: Peer) {
+        let is_throttling = self.matcher.budget().is_throttling();
+        self.peers.return_credit(peer, is_throttling);
     }
 }

@@ -6,7 +6,7 @@ use taglane_transports::{Peer, Protection};
 
 use super::parts::Parts;
 use super::{receive, send};
-use crate::engine::requests::{ANY_PEER, Mode, Request, Role};
+use crate::engine::requests::{ANY_PEER, Mode, Request, Requests, Role};
 use crate::error::Result;
 
 /// Registers the buffer of a new persistent request, if it is long enough for a rendezvous.
@@ -74,31 +74,28 @@ fn try_repost(parts: &mut Parts, id: Id) -> bool {
 
 /// Starts persistent requests, none of them active: first the sends, in order, so that they travel
 /// while the receives are posted, in order. Short sends in a row to one peer share a signal.
+/// Each list may hold requests of the other kind too, which are passed over.
 ///
 /// A request that is refused, or a send that leaves at once, may queue no completion. What came
 /// with its handle is then given to `ended`.
 #[inline(always)]
 pub fn start_all<T: Copy>(
     parts: &mut Parts,
-    all: impl Iterator<Item = (Id, T)> + Clone,
+    mut sends: impl Iterator<Item = (Id, T)>,
+    receives: impl Iterator<Item = (Id, T)>,
     mut ended: impl FnMut(T, Result<()>),
 ) {
-    let mut previous = None;
-    for (id, owner) in all.clone() {
-        if let Some(peer) = parts
-            .requests
-            .get(id)
-            .filter(|r| r.is_send())
-            .map(Request::peer)
-            && let Some((before, its_peer)) = previous.replace(((id, owner), peer))
-        {
-            start_send(parts, before, its_peer == peer, &mut ended);
-        }
+    let mut next = next_send(&parts.requests, &mut sends);
+    while let Some((send, peer)) = next {
+        next = next_send(&parts.requests, &mut sends);
+        start_send(
+            parts,
+            send,
+            matches!(next, Some((_, to)) if to == peer),
+            &mut ended,
+        );
     }
-    if let Some((last, _)) = previous {
-        start_send(parts, last, false, &mut ended);
-    }
-    for (id, owner) in all {
+    for (id, owner) in receives {
         if !try_repost(parts, id)
             && !parts.requests.get(id).is_some_and(Request::is_send)
             && let Err(error) = start(parts, id)
@@ -106,6 +103,19 @@ pub fn start_all<T: Copy>(
             ended(owner, Err(error));
         }
     }
+}
+
+#[inline(always)]
+fn next_send<T>(
+    requests: &Requests,
+    all: impl Iterator<Item = (Id, T)>,
+) -> Option<((Id, T), Peer)> {
+    for (id, owner) in all {
+        if let Some(request) = requests.get(id).filter(|request| request.is_send()) {
+            return Some(((id, owner), request.peer()));
+        }
+    }
+    None
 }
 
 /// With `more`, the next send goes to the same peer. The fast path records nothing in the request,

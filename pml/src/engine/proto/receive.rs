@@ -7,7 +7,7 @@ use taglane_transports::Peer;
 use super::parts::Parts;
 use super::rendezvous;
 use crate::engine::matching::{Body, Message};
-use crate::engine::peers::channel::wire::{Header, Kind, Verdict};
+use crate::engine::peers::channel::wire::Verdict;
 use crate::engine::requests::{ANY_PEER, Role, State, status_of};
 use crate::error::{Error, Result};
 
@@ -19,11 +19,10 @@ pub fn create(
     selected: Option<(Peer, Pattern)>,
     buffer: Buffer,
 ) -> Result<Id> {
+    let requests = &mut parts.requests;
     match selected {
-        Some((peer, pattern)) => parts
-            .requests
-            .create(flags, peer, Role::Receive(pattern), buffer),
-        None => parts.requests.create_null(flags - Flags::ACTIVE),
+        Some((peer, pattern)) => requests.create(flags, peer, Role::Receive(pattern), buffer),
+        None => requests.create_null(flags - Flags::ACTIVE),
     }
 }
 
@@ -54,32 +53,23 @@ fn expect_from(parts: &mut Parts, peer: Peer, context: Context) -> Result<()> {
 #[inline(never)]
 fn match_waiting(parts: &mut Parts, id: Id, pattern: Pattern) -> bool {
     let found = parts.matcher.take(pattern);
-    found
-        .map(|(tag, message)| deliver(parts, id, tag, message))
-        .is_some()
+    (found.map(|(tag, message)| deliver(parts, id, tag, message))).is_some()
 }
 
 /// Gives a receive a message that had to wait for it. This is where an unexpected RTS is answered.
 #[inline(always)]
 pub(super) fn deliver(parts: &mut Parts, id: Id, tag: PackedTag, message: Message) {
-    let buffer = parts
-        .requests
-        .note_match(id, message.as_match(tag))
-        .buffer();
+    let (peer, sender, matched) = (message.peer, message.sender, message.as_match(tag));
+    let buffer = parts.requests.note_match(id, matched).buffer();
     let payload = match message.body {
         Body::Requeued(earlier) => return parts.requests.await_requeued(id, earlier),
         Body::Rts(key) => {
-            rendezvous::accept(parts, id, message.peer, message.sender, key.bytes());
+            rendezvous::accept(parts, id, peer, sender, key.bytes());
             key
         }
         Body::Eager(payload) => {
             buffer.write(0, payload.bytes());
-            rendezvous::answer(
-                &mut parts.peers,
-                message.peer,
-                message.sender,
-                Verdict::Delivered,
-            );
+            rendezvous::answer(&mut parts.peers, peer, sender, Verdict::Delivered);
             parts.requests.complete_receive(id);
             payload
         }
@@ -121,10 +111,8 @@ pub(super) fn check_any_source(parts: &Parts, context: Context) -> Result<()> {
     {
         return Ok(());
     }
-    others()
-        .find_map(|peer| faults.gone(peer))
-        .cloned()
-        .map_or(Ok(()), Err)
+    let first = others().find_map(|peer| faults.gone(peer));
+    first.cloned().map_or(Ok(()), Err)
 }
 
 /// Whether this rank has sent itself something that it has not read yet.
@@ -139,9 +127,7 @@ pub fn start_claimed(parts: &mut Parts, claim: Id, buffer: Buffer) -> Result<Id>
     if !parts.matcher.is_claimed(claim) {
         return Err(Error::Stale);
     }
-    let id = parts
-        .requests
-        .create(Flags::ACTIVE, ANY_PEER, Role::Other, buffer)?;
+    let id = (parts.requests).create(Flags::ACTIVE, ANY_PEER, Role::Other, buffer)?;
     parts.requests.trace_start(id);
     match parts.matcher.take_claimed(claim) {
         Some((tag, message)) => deliver(parts, id, tag, message),
@@ -164,8 +150,13 @@ pub fn try_post(
     if !(parts.peers.find(peer)?.allows_fast_paths() && parts.matcher.can_post_at_once()) {
         return None;
     }
-    let post = |id| parts.matcher.post_reserved(pattern, id);
-    (parts.requests).create_posted((peer, Role::Receive(pattern), buffer), cookie, post)
+    let request = (peer, Role::Receive(pattern), buffer);
+    (parts.requests).create_posted(
+        request,
+        cookie,
+        #[inline(always)]
+        |id| parts.matcher.post_reserved(pattern, id),
+    )
 }
 
 /// Receives from one rank an unexpected message whose bytes are all here, with no request.
@@ -200,12 +191,8 @@ pub fn try_from_ring(
 ) -> Option<Status> {
     let (matcher, peers) = (&parts.matcher, &mut parts.peers);
     // No other receive or message comes first, and nothing is waiting for this rank's help.
-    if matcher.posted().len()
-        | matcher.waiting()
-        | peers.backlogged().len()
-        | parts.handshakes.len()
-        != 0
-    {
+    let queued = matcher.posted().len() | matcher.waiting();
+    if queued | peers.backlogged().len() | parts.handshakes.len() != 0 {
         return None;
     }
     let (peer, pattern) = matcher.contexts().select_one(context, from, tag)?;
@@ -217,19 +204,14 @@ pub fn try_from_ring(
         return None;
     }
     // This is worked out before the message comes, when it delays no reply.
-    let expected = Header::new(Kind::Eager, matcher.contexts().epoch(context, peer), 0);
-    let raw = link.reader().await_and_take(polls, |header, tag| {
-        header.is_like(expected)
-            && buffer.holds(header.len())
-            && pattern.matches(PackedTag::from_bits(tag))
-    })?;
+    let epoch = matcher.contexts().epoch(context, peer);
+    let raw = link
+        .reader()
+        .await_message(polls, epoch, pattern, &buffer)?;
     buffer.write(0, raw.payload);
     link.traffic().count_received(1, raw.payload.len());
     if link.reader().owes_credit() {
-        peers.return_credit(peer, matcher.budget().is_throttling());
+        parts.return_credit(peer);
     }
-    Some(status_of(
-        PackedTag::from_bits(raw.argument),
-        raw.payload.len(),
-    ))
+    Some(status_of(raw.tag(), raw.payload.len()))
 }

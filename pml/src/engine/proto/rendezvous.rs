@@ -60,9 +60,7 @@ pub(super) fn close(parts: &mut Parts, id: Id) -> Id {
     let mut handshake = (parts.handshakes.table.remove(id)).expect("the handshake is open");
     release_keys(&mut parts.peers, &mut handshake);
     *parts.peers.link(handshake.peer).handshakes() -= 1;
-    parts
-        .requests
-        .set_state(handshake.request, State::Committed);
+    (parts.requests).set_state(handshake.request, State::Committed);
     handshake.request
 }
 
@@ -94,9 +92,7 @@ fn region(parts: &mut Parts, id: Id, protection: Protection) -> Option<Region> {
     if request.region().is_none() && handshake.pinned.is_none() {
         handshake.pinned = (parts.peers.device(handshake.peer)).pin(&request.buffer(), protection);
     }
-    request
-        .region()
-        .or(handshake.pinned.as_ref().map(|pinned| pinned.0))
+    (request.region()).or(handshake.pinned.as_ref().map(|pinned| pinned.0))
 }
 
 /// Writes an RTS or a CTS, for which there is room, with the key of the buffer if one is wanted.
@@ -127,21 +123,12 @@ fn import(parts: &mut Parts, id: Id, key: Bytes<'_>) {
 
 /// Has the device move the last `len` bytes that have yet to, if both buffers can be reached.
 fn transfer_tail(parts: &mut Parts, id: Id, len: usize, stage: Stage) -> Option<()> {
-    let Handshake {
-        peer,
-        end,
-        ref imported,
-        ..
-    } = parts.handshakes.table[id];
-    let (remote, offset, is_put) = (
-        imported.as_ref()?.remote(),
-        end - len,
-        stage == Stage::Putting,
-    );
-    let protection = if is_put {
-        Protection::Read
-    } else {
-        Protection::ReadWrite
+    let (handshake, is_put) = (&parts.handshakes.table[id], stage == Stage::Putting);
+    let (peer, offset) = (handshake.peer, handshake.end - len);
+    let remote = handshake.imported.as_ref()?.remote();
+    let protection = match is_put {
+        true => Protection::Read,
+        false => Protection::ReadWrite,
     };
     let transfer = Transfer {
         local: region(parts, id, protection)?,
@@ -181,13 +168,8 @@ pub(super) fn write_rts(parts: &mut Parts, peer: Peer, request: Id, envelope: En
     }
     if let Some(id) = open(parts, peer, request) {
         let head = ((Kind::Rts, envelope.epoch), envelope.tag.bits());
-        write_keyed(
-            parts,
-            id,
-            head,
-            [len as u64, id.bits()],
-            keyed.then_some(Protection::Read),
-        );
+        let key = keyed.then_some(Protection::Read);
+        write_keyed(parts, id, head, [len as u64, id.bits()], key);
         parts.peers.link(peer).traffic().count_rendezvous(len);
         offer(parts, id);
     }
@@ -199,16 +181,14 @@ pub(super) fn offer(parts: &mut Parts, id: Id) {
     let handshake = &mut parts.handshakes.table[id];
     handshake.stage = Stage::Offered;
     if parts.requests[handshake.request].is(Flags::CANCELLING) {
-        parts
-            .peers
-            .queue_control(handshake.peer, Control::Cancel(id));
+        (parts.peers).queue_control(handshake.peer, Control::Cancel(id));
     }
 }
 
 pub(super) fn handle_cts(
     parts: &mut Parts,
     peer: Peer,
-    (sender, receiver): (u64, u64),
+    [sender, receiver]: [u64; 2],
     len: usize,
     key: Bytes<'_>,
 ) -> Result<(), Violation> {
@@ -312,14 +292,11 @@ pub(super) fn write_cts(parts: &mut Parts, peer: Peer, id: Id) -> bool {
     let keyed = puts && len > peers.link(peer).eager_limit();
     let has_room = has_room_for_keyed(peers, peer, keyed);
     if has_room {
-        let key = keyed.then_some(Protection::ReadWrite);
-        write_keyed(
-            parts,
-            id,
+        let (head, key) = (
             ((Kind::Cts, 0), remote),
-            [id.bits(), len as u64],
-            key,
+            keyed.then_some(Protection::ReadWrite),
         );
+        write_keyed(parts, id, head, [id.bits(), len as u64], key);
     }
     has_room
 }
@@ -357,15 +334,9 @@ pub(super) fn handle_put_done(
 }
 
 fn finish_if_whole(parts: &mut Parts, id: Id) {
-    let Handshake {
-        peer,
-        remote,
-        moved,
-        end,
-        stage,
-        ..
-    } = parts.handshakes.table[id];
-    if moved >= end && stage == Stage::Receiving {
+    let handshake = &parts.handshakes.table[id];
+    let (peer, remote) = (handshake.peer, handshake.remote);
+    if handshake.moved >= handshake.end && handshake.stage == Stage::Receiving {
         let request = close(parts, id);
         answer(&mut parts.peers, peer, remote, Verdict::Delivered);
         parts.requests.complete_receive(request);
@@ -376,21 +347,17 @@ fn finish_if_whole(parts: &mut Parts, id: Id) {
 #[inline(never)]
 pub fn pull_if_stalled(parts: &mut Parts) -> bool {
     while let Some(&id) = parts.handshakes.pullable.last() {
-        if let Some(&Handshake {
-            peer,
-            moved,
-            end,
-            stage: Stage::Receiving,
-            ..
-        }) = parts.handshakes.table.get(id)
+        if let Some(handshake) = parts.handshakes.table.get(id)
+            && handshake.stage == Stage::Receiving
         {
+            let (peer, rest) = (handshake.peer, handshake.end - handshake.moved);
             let place = (peer, parts.peers.link(peer).reader().position());
             let (watched, now) = (&mut parts.handshakes.watched, taglane_sys::clock::now());
             watched.take_if(|(before, _)| *before != place);
             if now - watched.get_or_insert((place, now)).1 < SENDER_PATIENCE {
                 return false;
             }
-            let len = PULL_BYTES.min(end - moved);
+            let len = PULL_BYTES.min(rest);
             if transfer_tail(parts, id, len, Stage::Getting(len)).is_some() {
                 return true;
             }
@@ -425,8 +392,9 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
             return finish_if_whole(parts, id);
         }
     }
-    if let Some(imported) = handshake.imported.take_if(|_| result.is_err()) {
-        peers.device(peer).unimport(imported);
+    // A receiver that tried a get has sent no key, so nothing else needs its registration.
+    if result.is_err() && stage != Stage::Putting {
+        release_keys(peers, handshake);
     }
     let error = match (peers.faults().gone(peer), result) {
         (Some(error), _) => error.clone(),

@@ -59,19 +59,13 @@ fn start_queued(
     parts.requests.trace_start(id);
     parts.peers.connect(peer)?;
     let buffer = parts.requests[id].buffer();
-    if mode != Mode::Buffered
-        && (mode == Mode::Synchronous
-            || !parts
-                .peers
-                .admit_early_copy(peer, buffer.len(), size_of::<Request>()))
-    {
+    let mut is_early = || (parts.peers).admit_early_copy(peer, buffer.len(), size_of::<Request>());
+    if mode != Mode::Buffered && (mode == Mode::Synchronous || !is_early()) {
         return queue_and_write(parts, id, peer);
     }
     // The send completes now, and a send of a copy, which frees itself, takes its place.
-    let (flags, role) = (
-        Flags::ACTIVE | Flags::DETACHED,
-        Role::Send(envelope, Mode::Standard),
-    );
+    let flags = Flags::ACTIVE | Flags::DETACHED;
+    let role = Role::Send(envelope, Mode::Standard);
     let copy = parts.requests.create(flags, peer, role, buffer)?;
     let queued =
         (parts.requests.stop_using_buffer(copy)).and_then(|()| queue_and_write(parts, copy, peer));

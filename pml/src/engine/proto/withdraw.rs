@@ -12,7 +12,7 @@ use super::rendezvous;
 use crate::engine::matching::{Body, FORGERY, Members, Message};
 use crate::engine::peers::channel::wire::Verdict;
 use crate::engine::peers::{Control, Sink, has_left};
-use crate::engine::requests::{ANY_PEER, Match, State};
+use crate::engine::requests::{ANY_PEER, State};
 use crate::error::{Error, Result};
 
 /// Asks for a request to be withdrawn. It still has to complete: either cancelled, with nothing
@@ -43,46 +43,21 @@ pub fn cancel(parts: &mut Parts, id: Id) -> Result<()> {
     Ok(())
 }
 
-/// Frees a request, and a receive as if it had never been posted: it is withdrawn, or its message
-/// is requeued. If its buffer stays in use, `cookie` is called, and queued when that ends.
-pub fn abandon(parts: &mut Parts, id: Id, context: Context, cookie: impl FnOnce() -> u64) {
-    if parts
-        .requests
-        .get(id)
-        .is_some_and(|request| !request.is_send())
-    {
+/// Frees a request. With a context, a receive ends as if it had never been posted: it is withdrawn,
+/// or its message is requeued. If its buffer stays in use, `cookie` is called, and queued when that
+/// ends.
+pub fn abandon(parts: &mut Parts, id: Id, context: Option<Context>, cookie: impl FnOnce() -> u64) {
+    let is_receive = parts.requests.get(id).is_some_and(|r| !r.is_send());
+    if is_receive && context.is_some() {
         // The handle is live, and a cancel has no other error.
         let _ = cancel(parts, id);
     }
-    let matched = parts.requests.matched(id, context);
-    if let Some(Match {
-        tag,
-        len,
-        order,
-        serial,
-    }) = matched.filter(|_| !parts.requests.is_closed())
-    {
-        let peer = parts
-            .matcher
-            .contexts()
-            .members(context)
-            .get(tag.source().get());
-        let (peer, body) = (
-            peer.unwrap_or(ANY_PEER),
-            Body::Requeued(parts.requests.requeue(id, cookie)),
-        );
-        requeue(
-            parts,
-            tag,
-            Message {
-                peer,
-                len,
-                sender: 0,
-                body,
-                order,
-                serial,
-            },
-        );
+    let context = context.filter(|_| !parts.requests.is_closed());
+    if let Some(matched) = context.and_then(|context| parts.requests.matched(id, context)) {
+        let members = parts.matcher.contexts().members(matched.tag.context());
+        let peer = members.get(matched.tag.source().get()).unwrap_or(ANY_PEER);
+        let body = Body::Requeued(parts.requests.requeue(id, cookie));
+        requeue(parts, matched.tag, Message::new(peer, matched, 0, body));
     } else if parts.requests.free(id) {
         parts.requests.notify(id, cookie());
     }
@@ -156,10 +131,7 @@ pub fn open_context(
     if let Some(rank) = members.iter().find(|&peer| peer >= size) {
         return Err(Error::NoSuchRank { rank, size });
     }
-    parts
-        .matcher
-        .contexts_mut()
-        .open(context, rank, members.clone())?;
+    (parts.matcher.contexts_mut()).open(context, rank, members.clone())?;
     let is_forged = |tag: PackedTag, message: &Message| {
         tag.context() == context && members.get(tag.source().get()) != Some(message.peer)
     };
@@ -173,10 +145,7 @@ pub fn open_context(
 /// Frees a context: cancels its posted receives, and drops its messages. Its sends carry on.
 pub fn close_context(parts: &mut Parts, context: Context) {
     parts.matcher.contexts_mut().close(context);
-    for id in parts
-        .matcher
-        .unpost_where(|pattern, _| pattern.context() == context)
-    {
+    for id in (parts.matcher).unpost_where(|pattern, _| pattern.context() == context) {
         if parts.requests.is_active(id) {
             parts.requests.complete_cancelled(id);
         }
@@ -205,14 +174,9 @@ pub fn close_all(parts: &mut Parts) {
 /// eager one is still delivered, and an RTS fails the receive that matches it.
 #[cold]
 pub fn fail_peer(parts: &mut Parts, peer: Peer, error: &Error) {
-    let Parts {
-        requests,
-        matcher,
-        peers,
-        handshakes,
-    } = parts;
+    let (requests, matcher) = (&mut parts.requests, &mut parts.matcher);
     let mut failed = matcher.unpost_where(|_, id| requests[id].peer() == peer);
-    if let Some(link) = peers.find_mut(peer) {
+    if let Some(link) = parts.peers.find_mut(peer) {
         match link.partial().take().map(|partial| partial.sink) {
             Some(Sink::Receive(id)) => failed.push(id),
             Some(Sink::Copy(payload)) => matcher.budget_mut().release(payload),
@@ -222,14 +186,12 @@ pub fn fail_peer(parts: &mut Parts, peer: Peer, error: &Error) {
         let queued = std::iter::from_fn(|| link.backlog().pop_send());
         failed.extend(queued.filter(|&id| !matches!(requests[id].state(), State::Handshake(_))));
     }
-    failed
-        .into_iter()
-        .for_each(|id| requests.fail(id, error.clone()));
+    for id in failed {
+        requests.fail(id, error.clone());
+    }
     // One that has a put or get in the device ends with that, when its memory is free again.
-    let open = handshakes
-        .table
-        .iter()
-        .filter(|(_, open)| open.peer == peer && !open.is_in_device());
+    let open = parts.handshakes.table.iter();
+    let open = open.filter(|(_, open)| open.peer == peer && !open.is_in_device());
     for (id, stage) in open.map(|(id, open)| (id, open.stage)).collect::<Vec<_>>() {
         let request = rendezvous::close(parts, id);
         // A peer that leaves in good order has answered every message that it matched.
@@ -269,18 +231,13 @@ fn connect_to_a_member(parts: &mut Parts, context: Context, rank: u32) -> Result
     let (members, peers) = (parts.matcher.contexts().members(context), &mut parts.peers);
     let (size, own) = (members.size(), peers.rank());
     // Each rank starts after itself, so that not all connect to the same one.
-    let others = || {
-        (1..=size)
-            .filter_map(|step| members.get((rank + step) % size))
-            .filter(|&peer| peer != own)
-    };
+    let all = || (1..=size).filter_map(|step| members.get((rank + step) % size));
+    let others = || all().filter(|&peer| peer != own);
     if others().any(|peer| peers.find(peer).is_some_and(|link| !link.is_closed())) {
         return Ok(());
     }
-    let mut wanted = others()
-        .filter(|&peer| peers.faults().gone(peer).is_some())
-        .count()
-        .max(1);
+    let gone = others().filter(|&peer| peers.faults().gone(peer).is_some());
+    let mut wanted = gone.count().max(1);
     for peer in others() {
         match peers.connect(peer) {
             Ok(()) if wanted == 1 => break,

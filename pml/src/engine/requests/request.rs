@@ -61,6 +61,18 @@ pub struct Match {
     pub serial: Serial,
 }
 
+impl Match {
+    #[inline(always)]
+    pub fn new(tag: PackedTag, len: usize, order: u64, serial: Serial) -> Self {
+        Self {
+            tag,
+            len,
+            order,
+            serial,
+        }
+    }
+}
+
 /// A request's buffer, registered with a device. It must be unpinned before the buffer is freed.
 #[derive(Debug)]
 pub struct Pinned(pub Region);

@@ -197,11 +197,7 @@ impl Requests {
     #[allow(unsafe_code)]
     pub fn stop_using_buffer(&mut self, id: Id) -> Result<()> {
         let request = &mut self.table[id];
-        let len = if request.is_send() {
-            request.buffer.len()
-        } else {
-            0
-        };
+        let len = usize::from(request.is_send()) * request.buffer.len();
         let mut copy = self.copies.take(len)?;
         copy.resize(len, 0);
         if len != 0 {
@@ -217,11 +213,9 @@ impl Requests {
     pub fn begin_cancel(&mut self, id: Id) -> Result<bool> {
         let request = self.table.get_mut(id).ok_or(Error::Stale)?;
         let is_new = request.flags & (Flags::ACTIVE | Flags::CANCELLING) == Flags::ACTIVE;
-        request.flags |= if is_new {
-            Flags::CANCELLING
-        } else {
-            Flags::empty()
-        };
+        if is_new {
+            request.flags |= Flags::CANCELLING;
+        }
         Ok(is_new)
     }
 
@@ -266,11 +260,6 @@ impl Requests {
 
     pub fn next_unpinned(&mut self) -> Option<(Peer, Pinned)> {
         self.unpinned.pop()
-    }
-
-    /// Leaks every request, because a device may still write to the memory that one owns.
-    pub fn leak(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.table));
     }
 }
 
@@ -357,12 +346,11 @@ impl Requests {
         }
         buffer.write(0, bytes);
         if flags.contains(Flags::NOTIFY) {
-            queue.push(
-                match flags.intersects(Flags::ONE_SHOT | Flags::PERSISTENT) {
-                    true => Completion::received(request.cookie, tag, bytes.len()),
-                    false => Completion::bare(request.cookie),
-                },
-            );
+            let has_status = flags.intersects(Flags::ONE_SHOT | Flags::PERSISTENT);
+            queue.push(match has_status {
+                true => Completion::received(request.cookie, tag, bytes.len()),
+                false => Completion::bare(request.cookie),
+            });
         }
         if flags.contains(Flags::ONE_SHOT) {
             // Only `create_posted` sets that flag, and it makes no rare part that needs dropping.
@@ -469,13 +457,7 @@ impl Requests {
         let tag = Tag::new(status.tag()).or(Tag::runtime(status.tag())).ok()?;
         // The null rank is no valid `Rank`.
         let tag = PackedTag::new(tag, Rank::new(status.source()).ok()?, context);
-        let len = status.len();
-        Some(Match {
-            tag,
-            len,
-            order,
-            serial,
-        })
+        Some(Match::new(tag, status.len(), order, serial))
     }
 
     /// Frees a receive that has matched, and gives the request whose buffer holds its message.
@@ -517,11 +499,8 @@ impl Requests {
             return;
         };
         let (from, status, failure) = (request.buffer, request.status, request.rare().error.take());
-        let (to, len, mut piece) = (
-            self[successor].buffer,
-            status.len().min(from.len()),
-            [0; 4096],
-        );
+        let (to, len) = (self[successor].buffer, status.len().min(from.len()));
+        let mut piece = [0; 4096];
         for at in (0..len).step_by(piece.len()) {
             let piece = &mut piece[..(len - at).min(4096)];
             from.read(at, (&mut *piece).into());
@@ -554,11 +533,8 @@ fn record_start(trace: &mut Trace, id: Id, request: &mut Request) {
             Role::Receive(pattern) => Some(pattern),
             Role::Other => None,
         };
-        trace.begin_request(
-            id,
-            request.is_send(),
-            selection.map(|pattern| (peer, pattern)),
-        );
+        let selection = selection.map(|pattern| (peer, pattern));
+        trace.begin_request(id, request.is_send(), selection);
     }
 }
 

@@ -26,11 +26,8 @@ pub const MOST_ACCESSES: usize = 1024;
 /// Does an access by plain copies and stores, if all that it touches is mapped.
 #[inline(always)]
 fn copy_mapped(remote: &RemoteEnd, access: &Access) -> bool {
-    let (len, data, words) = (
-        access.buffer.len(),
-        remote.data.mapped(),
-        remote.words.mapped(),
-    );
+    let len = access.buffer.len();
+    let (data, words) = (remote.data.mapped(), remote.words.mapped());
     if len > 0 && data.is_none() || access.signal.is_some() && words.is_none() {
         return false;
     }
@@ -119,25 +116,17 @@ impl Rma<'_> {
             return Ok(None);
         }
         self.parts.requests.check_open()?;
-        Ok(Some(self.enqueue(
-            id,
-            &Access {
-                notification,
-                ..Access::EMPTY
-            },
-            Stage::Flush,
-        )))
+        let mut flush = Access::EMPTY;
+        flush.notification = notification;
+        Ok(Some(self.enqueue(id, &flush, Stage::Flush)))
     }
 
     /// Once a channel has no access under way, whether any has failed.
     pub fn channel_outcome(&self, id: Id) -> Option<Result<()>> {
         let flow = &self.state.channels[id].flow;
         let failure = (flow.pending == 0).then(|| flow.failure.clone())?;
-        Some(
-            failure
-                .inspect(|_| flow.reported.set(true))
-                .map_or(Ok(()), Err),
-        )
+        flow.reported.set(flow.reported.get() || failure.is_some());
+        Some(failure.map_or(Ok(()), Err))
     }
 
     /// Whether an access, and every earlier one to its peer, has ended.
@@ -224,9 +213,7 @@ impl Rma<'_> {
     /// Gives an access to the device, or else to the ring.
     #[inline(never)]
     fn begin(&mut self, peer: Peer, number: u64) {
-        let Started {
-            channel, access, ..
-        } = *self.started(peer, number);
+        let (channel, access) = self.started(peer, number).target();
         if access.buffer.is_empty() && access.signal.is_none() {
             return self.end_access(peer, number, None);
         }
@@ -243,26 +230,17 @@ impl Rma<'_> {
     }
 
     fn device_work(&mut self, peer: Peer, number: u64) -> Option<Work> {
-        let Started {
-            channel, access, ..
-        } = *self.started(peer, number);
+        let (channel, access) = self.started(peer, number).target();
         let channel = &self.state.channels[channel];
         let (end, denied, buffer) = (channel.remote?, channel.flow.denied, access.buffer);
         let signal = match access.signal {
             None => None,
-            Some(Signal {
-                offset,
-                value,
-                trailing,
-            }) => {
-                let remote = end.words.remote?;
-                Some(taglane_transports::Signal {
-                    remote,
-                    offset,
-                    value,
-                    trailing,
-                })
-            }
+            Some(signal) => Some(taglane_transports::Signal {
+                remote: end.words.remote?,
+                offset: signal.offset,
+                value: signal.value,
+                trailing: signal.trailing,
+            }),
         };
         if buffer.is_empty() {
             return Some(Work::put(peer, None, signal));
@@ -311,9 +289,7 @@ impl Rma<'_> {
                 self.emulate(peer, number);
             }
             _ => {
-                let error = result
-                    .err()
-                    .map(|cause| self.parts.peers.break_link(peer, cause));
+                let error = (result.err()).map(|cause| self.parts.peers.break_link(peer, cause));
                 self.end_access(peer, number, error);
             }
         }
@@ -360,11 +336,10 @@ impl Rma<'_> {
                 (started.stage, started.covers_puts) = (Stage::Device, true);
                 (self.parts.peers).submit(Work::flush(peer), Owner::Access(number));
             }
-            Stage::Flush => self.end_access(
-                peer,
-                number,
-                self.state.channels[channel].flow.failure.clone(),
-            ),
+            Stage::Flush => {
+                let failure = self.state.channels[channel].flow.failure.clone();
+                self.end_access(peer, number, failure);
+            }
             Stage::Ordered => self.begin(peer, number),
             Stage::Close if is_offered && self.write_close(channel) => {
                 self.end_access(peer, number, None)
@@ -372,18 +347,14 @@ impl Rma<'_> {
             Stage::Close => return false,
             Stage::Done => {
                 let started = self.started(peer, number);
-                match started
-                    .notification
-                    .take()
-                    .filter(|_| started.error.is_none())
-                {
-                    Some(envelope) => match failure(self)
-                        .map_or_else(|| self.queue_notification(peer, envelope), Err)
-                    {
-                        Ok(send) => self.started(peer, number).stage = Stage::Notifying(send),
-                        Err(error) => self.end_access(peer, number, Some(error)),
-                    },
-                    None => self.retire_oldest(peer),
+                let notification = started.notification.take();
+                let Some(envelope) = notification.filter(|_| started.error.is_none()) else {
+                    self.retire_oldest(peer);
+                    return true;
+                };
+                match failure(self).map_or_else(|| self.queue_notification(peer, envelope), Err) {
+                    Ok(send) => self.started(peer, number).stage = Stage::Notifying(send),
+                    Err(error) => self.end_access(peer, number, Some(error)),
                 }
             }
             Stage::Notifying(send) => {
@@ -394,10 +365,7 @@ impl Rma<'_> {
                 {
                     return false;
                 }
-                let error = requests
-                    .outcome(send)
-                    .err()
-                    .filter(|error| *error != Error::Active);
+                let error = requests.outcome(send).err().filter(|e| *e != Error::Active);
                 requests.free(send);
                 self.end_access(peer, number, error);
             }
@@ -407,12 +375,8 @@ impl Rma<'_> {
 
     /// Queues an empty message, which `progress` writes just after it has advanced this part.
     fn queue_notification(&mut self, peer: Peer, envelope: Envelope) -> Result<Id> {
-        let request = Request::new(
-            Flags::ACTIVE,
-            peer,
-            Role::Send(envelope, Mode::Standard),
-            Buffer::EMPTY,
-        );
+        let role = Role::Send(envelope, Mode::Standard);
+        let request = Request::new(Flags::ACTIVE, peer, role, Buffer::EMPTY);
         let id = self.parts.requests.create_owed(request)?;
         send::queue(self.parts, id, peer).inspect_err(|_| self.parts.requests.destroy(id))?;
         Ok(id)

@@ -58,10 +58,7 @@ impl Rma<'_> {
             self.hold_region(region);
         }
         let queues = self.state.of(peer);
-        let place = queues
-            .unexpected
-            .iter()
-            .position(|theirs| theirs.name == wanted);
+        let place = queues.unexpected.iter().position(|o| o.name == wanted);
         match place.and_then(|place| queues.unexpected.remove(place)) {
             Some(theirs) if theirs.withdrawn => self.handle_close(id),
             Some(theirs) => {
@@ -79,12 +76,7 @@ impl Rma<'_> {
     pub(super) fn handle_offer(&mut self, peer: Peer, theirs: RemoteOffer) {
         let (name, contexts) = (theirs.name, self.parts.matcher.contexts());
         let is_stale = contexts.has_freed(name.context(), peer, name.epoch());
-        let is_named = |&id: &Id| {
-            self.state
-                .channels
-                .get(id)
-                .is_some_and(|c| c.wanted == name)
-        };
+        let is_named = |&id: &Id| (self.state.channels.get(id)).is_some_and(|c| c.wanted == name);
         let place = (self.state.find(peer)).and_then(|q| q.unpaired.iter().position(is_named));
         match place.and_then(|place| self.state.of(peer).unpaired.remove(place)) {
             Some(id) => self.pair(id, theirs),
@@ -124,11 +116,8 @@ impl Rma<'_> {
 
     fn pair(&mut self, id: Id, theirs: RemoteOffer) {
         let channel = &mut self.state.channels[id];
-        let (device, keys, lens) = (
-            self.parts.peers.device(channel.peer),
-            theirs.keys,
-            theirs.lens,
-        );
+        let device = self.parts.peers.device(channel.peer);
+        let (keys, lens) = (theirs.keys, theirs.lens);
         channel.imports =
             [0, 1].map(|which| device.import(channel.peer, &keys[which], lens[which]));
         let memory = |which: usize| RemoteMemory {
@@ -221,10 +210,7 @@ impl Rma<'_> {
         channel.closing.received = true;
         let (peer, name) = (channel.peer, channel.wanted);
         if channel.remote.is_none() {
-            self.state
-                .of(peer)
-                .unpaired
-                .retain(|&unpaired| unpaired != id);
+            self.state.of(peer).unpaired.retain(|&other| other != id);
         }
         if name.purpose() == Purpose::Window {
             self.state.closed_windows.push((peer, name));
@@ -235,20 +221,13 @@ impl Rma<'_> {
 
     /// Takes whichever steps of closing have become due.
     pub(super) fn advance_closing(&mut self, id: Id) {
-        let Channel {
-            peer,
-            remote,
-            closing,
-            data,
-            ..
-        } = self.state.channels[id];
+        let channel = &self.state.channels[id];
+        let (peer, closing) = (channel.peer, channel.closing);
+        let (remote, data) = (channel.remote, channel.data);
         if !(closing.requested || closing.received) {
             return;
         }
-        self.state
-            .of(peer)
-            .triggered
-            .retain(|&channel| channel != id);
+        self.state.of(peer).triggered.retain(|&other| other != id);
         let is_awaited = closing.received && remote.is_some_and(|end| end.foreign);
         let is_mute = self.parts.peers.link(peer).is_closed() || self.parts.requests.is_closed();
         if (closing.requested || is_awaited) && !closing.sent && !is_mute {
@@ -309,17 +288,10 @@ impl Rma<'_> {
     }
 
     /// How many of a channel's puts have failed without its user's knowledge.
-    fn unreported_losses(
-        &self,
-        Channel {
-            flow,
-            closing,
-            peer,
-            ..
-        }: &Channel,
-    ) -> usize {
+    fn unreported_losses(&self, channel: &Channel) -> usize {
+        let (flow, closing, peer) = (&channel.flow, channel.closing, channel.peer);
         // A peer that has taken all it wanted may leave before a flush of that can be answered.
-        let is_doubtful = flow.unconfirmed && !closing.received && !self.has_peer_left(*peer);
+        let is_doubtful = flow.unconfirmed && !closing.received && !self.has_peer_left(peer);
         match flow.reported.get() {
             true => 0,
             false => flow.lost_puts.max(is_doubtful.into()),
@@ -330,17 +302,12 @@ impl Rma<'_> {
     pub fn count_lost_puts(&mut self) {
         let (channels, mut lost) = (&self.state.channels, Vec::new());
         for (_, channel) in channels.iter() {
-            lost.extend(std::iter::repeat_n(
-                channel.peer,
-                self.unreported_losses(channel),
-            ));
+            let count = self.unreported_losses(channel);
+            lost.extend(std::iter::repeat_n(channel.peer, count));
         }
         for (peer, queues) in self.state.all_queues() {
-            lost.extend(
-                (queues.accesses.iter())
-                    .filter(|a| a.is_undelivered(channels))
-                    .map(|_| peer),
-            );
+            let undelivered = (queues.accesses.iter()).filter(|a| a.is_undelivered(channels));
+            lost.extend(undelivered.map(|_| peer));
         }
         (lost.into_iter()).for_each(|peer| self.parts.requests.note_undelivered(peer));
     }

@@ -60,11 +60,8 @@ fn unsent(verb: u64, words: &[u64], bytes: &[u8]) -> Unsent {
 
 /// The start of a range that a peer names, if it lies in the region.
 fn locate(region: Option<MemoryRegion>, offset: u64, len: u64) -> Result<*mut u8, Violation> {
-    let region = region.filter(|r| {
-        offset
-            .checked_add(len)
-            .is_some_and(|end| end <= r.len as u64)
-    });
+    let end = offset.checked_add(len);
+    let region = region.filter(|region| end.is_some_and(|end| end <= region.len as u64));
     let start = region.map(|region| region.base.wrapping_add(offset as usize));
     start.ok_or(Violation("it reached outside the memory that it was shown"))
 }
@@ -75,11 +72,8 @@ fn decode_offer(mut payload: Bytes<'_>) -> Result<RemoteOffer, Violation> {
     let lens = [data, if flags & ONE_REGION != 0 { data } else { words }];
     let first =
         (payload.take(key as usize)).filter(|_| lens.iter().all(|&len| len <= isize::MAX as u64));
-    let keys = [
-        first.ok_or(Violation("an offer of memory is malformed"))?,
-        payload,
-    ]
-    .map(|bytes| {
+    let first = first.ok_or(Violation("an offer of memory is malformed"))?;
+    let keys = [first, payload].map(|bytes| {
         let mut key = Vec::new();
         bytes.append_to(&mut key);
         key
@@ -98,8 +92,8 @@ fn decode_offer(mut payload: Bytes<'_>) -> Result<RemoteOffer, Violation> {
 
 // Writing.
 impl Rma<'_> {
-    fn write(&mut self, peer: Peer, verb: u64, words: &[u64], bytes: &[u8]) -> bool {
-        (self.parts.peers).write_words(peer, (Kind::Rma, 0), verb, words, bytes)
+    fn write(&mut self, peer: Peer, verb: u64, words: &[u64]) -> bool {
+        (self.parts.peers).write_words(peer, (Kind::Rma, 0), verb, words, &[])
     }
 
     /// Writes some words and then up to `len` bytes, which `fill` copies. Says how many, or `None`
@@ -129,10 +123,8 @@ impl Rma<'_> {
     pub(super) fn queue_offer(&mut self, peer: Peer, id: Id, name: Name, offer: Offer<'_>) {
         let mut parameters = [0; 12];
         parameters[..offer.parameters.len()].copy_from_slice(offer.parameters);
-        let (one_region, foreign) = (
-            offer.data == offer.words,
-            offer.data.is_some_and(|r| r.foreign),
-        );
+        let one_region = offer.data == offer.words;
+        let foreign = offer.data.is_some_and(|region| region.foreign);
         let room = self.parts.peers.max_payload() - 8 * (7 + parameters.len());
         let words_key = self.key_of(offer.words.filter(|_| !one_region), peer, room);
         let data_key = self.key_of(offer.data, peer, room - words_key.len());
@@ -208,7 +200,7 @@ impl Rma<'_> {
 
     pub(super) fn write_close(&mut self, channel: Id) -> bool {
         let (peer, remote) = (self.state.channels[channel].peer, self.remote_id(channel));
-        self.write(peer, CLOSE, &[remote], &[])
+        self.write(peer, CLOSE, &[remote])
     }
 
     /// Sends an access through the ring.
@@ -232,24 +224,17 @@ impl Rma<'_> {
 
     /// Says whether all of an emulated access is written.
     fn write_access(&mut self, peer: Peer, number: u64) -> bool {
-        let Started {
-            channel, access, ..
-        } = *self.started(peer, number);
+        let (channel, access) = self.started(peer, number).target();
         let (remote, len) = (self.remote_id(channel), access.buffer.len());
         if access.is_get {
-            return self.write(
-                peer,
-                READ,
-                &[remote, number, access.offset as u64, len as u64],
-                &[],
-            );
+            let words = [remote, number, access.offset as u64, len as u64];
+            return self.write(peer, READ, &words);
         }
         while let Stage::Emulated(at) = self.started(peer, number).stage
             && at < len
         {
-            let (words, fill) = ([remote, (access.offset + at) as u64], |to: Space<'_>| {
-                access.buffer.read(at, to)
-            });
+            let words = [remote, (access.offset + at) as u64];
+            let fill = |to: Space<'_>| access.buffer.read(at, to);
             let Some(piece) = self.write_piece(peer, (WRITE, &words), len - at, fill) else {
                 return false;
             };
@@ -257,7 +242,7 @@ impl Rma<'_> {
         }
         let (offset, value) =
             (access.signal).map_or((NO_SIGNAL, 0), |s| (s.offset as u64, s.value));
-        self.write(peer, WRITTEN, &[remote, number, offset, value], &[])
+        self.write(peer, WRITTEN, &[remote, number, offset, value])
     }
 
     pub(super) fn write_answers(&mut self, peer: Peer) {
@@ -284,7 +269,7 @@ impl Rma<'_> {
             answer.offset += piece as u64;
             answer.len -= piece as u64;
         }
-        self.write(peer, FINISHED, &[answer.access], &[])
+        self.write(peer, FINISHED, &[answer.access])
     }
 }
 
@@ -333,10 +318,8 @@ impl Rma<'_> {
             WRITTEN | READ => {
                 let [channel, access, offset, last] = take_words(&mut payload)?;
                 let channel = self.channel_named(peer, channel)?;
-                let (shown, len) = (
-                    &self.state.channels[channel],
-                    if verb == READ { last } else { 0 },
-                );
+                let shown = &self.state.channels[channel];
+                let len = if verb == READ { last } else { 0 };
                 if verb == READ {
                     locate(shown.data, offset, len)?;
                 } else if offset != NO_SIGNAL {
@@ -347,14 +330,13 @@ impl Rma<'_> {
                 if self.state.of(peer).answers.len() >= MOST_UNANSWERED {
                     return Err(Violation("it made too many accesses at once"));
                 }
-                self.queue(peer, |queues| {
-                    queues.answers.push_back(Answer {
-                        channel,
-                        access,
-                        offset,
-                        len,
-                    })
-                });
+                let answer = Answer {
+                    channel,
+                    access,
+                    offset,
+                    len,
+                };
+                self.queue(peer, |queues| queues.answers.push_back(answer));
             }
             DATA => {
                 let (started, at) = self.answered(peer, take_words::<1>(&mut payload)?[0])?;

@@ -94,15 +94,10 @@ impl Rma<'_> {
         }
         let ended = self.state.regions.remove(region.index);
         for (device, registration) in ended.by_device.into_iter().rev() {
+            let transport = self.parts.peers.device_at(device).transport();
             // SAFETY: it is live. A local access holds its region until it has ended, and a channel
             // until its peer has promised to leave the region alone, or is gone.
-            unsafe {
-                self.parts
-                    .peers
-                    .device_at(device)
-                    .transport()
-                    .release(registration)
-            };
+            unsafe { transport.release(registration) };
         }
         if let Some(cookie) = ended.cookie {
             self.parts.requests.push_completion(cookie);

@@ -175,6 +175,10 @@ pub(super) struct Started {
 }
 
 impl Started {
+    pub fn target(&self) -> (Id, Access) {
+        (self.channel, self.access)
+    }
+
     /// Whether it stands for data of the user's that has not arrived, and the user does not know.
     pub fn is_undelivered(&self, channels: &Table<Channel>) -> bool {
         let access = &self.access;

@@ -26,11 +26,7 @@ impl Rma<'_> {
     ) -> Result<()> {
         self.check_channel(id)?;
         let channel = &mut self.state.channels[id];
-        assert!(
-            channel
-                .words
-                .is_some_and(|words| ready.offset + 8 <= words.len)
-        );
+        assert!((channel.words).is_some_and(|words| ready.offset + 8 <= words.len));
         let (peer, trigger) = (channel.peer, &mut channel.trigger);
         (trigger.signals, trigger.outcome) = (Some((ready, done)), None);
         trigger.puts.clear();
@@ -77,13 +73,11 @@ impl Rma<'_> {
     fn put_all(&mut self, id: Id, puts: &[Rows], done: Signal) -> Result<AccessNumber> {
         let (mut gauge, mut queued) =
             (self.state.channels[id].trigger.gauge, Ok::<_, Error>(false));
-        gauge.copy(
-            puts.iter().map(|rows| rows.count * rows.len).sum(),
-            |stores| {
-                queued = (puts.iter())
-                    .try_fold(false, |any, rows| Ok(self.put_rows(rows, stores)? || any));
-            },
-        );
+        let bytes = puts.iter().map(|rows| rows.count * rows.len).sum();
+        gauge.copy(bytes, |stores| {
+            let put = |any, rows| Ok(self.put_rows(rows, stores)? || any);
+            queued = puts.iter().try_fold(false, put);
+        });
         self.state.channels[id].trigger.gauge = gauge;
         if !queued? {
             return Ok(self.access(id, &Access::signal(done))?.unwrap_or_default());

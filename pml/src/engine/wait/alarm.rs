@@ -1,5 +1,4 @@
-//! Sleeping outside the engine: one descriptor to sleep on, and a way for other threads to end
-//! any sleep.
+//! Sleeping outside the engine, on one descriptor.
 //!
 //! A sleeper that set an alarm does not hold the engine, so other calls may take the very event
 //! that it waits for, or start work that no descriptor announces. They sound the alarm instead.
@@ -7,10 +6,9 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use taglane_sys::event::{Epoll, Flag, Timer};
+use taglane_sys::event::{Epoll, Timer};
 
 use crate::error::{Error, Result};
 
@@ -20,7 +18,9 @@ pub enum Sleeper {
     /// The program's own event loop.
     Program,
     /// The thread that wakes futures.
-    Watcher,
+    Futures,
+    /// Threads that share the engine. They have no alarm, only the note that one is set.
+    Threads,
 }
 
 /// An epoll descriptor over the engine's descriptors and a timer.
@@ -30,7 +30,7 @@ pub struct Alarm {
     timer: Timer,
 }
 
-fn exhausted(cause: io::Error) -> Error {
+pub(super) fn exhausted(cause: io::Error) -> Error {
     Error::Exhausted(format!("cannot make a descriptor to sleep on: {cause}"))
 }
 
@@ -59,83 +59,20 @@ impl Alarm {
     }
 }
 
-const AWAKE: u8 = 0;
-const ASLEEP: u8 = 1;
-const RAISED: u8 = 2;
-
-/// Lets any thread end the engine's sleep. It costs a system call only if there is one to end.
-///
-/// Every change of the state is a read-modify-write, so of a raise and an arming, the later one
-/// sees the earlier.
-#[derive(Debug)]
-pub struct Interrupt {
-    state: AtomicU8,
-    event: Flag,
-}
-
-impl Interrupt {
-    pub fn raise(&self) {
-        // Publishes the caller's work to the swap in `take`.
-        if self.state.swap(RAISED, Ordering::AcqRel) == ASLEEP {
-            self.event.raise();
-        }
-    }
-
-    /// Whether it was raised. If so, the caller must look for work after this.
-    #[inline]
-    pub fn take(&self) -> bool {
-        self.state.load(Ordering::Relaxed) == RAISED
-            && self.state.swap(AWAKE, Ordering::AcqRel) == RAISED
-    }
-
-    /// Says whether a sleep may begin.
-    fn arm(&self) -> bool {
-        self.event.clear();
-        let sleep = |state| (state != RAISED).then_some(ASLEEP);
-        self.state
-            .fetch_update(Ordering::AcqRel, Ordering::Acquire, sleep)
-            .is_ok()
-    }
-}
-
 #[derive(Debug, Default)]
 pub struct Alarms {
     /// A bit for each sleeper that trusts its alarm to tell it of everything.
     set: u8,
-    by_sleeper: [Option<Arc<Alarm>>; 2],
-    interrupt: Option<Arc<Interrupt>>,
+    by_sleeper: [Option<Arc<Alarm>>; 3],
 }
 
 impl Alarms {
-    pub fn interrupt_descriptor(&self) -> Option<RawFd> {
-        Some(self.interrupt.as_ref()?.event.as_raw_fd())
-    }
-
-    /// False if another thread has work for this one.
-    pub fn arm_interrupt(&self) -> bool {
-        self.interrupt.as_deref().is_none_or(Interrupt::arm)
-    }
-
-    /// Makes the engine's one interrupt.
-    pub fn open_interrupt(&mut self) -> Result<Arc<Interrupt>> {
-        let (event, state) = (Flag::new().map_err(exhausted)?, AtomicU8::new(AWAKE));
-        for alarm in self.by_sleeper.iter().flatten() {
-            alarm.epoll.add(event.as_raw_fd()).map_err(exhausted)?;
-        }
-        // Whoever sleeps now has not armed it.
-        self.sound_all();
-        Ok(Arc::clone(
-            self.interrupt.insert(Arc::new(Interrupt { state, event })),
-        ))
-    }
-
     /// A sleeper's alarm, which is made over `descriptors` on first use.
     pub fn of(
         &mut self,
         sleeper: Sleeper,
         descriptors: impl Iterator<Item = RawFd>,
     ) -> Result<&Arc<Alarm>> {
-        let descriptors = descriptors.chain(self.interrupt_descriptor());
         let alarm = match self.by_sleeper[sleeper as usize].take() {
             Some(alarm) => alarm,
             None => Arc::new(Alarm::new(descriptors).map_err(exhausted)?),
@@ -143,15 +80,11 @@ impl Alarms {
         Ok(self.by_sleeper[sleeper as usize].insert(alarm))
     }
 
-    /// Has a sleeper's alarm, which exists, sound after `time` at the latest.
+    /// Has a sleeper's alarm sound after `time` at the latest.
     pub fn set(&mut self, sleeper: Sleeper, time: Duration) {
-        match &self.by_sleeper[sleeper as usize] {
-            Some(alarm) if time.is_zero() => alarm.sound(),
-            Some(alarm) => {
-                alarm.timer.set(time);
-                self.set |= 1 << sleeper as u8;
-            }
-            None => {}
+        self.set |= u8::from(!time.is_zero()) << sleeper as u8;
+        if let Some(alarm) = &self.by_sleeper[sleeper as usize] {
+            alarm.timer.set(time.max(Duration::from_nanos(1)));
         }
     }
 

@@ -99,19 +99,25 @@ pub struct BackOff {
     crowded: u8,
     /// While it is not zero, waits sleep in place of yielding.
     slice_lost: u8,
+    /// It follows from `crowded`, and is kept because every fast receive reads it.
+    direct_polls: u32,
     turns: Turns,
 }
 
 impl BackOff {
     pub fn new(spin: Duration) -> Self {
-        let empty = Self::default();
-        Self { spin, ..empty }
+        let (direct_polls, empty) = (DIRECT_POLLS, Self::default());
+        Self {
+            spin,
+            direct_polls,
+            ..empty
+        }
     }
 
     /// How often a fast path may look at one word.
     #[inline(always)]
     pub fn direct_polls(&self) -> u32 {
-        if self.crowded == 0 { DIRECT_POLLS } else { 1 }
+        self.direct_polls
     }
 
     /// Counts a poll that found nothing. Says whether it is time to [`choose`](Self::choose).
@@ -160,6 +166,7 @@ impl BackOff {
             _ if taken >= SWITCHED => self.crowded = CROWD_MEMORY,
             _ => self.crowded = self.crowded.saturating_sub(1),
         }
+        self.direct_polls = if self.crowded == 0 { DIRECT_POLLS } else { 1 };
     }
 }
 

@@ -2,7 +2,11 @@
 
 mod alarm;
 mod backoff;
+mod sleepers;
+mod threads;
 mod turns;
 
-pub use alarm::{Alarm, Alarms, Interrupt, Sleeper};
+pub use alarm::{Alarm, Alarms, Sleeper};
 pub use backoff::{BackOff, Idle, Pause};
+pub use sleepers::Interest;
+pub use threads::{Held, Locked, ThreadWait};

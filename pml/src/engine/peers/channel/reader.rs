@@ -1,7 +1,8 @@
 //! Taking packets from a ring, and returning their room as credits.
 #![allow(unsafe_code)]
 
-use taglane_request::Bytes;
+use taglane_request::{Buffer, Bytes};
+use taglane_tag::Pattern;
 
 use super::ring::{
     ABORT_AT, CREDIT_WORDS, CREDITS_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT,
@@ -16,12 +17,25 @@ pub struct Reader {
     geometry: Geometry,
     inbox: *mut u8,
     next: Position,
-    credited: Position,
+    /// A credit is owed once either count reaches this.
+    due: Position,
     credits_sent: u32,
 }
 
 // SAFETY: the pointer names transport memory, which is tied to no thread.
 unsafe impl Send for Reader {}
+
+/// The header in a slot, if it is that of the packet that has `number` before it.
+///
+/// # Safety
+/// The slot must be one of a live inbox.
+#[inline(always)]
+unsafe fn header_in(slot: *mut u8, number: u32) -> Option<Header> {
+    // SAFETY: by the caller's contract. The acquire pairs with the release in `Writer::publish`,
+    // or with the device's signal.
+    let header = Header(unsafe { Word::at(slot, 0) }.read());
+    (header.sequence() == number.wrapping_add(1) as u16).then_some(header)
+}
 
 impl Reader {
     /// # Safety
@@ -32,7 +46,7 @@ impl Reader {
             geometry,
             inbox,
             next: geometry.origin(),
-            credited: geometry.origin(),
+            due: geometry.next_credit(geometry.origin()),
             credits_sent: 0,
         }
     }
@@ -55,21 +69,23 @@ impl Reader {
         unsafe { Word::at(self.inbox, REVOKED_AT) }.read() != 0
     }
 
+    #[inline(always)]
+    fn next_slot(&self) -> *mut u8 {
+        (self.inbox).wrapping_add(self.geometry.slot_at(self.next.slot))
+    }
+
     /// The header of the next packet, if it has arrived.
     #[inline(always)]
     pub fn peek(&self) -> Option<Header> {
-        // SAFETY: a slot lies inside the inbox. The acquire pairs with the release in
-        // `Writer::write`, or with the device's signal.
-        let word = unsafe { Word::at(self.inbox, self.geometry.slot_at(self.next.slot)) };
-        let header = Header(word.read());
-        (header.sequence() == self.next.slot.wrapping_add(1) as u16).then_some(header)
+        // SAFETY: a slot lies inside the inbox.
+        unsafe { header_in(self.next_slot(), self.next.slot) }
     }
 
-    /// The packet that `peek` found, and where the data ring goes on after it.
+    /// The packet that has arrived in the next slot, and where the data ring goes on after it.
     #[inline(always)]
-    fn locate(&self, header: Header) -> Result<(Raw<'static>, u32), Violation> {
-        let (len, slot) = (header.len(), self.geometry.slot_at(self.next.slot));
-        let (mut at, mut end) = (slot + HEADER_BYTES, self.next.data);
+    fn locate(&self, slot: *mut u8, header: Header) -> Result<(Raw<'static>, u32), Violation> {
+        let (len, mut end) = (header.len(), self.next.data);
+        let mut start = slot.wrapping_add(HEADER_BYTES);
         if len > INLINE_BYTES || header.is(Kind::Batch) {
             if header.wraps() {
                 end = end.wrapping_add(self.geometry.left_in_lap(end));
@@ -77,58 +93,55 @@ impl Reader {
             if len > self.geometry.left_in_lap(end) as usize {
                 return Err(Violation("a packet runs past the end of its ring"));
             }
-            at = self.geometry.data_at() + self.geometry.data_offset(end);
+            let at = self.geometry.data_at() + self.geometry.data_offset(end);
+            start = self.inbox.wrapping_add(at);
             end = end.wrapping_add(round_up(len, LINE) as u32);
         }
         // SAFETY: a slot lies inside the inbox, and the payload was just checked to lie in its
         // slot or in the data ring.
-        let (argument, payload) = unsafe {
-            (
-                self.inbox.add(slot + 8).cast::<u64>().read(),
-                Bytes::new(self.inbox.add(at), len),
-            )
-        };
-        Ok((
-            Raw {
-                header,
-                argument,
-                payload,
-            },
-            end,
-        ))
+        let (argument, payload) =
+            unsafe { (slot.add(8).cast::<u64>().read(), Bytes::new(start, len)) };
+        Ok((Raw::new(header, argument, payload), end))
     }
 
     /// Moves past the packet that `peek` found. Its bytes stay as they are until the next credit.
     #[inline(always)]
     pub fn take(&mut self, header: Header) -> Result<Raw<'static>, Violation> {
-        let (raw, data) = self.locate(header)?;
+        let (raw, data) = self.locate(self.next_slot(), header)?;
         let slot = self.next.slot.wrapping_add(1);
         self.next = Position { slot, data };
         Ok(raw)
     }
 
-    /// Looks up to `polls` times for the next packet, and takes it if it is well formed and
-    /// `wanted` accepts its header and argument.
+    /// Looks up to `polls` times for the next packet, and takes it if it is a whole message of
+    /// `epoch`, which `pattern` accepts and `buffer` holds.
     #[inline(always)]
-    pub fn await_and_take(
+    pub fn await_message(
         &mut self,
         polls: u32,
-        wanted: impl FnOnce(Header, u64) -> bool,
+        epoch: u16,
+        pattern: Pattern,
+        buffer: &Buffer,
     ) -> Option<Raw<'static>> {
-        let slot = self.next.slot.wrapping_add(1);
-        let header = (0..polls).find_map(|_| self.peek())?;
-        let (raw, data) = self.locate(header).ok()?;
-        wanted(header, raw.argument).then(|| {
-            self.next = Position { slot, data };
-            raw
-        })
+        let (at, number) = (self.next_slot(), self.next.slot);
+        // SAFETY: a slot lies inside the inbox.
+        let header = (0..polls).find_map(|_| unsafe { header_in(at, number) })?;
+        if !(header.is(Kind::Eager) && header.epoch() == epoch) {
+            return None;
+        }
+        let (raw, data) = self.locate(at, header).ok()?;
+        if !(pattern.matches(raw.tag()) && buffer.holds(header.len())) {
+            return None;
+        }
+        let slot = number.wrapping_add(1);
+        self.next = Position { slot, data };
+        Some(raw)
     }
 
     /// The slots from here to the next credit. They are consumed by [`pass`](Self::pass).
     #[inline(always)]
     pub fn slots(&self) -> Slots {
-        let left = (self.geometry.slots / 4)
-            .saturating_sub(self.next.slot.wrapping_sub(self.credited.slot));
+        let left = (self.due.slot.wrapping_sub(self.next.slot) as i32).max(0) as u32;
         Slots {
             geometry: self.geometry,
             inbox: self.inbox,
@@ -145,13 +158,13 @@ impl Reader {
     /// Whether enough has been consumed to be worth a credit.
     #[inline(always)]
     pub fn owes_credit(&self) -> bool {
-        self.next.slot.wrapping_sub(self.credited.slot) >= self.geometry.slots / 4
-            || self.next.data.wrapping_sub(self.credited.data) >= self.geometry.data / 4
+        let (next, due) = (self.next, self.due);
+        (next.slot.wrapping_sub(due.slot) & next.data.wrapping_sub(due.data)) as i32 >= 0
     }
 
     /// Releases all that was taken. Gives the word to write and its offset in the peer's inbox.
     pub fn credit(&mut self, throttled: bool) -> (usize, u64) {
-        self.credited = self.next;
+        self.due = self.geometry.next_credit(self.next);
         self.credits_sent = self.credits_sent.wrapping_add(1);
         let word = u64::from(self.credits_sent as u8) << 56
             | if throttled { THROTTLE_BIT } else { 0 }
@@ -179,21 +192,12 @@ pub struct Slots {
 impl WholeMessages<'static> for Slots {
     #[inline(always)]
     fn front(&self) -> Option<Raw<'static>> {
-        // SAFETY: a slot lies inside the reader's inbox and holds `INLINE_BYTES` of payload. The
-        // acquire is that of `Reader::peek`.
+        // SAFETY: a slot lies inside the reader's inbox and holds `INLINE_BYTES` of payload.
         unsafe {
             let slot = self.inbox.add(self.geometry.slot_at(self.next));
-            let header = Header(Word::at(slot, 0).read());
-            if self.next == self.end || header.sequence() != self.next.wrapping_add(1) as u16 {
-                return None;
-            }
+            let header = header_in(slot, self.next).filter(|_| self.next != self.end)?;
             let payload = Bytes::new(slot.add(HEADER_BYTES), header.whole_within(INLINE_BYTES)?);
-            let argument = slot.add(8).cast::<u64>().read();
-            Some(Raw {
-                header,
-                argument,
-                payload,
-            })
+            Some(Raw::new(header, slot.add(8).cast::<u64>().read(), payload))
         }
     }
 

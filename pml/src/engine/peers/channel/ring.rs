@@ -84,6 +84,14 @@ impl Geometry {
         self.data - (position & (self.data - 1))
     }
 
+    /// Where a reader owes a credit, after one at `position`.
+    pub(super) fn next_credit(self, position: Position) -> Position {
+        Position {
+            slot: position.slot.wrapping_add(self.slots / 4),
+            data: position.data.wrapping_add(self.data / 4),
+        }
+    }
+
     /// Both counters start four laps before they wrap, so that every long run tests the wrap.
     /// No sequence number of the first lap is then zero, which is what a new inbox holds.
     pub(super) fn origin(self) -> Position {

@@ -34,10 +34,11 @@ pub enum Kind {
     First,
     /// The next piece of that message. Nothing; its bytes.
     More,
-    /// Request to send: a message that waits at the sender. Tag; length, handshake, and a key if it may be read.
+    /// Request to send: a message that waits at the sender. Tag; length, handshake, and a key if
+    /// it may be read.
     Rts,
-    /// Clear to send: a receive has matched. Sender's handshake; receiver's, the length that it takes, and a
-    /// key if its buffer may be written.
+    /// Clear to send: a receive has matched. Sender's handshake; receiver's, the length that it
+    /// takes, and a key if its buffer may be written.
     Cts,
     /// The next piece of a message after its CTS. Receiver's handshake; its bytes.
     Data,
@@ -83,12 +84,6 @@ impl Header {
         (len <= limit as u64).then_some(len as usize)
     }
 
-    /// Whether two headers have the same kind and epoch.
-    #[inline]
-    pub fn is_like(self, other: Self) -> bool {
-        (self.0 ^ other.0) & 0xff00_0000_ffff_0000 == 0
-    }
-
     #[inline]
     pub fn len(self) -> usize {
         (self.0 >> 32 & Self::LENGTH_MASK) as usize
@@ -129,6 +124,21 @@ pub struct Raw<'a> {
 }
 
 impl<'a> Raw<'a> {
+    #[inline(always)]
+    pub fn new(header: Header, argument: u64, payload: Bytes<'a>) -> Self {
+        Self {
+            header,
+            argument,
+            payload,
+        }
+    }
+
+    /// The tag of a packet that begins a message.
+    #[inline(always)]
+    pub fn tag(&self) -> PackedTag {
+        PackedTag::from_bits(self.argument)
+    }
+
     /// Splits the next packet off a batch.
     #[inline(always)]
     pub fn take(batch: &mut Bytes<'a>) -> Result<Self, Violation> {
@@ -136,12 +146,7 @@ impl<'a> Raw<'a> {
             let header = Header(batch.take_word()?);
             let argument = batch.take_word()?;
             let padded = batch.take(round_up(header.len(), 8))?;
-            let payload = padded.first(header.len());
-            Some(Self {
-                header,
-                argument,
-                payload,
-            })
+            Some(Self::new(header, argument, padded.first(header.len())))
         };
         take().ok_or(Violation("a packet runs past the end of its batch"))
     }
@@ -180,35 +185,26 @@ pub enum Verdict {
     Refused,
 }
 
+/// What the first packet of a message says of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Opening {
+    pub envelope: Envelope,
+    pub len: usize,
+    /// The sender's handshake, or zero if it waits for no FIN.
+    pub sender: u64,
+}
+
 /// A packet with its fields copied out. See [`Kind`] for their meaning.
 #[derive(Clone, Copy, Debug)]
 pub enum Packet<'a> {
     Eager(Envelope, Bytes<'a>),
-    First {
-        envelope: Envelope,
-        len: usize,
-        sender: u64,
-    },
+    First(Opening),
     More(Bytes<'a>),
-    Rts {
-        envelope: Envelope,
-        len: usize,
-        sender: u64,
-        key: Bytes<'a>,
-    },
-    Cts {
-        sender: u64,
-        receiver: u64,
-        len: usize,
-        key: Bytes<'a>,
-    },
+    Rts(Opening, Bytes<'a>),
+    Cts([u64; 2], usize, Bytes<'a>),
     Data(u64, Bytes<'a>),
     PutDone(u64),
-    Fin {
-        sender: u64,
-        verdict: Verdict,
-        throttled: bool,
-    },
+    Fin(u64, Verdict, bool),
     Cancel(u64),
     Park,
     Goodbye,
@@ -218,10 +214,8 @@ pub enum Packet<'a> {
 impl<'a> Packet<'a> {
     pub fn decode(raw: Raw<'a>) -> Result<Self, Violation> {
         let (header, argument, mut payload) = (raw.header, raw.argument, raw.payload);
-        let envelope = Envelope {
-            tag: PackedTag::from_bits(argument),
-            epoch: header.epoch(),
-        };
+        let (tag, epoch) = (raw.tag(), header.epoch());
+        let envelope = Envelope { tag, epoch };
         let mut word = || take_words(&mut payload).map(|[word]| word);
         let length = |word: u64| match isize::try_from(word) {
             Ok(len) => Ok(len as usize),
@@ -231,37 +225,27 @@ impl<'a> Packet<'a> {
             ..=taglane_transports::MAX_KEY => Ok(rest),
             _ => Err(Violation("a key is too long")),
         };
+        let opening = |len, sender| {
+            Ok(Opening {
+                envelope,
+                len: length(len)?,
+                sender,
+            })
+        };
+        let verdict = |word| match word {
+            0 => Ok(Verdict::Delivered),
+            1 => Ok(Verdict::Cancelled),
+            2 => Ok(Verdict::Refused),
+            _ => Err(Violation("a handshake ended with an unknown verdict")),
+        };
         Ok(match header {
             h if h.is(Kind::Eager) => Self::Eager(envelope, payload),
             h if h.is(Kind::More) => Self::More(payload),
             h if h.is(Kind::Data) => Self::Data(argument, payload),
-            h if h.is(Kind::First) => Self::First {
-                envelope,
-                len: length(word()?)?,
-                sender: word()?,
-            },
-            h if h.is(Kind::Rts) => Self::Rts {
-                envelope,
-                len: length(word()?)?,
-                sender: word()?,
-                key: key(payload)?,
-            },
-            h if h.is(Kind::Cts) => Self::Cts {
-                sender: argument,
-                receiver: word()?,
-                len: length(word()?)?,
-                key: key(payload)?,
-            },
-            h if h.is(Kind::Fin) => Self::Fin {
-                sender: argument,
-                verdict: match word()? {
-                    0 => Verdict::Delivered,
-                    1 => Verdict::Cancelled,
-                    2 => Verdict::Refused,
-                    _ => return Err(Violation("a handshake ended with an unknown verdict")),
-                },
-                throttled: word()? != 0,
-            },
+            h if h.is(Kind::First) => Self::First(opening(word()?, word()?)?),
+            h if h.is(Kind::Rts) => Self::Rts(opening(word()?, word()?)?, key(payload)?),
+            h if h.is(Kind::Cts) => Self::Cts([argument, word()?], length(word()?)?, key(payload)?),
+            h if h.is(Kind::Fin) => Self::Fin(argument, verdict(word()?)?, word()? != 0),
             h if h.is(Kind::PutDone) => Self::PutDone(argument),
             h if h.is(Kind::Cancel) => Self::Cancel(argument),
             h if h.is(Kind::Rma) => Self::Rma(argument, payload),

@@ -39,6 +39,8 @@ pub struct Writer {
     credits_read: u32,
     /// The length of the open batch, which starts at `next.data`.
     batch: u32,
+    /// How long it may grow with no further claim. It is zero while none is open.
+    batch_room: u32,
     /// The next payload was moved to the start of the data ring.
     wrapped: bool,
     state: State,
@@ -74,6 +76,7 @@ impl Writer {
             limit: geometry.origin(),
             credits_read: 0,
             batch: 0,
+            batch_room: 0,
             wrapped: false,
             state: State::Shut,
             throttled: false,
@@ -100,7 +103,7 @@ impl Writer {
     /// Refuses everything from now on.
     pub fn shut(&mut self) {
         self.state = State::Shut;
-        self.batch = 0;
+        (self.batch, self.batch_room) = (0, 0);
         self.limit = self.next;
     }
 
@@ -263,9 +266,13 @@ impl Writer {
         // SAFETY: the inbox is mapped, and a slot is free that holds the payload. The polling flag
         // is the first word of the inbox.
         unsafe {
-            self.publish((header, payload.len()), argument, 0, |mut to| {
-                to.put(payload)
-            });
+            self.publish(
+                (header, payload.len()),
+                argument,
+                0,
+                #[inline(always)]
+                |mut to| to.put(payload),
+            );
             Some(Polling(Word::at(inbox, 0)).needs_doorbell())
         }
     }
@@ -347,8 +354,8 @@ impl Writer {
     #[inline(always)]
     pub fn stage(&mut self, header: Header, argument: u64, fill: impl FnOnce(Space<'_>)) -> bool {
         let size = HEADER_BYTES + round_up(header.len(), 8);
-        let span = round_up(self.batch as usize + size, LINE) as u32;
-        if self.batch != 0 && span > self.batch_limit() || !self.claim(span) {
+        let end = self.batch + size as u32;
+        if end > self.batch_room && !self.extend_batch(round_up(end as usize, LINE) as u32) {
             return false;
         }
         let offset = self.geometry.data_offset(self.next.data) + self.batch as usize;
@@ -359,7 +366,17 @@ impl Writer {
             packet.cast::<[u64; 2]>().write([header.0, argument]);
             fill(Space::new(packet.add(HEADER_BYTES), header.len()));
         }
-        self.batch += size as u32;
+        self.batch = end;
+        true
+    }
+
+    #[inline(always)]
+    fn extend_batch(&mut self, span: u32) -> bool {
+        if self.batch != 0 && span > self.batch_limit() || !self.claim(span) {
+            return false;
+        }
+        let credited = self.limit.data.wrapping_sub(self.next.data);
+        self.batch_room = self.batch_limit().min(credited);
         true
     }
 
@@ -367,6 +384,7 @@ impl Writer {
     #[inline]
     pub fn seal(&mut self) -> Option<Frame> {
         let len = std::mem::take(&mut self.batch) as usize;
+        self.batch_room = 0;
         let staging_offset = self.geometry.data_offset(self.next.data);
         let signal_offset = self.geometry.slot_at(self.next.slot);
         let span = round_up(len, LINE) as u32;

@@ -1,0 +1,6 @@
+//! The memory that can be sent, received into, or lent to the library.
+
+pub mod data;
+pub mod foreign;
+pub mod layout;
+pub mod storage;

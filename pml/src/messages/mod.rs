@@ -1,0 +1,11 @@
+//! Tagged sends and receives, and their requests.
+
+mod blocking;
+pub mod handle;
+pub mod probe;
+pub mod request;
+pub mod scope;
+pub mod select;
+pub mod wait;
+
+pub(crate) use blocking::Borrowed;

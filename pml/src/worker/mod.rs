@@ -1,0 +1,14 @@
+//! A rank and its communicators, and the state that they have in common.
+
+mod cell;
+mod common;
+mod communicator;
+mod join;
+mod local;
+mod rank;
+
+pub(crate) use common::{Common, Kept};
+pub use communicator::Communicator;
+pub use join::join;
+pub(crate) use local::{Cookie, Local};
+pub use rank::{Worker, worker};

@@ -1,0 +1,132 @@
+//! A rank: joining the job, driving progress, and leaving.
+
+use std::fmt;
+use std::rc::Rc;
+
+use taglane_tag::Context;
+
+use super::communicator::Communicator;
+use super::join::join;
+use super::local::Local;
+use crate::bootstrap::{self, Bootstrap};
+use crate::engine::Engine;
+use crate::engine::matching::Members;
+use crate::{Counters, Result, Settings};
+
+/// One rank of a job, on one thread. Workers on different threads share nothing.
+///
+/// Nothing moves in the background: messages progress during calls into the library. Dropping the
+/// worker [closes](Self::close) it.
+pub struct Worker {
+    world: Communicator,
+}
+
+impl Worker {
+    /// Joins the job that `taglane run` started, or else forms a job of this process alone, with
+    /// the settings in the environment. In one of several tasks of `mpirun` or `srun` it is an
+    /// error, which says how to join those.
+    pub fn from_env() -> Result<Self> {
+        let settings = Settings::from_env()?;
+        Self::new(&mut *bootstrap::from_env()?, settings)
+    }
+
+    /// Joins a job. Every rank must call this, and none returns before all have.
+    pub fn new(bootstrap: &mut dyn Bootstrap, settings: Settings) -> Result<Self> {
+        worker(join(bootstrap, settings)?)
+    }
+
+    /// The communicator of all ranks.
+    #[inline]
+    pub fn world(&self) -> &Communicator {
+        &self.world
+    }
+
+    /// Does whatever can be done without waiting, and says whether there was anything. Call it
+    /// during long computations to keep large transfers moving.
+    pub fn progress(&self) -> bool {
+        self.world.local().progress(|_| ()).0
+    }
+
+    /// Makes progress once, and says what this rank waits for and what nearly matches it, what is
+    /// in its queues, and which peers are gone. The text is for people, and its form may change.
+    pub fn report(&self) -> String {
+        self.world.local().poll(|engine| engine.report())
+    }
+
+    /// What this rank has sent and received, and how deep its queues are.
+    pub fn counters(&self) -> Counters {
+        self.world.local().engine().counters()
+    }
+
+    /// The ranks of the job that are known to have died or shut down.
+    pub fn gone_ranks(&self) -> Vec<u32> {
+        self.world.local().engine().gone_ranks()
+    }
+
+    /// Delivers the sends that are still under way and leaves the job, without waiting for other
+    /// ranks to do the same. Posted receives fail with [`Error::Closed`], as does every later use
+    /// of its communicators.
+    ///
+    /// [`Error::Undelivered`] counts the sends, published slots and puts that did not reach their
+    /// peers, unless another call has reported that. It gives up on them when none has ended for
+    /// `TAGLANE_LINGER`.
+    ///
+    /// [`Error::Closed`]: crate::Error::Closed
+    /// [`Error::Undelivered`]: crate::Error::Undelivered
+    pub fn close(self) -> Result<()> {
+        self.world.local().close()
+    }
+
+    /// Closes the worker of a process that is exiting, for the C library, and warns of what is
+    /// lost. The addresses in `ended` must not be touched. A process that has `failed` hardly waits.
+    #[doc(hidden)]
+    pub fn close_at_exit(&self, failed: bool, ended: std::ops::Range<usize>) {
+        let mut engine = self.world.local().engine();
+        if engine.uses_memory_in(&ended) {
+            return crate::error::warn(format_args!(
+                "rank {} exits with a transfer or window on its stack, so its worker cannot be \
+                 closed and its sends may be lost; close it before `main` returns",
+                self.world.rank()
+            ));
+        }
+        if failed {
+            engine.shorten_linger();
+        }
+        drop(engine);
+        self.close_or_warn();
+    }
+
+    fn close_or_warn(&self) {
+        if let Err(error) = self.world.local().close() {
+            crate::error::warn(format_args!("rank {} {error}", self.world.rank()));
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // The engine is borrowed only if a panic inside it is unwinding.
+        let local = self.world.local();
+        if local.is_in_engine() {
+            return;
+        }
+        if std::thread::panicking() {
+            local.engine().shorten_linger();
+        }
+        self.close_or_warn();
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(&self.world).finish()
+    }
+}
+
+/// The safe front of an engine that has no context open.
+pub fn worker(engine: Engine) -> Result<Worker> {
+    let (rank, members) = (engine.rank(), Members::First(engine.size()));
+    let local = Rc::new(Local::new(engine));
+    let world = Communicator::open(local, Context::new(0), rank, members)?;
+    Ok(Worker { world })
+}
