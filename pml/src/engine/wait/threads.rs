@@ -21,8 +21,8 @@ use crate::engine::Engine;
 use crate::engine::peers::{NAP, TICK};
 use crate::error::Result;
 
-/// A turn polls this often before it lets go of the lock. More would take the lock less often, and
-/// keep a thread that has something to send waiting for longer.
+/// A spinning thread polls this often before it lets go of the lock. More would take the lock less
+/// often, and keep a thread that has something to send waiting for longer.
 const POLLS_PER_TURN: u32 = 16;
 
 /// An engine, or a front's state around one, that several threads may use.
@@ -141,9 +141,8 @@ impl<T: AsMut<Engine>> Locked<T> {
             engine.backoff.note_yield(taken);
         }
         // A closed engine may have lost its transports.
-        let busy = engine.is_closing()
-            || (0..POLLS_PER_TURN).any(|_| engine.advance())
-            || engine.progress();
+        let polls = POLLS_PER_TURN * u32::from(!wait.idle.is_yielding());
+        let busy = engine.is_closing() || (0..polls).any(|_| engine.advance()) || engine.progress();
         let found = look(&mut held);
         if busy || found.is_some() {
             wait.idle.reset();
