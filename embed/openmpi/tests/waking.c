@@ -21,7 +21,8 @@ static void *supervise(void *unused) {
     for (;;) {
         struct seccomp_notif call = {0};
         if (ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &call) != 0) continue;
-        if (interruption) {
+        const struct timespec *limit = (void *)(uintptr_t)call.data.args[2];
+        if (interruption && (limit->tv_sec || limit->tv_nsec)) { /* Otherwise it only looks. */
             interruption();
             interruption = NULL;
             was_woken = poll((void *)(uintptr_t)call.data.args[0], call.data.args[1], 0) > 0;
