@@ -47,6 +47,9 @@ fn assert_all_ran(end: &Finished, name: &str, ranks: u32) {
     assert_eq!(transport["name"], name);
     assert_eq!(transport["ranks"], ranks);
     assert_eq!(transport["checks"].as_array().unwrap().len(), CHECKS.len());
+    for figure in ["latency_ns", "put_bytes_per_second", "get_bytes_per_second"] {
+        assert!(transport["speed"][figure].as_u64().unwrap() > 0);
+    }
 }
 
 #[track_caller]
@@ -70,6 +73,11 @@ fn alone_it_checks_what_is_usable_and_says_why_the_rest_is_not() {
     for (check, line) in CHECKS.iter().zip(&mut lines) {
         assert_eq!(line.split_whitespace().next(), Some(check.name));
     }
+    let speed = lines.next().unwrap();
+    assert!(
+        speed.starts_with("  latency ") && speed.ends_with(" MB/s"),
+        "{speed}"
+    );
     for (name, line) in LIBRARIES.iter().zip(&mut lines) {
         assert!(line.contains("not usable") && line.contains(name), "{line}");
     }
@@ -108,8 +116,9 @@ fn a_faulty_device_fails_it() {
     let mut command = taglane(&["check", "--json", "--timeout", "5", "utofu"]);
     command.env("TAGLANE_UTOFU_LIB", model("libtofucom.so"));
     let end = finish(command.env("UTOFU_MODEL_FAIL_AT", "200"));
-    let checks = &report(&end, 1)["transports"][0]["checks"];
-    let mut checks = checks.as_array().unwrap().iter();
+    let transport = &report(&end, 1)["transports"][0];
+    assert!(transport["speed"].is_null());
+    let mut checks = transport["checks"].as_array().unwrap().iter();
     let failed = checks.find(|check| check["verdict"] == "failed").unwrap();
     let name = failed["name"].as_str().unwrap();
     assert!(end.stderr.contains(&format!("utofu failed {name}")));

@@ -151,6 +151,7 @@ impl Job {
             offset,
             value,
             trailing: false,
+            verified: false,
         };
         let op = Op {
             peer: 0,

@@ -59,6 +59,13 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.as_void(), self.len, Advice::LinuxWipeOnFork) };
     }
 
+    /// Frees the pages of a private mapping, and keeps its addresses from ever being used again.
+    pub fn retire(self) {
+        // SAFETY: the range is this mapping, which nothing borrows any more.
+        let _ = unsafe { mm::madvise(self.as_void(), self.len, Advice::LinuxDontNeed) };
+        std::mem::forget(self);
+    }
+
     /// Puts another mapping of the same length in this one's place, so that pointers into this
     /// one lead to the other's memory. To them it is as if a peer had written every byte.
     pub fn replace(&mut self, other: Self) -> io::Result<()> {

@@ -51,6 +51,7 @@ pub(crate) fn part(body: impl FnOnce()) -> Option<impl Fn(&[String]) -> Command>
         // No child outlives the thread that started it.
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "KILL"]).args(wrapper);
+        command.args(env::var_os("TAGLANE_TEST_EMULATOR"));
         command.arg(env::current_exe().unwrap());
         command.args(["--exact", &test, "--nocapture", "--include-ignored"]);
         command.arg("--test-threads=2").env(PATH, path.join(" "));

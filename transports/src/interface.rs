@@ -46,6 +46,12 @@ pub struct Capabilities {
     pub get_alignment: usize,
     /// The longest message that is cheaper to copy than to send by rendezvous.
     pub eager_limit: usize,
+    /// A [`Transport::put_signal`] of up to this length, once accepted, lands with no further call
+    /// by its sender, unless a queue is full. That holds if its signal is
+    /// [verified](Signal::verified) and lies in the same region. With zero it may hold for none.
+    pub unattended_limit: usize,
+    /// What carries its bytes.
+    pub medium: Medium,
 }
 
 impl Capabilities {
@@ -61,7 +67,18 @@ impl Capabilities {
         bulk: Bulk::Get,
         get_alignment: 1,
         eager_limit: 0,
+        unattended_limit: usize::MAX,
+        medium: Medium::Direct,
     };
+}
+
+/// What carries a transport's bytes, best first. It counts for more than the choice of library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Medium {
+    /// Shared memory, or a NIC that is driven without the kernel.
+    Direct,
+    /// The kernel's sockets.
+    Sockets,
 }
 
 /// How the body of a large message travels fastest.
@@ -144,6 +161,9 @@ pub struct Signal {
     /// which may land after the word. A device that writes a put's last line last may then send
     /// both as one put; any other ignores this.
     pub trailing: bool,
+    /// The receiver checks a value in the last line of the bytes before it trusts them. So the word
+    /// may land although their put has failed, and a device need not wait to learn that it has not.
+    pub verified: bool,
 }
 
 impl Signal {

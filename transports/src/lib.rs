@@ -24,8 +24,8 @@ mod ucx;
 pub use driver::{Config, Driver, DriverOption, Span};
 pub use error::{Error, Result};
 pub use interface::{
-    Bulk, Capabilities, Closed, Event, MAX_KEY, Op, Outcome, Peer, Rail, Readiness, Signal, Token,
-    Transfer, Transport,
+    Bulk, Capabilities, Closed, Event, MAX_KEY, Medium, Op, Outcome, Peer, Rail, Readiness, Signal,
+    Token, Transfer, Transport,
 };
 pub use memory::{Pages, Protection, Region, Remote};
 

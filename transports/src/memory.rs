@@ -61,4 +61,9 @@ impl Pages {
     pub fn base(&self) -> *mut u8 {
         self.0.base().as_ptr()
     }
+
+    /// Frees the memory, but not its addresses, to which a device may still write.
+    pub(crate) fn retire(self) {
+        self.0.retire();
+    }
 }

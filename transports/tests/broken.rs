@@ -24,6 +24,7 @@ enum Defect {
     WideGet,
     RetryAfterPosting,
     SleepsThroughWork,
+    WaitsForItsSender,
     HidesDepartures,
     Panics,
 }
@@ -61,7 +62,12 @@ impl Transport for Broken {
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.inner.capabilities()
+        let mut capabilities = self.inner.capabilities();
+        // The fabric holds half of all packets for their origin's next call.
+        if self.defect == Defect::WaitsForItsSender {
+            capabilities.unattended_limit = usize::MAX;
+        }
+        capabilities
     }
 
     fn address(&self) -> Vec<u8> {
@@ -201,6 +207,20 @@ fn a_signal_that_overtakes_its_bytes() {
         "signal-separate",
         "bytes behind their signal",
     );
+}
+
+#[test]
+fn a_signal_that_overtakes_its_bytes_is_found_among_the_sizes() {
+    assert_caught(
+        Defect::UnorderedSignal,
+        "signal-sizes",
+        "bytes behind their signal",
+    );
+}
+
+#[test]
+fn a_signal_that_waits_for_its_sender() {
+    assert_caught(Defect::WaitsForItsSender, "signal-started", "next call");
 }
 
 #[test]

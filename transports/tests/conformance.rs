@@ -23,6 +23,7 @@ fn loopback() {
         "greetings",
         "largest-transfer",
         "signal-unattended",
+        "signal-started",
         "silent-peer",
         "peer-left",
         "late-connect",
@@ -67,6 +68,9 @@ fn sim_over_seeds() {
         let mut fabrics = Vec::new();
         let report = threads.run(|check| {
             let fabric = Fabric::new(seed, size);
+            if check.name == "signal-started" {
+                fabric.tune(|settings| settings.capabilities.unattended_limit = usize::MAX);
+            }
             fabrics.push((check.name, fabric.clone()));
             move |config| fabric.open(config)
         });

@@ -66,6 +66,7 @@ impl Side {
             offset: LEN,
             value: token,
             trailing: false,
+            verified: false,
         };
         // SAFETY: the fabric checks both handles.
         unsafe {

@@ -7,7 +7,7 @@ use std::{fs, io, thread};
 
 use taglane::Settings;
 use taglane::bootstrap::Bootstrap;
-use taglane_transports::conformance::{CHECKS, Job};
+use taglane_transports::conformance::{CHECKS, Job, Verdict};
 use taglane_transports::{Config, Driver};
 
 use super::report::Report;
@@ -140,15 +140,29 @@ impl Rank<'_> {
             Err(_) if self.broken.is_some() => return,
             Err(why) => return report.unusable(driver.name, &why),
         }
+        let mut is_sound = true;
         for check in CHECKS {
-            let (config, patience, mut open) = (self.config(), self.plan.patience, driver.open);
-            let mut gather = |mine: &[u8]| self.gather(mine);
-            let mut job = Job::new(config, &mut open, &mut gather);
-            job.patience = patience;
-            report.verdict(check.name, &check.run(&mut job));
+            let verdict = self.as_job(driver, |job| check.run(job));
+            is_sound &= !matches!(verdict, Verdict::Failed(_));
+            report.verdict(check.name, &verdict);
             if self.broken.is_some() {
                 return;
             }
         }
+        match is_sound.then(|| self.as_job(driver, |job| job.measure())) {
+            Some(Ok(speed)) => report.speed(driver.name, &speed),
+            Some(Err(why)) if self.broken.is_none() => {
+                report.broken(driver.name, &format!("timing it {why}"));
+            }
+            _ => {}
+        }
+    }
+
+    fn as_job<T>(&mut self, driver: &Driver, work: impl FnOnce(&mut Job) -> T) -> T {
+        let (config, patience, mut open) = (self.config(), self.plan.patience, driver.open);
+        let mut gather = |mine: &[u8]| self.gather(mine);
+        let mut job = Job::new(config, &mut open, &mut gather);
+        job.patience = patience;
+        work(&mut job)
     }
 }

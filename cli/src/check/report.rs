@@ -1,7 +1,7 @@
 //! The results, kept as the JSON that `--json` prints and shown to people as they come.
 //!
-//! Each result is an event: a transport's entry, a check of the latest transport, or the news that
-//! a transport's checks were cut short. A job passes its events to its parent, one a line.
+//! Each result is an event: a transport's entry, a check of the latest transport, its speed, or the
+//! news that its checks were cut short. A job passes its events to its parent, one a line.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use serde_json::{Value, json};
-use taglane_transports::conformance::Verdict;
+use taglane_transports::conformance::{Speed, Verdict};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Style {
@@ -78,6 +78,15 @@ impl Report {
         self.record(json!({ "name": name, "verdict": verdict, "reason": reason }));
     }
 
+    pub fn speed(&mut self, name: &str, speed: &Speed) {
+        let speed = json!({
+            "latency_ns": speed.latency.as_nanos() as u64,
+            "put_bytes_per_second": speed.put_bandwidth,
+            "get_bytes_per_second": speed.get_bandwidth,
+        });
+        self.record(json!({ "name": name, "speed": speed }));
+    }
+
     /// Says that a transport's checks did not run to their end.
     pub fn broken(&mut self, name: &str, error: &str) {
         self.record(json!({ "name": name, "error": error }));
@@ -96,7 +105,12 @@ impl Report {
                 }
             }
             Some(latest) if latest["name"] == event["name"] => {
-                latest["error"] = event["error"].clone();
+                let field = if event["speed"].is_object() {
+                    "speed"
+                } else {
+                    "error"
+                };
+                latest[field] = event[field].clone();
             }
             _ => self.transports.push(event),
         }
@@ -170,6 +184,15 @@ fn render(event: &Value) -> String {
             format!("{name}, {ranks} ranks on {hosts} host{plural}: {devices}")
         }
         (_, Some(false)) => format!("{name}, not usable: {reason}"),
+        (_, None) if event["speed"].is_object() => {
+            let figure = |name: &str| event["speed"][name].as_f64().unwrap_or_default();
+            format!(
+                "  latency {:.2} us, puts {:.0} MB/s, gets {:.0} MB/s",
+                figure("latency_ns") / 1e3,
+                figure("put_bytes_per_second") / 1e6,
+                figure("get_bytes_per_second") / 1e6,
+            )
+        }
         (_, None) => format!("{name}, FAILED: {}", text(&event["error"])),
     }
 }

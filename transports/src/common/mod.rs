@@ -1,6 +1,7 @@
 //! What the transports share.
 
 pub(crate) mod acceptor;
+pub(crate) mod arena;
 pub(crate) mod flush;
 pub(crate) mod load;
 pub(crate) mod messaging;

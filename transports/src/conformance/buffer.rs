@@ -33,6 +33,12 @@ impl Pattern {
     }
 }
 
+/// Indices below `len`, less than the shortest line apart. The last comes first, as it tends to
+/// land last.
+fn samples(len: usize) -> impl Iterator<Item = usize> {
+    (0..len).rev().step_by(61)
+}
+
 /// Memory that the check's rank keeps mapped for as long as the check uses this handle.
 #[derive(Clone, Copy)]
 pub struct Buffer(pub Region);
@@ -56,35 +62,63 @@ impl Buffer {
     }
 
     pub fn fill(self, offset: usize, len: usize, pattern: Pattern) {
-        let start = self.at(offset, len);
-        for index in 0..len {
-            // SAFETY: `at` checked that the range is inside the mapped buffer.
-            unsafe { start.add(index).write_volatile(pattern.byte(index)) };
-        }
+        self.fill_some(offset, len, 0..len, pattern);
     }
 
     pub fn fill_all(self, pattern: Pattern) {
         self.fill(0, self.0.len, pattern);
     }
 
-    pub fn expect(self, offset: usize, len: usize, pattern: Pattern, what: &str) -> Step {
+    /// Fills a byte or two of each line, which is enough to tell whether a long range has landed.
+    pub fn fill_samples(self, offset: usize, len: usize, pattern: Pattern) {
+        self.fill_some(offset, len, samples(len), pattern);
+    }
+
+    fn fill_some(
+        self,
+        offset: usize,
+        len: usize,
+        indices: impl Iterator<Item = usize>,
+        pattern: Pattern,
+    ) {
         let start = self.at(offset, len);
-        for index in 0..len {
+        for index in indices {
             // SAFETY: `at` checked that the range is inside the mapped buffer.
-            let (found, wanted) = (
-                unsafe { start.add(index).read_volatile() },
-                pattern.byte(index),
-            );
+            unsafe { start.add(index).write_volatile(pattern.byte(index)) };
+        }
+    }
+
+    pub fn expect(self, offset: usize, len: usize, pattern: Pattern, what: &str) -> Step {
+        self.expect_some((offset, len), 0..len, pattern, what)
+    }
+
+    pub fn expect_all(self, pattern: Pattern, what: &str) -> Step {
+        self.expect(0, self.0.len, pattern, what)
+    }
+
+    /// Checks the bytes that [`fill_samples`](Self::fill_samples) fills.
+    pub fn expect_samples(self, offset: usize, len: usize, pattern: Pattern, what: &str) -> Step {
+        self.expect_some((offset, len), samples(len), pattern, what)
+    }
+
+    fn expect_some(
+        self,
+        (offset, len): (usize, usize),
+        indices: impl Iterator<Item = usize>,
+        pattern: Pattern,
+        what: &str,
+    ) -> Step {
+        let start = self.at(offset, len);
+        for index in indices {
+            // SAFETY: `at` checked that the range is inside the mapped buffer.
+            let found = unsafe { start.add(index).read_volatile() };
+            let wanted = pattern.byte(index);
             ensure!(
                 found == wanted,
                 "{what}: byte {index} of {len} at offset {offset} is {found:#04x}, not {wanted:#04x}"
             );
         }
         Ok(())
-    }
-
-    pub fn expect_all(self, pattern: Pattern, what: &str) -> Step {
-        self.expect(0, self.0.len, pattern, what)
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -127,5 +161,6 @@ pub fn signal(remote: Remote, offset: usize, value: u64) -> Signal {
         offset,
         value,
         trailing: false,
+        verified: false,
     }
 }

@@ -4,8 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use super::rank::{AllGather, Open, Rank};
+use super::speed::{self, Speed};
 use super::verdict::{Step, Stop, Verdict};
-use super::{contact, endings, refusals, signals, transfers};
+use super::{contact, endings, refusals, signals, sizes, started, transfers};
 use crate::Config;
 
 /// One rank's part in a run of the checks.
@@ -30,6 +31,28 @@ impl<'a> Job<'a> {
             all_gather,
         }
     }
+
+    /// Times the transport between the last rank and the first, for about a third of a second.
+    /// Every rank must call it, and all get the same answer.
+    pub fn measure(&mut self) -> Result<Speed, String> {
+        let mut found = None;
+        let verdict = self.run(|rank| speed::measure(rank).map(|speed| found = Some(speed)));
+        found
+            .filter(|_| verdict == Verdict::Passed)
+            .ok_or_else(|| verdict.to_string())
+    }
+
+    fn run(&mut self, body: impl FnOnce(&mut Rank) -> Step) -> Verdict {
+        let mut rank = Rank::new(
+            self.config.clone(),
+            self.patience,
+            self.open,
+            self.all_gather,
+        );
+        let body = AssertUnwindSafe(|| body(&mut rank).and_then(|()| rank.finish()));
+        let ending = catch_unwind(body).unwrap_or_else(|panic| Err(Stop::panicked(&*panic)));
+        rank.conclude(ending)
+    }
 }
 
 /// One part of the contract.
@@ -43,10 +66,7 @@ pub struct Check {
 impl Check {
     /// Runs this rank's part. Every rank must call it, and all get the same answer.
     pub fn run(&self, job: &mut Job) -> Verdict {
-        let mut rank = Rank::new(job.config.clone(), job.patience, job.open, job.all_gather);
-        let body = AssertUnwindSafe(|| (self.body)(&mut rank).and_then(|()| rank.finish()));
-        let ending = catch_unwind(body).unwrap_or_else(|panic| Err(Stop::panicked(&*panic)));
-        rank.conclude(ending)
+        job.run(self.body)
     }
 }
 
@@ -64,10 +84,14 @@ pub const CHECKS: &[Check] = &[
     check("put", transfers::put),
     check("get", transfers::get),
     check("largest-transfer", transfers::largest),
+    check("long-transfer", sizes::long_transfer),
+    check("shared-lines", sizes::shared_lines),
     check("signal-separate", signals::separate),
     check("signal-trailing", signals::trailing),
     check("signal-only", signals::alone),
+    check("signal-sizes", sizes::signalled),
     check("signal-unattended", signals::unattended),
+    check("signal-started", started::signals_need_no_later_call),
     check("source-reuse", signals::source_reuse),
     check("flood", signals::flood),
     check("flush", signals::flush),

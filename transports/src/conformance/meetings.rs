@@ -27,8 +27,13 @@ impl Rank<'_> {
 
     /// Meets the others without one call on the transport.
     pub fn barrier_unattended(&mut self) -> Step {
+        self.gather_unattended().map(drop)
+    }
+
+    /// Does that too, and gives what the others have brought.
+    pub fn gather_unattended(&mut self) -> Step<Vec<Vec<u8>>> {
         let transport = self.transport.take();
-        let met = self.barrier();
+        let met = self.gather(&[]);
         self.transport = transport;
         met
     }

@@ -13,9 +13,13 @@ mod meetings;
 mod rank;
 mod refusals;
 mod signals;
+mod sizes;
+mod speed;
+mod started;
 mod transfers;
 mod verdict;
 
 pub use self::checks::{CHECKS, Check, Job};
 pub use self::rank::{AllGather, Open};
+pub use self::speed::Speed;
 pub use self::verdict::Verdict;

@@ -34,6 +34,8 @@ pub(crate) struct Word<'a> {
     pub value: u64,
     /// As [`Signal::trailing`](crate::Signal::trailing).
     pub trailing: bool,
+    /// As [`Signal::verified`](crate::Signal::verified).
+    pub verified: bool,
 }
 
 /// What is left of an operation. The parts are posted in the order bytes, word, doorbell.
@@ -108,8 +110,11 @@ pub(crate) trait Device: Send {
     type Link: Default + Send;
 
     const NAME: &'static str;
+    /// Whether a peer's put fails once its target has been deregistered, or the NIC closed.
+    const REVOKES: bool;
+
     /// How many registrations of the caller's memory may be open at once.
-    const CALLER_REGISTRATIONS: usize;
+    fn caller_registrations(&self) -> usize;
 
     fn describe(&self) -> String;
 
@@ -136,6 +141,12 @@ pub(crate) trait Device: Send {
     unsafe fn register(&mut self, base: *mut u8, len: usize, purpose: Purpose) -> Result<Handle>;
 
     fn deregister(&mut self, key: &Handle);
+
+    /// The key of the memory that starts `offset` bytes into a registration.
+    fn key_at(&self, key: &Handle, offset: usize) -> Handle;
+
+    /// Says that a link has failed, after which the sources of its puts may be freed at any time.
+    fn cut(&mut self, _link: &Self::Link) {}
 
     /// Posts the next command of an operation.
     ///

@@ -31,6 +31,7 @@ impl<D: Device> Nic<D> {
         }
         match self.links.get_mut(peer) {
             Some(link) => {
+                self.device.cut(&link.path);
                 link.quiet = error == Error::Left;
                 link.failure = Some(error);
                 link.watch.answered();

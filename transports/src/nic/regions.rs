@@ -4,22 +4,64 @@
 use std::collections::HashMap;
 
 use super::device::{Device, Handle, Purpose};
+use crate::common::arena::{Arena, Piece};
 use crate::common::regions::{Origin, Regions, check_range};
 use crate::{Error, Pages, Protection, Region, Result};
 
-/// Registrations held back from the caller's memory: an inbox and a staging region for each of
-/// four new peers. They are topped up before any more of the caller's memory is registered.
-const RESERVE: usize = 8;
+/// Registrations held back from the caller's memory, and topped up before any more of that is
+/// registered. As chunks they hold the rings of dozens of new peers; more would be idle.
+const RESERVE: usize = 4;
 /// It keeps the placeholders of the reserve apart, so that no library merges them.
 const PLACEHOLDER: usize = 4096;
 
+/// Registered memory of this rank's own.
+struct Chunk {
+    handle: Handle,
+    pages: Pages,
+}
+
+impl Chunk {
+    fn new(device: &mut impl Device, len: usize, purpose: Purpose) -> Result<Self> {
+        let pages = Pages::new(len)?;
+        // SAFETY: the chunk owns the pages until it is deregistered.
+        let handle = unsafe { device.register(pages.base(), len, purpose) }?;
+        Ok(Self { handle, pages })
+    }
+
+    fn free<D: Device>(self, device: &mut D) {
+        device.deregister(&self.handle);
+        // A peer that was given up, or has not heard that we closed, may still write there.
+        if !D::REVOKES {
+            self.pages.retire();
+        }
+    }
+}
+
+/// Where a region's memory is from.
+enum Home {
+    Caller,
+    Piece(Piece),
+    Chunk(Chunk),
+}
+
 pub(super) struct Registration {
     pub handle: Handle,
-    _pages: Option<Pages>,
+    home: Home,
     /// How many more times its buffer was registered.
     repeats: usize,
     /// It is the caller's memory, and peers have a key with which to write it.
     exposed: bool,
+}
+
+impl Registration {
+    fn new(handle: Handle, home: Home) -> Self {
+        Self {
+            handle,
+            home,
+            repeats: 0,
+            exposed: false,
+        }
+    }
 }
 
 /// Every registration of this rank.
@@ -28,7 +70,8 @@ pub(super) struct Locals {
     pub regions: Regions<Registration>,
     /// By address, length and access. A buffer that is in several transfers is registered once.
     buffers: HashMap<(usize, usize, Protection), u64>,
-    reserve: Vec<Region>,
+    arena: Arena<Chunk>,
+    reserve: Vec<Chunk>,
     exposed: usize,
 }
 
@@ -48,33 +91,38 @@ impl Locals {
         self.exposed > 0
     }
 
-    pub fn allocate(
-        &mut self,
-        device: &mut impl Device,
-        len: usize,
-        purpose: Purpose,
-    ) -> Result<Region> {
-        loop {
-            match self.map(device, len, purpose) {
-                Err(Error::Exhausted(_) | Error::Denied(_)) if !self.reserve.is_empty() => {
-                    self.reserve.pop().inspect(|it| self.release(device, it.id));
-                }
-                result => return result,
-            }
-        }
+    /// Allocates the mailboxes, which need a registration of their own.
+    pub fn allocate_mailboxes(&mut self, device: &mut impl Device, len: usize) -> Result<Region> {
+        let chunk = Chunk::new(device, len, Purpose::Mailboxes)?;
+        let (base, handle) = (chunk.pages.base(), chunk.handle);
+        let registration = Registration::new(handle, Home::Chunk(chunk));
+        self.regions.add(base, len, Origin::Allocated, registration)
     }
 
-    fn map(&mut self, device: &mut impl Device, len: usize, purpose: Purpose) -> Result<Region> {
-        let pages = Pages::new(len)?;
-        // SAFETY: the entry owns the pages until it is deregistered.
-        unsafe { self.insert(device, (pages.base(), len), purpose, Some(pages)) }
+    pub fn allocate(&mut self, device: &mut impl Device, len: usize) -> Result<Region> {
+        if len == 0 {
+            return Err(Error::Invalid("a region cannot be empty".into()));
+        }
+        let piece = self.arena.allocate(len, |len| {
+            loop {
+                match Chunk::new(device, len, Purpose::Allocation) {
+                    Err(error) => self.reserve.pop().ok_or(error)?.free(device),
+                    made => return made,
+                }
+            }
+        })?;
+        let chunk = self.arena.chunk(piece);
+        let base = chunk.pages.base().wrapping_add(piece.offset);
+        let handle = device.key_at(&chunk.handle, piece.offset);
+        let registration = Registration::new(handle, Home::Piece(piece));
+        self.regions.add(base, len, Origin::Allocated, registration)
     }
 
     /// # Safety
     /// The memory must stay valid for `access` until it is released.
-    pub unsafe fn register<D: Device>(
+    pub unsafe fn register(
         &mut self,
-        device: &mut D,
+        device: &mut impl Device,
         base: *mut u8,
         len: usize,
         access: Protection,
@@ -84,59 +132,48 @@ impl Locals {
             self.regions[id].backing.repeats += 1;
             return Ok(Region { id, base, len });
         }
-        if self.buffers.len() == D::CALLER_REGISTRATIONS {
+        if self.buffers.len() == device.caller_registrations() {
             let text = format!("{} buffers are registered already", self.buffers.len());
             return Err(Error::Exhausted(text));
         }
+        check_range(base, len)?;
         while self.reserve.len() < RESERVE {
-            let placeholder = self.map(device, PLACEHOLDER, Purpose::Allocation)?;
-            self.reserve.push(placeholder);
+            self.reserve
+                .push(Chunk::new(device, PLACEHOLDER, Purpose::Allocation)?);
         }
         // SAFETY: the caller keeps the memory valid.
-        let region = unsafe { self.insert(device, (base, len), Purpose::Caller(access), None) }?;
+        let handle = unsafe { device.register(base, len, Purpose::Caller(access)) }?;
+        let registration = Registration::new(handle, Home::Caller);
+        let region = (self.regions).add(base, len, Origin::Registered(access), registration)?;
         self.buffers.insert(buffer, region.id);
         Ok(region)
-    }
-
-    /// # Safety
-    /// The memory must stay valid for the purpose until it is released.
-    unsafe fn insert(
-        &mut self,
-        device: &mut impl Device,
-        (base, len): (*mut u8, usize),
-        purpose: Purpose,
-        _pages: Option<Pages>,
-    ) -> Result<Region> {
-        check_range(base, len)?;
-        let registration = Registration {
-            // SAFETY: the caller keeps the memory valid.
-            handle: unsafe { device.register(base, len, purpose) }?,
-            _pages,
-            repeats: 0,
-            exposed: false,
-        };
-        let origin = match purpose {
-            Purpose::Caller(access) => Origin::Registered(access),
-            _ => Origin::Allocated,
-        };
-        self.regions.add(base, len, origin, registration)
     }
 
     pub fn release(&mut self, device: &mut impl Device, id: u64) {
         if let Some(local) = self.regions.get_mut(id).filter(|it| it.backing.repeats > 0) {
             local.backing.repeats -= 1;
         } else if let Some(local) = self.regions.remove(id) {
-            device.deregister(&local.backing.handle);
             self.exposed -= usize::from(local.backing.exposed);
             if let Origin::Registered(access) = local.origin {
                 self.buffers.remove(&(local.base.addr(), local.len, access));
+            }
+            match local.backing.home {
+                Home::Caller => device.deregister(&local.backing.handle),
+                Home::Piece(piece) => self
+                    .arena
+                    .release(piece)
+                    .into_iter()
+                    .for_each(|it| it.free(device)),
+                Home::Chunk(chunk) => chunk.free(device),
             }
         }
     }
 
     pub fn release_all(&mut self, device: &mut impl Device) {
-        for (_, local) in std::mem::take(&mut self.regions).iter() {
-            device.deregister(&local.backing.handle);
+        for id in self.regions.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            self.regions[id].backing.repeats = 0;
+            self.release(device, id);
         }
+        self.reserve.drain(..).for_each(|chunk| chunk.free(device));
     }
 }

@@ -35,6 +35,7 @@ pub(super) struct Task {
     /// The peer's key with the offset under it, and the value.
     pub signal: Option<((Handle, usize), u64)>,
     pub trailing: bool,
+    pub verified: bool,
     /// The target has yet to be sent a notice.
     pub doorbell: bool,
     /// Its number among the writes that flushes wait for.

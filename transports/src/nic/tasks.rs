@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{Ordering, fence};
-
 use std::time::Duration;
 
 use super::device::{Bytes, Device, Step, Target, Word, Work};
@@ -37,6 +36,7 @@ impl<D: Device> Nic<D> {
             signal.check()?;
             let remote = (*self.imports.of(op.peer, signal.remote)?, signal.offset);
             task.signal = Some((remote, signal.value));
+            task.verified = signal.verified;
             task.trailing = signal.trailing && signal.trails(transfer, self.capabilities.line_size);
         }
         let link = self.links.connected(op.peer)?;
@@ -112,6 +112,7 @@ impl<D: Device> Nic<D> {
                     remote: target(key, *offset),
                     value: *value,
                     trailing: task.trailing,
+                    verified: task.verified,
                 }),
                 doorbell: (task.doorbell)
                     .then(|| target(&link.outbox.remote, self.mail.layout.sink())),

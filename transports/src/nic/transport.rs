@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use taglane_sys::float::Untrapped;
 
-use super::device::{Completion, Device, Handle, KEY_WORDS, Purpose};
+use super::device::{Completion, Device, Handle, KEY_WORDS};
 use super::failure::DRAIN;
 use super::mailbox::{Layout, Mail, Outbox, STAMP};
 use super::regions::Locals;
@@ -42,7 +42,7 @@ impl<D: Device + 'static> Nic<D> {
         };
         let mut locals = Locals::default();
         let region = locals
-            .allocate(&mut device, layout.len(), Purpose::Mailboxes)
+            .allocate_mailboxes(&mut device, layout.len())
             .map_err(|error| Error::Unavailable(error.to_string()))?;
         Ok(Box::new(Self {
             capabilities: device.capabilities(),
@@ -116,6 +116,25 @@ impl<D: Device> Nic<D> {
         self.retry_backlog();
         self.retry_mail();
         self.report_departures();
+    }
+
+    /// Waits briefly for every peer to stop writing, and gives one that has not. A peer stops once
+    /// it has read this rank's goodbye, or has died.
+    fn await_quiet(&mut self) -> Option<Peer> {
+        let deadline = Instant::now() + DRAIN;
+        loop {
+            let writers = self.links.select(|link| !link.quiet);
+            if writers.is_empty() || Instant::now() > deadline {
+                return writers.first().copied();
+            }
+            for peer in writers {
+                self.fail(peer, Error::Failed("this rank has closed".into()));
+                self.links[peer].outbox.probe = true;
+                self.send_mail(peer);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+            self.drive();
+        }
     }
 
     /// Says goodbye to each peer whose operations have ended, and whether all is done.
@@ -198,7 +217,7 @@ impl<D: Device> Transport for Nic<D> {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Region> {
-        (self.locals).allocate(&mut self.device, len, Purpose::Allocation)
+        self.locals.allocate(&mut self.device, len)
     }
 
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
@@ -275,10 +294,18 @@ impl<D: Device> Transport for Nic<D> {
             }
         }
         self.drive();
+        let may_be_written = !D::REVOKES && self.locals.is_exposed();
+        let writer = may_be_written.then(|| self.await_quiet()).flatten();
         self.events.clear();
-        match self.tasks.iter().find(|(_, task)| task.is_callers_get()) {
-            Some((_, task)) => Closed::InUse(format!("rank {} has not answered a get", task.peer)),
-            None => Closed::Released,
+        match (
+            self.tasks.iter().find(|(_, task)| task.is_callers_get()),
+            writer,
+        ) {
+            (Some((_, task)), _) => {
+                Closed::InUse(format!("rank {} has not answered a get", task.peer))
+            }
+            (None, Some(peer)) => Closed::InUse(format!("rank {peer} may still write to a buffer")),
+            (None, None) => Closed::Released,
         }
     }
 }

@@ -16,6 +16,8 @@ pub(super) struct Address {
     host: u64,
     /// The port of its lifelines, or 0.
     pub port: u16,
+    /// The longest message that it takes.
+    pub frame: usize,
     /// The provider and libfabric's number for its wire protocol, which both ends must share.
     protocol: String,
     /// The provider's name for the endpoint.
@@ -30,6 +32,7 @@ impl Address {
                 false => &["/proc/thread-self/ns/net"],
             }),
             port: 0,
+            frame: profile.frame,
             protocol: profile.protocol.clone(),
             name,
         }
@@ -38,18 +41,24 @@ impl Address {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         push_words(
-            &[self.host, self.port.into(), self.name.len() as u64],
+            &[
+                self.host,
+                self.port.into(),
+                self.frame as u64,
+                self.name.len() as u64,
+            ],
             &mut bytes,
         );
         [&bytes, &self.name, self.protocol.as_bytes()].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let ([host, port, len], rest) = split_words(bytes)?;
+        let ([host, port, frame, len], rest) = split_words(bytes)?;
         let (name, protocol) = rest.split_at_checked(len as usize)?;
         Some(Self {
             host,
             port: port.try_into().ok()?,
+            frame: frame as usize,
             protocol: str::from_utf8(protocol).ok()?.into(),
             name: (name.len() <= MAX_NAME).then(|| name.into())?,
         })
@@ -120,6 +129,7 @@ mod tests {
         let address = Address {
             host: 8,
             port: 9,
+            frame: 10,
             protocol: "tcp".into(),
             name: vec![1, 2, 3],
         };

@@ -9,7 +9,8 @@ use ofi_sys::{self as sys, Library, call, fi_addr_t};
 use taglane_sys::Errno;
 use taglane_sys::float::Untrapped;
 
-use super::profile::{Info, Profile};
+use super::info::Info;
+use super::profile::Profile;
 use crate::common::messaging::{Direction, Order};
 use crate::{Error, Outcome, Protection, Result};
 
@@ -142,6 +143,16 @@ impl Endpoint {
             check("fi_ep_bind", sys::fi_bind(id, this.queue.cast(), both))?;
             check("fi_enable", sys::fi_control(id, sys::FI_ENABLE, none))?;
         }
+        let endpoint = this.endpoint;
+        this.profile.obey(|option| {
+            let (mut limit, mut len) = (0_usize, size_of::<usize>());
+            let (level, room) = (sys::FI_OPT_ENDPOINT as c_int, (&raw mut limit).cast());
+            // SAFETY: the endpoint is open, and each of these options is one `size_t`.
+            let code = unsafe {
+                call!(endpoint => ops.getopt(endpoint.cast(), level, option, room, &mut len))
+            };
+            if code == 0 { limit } else { usize::MAX }
+        })?;
         Ok(this)
     }
 
@@ -156,8 +167,7 @@ impl Endpoint {
         };
         // SAFETY: the domain is open, and `FI_GETWAIT` writes one `int` for `FI_WAIT_FD`.
         unsafe {
-            // A peer's store to shared memory wakes no descriptor.
-            if !self.profile.is_shm()
+            if self.profile.wakes()
                 && call!(domain => ops.cq_open(domain, &mut attributes, &mut self.queue, none)) == 0
             {
                 let mut fd: c_int = -1;
@@ -232,7 +242,7 @@ impl Endpoint {
     ) -> Result<Registration> {
         let source = sys::FI_WRITE | sys::FI_REMOTE_READ;
         let access = u64::from(match remote {
-            None => sys::FI_SEND | sys::FI_RECV,
+            None => sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE,
             Some(Protection::Read) => source,
             Some(Protection::ReadWrite) => source | sys::FI_READ | sys::FI_REMOTE_WRITE,
         });

@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::fs;
 
 use ofi_sys::Library;
 use taglane_sys::environment::Environment;
 use taglane_sys::signals::Handlers;
 
-use super::profile::{self, Loaded};
+use super::info;
+use super::profile::{Loaded, PROVIDER};
 use crate::common::load::Vendor;
 use crate::{Config, DriverOption, Result};
 
@@ -23,17 +25,49 @@ static LIBFABRIC: Vendor<Loaded> = Vendor::new(ofi_sys::SONAME, LIB, "libfabric"
 const DEFAULTS: &[&CStr] = &[
     // The PSM library installs crash handlers from its constructor.
     c"IPATH_NO_BACKTRACE=1",
-    // A registration cache needs hooks in the allocator to stay right.
-    c"FI_MR_CACHE_MONITOR=disabled",
-    c"FI_MR_CACHE_MAX_COUNT=0",
     // A staged send completes while its bytes still wait for our next call.
     c"FI_TCP_STAGING_SBUF_SIZE=0",
     c"FI_NET_STAGING_SBUF_SIZE=0",
-    // Over TCP, rxm would otherwise touch 64 MiB of receive buffers.
-    c"FI_OFI_RXM_MSG_RX_SIZE=128",
     // With cross-memory attach, a slow peer can write to our memory after we have closed.
     c"FI_SHM_DISABLE_CMA=1",
 ];
+
+/// The devices of this host that libfabric's settings depend on.
+#[derive(Clone, Copy, Default)]
+struct Host {
+    verbs: bool,
+    slingshot: bool,
+    kdreg2: bool,
+}
+
+impl Host {
+    fn read() -> Self {
+        let has = |class| fs::read_dir(class).is_ok_and(|mut devices| devices.next().is_some());
+        Self {
+            verbs: has("/sys/class/infiniband"),
+            slingshot: has("/sys/class/cxi"),
+            kdreg2: fs::exists("/dev/kdreg2").unwrap_or(false),
+        }
+    }
+}
+
+/// The defaults that depend on the host, and on the provider if one is named.
+fn host_defaults(host: Host, provider: Option<&str>) -> Vec<&'static CStr> {
+    let may_be = |name| provider.is_none_or(|list| list.starts_with('^') || list.contains(name));
+    // Without the registration cache cxi pins the buffer of each message, even one that comes with
+    // a descriptor. These two monitors keep the cache right with no hooks in the allocator.
+    let mut defaults = match (host.slingshot && may_be("cxi"), host.kdreg2) {
+        (true, true) => vec![c"FI_MR_CACHE_MONITOR=kdreg2"],
+        (true, false) => vec![c"FI_MR_CACHE_MONITOR=userfaultfd"],
+        (false, _) => vec![c"FI_MR_CACHE_MONITOR=disabled", c"FI_MR_CACHE_MAX_COUNT=0"],
+    };
+    // Over TCP, rxm would otherwise touch 64 MiB of receive buffers. Over verbs the one queue takes
+    // the packets of all peers, and a full one stalls their senders.
+    if !(host.verbs && may_be("verbs")) {
+        defaults.push(c"FI_OFI_RXM_MSG_RX_SIZE=128");
+    }
+    defaults
+}
 
 /// Runs `open` with the library that `config` names. The process has the same signal handlers and
 /// environment afterwards. Calls are serialised.
@@ -41,12 +75,15 @@ pub(super) fn with<T>(config: &Config, open: impl FnOnce(Loaded) -> Result<T>) -
     let load = |path: &str, environment: &Environment| {
         let _handlers = keep_handlers(path);
         let fresh = !Library::is_loaded(path.as_ref());
+        let filter = std::env::var("FI_PROVIDER").ok();
+        let provider = config.option(&PROVIDER).filter(|name| !name.is_empty());
         environment.add_defaults(DEFAULTS);
+        environment.add_defaults(&host_defaults(Host::read(), provider.or(filter.as_deref())));
         let is = |name, value: &str| fresh && std::env::var(name).is_ok_and(|set| set == value);
         // SAFETY: the file is the system's libfabric, or one that the user named as such.
         let api = unsafe { Library::load(path.as_ref()) }?;
         // Providers read their settings at the first query, which must not wait for a later call.
-        profile::start(&api);
+        info::start(&api);
         Ok(Loaded {
             api,
             unstaged: is("FI_TCP_STAGING_SBUF_SIZE", "0") && is("FI_NET_STAGING_SBUF_SIZE", "0"),
@@ -66,4 +103,56 @@ fn keep_handlers(path: &str) -> Handlers<impl Fn(&str) -> bool> {
         let known = ["libfabric", "libpsm", "libinfinipath", "-fi.so"];
         file.ends_with(path) || known.iter().any(|part| name.contains(part))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_receive_queue_is_shortened_only_where_verbs_cannot_be_chosen() {
+        let shortens = |provider, verbs| {
+            host_defaults(
+                Host {
+                    verbs,
+                    ..Host::default()
+                },
+                provider,
+            )
+            .contains(&c"FI_OFI_RXM_MSG_RX_SIZE=128")
+        };
+        assert!(shortens(None, false) && shortens(Some("tcp"), true));
+        for provider in [
+            None,
+            Some("verbs;ofi_rxm"),
+            Some("tcp,verbs"),
+            Some("^psm3"),
+        ] {
+            assert!(!shortens(provider, true), "{provider:?}");
+        }
+    }
+
+    #[test]
+    fn the_cache_is_on_only_where_cxi_can_be_chosen() {
+        let monitor = |slingshot, kdreg2, provider| {
+            host_defaults(
+                Host {
+                    slingshot,
+                    kdreg2,
+                    verbs: false,
+                },
+                provider,
+            )[0]
+        };
+        assert_eq!(monitor(true, true, None), c"FI_MR_CACHE_MONITOR=kdreg2");
+        assert_eq!(
+            monitor(true, false, Some("cxi")),
+            c"FI_MR_CACHE_MONITOR=userfaultfd"
+        );
+        assert_eq!(
+            monitor(true, true, Some("tcp")),
+            c"FI_MR_CACHE_MONITOR=disabled"
+        );
+        assert_eq!(monitor(false, false, None), c"FI_MR_CACHE_MONITOR=disabled");
+    }
 }

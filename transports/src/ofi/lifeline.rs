@@ -2,8 +2,9 @@
 //!
 //! Where endpoints have IP addresses, each rank listens on a TCP port beside its endpoint and its
 //! peers hold an idle connection to it. The kernel accepts it, answers its keep-alives, and ends
-//! it when the process dies. A rank that closes in good order, or gives a peer up, writes one byte
-//! first that says which. On the shm provider a [file lock](super::segment) does the same job.
+//! it when the process dies. Two ranks that have both connected keep only one of the connections.
+//! A rank that closes in good order, or gives a peer up, writes one byte first that says which.
+//! On the shm provider a [file lock](super::segment) does the same job.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -24,8 +25,11 @@ use crate::common::sockets::{descriptors, with};
 use crate::{Config, Error, Peer, Result};
 
 /// The last byte on a lifeline.
-const LEFT: u8 = 1;
-const GAVE_UP: u8 = 2;
+#[derive(Clone, Copy)]
+pub(super) enum Farewell {
+    Left = 1,
+    GaveUp = 2,
+}
 
 /// The first bytes on a lifeline: the cookie of the rank that it leads to, and its holder's rank.
 type Introduction = [u8; 12];
@@ -42,19 +46,41 @@ fn socket(address: SocketAddr, timeout: Duration) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn withheld(socket: Socket) -> (Withheld, Socket) {
-    (Withheld::one(socket.as_raw_fd()), socket)
-}
-
-/// A peer's lifeline to this rank.
-struct Held {
+/// One end of a connection, which no forked child inherits.
+pub(super) struct Line {
     _withheld: Withheld,
     socket: Socket,
-    peer: Option<Peer>,
 }
 
+impl Line {
+    fn new(socket: Socket) -> Self {
+        let _withheld = Withheld::one(socket.as_raw_fd());
+        Self { _withheld, socket }
+    }
+
+    /// Whether the other end has closed, with nothing left to read.
+    pub fn has_ended(&self) -> bool {
+        let peeked = self.socket.peek(&mut [std::mem::MaybeUninit::uninit()]);
+        peeked.map_or_else(
+            |error| error.kind() != ErrorKind::WouldBlock,
+            |len| len == 0,
+        )
+    }
+
+    /// Sends what is still unsent and a farewell, and closes.
+    pub fn end(mut self, unsent: &[u8], farewell: Farewell) {
+        let bytes = [unsent, &[farewell as u8]].concat();
+        let _ = self.socket.send_with_flags(&bytes, libc::MSG_NOSIGNAL);
+        // Closing with bytes unread would reset the connection, and the farewell could be lost.
+        let _ = self.socket.read(&mut [0; size_of::<Introduction>() + 1]);
+    }
+}
+
+/// A peer's lifeline to this rank, and whose it is once it has said so.
+type Held = (Line, Option<Peer>);
+
 struct Port {
-    listener: (Withheld, Socket),
+    listener: Line,
     held: Mutex<Vec<Held>>,
     /// No job needs more than one for each rank.
     limit: usize,
@@ -69,17 +95,12 @@ impl Port {
     fn accept(&self) -> bool {
         let mut held = self.held();
         while held.len() < self.limit {
-            let (_withheld, socket) = match self.listener.1.accept() {
-                Ok((socket, _)) => withheld(socket),
+            match self.listener.socket.accept() {
+                Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {
+                    held.push((Line::new(socket), None));
+                }
+                Ok(_) => {}
                 Err(error) => return error.kind() == ErrorKind::WouldBlock,
-            };
-            let peer = None;
-            if socket.set_nonblocking(true).is_ok() {
-                held.push(Held {
-                    _withheld,
-                    socket,
-                    peer,
-                });
             }
         }
         false
@@ -109,7 +130,7 @@ impl Listener {
         })?;
         let listeners = vec![listener.as_raw_fd()];
         let shared = Arc::new(Port {
-            listener: withheld(listener),
+            listener: Line::new(listener),
             held: Mutex::default(),
             limit: config.size as usize + 16,
         });
@@ -123,35 +144,35 @@ impl Listener {
         })
     }
 
-    /// Learns whose each new lifeline is, and ends those of strangers and of peers that were given
-    /// up. Such a peer may be alive, and would otherwise wait for this rank for ever.
-    pub fn review(&self, is_gone: impl Fn(Peer) -> bool) {
-        self.shared.held().retain_mut(|Held { socket, peer, .. }| {
-            let mut bytes = Introduction::default();
-            if peer.is_none() {
-                match socket.read(&mut bytes) {
-                    Ok(12) if bytes[..8] == self.cookie.to_le_bytes() => {
-                        *peer = bytes.last_chunk().copied().map(Peer::from_le_bytes);
-                    }
-                    other => return other.is_err_and(|e| e.kind() == ErrorKind::WouldBlock),
+    /// Learns whose each new lifeline is, and ends those of strangers. It offers each of the others
+    /// to `place`, and keeps those that come back.
+    pub fn review(&self, mut place: impl FnMut(Peer, Line) -> Option<Line>) {
+        let mut held = self.shared.held();
+        for index in (0..held.len()).rev() {
+            let ((mut line, mut peer), mut bytes) =
+                (held.swap_remove(index), Introduction::default());
+            match peer.is_none().then(|| line.socket.read(&mut bytes)) {
+                None => {}
+                Some(Ok(12)) if bytes[..8] == self.cookie.to_le_bytes() => {
+                    peer = bytes.last_chunk().copied().map(Peer::from_le_bytes);
                 }
+                Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+                Some(_) => continue,
             }
-            let gone = peer.is_some_and(&is_gone);
-            if gone {
-                let _ = socket.send_with_flags(&[GAVE_UP], libc::MSG_NOSIGNAL);
-            }
-            !gone
-        });
+            let kept = match peer {
+                Some(peer) => place(peer, line),
+                None => Some(line),
+            };
+            held.extend(kept.map(|line| (line, peer)));
+        }
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         self.shared.accept();
-        for Held { socket, .. } in self.shared.held().iter_mut() {
-            let _ = socket.send_with_flags(&[LEFT], libc::MSG_NOSIGNAL);
-            // Closing with bytes unread would reset the connection, and that byte could be lost.
-            let _ = socket.read(&mut Introduction::default());
+        for (line, _) in self.shared.held().drain(..) {
+            line.end(&[], Farewell::Left);
         }
     }
 }
@@ -159,7 +180,7 @@ impl Drop for Listener {
 /// What shows whether one peer is alive.
 pub(super) enum Lifeline {
     Socket {
-        socket: Socket,
+        line: Line,
         /// The peer's endpoint, not its listener.
         endpoint: SocketAddr,
         /// What has yet to be sent, once the connection is made.
@@ -200,7 +221,7 @@ impl Lifeline {
         match socket.connect(&listener.into()) {
             Err(error) if errno(&error) != Some(Errno::INPROGRESS) => Err(watch_error(error)),
             _ => Ok(Self::Socket {
-                socket,
+                line: Line::new(socket),
                 endpoint,
                 introduction,
             }),
@@ -211,14 +232,35 @@ impl Lifeline {
         open_untrusted(path).map(Self::Segment).map_err(watch_error)
     }
 
+    /// Watches the peer through its own line instead, or gives that back if this is no socket.
+    pub fn replace(&mut self, theirs: Line) -> Option<Line> {
+        let Self::Socket {
+            line, introduction, ..
+        } = self
+        else {
+            return Some(theirs);
+        };
+        (*line, *introduction) = (theirs, None);
+        None
+    }
+
+    pub fn end(self, farewell: Farewell) {
+        if let Self::Socket {
+            line, introduction, ..
+        } = self
+        {
+            line.end(introduction.as_slice().as_flattened(), farewell);
+        }
+    }
+
     /// How the peer ended, if it has.
     pub fn poll(&mut self) -> Option<Break> {
         let (socket, endpoint, introduction) = match self {
             Self::Socket {
-                socket,
+                line,
                 endpoint,
                 introduction,
-            } => (socket, *endpoint, introduction),
+            } => (&mut line.socket, *endpoint, introduction),
             Self::Segment(file) => {
                 let (error, stopped, cut) = (segment::poll(file)?, true, None);
                 return Some(Break {
@@ -242,7 +284,7 @@ impl Lifeline {
         }
         let (error, cut) = match outcome {
             Ok(0) => (ended(), None),
-            Ok(_) if last == [LEFT] => (Error::Left, None),
+            Ok(_) if last == [Farewell::Left as u8] => (Error::Left, None),
             Ok(_) => (Error::Failed("it gave up on this rank".into()), None),
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::Interrupted => return None,
@@ -254,7 +296,7 @@ impl Lifeline {
                 }
             },
         };
-        let stopped = last != [GAVE_UP];
+        let stopped = last != [Farewell::GaveUp as u8];
         Some(Break {
             error,
             stopped,

@@ -5,8 +5,11 @@
 
 mod address;
 mod endpoint;
+mod info;
 mod library;
 mod lifeline;
+mod memory;
+mod nearest;
 mod peers;
 mod profile;
 mod provider;

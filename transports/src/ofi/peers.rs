@@ -9,7 +9,7 @@ use ofi_sys::fi_addr_t;
 use taglane_sys::reserve;
 
 use super::address::Address;
-use super::lifeline::{Lifeline, Listener};
+use super::lifeline::{Farewell, Lifeline, Line, Listener};
 use super::profile::Profile;
 use super::segment;
 use crate::common::messaging::{Certainty, Completion, Shortage};
@@ -52,13 +52,29 @@ impl Path {
     }
 }
 
+/// Decides what becomes of a peer's lifeline to this rank, and gives it back if it is to be kept as
+/// it is. A pair needs only one, so the higher rank gives up its own for the lower rank's.
+fn place(line: Line, is_from_below: bool, path: Option<&mut Path>) -> Option<Line> {
+    match path {
+        Some(path) if path.is_gone => {
+            line.end(&[], Farewell::GaveUp);
+            None
+        }
+        Some(Path {
+            lifeline: Some(own),
+            ..
+        }) if is_from_below => own.replace(line),
+        _ => (is_from_below || !line.has_ended()).then_some(line),
+    }
+}
+
 pub(super) struct Peers {
     pub paths: PeerTable<Path>,
     /// What the next poll reports.
     pub found: Vec<Completion>,
     pub timeout: Duration,
     /// It is there if peers are watched through their sockets.
-    pub listener: Option<Listener>,
+    listener: Option<Listener>,
     rank: Peer,
     /// The TCP provider's sockets, and how many peers had one when they were last listed.
     connections: Option<(Connections, usize)>,
@@ -116,6 +132,25 @@ impl Peers {
         Ok(())
     }
 
+    /// Stops watching a peer. It may be alive, and would wait for ever if it were not told.
+    pub fn give_up(&mut self, peer: Peer) {
+        let path = self.path(peer);
+        path.is_gone = true;
+        if let Some(lifeline) = path.lifeline.take() {
+            lifeline.end(Farewell::GaveUp);
+        }
+    }
+
+    /// Tells every peer that this rank has closed in good order.
+    pub fn leave(&mut self) {
+        self.listener = None;
+        let lifelines = self
+            .paths
+            .iter_mut()
+            .filter_map(|(_, path)| path.lifeline.take());
+        lifelines.for_each(|lifeline| lifeline.end(Farewell::Left));
+    }
+
     pub fn report(&mut self, peer: Peer, error: Error) {
         self.found
             .push(Completion::Lost(peer, error, Certainty::Cause));
@@ -135,7 +170,7 @@ impl Peers {
         let is_short = reserve::make_room(Shortage::ROOM) == 0;
         self.found.extend(self.shortage.observe(is_short));
         if let Some(listener) = &self.listener {
-            listener.review(|peer| self.paths.get(peer).is_some_and(|path| path.is_gone));
+            listener.review(|peer, line| place(line, peer < self.rank, self.paths.get_mut(peer)));
         }
         if let Some((connections, listed)) = &mut self.connections {
             let count = self.paths.iter().filter(|(_, path)| path.used).count();

@@ -1,11 +1,9 @@
 //! Chooses a provider, and works out once how to use it.
-#![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char};
-use std::ptr::{self, NonNull};
+use ofi_sys::{self as sys, Library};
 
-use ofi_sys::{self as sys, Library, fi_info};
-
+use super::info::{Attributes, Entry, Info, hints};
+use super::nearest;
 use crate::common::messaging::{HEADER, Order, Plan};
 use crate::{Config, DriverOption, Error, Result};
 
@@ -18,7 +16,7 @@ pub(super) const PROVIDER: DriverOption = DriverOption {
 pub(super) const DOMAIN: DriverOption = DriverOption {
     name: "TAGLANE_OFI_DOMAIN",
     choices: &[],
-    help: "The provider's device or interface, such as mlx5_0 or eth0; unset, its first",
+    help: "The provider's device or interface, such as mlx5_0 or eth0; unset, the nearest",
 };
 
 pub(super) const SIGNAL: DriverOption = DriverOption {
@@ -47,6 +45,17 @@ const TCP_FRAME: usize = HEADER + (64 << 10);
 /// The longest message on the shm provider, which needs the target's help for anything longer.
 const SHM_FRAME: usize = 4 << 10;
 
+/// The longest message where messages carry every write up to the copy limit. It fits one packet
+/// of EFA, which may take nothing longer, and is below the length at which cxi and PSM wait for
+/// their sender.
+const UNORDERED_FRAME: usize = HEADER + (8 << 10);
+
+/// The shortest limit on a message that leaves room for any address, key or greeting.
+const SHORTEST_FRAME: usize = 2 << 10;
+
+/// The least [`max_transfer`](crate::Capabilities::max_transfer) that the contract allows.
+const SHORTEST_TRANSFER: usize = 4 << 10;
+
 /// Providers that are used only when asked for: they stay on the host, or exist for debugging.
 const LAST_RESORTS: &[&str] = &["shm", "sm2", "sockets", "udp"];
 
@@ -74,6 +83,8 @@ pub(super) struct Profile {
     pub frame: usize,
     /// Whether short puts travel inside their signals' messages.
     packs: bool,
+    /// It neither orders writes nor confirms their delivery.
+    avoids_puts: bool,
     /// A peer's own process carries out our reads, even after we have closed.
     pub cross_memory: bool,
     pub inject_size: usize,
@@ -90,13 +101,66 @@ pub(super) struct Profile {
 }
 
 impl Profile {
-    pub fn plan(&self) -> Plan {
-        let piece = self.frame - HEADER;
+    /// How to use the connection to a peer whose longest message is `frame`.
+    pub fn plan(&self, frame: usize) -> Plan {
+        let piece = self.frame.min(frame).max(SHORTEST_FRAME) - HEADER;
         Plan {
             piece,
-            copy_limit: if self.packs { piece } else { 0 },
+            copy_limit: match self.order {
+                Order::Pull => Plan::COPY_LIMIT,
+                _ if self.packs => piece,
+                _ => 0,
+            },
             order: self.order,
+            avoids_puts: self.avoids_puts,
         }
+    }
+
+    /// See [`Capabilities::unattended_limit`](crate::Capabilities::unattended_limit).
+    pub fn unattended_limit(&self) -> usize {
+        match self.order {
+            Order::Delivery => 0,
+            // Its writes are copied in turns by the two ends.
+            _ if self.is_shm() => self.plan(self.frame).copy_limit,
+            _ => Plan::COPY_LIMIT,
+        }
+    }
+
+    /// Takes in the limits that an open endpoint states, which may be below its provider's.
+    pub fn obey(&mut self, limit: impl Fn(std::ffi::c_int) -> usize) -> Result<()> {
+        self.frame = self.frame.min(limit(sys::FI_OPT_MAX_MSG_SIZE));
+        self.max_transfer = self.max_transfer.min(limit(sys::FI_OPT_MAX_RMA_SIZE));
+        self.inject_size = self.inject_size.min(limit(sys::FI_OPT_INJECT_MSG_SIZE));
+        if self.order == Order::SendAfterWrite {
+            self.inject_size = self.inject_size.min(limit(sys::FI_OPT_INJECT_RMA_SIZE));
+        }
+        let limits = [
+            (self.max_transfer, SHORTEST_TRANSFER),
+            (self.frame, SHORTEST_FRAME),
+        ];
+        match limits.into_iter().find(|(has, needs)| has < needs) {
+            Some((has, needs)) => Err(Error::Unavailable(format!(
+                "the {} provider moves at most {has} bytes at a time, and {needs} are needed",
+                self.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the provider has to pin the memory of each operation that comes with no descriptor.
+    pub fn pins(&self) -> bool {
+        self.mr_mode & sys::FI_MR_LOCAL != 0 || !(self.is_tcp() || self.is_shm())
+    }
+
+    /// Whether an arrival makes its queue's descriptor readable. A peer's store to shared memory
+    /// does not, and PSM finds an arrival only when it is polled.
+    pub fn wakes(&self) -> bool {
+        !matches!(core(&self.name), "shm" | "psm" | "psm2" | "psm3")
+    }
+
+    /// Whether it goes through the kernel's sockets.
+    pub fn uses_sockets(&self) -> bool {
+        matches!(core(&self.name), "tcp" | "net" | "sockets" | "udp")
     }
 
     pub fn is_shm(&self) -> bool {
@@ -116,119 +180,6 @@ fn is_tcp(name: &str) -> bool {
     matches!(core(name), "tcp" | "net") && !name.contains("rxd")
 }
 
-/// An owned `fi_info`, with those linked behind it.
-pub(super) struct Info {
-    api: Library,
-    first: NonNull<fi_info>,
-}
-
-impl Info {
-    /// # Safety
-    /// `entry` must be null, for an empty one, or a live entry of this library.
-    unsafe fn duplicate(api: &Library, entry: *const fi_info) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let first = NonNull::new(unsafe { (api.fi_dupinfo)(entry) });
-        let first = first.ok_or_else(|| Error::Exhausted("libfabric is out of memory".into()))?;
-        Ok(Self { api: *api, first })
-    }
-
-    pub fn as_ptr(&self) -> *mut fi_info {
-        self.first.as_ptr()
-    }
-
-    /// The entries that fit these hints, if any do.
-    fn query(&self) -> Option<Self> {
-        let (api, none, mut list) = (self.api, ptr::null(), ptr::null_mut());
-        let version = api.version.min(sys::HEADER_VERSION);
-        // SAFETY: the hints are live, and node and service may be null.
-        let code = unsafe { (api.fi_getinfo)(version, none, none, 0, self.as_ptr(), &mut list) };
-        let first = NonNull::new(list).filter(|_| code == 0)?;
-        Some(Self { api, first })
-    }
-
-    fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        // SAFETY: each link is null or an entry that lives as long as the list.
-        let follow = |entry: *mut fi_info| unsafe { entry.as_ref() }.map(Entry);
-        std::iter::successors(follow(self.as_ptr()), move |entry| follow(entry.0.next))
-    }
-}
-
-impl Drop for Info {
-    fn drop(&mut self) {
-        // SAFETY: this library made the list, and we own it.
-        unsafe { (self.api.fi_freeinfo)(self.as_ptr()) };
-    }
-}
-
-/// One entry of an [`Info`]. libfabric gives each all of its attribute structures.
-#[derive(Clone, Copy)]
-struct Entry<'a>(&'a fi_info);
-
-impl Entry<'_> {
-    fn provider(self) -> String {
-        // SAFETY: the attributes live with the entry, and their names are null or terminated.
-        unsafe { text((*self.0.fabric_attr).prov_name) }
-    }
-
-    fn domain(self) -> String {
-        // SAFETY: as in `provider`.
-        unsafe { text((*self.0.domain_attr).name) }
-    }
-}
-
-/// # Safety
-/// `name` must be null or terminated.
-unsafe fn text(name: *const c_char) -> String {
-    if name.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(name) }.to_string_lossy().into()
-}
-
-/// Makes libfabric start its providers, by a query that none of them answers.
-pub(super) fn start(api: &Library) {
-    if let Ok(hints) = hints(api, Some("none"), Order::Delivery) {
-        hints.query();
-    }
-}
-
-fn hints(api: &Library, provider: Option<&str>, order: Order) -> Result<Info> {
-    let provider = provider.map(CString::new).transpose();
-    let provider =
-        provider.map_err(|_| Error::Unavailable("the provider's name holds a NUL".into()))?;
-    // SAFETY: null asks for an empty entry.
-    let info = unsafe { Info::duplicate(api, ptr::null()) }?;
-    // SAFETY: the entry and its attributes are ours alone. `fi_freeinfo` frees the name with
-    // `free`, so it comes from `strdup`.
-    unsafe {
-        let hints = &mut *info.as_ptr();
-        let (transmit, domain) = (&mut *hints.tx_attr, &mut *hints.domain_attr);
-        hints.caps = u64::from(sys::FI_MSG | sys::FI_RMA);
-        // Every operation has a context. None carries completion data, so none uses up a receive.
-        hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_RX_CQ_DATA;
-        (*hints.ep_attr).type_ = sys::FI_EP_RDM;
-        domain.threading = sys::FI_THREAD_DOMAIN;
-        domain.resource_mgmt = sys::FI_RM_ENABLED;
-        domain.mr_mode = (sys::FI_MR_LOCAL
-            | sys::FI_MR_VIRT_ADDR
-            | sys::FI_MR_ALLOCATED
-            | sys::FI_MR_PROV_KEY
-            | sys::FI_MR_ENDPOINT) as _;
-        match order {
-            Order::SendAfterWrite => {
-                transmit.msg_order = sys::FI_ORDER_SAW.into();
-                (*hints.rx_attr).msg_order = sys::FI_ORDER_SAW.into();
-            }
-            _ => transmit.op_flags = sys::FI_DELIVERY_COMPLETE.into(),
-        }
-        if let Some(name) = provider {
-            (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
-        }
-    }
-    Ok(info)
-}
-
 /// Finds the provider that the settings ask for, or else the best.
 pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)> {
     let api = &library.api;
@@ -240,27 +191,40 @@ pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)
     let fits = |entry: &Entry| {
         (named || !LAST_RESORTS.contains(&core(&entry.provider())))
             && domain.is_none_or(|domain| domain == entry.domain())
+            && entry.is_usable()
     };
 
-    let query = |order, wanted: bool| match wanted {
-        true => Ok(hints(api, provider, order)?.query()),
+    let query = |ordered, wanted: bool| match wanted {
+        true => Ok(hints(api, provider, ordered)?.query()),
         false => Ok(None),
     };
-    let ordered = query(Order::SendAfterWrite, signal != "delivered")?;
-    let delivered = query(Order::Delivery, signal != "ordered")?;
-    let [first_ordered, first_delivered] =
-        [&ordered, &delivered].map(|list| list.iter().flat_map(Info::entries).find(fits));
+    let lists = [
+        query(true, signal != "delivered")?,
+        query(false, signal != "ordered")?,
+    ];
+    let [ordered, unordered] = lists
+        .each_ref()
+        .map(|list| list.iter().flat_map(Info::entries).filter(fits));
+    let ordered: Vec<_> = ordered.filter(|entry| entry.is_ordered()).collect();
+    let unordered: Vec<_> = unordered
+        .filter(|entry| signal == "auto" || entry.confirms_delivery())
+        .collect();
+    let otherwise = if signal == "auto" {
+        Order::Pull
+    } else {
+        Order::Delivery
+    };
 
     // libfabric lists the best device first. One that lacks the order, as EFA does, must not lose
     // to TCP for that.
-    let (entry, order) = match (first_ordered, first_delivered) {
+    let (entries, order) = match (ordered.first(), unordered.first()) {
         (Some(fast), Some(best))
             if core(&fast.provider()) != core(&best.provider()) && !is_tcp(&best.provider()) =>
         {
-            (best, Order::Delivery)
+            (unordered, otherwise)
         }
-        (Some(entry), _) => (entry, Order::SendAfterWrite),
-        (None, Some(entry)) => (entry, Order::Delivery),
+        (Some(_), _) => (ordered, Order::SendAfterWrite),
+        (None, Some(_)) => (unordered, otherwise),
         (None, None) => {
             let settings = [
                 (PROVIDER.name, provider),
@@ -272,14 +236,31 @@ pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)
         }
     };
 
-    let profile = profile(entry, order, library, signal == "auto")?;
-    // SAFETY: the entry is live, and the copy and its attributes are ours alone.
-    unsafe {
-        let info = Info::duplicate(api, entry.0)?;
-        // rxm sends messages at the endpoint's level, whatever each call asks for.
-        (*(*info.as_ptr()).tx_attr).op_flags = profile.completion;
-        Ok((info, profile))
+    let entry = choose_device(&entries, config.rank);
+    let profile = profile(entry, order, library, signal == "auto");
+    let mut info = Info::duplicate(api, Some(entry))?;
+    // rxm sends messages at the endpoint's level, whatever each call asks for.
+    info.set_completion(profile.completion);
+    Ok((info, profile))
+}
+
+/// The nearest of the NICs that lead to the same network as the first entry.
+fn choose_device<'a>(entries: &[Entry<'a>], rank: crate::Peer) -> Entry<'a> {
+    let (first, mut devices) = (entries[0], Vec::<(String, Entry)>::new());
+    // Each interface of a socket provider may be a network of its own.
+    let is_alike = |entry: &&Entry| {
+        (entry.provider(), entry.fabric()) == (first.provider(), first.fabric())
+            && !is_tcp(&first.provider())
+    };
+    for &entry in entries.iter().filter(is_alike) {
+        // A device is listed once for each address and mode, best first.
+        let new = entry
+            .device()
+            .filter(|new| devices.iter().all(|(known, _)| known != new));
+        devices.extend(new.map(|device| (device, entry)));
     }
+    let names: Vec<_> = devices.iter().map(|(name, _)| name.as_str()).collect();
+    nearest::choose(&names, rank).map_or(first, |index| devices[index].1)
 }
 
 fn no_provider(api: &Library, settings: &[(&str, Option<&str>)]) -> Error {
@@ -292,22 +273,19 @@ fn no_provider(api: &Library, settings: &[(&str, Option<&str>)]) -> Error {
     Error::Unavailable(text)
 }
 
-fn profile(entry: Entry, order: Order, library: Loaded, packs: bool) -> Result<Profile> {
-    let (info, name) = (entry.0, entry.provider());
-    // SAFETY: the attributes live with the entry.
-    let (transmit, receive, endpoint, domain) = unsafe {
-        let (transmit, receive) = (&*info.tx_attr, &*info.rx_attr);
-        (transmit, receive, &*info.ep_attr, &*info.domain_attr)
-    };
-    let largest = endpoint.max_msg_size;
-    if largest < SHM_FRAME {
-        return Err(Error::Unavailable(format!(
-            "the {name} provider moves at most {largest} bytes at a time, and {SHM_FRAME} are needed"
-        )));
-    }
+fn profile(entry: Entry, order: Order, library: Loaded, packs: bool) -> Profile {
+    let Attributes {
+        transmit,
+        receive,
+        endpoint,
+        domain,
+        address_format,
+    } = entry.attributes();
+    let (name, largest) = (entry.provider(), endpoint.max_msg_size);
     let shm = core(&name) == "shm";
     let frame = largest.min(match name.as_str() {
         "shm" => SHM_FRAME,
+        _ if order == Order::Pull => UNORDERED_FRAME,
         "tcp" | "net" => TCP_FRAME,
         _ => FRAME,
     });
@@ -318,13 +296,14 @@ fn profile(entry: Entry, order: Order, library: Loaded, packs: bool) -> Result<P
     };
     // Enough for one peer's full window; the provider holds what arrives beyond them.
     let receives = receive.size.clamp(1, WINDOW);
-    Ok(Profile {
+    Profile {
         protocol: format!("{name} {}.{}", endpoint.protocol, endpoint.protocol_version),
         domain: entry.domain(),
-        address_format: info.addr_format,
+        address_format,
         order,
         frame,
         packs,
+        avoids_puts: order == Order::Pull && !entry.confirms_delivery(),
         cross_memory: shm && library.cross_memory,
         inject_size: transmit.inject_size,
         // Several providers claim no limit and count in 32 bits inside.
@@ -335,7 +314,7 @@ fn profile(entry: Entry, order: Order, library: Loaded, packs: bool) -> Result<P
         receives,
         completions: transmit.size.min(1 << 14) + receives,
         name,
-    })
+    }
 }
 
 fn key_mask(bytes: usize) -> u64 {

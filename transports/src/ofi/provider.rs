@@ -10,9 +10,10 @@ use ofi_sys as sys;
 use taglane_sys::reserve;
 
 use super::address::Address;
-use super::endpoint::{Buffer, Endpoint, Polled, Registration};
+use super::endpoint::{Buffer, Endpoint, Polled};
 use super::library;
 use super::lifeline::{self, Listener};
+use super::memory::{self, Backing, RemoteKey};
 use super::peers::{Path, Peers};
 use super::profile::{self, WATCH, WINDOW};
 use super::segment::{self, Segment};
@@ -22,9 +23,8 @@ use crate::common::messaging::{
 };
 use crate::common::regions::{Key, Local};
 use crate::common::sockets::Connections;
-use crate::common::wire::{malformed, push_words, words};
 use crate::{
-    Capabilities, Closed, Config, Error, Outcome, Pages, Peer, Protection, Readiness, Result,
+    Capabilities, Closed, Config, Error, Medium, Outcome, Peer, Protection, Readiness, Result,
 };
 
 /// The most that one signalled put of the engine carries. A longer message takes several, and then
@@ -40,15 +40,6 @@ const FAREWELL: Duration = Duration::from_millis(250);
 
 /// The first release whose shm provider was seen to go on after a peer died in mid-transfer.
 const SHM_RECOVERS: u32 = sys::version(2, 6);
-
-/// What stands behind a region.
-pub(super) struct Backing {
-    // It is declared before the pages, so that it closes before they are unmapped.
-    registration: Registration,
-    /// What the provider calls the region's first byte: a virtual address, or 0.
-    start: u64,
-    _pages: Option<Pages>,
-}
 
 pub(super) struct Ofi {
     endpoint: ManuallyDrop<Endpoint>,
@@ -175,8 +166,15 @@ impl Ofi {
                     .and_then(|len| bytes.get(..len)?.split_at_checked(HEADER));
                 message.inspect(|(header, body)| handle(header, body));
             }
-            Some((Use::Send(peer, id) | Use::Transfer(peer, id), _)) => {
+            Some((purpose @ (Use::Send(peer, id) | Use::Transfer(peer, id, _)), frame)) => {
                 let path = self.peers.path(peer);
+                if let (Use::Transfer(.., Some((target, len))), Ok(_), false) =
+                    (purpose, &len, path.is_gone)
+                {
+                    // SAFETY: the get has filled the frame, and its range is lent until this
+                    // completion or the end of its peer.
+                    unsafe { target.copy_from_nonoverlapping(frame.base, len) };
+                }
                 (path.slots, path.disconnected) =
                     (path.slots - 1, path.disconnected || len.is_err());
                 self.peers
@@ -226,8 +224,7 @@ impl Ofi {
 
 impl Provider for Ofi {
     type Registration = Backing;
-    /// What the provider calls the region's first byte, and its key.
-    type Key = [u64; 2];
+    type Key = RemoteKey;
 
     const NAME: &'static str = "ofi";
     /// A peer's lifeline and its last messages travel separately. This allows for one of TCP's
@@ -254,6 +251,12 @@ impl Provider for Ofi {
             max_transfer: profile.max_transfer,
             inline_size: profile.inject_size.min(profile.frame - HEADER),
             eager_limit: EAGER_LIMIT,
+            unattended_limit: profile.unattended_limit(),
+            medium: if profile.uses_sockets() {
+                Medium::Sockets
+            } else {
+                Medium::Direct
+            },
             ..Capabilities::PLAIN
         }
     }
@@ -268,7 +271,8 @@ impl Provider for Ofi {
 
     fn connect(&mut self, peer: Peer, cookie: u64, address: &[u8], heard: bool) -> Result<Plan> {
         let profile = &self.endpoint.profile;
-        let (address, plan) = (self.address.check_peer(profile, address)?, profile.plan());
+        let address = self.address.check_peer(profile, address)?;
+        let plan = profile.plan(address.frame);
         // A peer that has called first is answered over the connection that it made.
         if reserve::make_room(Shortage::ROOM) < Shortage::ROOM && !heard {
             return Err(Shortage::error());
@@ -287,16 +291,7 @@ impl Provider for Ofi {
     }
 
     fn allocate(&mut self, len: usize) -> Result<(*mut u8, Backing)> {
-        let pages = Pages::new(len)?;
-        // SAFETY: the result keeps the pages for longer than the registration.
-        let backing = unsafe { self.register(pages.base(), len, Protection::ReadWrite) }?;
-        Ok((
-            pages.base(),
-            Backing {
-                _pages: Some(pages),
-                ..backing
-            },
-        ))
+        Backing::allocate(&mut self.endpoint, len)
     }
 
     unsafe fn register(
@@ -305,26 +300,20 @@ impl Provider for Ofi {
         len: usize,
         access: Protection,
     ) -> Result<Backing> {
-        let by_address = self.endpoint.profile.mr_mode & sys::FI_MR_VIRT_ADDR != 0;
-        Ok(Backing {
-            // SAFETY: the caller keeps the memory mapped.
-            registration: unsafe { self.endpoint.register(base, len, Some(access)) }?,
-            start: if by_address { base.addr() as u64 } else { 0 },
-            _pages: None,
-        })
+        // SAFETY: the contracts are the same.
+        unsafe { Backing::register(&mut self.endpoint, base, len, access) }
     }
 
-    fn export(local: &Local<Backing>, key: &mut Vec<u8>) {
-        push_words(
-            &[local.backing.start, local.backing.registration.key()],
-            key,
-        );
+    fn expose(&mut self, local: &mut Local<Backing>) {
+        memory::expose(&mut self.endpoint, local);
+    }
+
+    fn export(&self, local: &Local<Backing>, key: &mut Vec<u8>) {
+        memory::export(&self.endpoint, local, key);
     }
 
     fn import(&mut self, _: Peer, _: &Key, bytes: &[u8]) -> Result<Route<Self::Key>> {
-        words(bytes)
-            .map(Route::Direct)
-            .ok_or_else(|| malformed("key"))
+        memory::import(bytes)
     }
 
     unsafe fn send(
@@ -349,22 +338,28 @@ impl Provider for Ofi {
         (&[start, key], offset): (&Self::Key, usize),
     ) -> Result<Outcome> {
         let (base, len, addr) = (local.start, local.len, start.wrapping_add(offset as u64));
-        let descriptor = local.registration.registration.descriptor();
-        let (local, remote) = (
-            Buffer {
-                base,
-                len,
-                descriptor,
-            },
-            sys::fi_rma_iov { addr, len, key },
-        );
-        self.post(
-            (peer, Use::Transfer(peer, id), WINDOW),
-            |endpoint, to, context, _| {
-                // SAFETY: the slot keeps the context until it completes, and the caller lends the range.
-                unsafe { endpoint.post_transfer(direction, to, local, remote, context) }
-            },
-        )
+        let registration = local.registration.registration.as_ref();
+        let copies_out = registration.is_none() && direction == Direction::Get;
+        let purpose = Use::Transfer(peer, id, copies_out.then_some((base, len)));
+        self.post((peer, purpose, WINDOW), |endpoint, to, context, frame| {
+            let local = match registration.map(|it| it.descriptor()) {
+                Some(descriptor) => Buffer {
+                    base,
+                    len,
+                    descriptor,
+                },
+                None => Buffer { len, ..frame },
+            };
+            let remote = sys::fi_rma_iov { addr, len, key };
+            // SAFETY: a region with no registration fits the frame, which is free. The slot keeps
+            // that and the context until the completion, and the caller lends the range.
+            unsafe {
+                if registration.is_none() && direction == Direction::Put {
+                    frame.base.copy_from_nonoverlapping(base, len);
+                }
+                endpoint.post_transfer(direction, to, local, remote, context)
+            }
+        })
     }
 
     fn poll(&mut self, handle: &mut dyn FnMut(&[u8], &[u8]), found: &mut Vec<Completion>) -> bool {
@@ -431,10 +426,7 @@ impl Provider for Ofi {
             lifeline::sever(ours, theirs);
         }
         if !self.endpoint.is_open() || self.has_let_go(peer, ending, heard) {
-            (
-                self.peers.path(peer).is_gone,
-                self.peers.path(peer).lifeline,
-            ) = (true, None);
+            self.peers.give_up(peer);
             if is_shm && self.endpoint.api.version < SHM_RECOVERS {
                 self.check_for_jam(peer);
             }
@@ -478,7 +470,7 @@ impl Provider for Ofi {
 
     fn stop(&mut self) {
         // Peers must hear that we left before they see the provider's connections close.
-        self.peers.listener = None;
+        self.peers.leave();
         if self.segment.is_none() {
             // SAFETY: from here the endpoint is only dropped.
             unsafe { self.endpoint.stop() };

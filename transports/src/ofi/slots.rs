@@ -23,7 +23,8 @@ pub(super) enum Use {
     Receive,
     /// With its peer and its operation.
     Send(Peer, u64),
-    Transfer(Peer, u64),
+    /// With the range that a get into the frame is for.
+    Transfer(Peer, u64, Option<(*mut u8, usize)>),
 }
 
 struct Chunk {
@@ -68,7 +69,7 @@ impl Slots {
     fn grow(&mut self, endpoint: &mut Endpoint) -> Result<()> {
         let (len, first) = (CHUNK * self.stride, self.uses.len());
         let pages = Pages::new(len)?;
-        let registration = (endpoint.profile.mr_mode & ofi_sys::FI_MR_LOCAL != 0)
+        let registration = (endpoint.profile.pins())
             // SAFETY: the chunk keeps the pages mapped for longer than the registration.
             .then(|| unsafe { endpoint.register(pages.base(), len, None) })
             .transpose()?;
@@ -112,7 +113,7 @@ impl Slots {
     /// The peer of each put or get that the provider has, and so some of the caller's memory.
     pub fn transfers(&self) -> impl Iterator<Item = Peer> {
         self.uses.iter().filter_map(|purpose| match purpose {
-            Some(Use::Transfer(peer, _)) => Some(*peer),
+            Some(Use::Transfer(peer, ..)) => Some(*peer),
             _ => None,
         })
     }

@@ -115,7 +115,7 @@ impl Network {
     pub fn send(&mut self, origin: Peer, target: Peer, token: Option<Token>, content: Content) {
         let needs_origin = token.is_some() || !matches!(content, Content::Put(_));
         let packet = self.packet(origin, target, token, content);
-        if needs_origin && self.chance(50) {
+        if needs_origin && self.chance(50) && self.settings.capabilities.unattended_limit == 0 {
             let node = self.node(origin);
             node.outgoing.push(packet);
             node.wake();

@@ -2,13 +2,14 @@
 
 use fastrand::Rng;
 
-use crate::{Bulk, Capabilities};
+use crate::{Bulk, Capabilities, Medium};
 
 /// A fabric's capabilities and faults. Chances are in percent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// What ranks report when they open. `mapped` is ignored: the fabric never is.
+    /// What ranks report when they open. `mapped` is ignored: the fabric never is. With any
+    /// `unattended_limit` but zero, which is what is drawn, nothing waits for its origin's calls.
     pub capabilities: Capabilities,
     /// The most calls of `progress` that an operation sits out before each of its steps.
     pub max_delay: u8,
@@ -69,6 +70,8 @@ impl Settings {
                 bulk: pick(rng, &[Bulk::Copy, Bulk::Get, Bulk::Put]),
                 get_alignment: 1,
                 eager_limit: pick(rng, &[256, 2 << 10, 8 << 10, 32 << 10]),
+                unattended_limit: 0,
+                medium: Medium::Direct,
             },
             max_delay: pick(rng, &[1, 2, 4, 8]),
             tear_chance: pick(rng, &[25, 50, 90]),

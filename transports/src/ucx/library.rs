@@ -6,6 +6,7 @@
 
 use std::env;
 use std::ffi::{CStr, c_int, c_uint};
+use std::sync::LazyLock;
 
 use libloading::os::unix::{Library as Handle, RTLD_LAZY, RTLD_LOCAL};
 use taglane_sys::environment::Environment;
@@ -36,13 +37,19 @@ pub(super) struct Library {
     pub ucp: Ucp,
     pub version: [c_uint; 3],
     pub handlers: Option<AsyncHandlers>,
+    /// Whether it may hook the allocator, without which a registration cache goes stale.
+    pub has_hooks: bool,
 }
 
 impl Library {
     pub fn load(path: &str, environment: &Environment) -> Result<Self, String> {
-        environment.add_defaults(&[c"UCX_DEBUG_SIGNO=0", c"UCX_MEM_EVENTS=n"]);
-        if env::var_os("UCX_ERROR_SIGNALS").is_none() {
-            environment.add_defaults(&[c"UCX_HANDLE_ERRORS="]);
+        let has_hooks = has_hooks();
+        // A UCX that is there already has read its settings, and would warn of these as unused.
+        if !is_loaded() {
+            environment.add_defaults(&[c"UCX_DEBUG_SIGNO=0", c"UCX_MEM_EVENTS=n"]);
+            if env::var_os("UCX_ERROR_SIGNALS").is_none() {
+                environment.add_defaults(&[c"UCX_HANDLE_ERRORS="]);
+            }
         }
         let text = |error: libloading::Error| error.to_string();
         let flags = RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE;
@@ -68,6 +75,7 @@ impl Library {
                 handlers: both.map(|(modify, dispatch)| AsyncHandlers { modify, dispatch }),
                 ucp: Ucp::from_library(handle).map_err(text)?,
                 version: [major, minor, release],
+                has_hooks,
             })
         }
     }
@@ -88,8 +96,16 @@ impl Library {
     }
 }
 
-/// Whether the user lets UCX hook the allocator, without which a registration cache goes stale.
-pub(super) fn hooks_wanted() -> bool {
+/// Whether the process has the part of UCX that holds the hooks.
+fn is_loaded() -> bool {
+    // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no constructor runs.
+    unsafe { Handle::open(Some("libucm.so.0"), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
+}
+
+/// Whether the user has asked for UCX's hooks, or the program has loaded UCX and left them on.
+fn has_hooks() -> bool {
+    static WAS_LOADED: LazyLock<bool> = LazyLock::new(is_loaded);
+    let was_loaded = *WAS_LOADED;
     let off = |value: &str| ["n", "no", "0", "off"].contains(&&*value.to_ascii_lowercase());
-    env::var("UCX_MEM_EVENTS").is_ok_and(|value| !off(&value))
+    env::var("UCX_MEM_EVENTS").map_or(was_loaded, |value| !off(&value))
 }

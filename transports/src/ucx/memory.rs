@@ -4,19 +4,24 @@
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
+use taglane_sys::float::Untrapped;
 use ucx_sys::*;
 
 use super::worker::{Context, Endpoint, Started, Status, bytes, check, host_memory};
-use crate::common::messaging::{Bytes, Direction};
+use crate::common::arena::{ALIGNMENT, Piece};
+use crate::common::messaging::Direction;
 use crate::common::regions::Key;
 use crate::{MAX_KEY, Pages, Protection};
 
-/// What the contract promises of an allocation.
-const ALIGNMENT: usize = 256;
-
-/// What stands behind a region. Memory that only messages will reach is not shown to UCX at all.
+/// What stands behind a region.
 pub(super) enum Backing {
+    /// A part of memory that UCX has allocated.
+    Piece(Piece),
+    /// The caller's memory, which UCX has registered.
     Mapped(Mapping),
+    /// The caller's memory, which UCX is to register if a peer is ever given its key.
+    Deferred,
+    /// Memory that only messages will reach, and which UCX is not shown at all.
     Unmapped { _pages: Option<Pages> },
 }
 
@@ -53,13 +58,14 @@ impl Mapping {
             memory_type: UCS_MEMORY_TYPE_HOST,
         };
         let (context, mut handle) = (Rc::clone(context), ptr::null_mut());
+        let _untrapped = Untrapped::if_needed();
         // SAFETY: the context is live, and the caller vouches for the range.
         check(unsafe { (context.library.ucp).ucp_mem_map(context.handle, &params, &mut handle) })?;
         Ok(Self { context, handle })
     }
 
-    /// Has UCX allocate memory. It promises neither alignment nor zeroes, so this asks for spare
-    /// bytes and clears an aligned range inside them.
+    /// Has UCX allocate memory. It promises neither zeroes nor alignment, so this asks for spare
+    /// bytes and gives an aligned range inside them.
     pub fn allocate(context: &Rc<Context>, len: usize) -> Status<(*mut u8, Self)> {
         // UCX rounds lengths up without checking for overflow.
         if len > isize::MAX as usize / 2 {
@@ -69,7 +75,7 @@ impl Mapping {
             field_mask: UCP_MEM_ATTR_FIELD_ADDRESS.into(),
             ..Default::default()
         };
-        // SAFETY: UCX chooses the memory, and the range that is cleared lies inside it.
+        // SAFETY: UCX chooses the memory, and the aligned range lies inside it.
         unsafe {
             let this = Self::new(
                 context,
@@ -80,7 +86,6 @@ impl Mapping {
             check((context.library.ucp).ucp_mem_query(this.handle, &mut attributes))?;
             let start = attributes.address.cast::<u8>();
             let base = start.add(start.addr().wrapping_neg() % ALIGNMENT);
-            base.write_bytes(0, len);
             Ok((base, this))
         }
     }
@@ -146,14 +151,11 @@ impl RemoteKey {
         &self,
         endpoint: &Endpoint,
         direction: Direction,
-        local: Bytes<'_, Backing>,
+        (start, len, mapping): (*mut u8, usize, Option<&Mapping>),
         offset: usize,
     ) -> Started {
-        let param = host_memory(match local.registration {
-            Backing::Mapped(mapping) => mapping.handle,
-            Backing::Unmapped { .. } => ptr::null_mut(),
-        });
-        let (ep, start, len) = (endpoint.handle, local.start.cast(), local.len);
+        let param = host_memory(mapping.map_or(ptr::null_mut(), |mapping| mapping.handle));
+        let (ep, start) = (endpoint.handle, start.cast());
         let (ucp, remote) = (self.ucp, self.base.wrapping_add(offset as u64));
         // SAFETY: as the caller promises.
         endpoint.started(unsafe {

@@ -5,6 +5,7 @@
 //! messages, which is much faster than UCX's own emulation of puts. `docs/ucx.md` has the user's
 //! view.
 
+mod bounce;
 mod library;
 mod listeners;
 mod memory;

@@ -9,20 +9,24 @@ use taglane_sys::float::Untrapped;
 use taglane_sys::reserve;
 use ucx_sys::UCS_ERR_BUSY;
 
+use super::bounce;
 use super::library::Library;
 use super::listeners::Listeners;
 use super::memory::{Backing, Mapping, RemoteKey};
 use super::reach::Site;
 use super::requests::{Connection, Purpose, Requests};
-use super::settings::{self, Devices, HEADROOM, Medium, Writes};
+use super::settings::{self, Devices, Family, HEADROOM, Writes};
 use super::sockets::{self, Watch};
 use super::worker::{Context, Worker};
+use crate::common::arena::Arena;
 use crate::common::messaging::{
     Bytes, Certainty, Completion, Direction, Ending, HEADER, Order, Plan, Provider, Route, Shortage,
 };
 use crate::common::regions::{Key, Local, Origin};
 use crate::common::wire::{malformed, push_words, split_words};
-use crate::{Capabilities, Config, Error, Outcome, Pages, Peer, Protection, Readiness, Result};
+use crate::{
+    Capabilities, Config, Error, Medium, Outcome, Pages, Peer, Protection, Readiness, Result,
+};
 
 /// On loopback TCP, copying took 35 µs at 128 KiB against 48 µs for a get, and lost at 256 KiB.
 const TCP_EAGER_LIMIT: usize = 128 << 10;
@@ -43,6 +47,8 @@ pub(super) struct Ucx {
     listeners: Option<Listeners>,
     watch: Option<Watch>,
     requests: Requests,
+    /// The memory that UCX has allocated, each chunk with its first byte.
+    arena: Arena<(*mut u8, Mapping)>,
     worker: Worker,
     devices: Devices,
     writes: Writes,
@@ -57,10 +63,10 @@ pub(super) struct Ucx {
 impl Ucx {
     pub fn open(library: &'static Library, config: &Config, writes: Writes) -> Result<Self> {
         // The settings depend on the devices, and only a context can list those.
-        let devices = Devices::parse(&Context::new(library, &settings::basic(), 1)?.info());
-        let tuned = settings::tuned(&devices, config.peer_timeout);
+        let devices = Devices::parse(&Context::new(library, &settings::basic(library), 1)?.info());
+        let tuned = settings::tuned(library, &devices, config.peer_timeout);
         let context = Rc::new(Context::new(library, &tuned, config.size)?);
-        let listeners = devices.has(Medium::Tcp).then(sockets::listeners);
+        let listeners = devices.has(Family::Tcp).then(sockets::listeners);
         let worker = Worker::new(context)?;
         let own = listeners.map(|before| sockets::listeners_of(&worker.address, &before));
         let watch = own.as_ref().zip(worker.descriptor);
@@ -71,7 +77,8 @@ impl Ucx {
         Ok(Self {
             listeners: library.handlers.zip(own).map(take).transpose()?,
             watch,
-            requests: Requests::new(library, config.size),
+            requests: Requests::new(Rc::clone(&worker.context), config.size),
+            arena: Arena::default(),
             worker,
             site: Site::here(&devices),
             devices,
@@ -82,9 +89,30 @@ impl Ucx {
         })
     }
 
-    /// Whether memory must be shown to UCX for a medium's sake.
-    fn maps_for(&self, medium: Medium) -> bool {
-        self.writes == Writes::Put || self.writes == Writes::Auto && self.devices.has(medium)
+    /// Whether memory must be shown to UCX for a family's sake.
+    fn maps_for(&self, family: Family) -> bool {
+        self.writes == Writes::Put || self.writes == Writes::Auto && self.devices.has(family)
+    }
+
+    fn mapping<'a>(
+        arena: &'a Arena<(*mut u8, Mapping)>,
+        backing: &'a Backing,
+    ) -> Option<&'a Mapping> {
+        match backing {
+            Backing::Piece(piece) => Some(&arena.chunk(*piece).1),
+            Backing::Mapped(mapping) => Some(mapping),
+            Backing::Deferred | Backing::Unmapped { .. } => None,
+        }
+    }
+
+    /// Memory that UCX will not register, such as read-only pages, is reached by messages.
+    ///
+    /// # Safety
+    /// The range must stay valid for `access` while the result lives.
+    unsafe fn map(&self, base: *mut u8, len: usize, access: Protection) -> Backing {
+        // SAFETY: the caller vouches for the range.
+        let mapping = unsafe { Mapping::new(&self.worker.context, base, len, access) };
+        mapping.map_or(Backing::Unmapped { _pages: None }, Backing::Mapped)
     }
 }
 
@@ -100,8 +128,8 @@ impl Provider for Ucx {
     fn describe(&self) -> String {
         let [major, minor, release] = self.worker.library().version;
         let writes = match self.writes {
-            Writes::Auto if self.devices.has(Medium::Rdma) => "puts on RDMA devices",
-            Writes::Auto if self.devices.has(Medium::Shared) => "messages and mapped memory",
+            Writes::Auto if self.devices.has(Family::Rdma) => "puts on RDMA devices",
+            Writes::Auto if self.devices.has(Family::Shared) => "messages and mapped memory",
             Writes::Put => "puts where the device has them",
             Writes::Auto | Writes::Message => "messages",
         };
@@ -110,11 +138,18 @@ impl Provider for Ucx {
     }
 
     fn capabilities(&self) -> Capabilities {
+        let (eager_limit, medium) = match self.devices.has(Family::Rdma) {
+            true => (RDMA_EAGER_LIMIT, Medium::Direct),
+            false => (TCP_EAGER_LIMIT, Medium::Sockets),
+        };
         Capabilities {
-            eager_limit: match self.devices.has(Medium::Rdma) {
-                true => RDMA_EAGER_LIMIT,
-                false => TCP_EAGER_LIMIT,
+            eager_limit,
+            // A queue in shared memory holds only a few pieces.
+            unattended_limit: match self.devices.has(Family::Shared) && medium == Medium::Sockets {
+                true => self.worker.segment,
+                false => Plan::COPY_LIMIT,
             },
+            medium,
             ..Capabilities::PLAIN
         }
     }
@@ -153,10 +188,10 @@ impl Provider for Ucx {
             sockets::opening(2 * Shortage::ROOM, address, || self.worker.connect(address));
         let endpoint = endpoint.map_err(failed)?;
         let connection = self.requests.connections.entry(peer, Connection::default);
-        connection.medium = Medium::of_endpoint(&endpoint.info());
+        connection.family = Family::of_endpoint(&endpoint.info());
         connection.endpoint = Some(endpoint);
-        let segment = match connection.medium {
-            Some(Medium::Tcp) => settings::tcp_segment(),
+        let segment = match connection.family {
+            Some(Family::Tcp) => settings::tcp_segment(),
             _ => self.worker.segment,
         };
         Ok(Plan {
@@ -164,11 +199,12 @@ impl Provider for Ucx {
             piece: segment.saturating_sub(HEADROOM).max(HEADROOM),
             copy_limit: Plan::COPY_LIMIT,
             order: Order::Pull,
+            avoids_puts: false,
         })
     }
 
     fn allocate(&mut self, len: usize) -> Result<(*mut u8, Backing)> {
-        if !self.maps_for(Medium::Rdma) && !self.maps_for(Medium::Shared) {
+        if !self.maps_for(Family::Rdma) && !self.maps_for(Family::Shared) {
             let pages = Pages::new(len)?;
             return Ok((
                 pages.base(),
@@ -177,11 +213,16 @@ impl Provider for Ucx {
                 },
             ));
         }
-        let (base, mapping) = Mapping::allocate(&self.worker.context, len).map_err(|status| {
-            let cause = self.worker.library().explain(status);
-            Error::Exhausted(format!("UCX cannot allocate {len} bytes: {cause}"))
+        let piece = self.arena.allocate(len, |len| {
+            Mapping::allocate(&self.worker.context, len).map_err(|status| {
+                let cause = self.worker.library().explain(status);
+                Error::Exhausted(format!("UCX cannot allocate {len} bytes: {cause}"))
+            })
         })?;
-        Ok((base, Backing::Mapped(mapping)))
+        let base = self.arena.chunk(piece).0.wrapping_add(piece.offset);
+        // SAFETY: the piece lies inside its chunk, and nothing else has been given it.
+        unsafe { base.write_bytes(0, len) };
+        Ok((base, Backing::Piece(piece)))
     }
 
     unsafe fn register(
@@ -190,39 +231,48 @@ impl Provider for Ucx {
         len: usize,
         access: Protection,
     ) -> Result<Backing> {
-        // SAFETY: the caller vouches for the range.
-        let map = || unsafe { Mapping::new(&self.worker.context, base, len, access) }.ok();
-        // Memory that UCX will not register, such as read-only pages, is reached by messages.
-        let mapping = self.maps_for(Medium::Rdma).then(map).flatten();
-        Ok(mapping.map_or(Backing::Unmapped { _pages: None }, Backing::Mapped))
+        Ok(match self.maps_for(Family::Rdma) {
+            false => Backing::Unmapped { _pages: None },
+            true if len <= bounce::LONGEST => Backing::Deferred,
+            // SAFETY: the caller vouches for the range.
+            true => unsafe { self.map(base, len, access) },
+        })
     }
 
-    fn revoke(&mut self, region: u64) {
+    fn release(&mut self, region: u64, backing: Backing) {
         while let Some(peer) = self.requests.reader_of(region) {
             self.requests.close(peer);
             let error = Error::Failed("it used a region that had been released".into());
             self.found
                 .push(Completion::Lost(peer, error, Certainty::Final));
         }
+        if let Backing::Piece(piece) = backing {
+            self.arena.release(piece);
+        }
     }
 
-    fn export(local: &Local<Backing>, key: &mut Vec<u8>) {
-        push_words(&[local.base.addr() as u64], key);
-        if let Backing::Mapped(mapping) = &local.backing {
-            mapping.pack(key);
+    fn expose(&mut self, local: &mut Local<Backing>) {
+        if let (Backing::Deferred, Origin::Registered(access)) = (&local.backing, local.origin) {
+            // SAFETY: whoever registered the range keeps it valid until it is released.
+            local.backing = unsafe { self.map(local.base, local.len, access) };
         }
+    }
+
+    fn export(&self, local: &Local<Backing>, key: &mut Vec<u8>) {
+        push_words(&[local.base.addr() as u64], key);
+        Self::mapping(&self.arena, &local.backing).inspect(|mapping| mapping.pack(key));
     }
 
     fn import(&mut self, peer: Peer, key: &Key, bytes: &[u8]) -> Result<Route<Self::Key>> {
         let ([base], packed) = split_words(bytes).ok_or_else(|| malformed("key"))?;
         let connection = self.requests.connections.connected(peer)?;
-        let usable = match connection.medium {
+        let usable = match connection.family {
             _ if self.writes == Writes::Message || packed.is_empty() => false,
             // Where the device has no puts UCX emulates them, and aborts if a peer dies meanwhile.
-            Some(Medium::Tcp | Medium::Datagram) => false,
+            Some(Family::Tcp | Family::Datagram) => false,
             // So it does on shared memory that it did not allocate.
-            Some(Medium::Shared) => key.origin == Origin::Allocated,
-            Some(Medium::Rdma) | None => true,
+            Some(Family::Shared) => key.origin == Origin::Allocated,
+            Some(Family::Rdma) | None => true,
         };
         let (endpoint, _untrapped) = (connection.endpoint.as_ref(), Untrapped::if_needed());
         let unpack = |endpoint| RemoteKey::unpack(endpoint, base, packed).ok();
@@ -230,7 +280,7 @@ impl Provider for Ucx {
         Ok(
             match endpoint.filter(|_| usable).and_then(unpack).map(Rc::new) {
                 None => Route::Message,
-                Some(key) if connection.medium != Some(Medium::Shared) => Route::Direct(key),
+                Some(key) if connection.family != Some(Family::Shared) => Route::Direct(key),
                 Some(key) => match key.pointer() {
                     Some(base) if self.writes == Writes::Auto => Route::Mapped(base, key),
                     Some(_) => Route::Direct(key),
@@ -257,13 +307,16 @@ impl Provider for Ucx {
         to: (Peer, u64),
         direction: Direction,
         local: Bytes<'_, Backing>,
-        (key, offset): (&Self::Key, usize),
+        remote: (&Self::Key, usize),
     ) -> Result<Outcome> {
-        let (endpoint, _untrapped) = (self.requests.endpoint(to.0)?, Untrapped::if_needed());
-        // SAFETY: the caller keeps the local range, and the request keeps the key.
-        let started = unsafe { key.transfer(endpoint, direction, local, offset) };
-        self.requests.connections[to.0].has_put |= direction == Direction::Put;
-        (self.requests).track(to, started, Purpose::Transfer { _key: key.clone() })
+        let _untrapped = Untrapped::if_needed();
+        let local = (
+            local.start,
+            local.len,
+            Self::mapping(&self.arena, local.registration),
+        );
+        // SAFETY: the contracts are the same.
+        unsafe { self.requests.transfer(to, direction, local, remote) }
     }
 
     fn flush(&mut self, to: (Peer, u64)) -> Result<Outcome> {
@@ -303,7 +356,7 @@ impl Provider for Ucx {
     fn arm(&mut self) -> Readiness {
         // Only a socket tells us when there is room to send again.
         let connections = &self.requests.connections;
-        if (self.requests.peers()).any(|peer| connections[peer].medium != Some(Medium::Tcp)) {
+        if (self.requests.peers()).any(|peer| connections[peer].family != Some(Family::Tcp)) {
             return Readiness::Unarmed;
         }
         match self.worker.arm() {

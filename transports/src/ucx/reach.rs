@@ -1,13 +1,13 @@
 //! Which ranks UCX can join. It cannot be asked without connecting, so each rank says where it is.
 
-use super::settings::{Devices, Medium};
+use super::settings::{Devices, Family};
 use crate::Result;
 use crate::common::wire::{identify_host, malformed, push_words, split_words};
 
-/// Where a rank is, and which media it has.
+/// Where a rank is, and which families of devices it has.
 #[derive(Clone, Copy)]
 pub(super) struct Site {
-    media: u64,
+    families: u64,
     /// Names for the sets of processes that share memory, and a loopback interface.
     memory: u64,
     loopback: u64,
@@ -22,10 +22,10 @@ impl Site {
     pub fn here(devices: &Devices) -> Self {
         let bit = |bit, present| if present { bit } else { 0 };
         Self {
-            media: bit(Self::SHARED, devices.has(Medium::Shared))
-                | bit(Self::TCP, devices.has(Medium::Tcp))
+            families: bit(Self::SHARED, devices.has(Family::Shared))
+                | bit(Self::TCP, devices.has(Family::Tcp))
                 | bit(Self::EXTERNAL_TCP, devices.has_external_tcp())
-                | bit(Self::RDMA, devices.has(Medium::Rdma)),
+                | bit(Self::RDMA, devices.has(Family::Rdma)),
             memory: identify_host(&["/proc/thread-self/ns/ipc"]),
             loopback: identify_host(&["/proc/thread-self/ns/net"]),
         }
@@ -34,16 +34,16 @@ impl Site {
     /// The provider's address: the site, and then the worker's address.
     pub fn encode(&self, worker: &[u8]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        push_words(&[self.media, self.memory, self.loopback], &mut bytes);
+        push_words(&[self.families, self.memory, self.loopback], &mut bytes);
         [&bytes, worker].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8])> {
         let words = split_words(bytes).filter(|(_, worker)| !worker.is_empty());
-        let ([media, memory, loopback], worker) = words.ok_or_else(|| malformed("address"))?;
+        let ([families, memory, loopback], worker) = words.ok_or_else(|| malformed("address"))?;
         Ok((
             Self {
-                media,
+                families,
                 memory,
                 loopback,
             },
@@ -51,16 +51,16 @@ impl Site {
         ))
     }
 
-    /// Whether the two have a medium in common. It is symmetric.
+    /// Whether the two have a family of devices in common. It is symmetric.
     pub fn reaches(&self, other: &Self) -> bool {
-        let both = |bits| self.media & other.media & bits != 0;
+        let both = |bits| self.families & other.families & bits != 0;
         both(Self::RDMA | Self::EXTERNAL_TCP)
             || both(Self::TCP) && self.loopback == other.loopback
             || self.shares_memory(other)
     }
 
     pub fn shares_memory(&self, other: &Self) -> bool {
-        self.media & other.media & Self::SHARED != 0 && self.memory == other.memory
+        self.families & other.families & Self::SHARED != 0 && self.memory == other.memory
     }
 }
 
@@ -70,8 +70,8 @@ mod tests {
 
     #[test]
     fn loopback_does_not_reach_another_namespace() {
-        let site = |media, loopback| Site {
-            media,
+        let site = |families, loopback| Site {
+            families,
             memory: 0,
             loopback,
         };

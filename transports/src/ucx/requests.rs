@@ -3,11 +3,11 @@
 
 use std::rc::Rc;
 
-use super::library::Library;
-use super::memory::RemoteKey;
-use super::settings::Medium;
-use super::worker::{Endpoint, Request, Started};
-use crate::common::messaging::{Completion, HEADER};
+use super::bounce::{Bounce, Bounces};
+use super::memory::{Mapping, RemoteKey};
+use super::settings::Family;
+use super::worker::{Context, Endpoint, Request, Started, Status};
+use crate::common::messaging::{Completion, Direction, HEADER};
 use crate::common::peers::PeerTable;
 use crate::{Error, Outcome, Peer, Result};
 
@@ -22,15 +22,20 @@ const PADDING: [u8; 8] = [0; 8];
 pub(super) struct Connection {
     /// It is taken when it is closed.
     pub endpoint: Option<Endpoint>,
-    pub medium: Option<Medium>,
+    pub family: Option<Family>,
     /// Something was put since the last flush began.
     pub has_put: bool,
     sends: usize,
 }
 
 impl Connection {
+    fn endpoint(&self) -> Result<&Endpoint> {
+        let closed = || Error::Failed("the connection to it has been closed".into());
+        self.endpoint.as_ref().ok_or_else(closed)
+    }
+
     pub fn is_on_nic(&self) -> bool {
-        !matches!(self.medium, Some(Medium::Tcp | Medium::Shared))
+        !matches!(self.family, Some(Family::Tcp | Family::Shared))
     }
 }
 
@@ -40,6 +45,7 @@ pub(super) enum Purpose {
     Send(Vec<u8>, Option<u64>),
     Transfer {
         _key: Rc<RemoteKey>,
+        bounce: Option<Bounce>,
     },
     Flush,
     Close,
@@ -53,43 +59,39 @@ struct InFlight {
 }
 
 pub(super) struct Requests {
-    library: &'static Library,
+    context: Rc<Context>,
     in_flight: Vec<InFlight>,
+    bounces: Bounces,
     pub connections: PeerTable<Connection>,
     /// Used buffers, kept so that a warm send allocates nothing.
     spare: Vec<Vec<u8>>,
 }
 
 impl Requests {
-    pub fn new(library: &'static Library, ranks: u32) -> Self {
+    pub fn new(context: Rc<Context>, ranks: u32) -> Self {
         Self {
-            library,
+            context,
+            bounces: Bounces::default(),
             in_flight: Vec::new(),
             connections: PeerTable::new(ranks),
             spare: Vec::new(),
         }
     }
 
-    pub fn endpoint(&self, peer: Peer) -> Result<&Endpoint> {
-        let endpoint = self
-            .connections
-            .get(peer)
-            .and_then(|it| it.endpoint.as_ref());
-        endpoint.ok_or_else(|| Error::Failed("the connection to it has been closed".into()))
-    }
-
     /// Keeps a request that UCX has just been given, unless it has ended already.
-    pub fn track(
+    fn track(
         &mut self,
         (peer, operation): (Peer, u64),
         started: Started,
         purpose: Purpose,
     ) -> Result<Outcome> {
-        let Some(request) = started.map_err(|status| self.library.broken(status))? else {
-            if let Purpose::Send(buffer, _) = purpose {
-                self.spare.push(buffer);
+        let request = match started {
+            Ok(Some(request)) => request,
+            ended => {
+                return self
+                    .finish(purpose, ended.map(drop))
+                    .map(|()| Outcome::Done);
             }
-            return Ok(Outcome::Done);
         };
         self.connections[peer].sends += usize::from(matches!(purpose, Purpose::Send(..)));
         self.in_flight.push(InFlight {
@@ -99,6 +101,52 @@ impl Requests {
             purpose,
         });
         Ok(Outcome::Pending)
+    }
+
+    /// Takes back what a request has held.
+    fn finish(&mut self, purpose: Purpose, result: Status) -> Result<()> {
+        match purpose {
+            Purpose::Send(buffer, _) => self.spare.push(buffer),
+            Purpose::Transfer {
+                bounce: Some(bounce),
+                ..
+            } => self.bounces.finish(bounce, result.is_ok()),
+            _ => {}
+        }
+        result.map_err(|status| self.context.library.broken(status))
+    }
+
+    /// Posts a put or a get of a range, which comes with its registration if it has one.
+    ///
+    /// # Safety
+    /// As for [`Provider::transfer`](crate::common::messaging::Provider::transfer).
+    pub unsafe fn transfer(
+        &mut self,
+        to: (Peer, u64),
+        direction: Direction,
+        (start, len, mapping): (*mut u8, usize, Option<&Mapping>),
+        (key, offset): (&Rc<RemoteKey>, usize),
+    ) -> Result<Outcome> {
+        let connection = self.connections.connected(to.0)?;
+        connection.has_put |= direction == Direction::Put;
+        let must_pin = mapping.is_none() && connection.is_on_nic();
+        let endpoint = connection.endpoint()?;
+        let taken = match must_pin {
+            // SAFETY: the caller keeps the range until the request ends, which finishes the bounce.
+            true => unsafe { self.bounces.take(&self.context, direction, (start, len)) },
+            false => None,
+        };
+        let (bounce, local) = match taken {
+            Some((bounce, mapping)) => {
+                let local = (bounce.buffer, len, Some(mapping));
+                (Some(bounce), local)
+            }
+            None => (None, (start, len, mapping)),
+        };
+        // SAFETY: the caller or the request keeps the local range, and the request keeps the key.
+        let started = unsafe { key.transfer(endpoint, direction, local, offset) };
+        let _key = Rc::clone(key);
+        self.track(to, started, Purpose::Transfer { _key, bounce })
     }
 
     /// # Safety
@@ -117,7 +165,7 @@ impl Requests {
             return Ok(Outcome::Retry);
         }
         let mut buffer = self.spare.pop().unwrap_or_default();
-        let endpoint = self.endpoint(to.0)?;
+        let endpoint = connection.endpoint()?;
         // Only an endpoint that reports failures can cancel a send, and so give a body back.
         let region = region.filter(|_| endpoint.reports_faults && !body.is_empty());
         buffer.clear();
@@ -137,7 +185,11 @@ impl Requests {
         if !has_put && !self.has(to.0, |purpose| matches!(purpose, Purpose::Flush)) {
             return Ok(Outcome::Done);
         }
-        self.track(to, self.endpoint(to.0)?.flush(), Purpose::Flush)
+        self.track(
+            to,
+            self.connections[to.0].endpoint()?.flush(),
+            Purpose::Flush,
+        )
     }
 
     pub fn has(&self, peer: Peer, wanted: impl Fn(&Purpose) -> bool) -> bool {
@@ -164,18 +216,20 @@ impl Requests {
 
     /// Reports the requests that have ended.
     pub fn poll(&mut self, found: &mut Vec<Completion>) {
-        self.in_flight.retain_mut(|one| {
+        let mut in_flight = std::mem::take(&mut self.in_flight);
+        in_flight.retain_mut(|one| {
             let Some(result) = one.request.result() else {
                 return true;
             };
-            if let Purpose::Send(buffer, _) = &mut one.purpose {
-                self.spare.push(std::mem::take(buffer));
-                self.connections[one.peer].sends -= 1;
-            }
-            let result = result.map_err(|status| self.library.broken(status));
-            found.push(Completion::Finished(one.operation, result));
+            let purpose = std::mem::replace(&mut one.purpose, Purpose::Close);
+            self.connections[one.peer].sends -= usize::from(matches!(purpose, Purpose::Send(..)));
+            found.push(Completion::Finished(
+                one.operation,
+                self.finish(purpose, result),
+            ));
             false
         });
+        self.in_flight = in_flight;
     }
 
     /// Closes a peer's endpoint, which cancels its requests. False if it was closed already.

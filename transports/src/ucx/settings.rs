@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::library::hooks_wanted;
+use super::library::Library;
 use crate::DriverOption;
 
 pub(super) const WRITES: DriverOption = DriverOption {
@@ -29,7 +29,7 @@ pub(super) const HEADROOM: usize = 192;
 
 /// A family of UCX transports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Medium {
+pub(super) enum Family {
     Tcp,
     Shared,
     Rdma,
@@ -37,7 +37,7 @@ pub(super) enum Medium {
     Datagram,
 }
 
-impl Medium {
+impl Family {
     /// The family of a `transport/device` pair; none if it cannot carry messages between ranks.
     fn of(resource: &str) -> Option<Self> {
         let (transport, _) = resource.split_once('/')?;
@@ -50,7 +50,7 @@ impl Medium {
         }
     }
 
-    /// The medium of an endpoint's messages, from `ucp_ep_print_info`. UCX 1.13 has no query.
+    /// The family of an endpoint's messages, from `ucp_ep_print_info`. UCX 1.13 has no query.
     pub fn of_endpoint(info: &str) -> Option<Self> {
         let mut lanes = info.lines().filter_map(|line| line.split_once("lane["));
         let (_, lane) = lanes.find(|(_, lane)| lane.split(' ').any(|word| word == "am"))?;
@@ -65,7 +65,7 @@ impl Medium {
 #[derive(Debug)]
 pub(super) struct Devices {
     names: Vec<String>,
-    media: Vec<Medium>,
+    families: Vec<Family>,
 }
 
 impl Devices {
@@ -74,12 +74,12 @@ impl Devices {
         let resources = info.lines().filter(|line| line.contains(" resource "));
         let names = resources.filter_map(|line| line.split(' ').find(|word| word.contains('/')));
         let names: Vec<_> = names.map(str::to_owned).collect();
-        let media = names.iter().filter_map(|name| Medium::of(name)).collect();
-        Self { names, media }
+        let families = names.iter().filter_map(|name| Family::of(name)).collect();
+        Self { names, families }
     }
 
-    pub fn has(&self, medium: Medium) -> bool {
-        self.media.contains(&medium)
+    pub fn has(&self, family: Family) -> bool {
+        self.families.contains(&family)
     }
 
     /// Whether TCP has an interface that leads out of this network namespace.
@@ -142,8 +142,8 @@ fn set_by_user(prefix: &str, name: &str) -> bool {
 }
 
 /// What every context gets, so that even the one that only lists devices installs no hooks.
-pub(super) fn basic() -> Vec<Setting> {
-    let cached = hooks_wanted() || set_by_user("", "RCACHE_ENABLE");
+pub(super) fn basic(library: &Library) -> Vec<Setting> {
+    let cached = library.has_hooks || set_by_user("", "RCACHE_ENABLE");
     let no_cache = Setting {
         prefix: "",
         name: "RCACHE_ENABLE",
@@ -153,8 +153,8 @@ pub(super) fn basic() -> Vec<Setting> {
 }
 
 /// Our settings, less those that the user made. UCX warns of any that no device takes.
-pub(super) fn tuned(devices: &Devices, peer_timeout: Duration) -> Vec<Setting> {
-    let mut settings = basic();
+pub(super) fn tuned(library: &Library, devices: &Devices, peer_timeout: Duration) -> Vec<Setting> {
+    let mut settings = basic(library);
     let mut set = |prefix, name, value: String| {
         if !set_by_user(prefix, name) {
             settings.push(Setting {
@@ -166,11 +166,16 @@ pub(super) fn tuned(devices: &Devices, peer_timeout: Duration) -> Vec<Setting> {
     };
     let interval = (peer_timeout / 4).as_millis().clamp(10, 2000);
     set("", "KEEPALIVE_INTERVAL", format!("{interval}ms"));
-    if devices.has(Medium::Shared) {
+    if devices.has(Family::Rdma) && library.version >= [1, 14, 0] {
+        // UCX's own rendezvous uses two devices, but its puts and gets only one. More than two
+        // would help only the longest transfers, and register all memory with each.
+        set("", "MAX_RMA_RAILS", "2".into());
+    }
+    if devices.has(Family::Shared) {
         // Otherwise an endpoint that reports failures may not use shared memory.
         set("MM_", "ERROR_HANDLING", "y".into());
     }
-    if devices.has(Medium::Tcp) {
+    if devices.has(Family::Tcp) {
         if chosen_tcp_segment().is_none() {
             set("TCP_", "TX_SEG_SIZE", TCP_SEGMENT.to_string());
             set("TCP_", "RX_SEG_SIZE", TCP_SEGMENT.to_string());
@@ -184,7 +189,7 @@ pub(super) fn tuned(devices: &Devices, peer_timeout: Duration) -> Vec<Setting> {
         // `sockets` limits the time of each attempt. TCP_SYN_CNT would too, but breaks UCX 1.13.
         set("TCP_", "CONN_NB", "y".into());
         set("TCP_", "MAX_CONN_RETRIES", "2".into());
-        if !devices.has(Medium::Rdma) {
+        if !devices.has(Family::Rdma) {
             // A copied send completes while its tail may still wait in UCX for our next call. A
             // zero-copy one completes only when the kernel has all of it.
             set("", "ZCOPY_THRESH", "1".into());
@@ -198,14 +203,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn devices_are_sorted_into_media() {
+    fn devices_are_sorted_into_families() {
         let devices = Devices::parse(
             "#   md 0  :  component 1  tcp\n\
              #   resource 0  :  md 0  dev 0  flags -- tcp/lo\n\
              #   resource 1  :  md 1  dev 1  flags -- cuda_copy/cuda\n",
         );
-        assert!(devices.has(Medium::Tcp) && !devices.has_external_tcp());
-        assert!(!devices.has(Medium::Rdma) && !devices.has(Medium::Shared));
+        assert!(devices.has(Family::Tcp) && !devices.has_external_tcp());
+        assert!(!devices.has(Family::Rdma) && !devices.has(Family::Shared));
     }
 
     #[test]
@@ -215,12 +220,12 @@ mod tests {
     }
 
     #[test]
-    fn an_endpoint_has_the_medium_of_its_message_lane() {
+    fn an_endpoint_has_the_family_of_its_message_lane() {
         let info = "#  lane[0]:  1:tcp/eth0.0 md[1]  -> md[1]/tcp/sysdev[255] am_bw#0 wireup\n\
                     #  lane[1]:  4:rc_mlx5/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[2] rma_bw#0 am\n";
-        assert_eq!(Medium::of_endpoint(info), Some(Medium::Rdma));
+        assert_eq!(Family::of_endpoint(info), Some(Family::Rdma));
         let datagrams = info.replace("rc_mlx5", "ud_verbs");
-        assert_eq!(Medium::of_endpoint(&datagrams), Some(Medium::Datagram));
-        assert_eq!(Medium::of_endpoint("# UCP endpoint\n"), None);
+        assert_eq!(Family::of_endpoint(&datagrams), Some(Family::Datagram));
+        assert_eq!(Family::of_endpoint("# UCP endpoint\n"), None);
     }
 }

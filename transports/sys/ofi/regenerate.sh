@@ -13,9 +13,9 @@ printf '#include <rdma/%s.h>\n' fabric fi_cm fi_domain fi_endpoint fi_errno fi_r
 constants='MAJOR_VERSION|MINOR_VERSION|MSG|RMA|READ|WRITE|RECV|SEND|TRANSMIT|REMOTE_(READ|WRITE)'
 constants="$constants|COMPLETION|INJECT|(INJECT|TRANSMIT|DELIVERY)_COMPLETE|ORDER_SAW"
 constants="$constants|CONTEXT2?|RX_CQ_DATA|MR_(LOCAL|VIRT_ADDR|ALLOCATED|PROV_KEY|ENDPOINT)"
-constants="$constants|SOCKADDR|ENABLE|E(AGAIN|AVAIL|NODATA|NOKEY|NOMEM|NOSYS)"
-unused='fid_(nic|pep|eq|wait|poll|cntr|stx|mc|av_set)|fi_ops_(tagged|atomic|collective|ep)'
-unused="$unused|fi_(eq|wait|poll|cntr|av_set|atomic|collective|mr)_attr"
+constants="$constants|SOCKADDR|ENABLE|OPT_ENDPOINT|E(AGAIN|AVAIL|NODATA|NOKEY|NOMEM|NOSYS)"
+unused='fid_(pep|eq|wait|poll|cntr|stx|mc|av_set)|fi_ops_(tagged|atomic|collective)'
+unused="$unused|fi_(eq|wait|poll|cntr|av_set|atomic|collective|mr|device|link)_attr"
 
 bindgen "$header" --output src/bindings.rs \
     --generate types,vars --no-doc-comments --no-layout-tests --no-prepend-enum-name \

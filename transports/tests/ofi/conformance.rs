@@ -57,19 +57,23 @@ fn tcp_without_lifelines() {
 
 /// Builds `strict.c`, which makes the demands of hardware providers, and gives its path.
 pub fn strict_library(provider_keys: bool) -> String {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ofi/strict");
+    wrapper(
+        "strict",
+        &format!("PROVIDER_KEYS={}", u8::from(provider_keys)),
+    )
+}
+
+/// Builds a wrapper round the libfabric under test, with a macro defined, and gives its path.
+pub fn wrapper(name: &str, definition: &str) -> String {
+    let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/ofi");
     let real = std::env::var("TAGLANE_OFI_LIB").unwrap_or("libfabric.so.1".into());
-    let directory = env!("CARGO_TARGET_TMPDIR");
-    let library = format!(
-        "{directory}/libfabric_strict_{provider_keys}_{}.so",
-        std::thread::current().name().unwrap()
-    );
+    let (directory, test) = (env!("CARGO_TARGET_TMPDIR"), std::thread::current());
+    let library = format!("{directory}/libfabric_{name}_{}.so", test.name().unwrap());
     let status = Command::new("cc")
         .args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"])
-        .arg(format!("-DREAL={real:?}"))
-        .arg(format!("-DPROVIDER_KEYS={}", u8::from(provider_keys)))
-        .arg(format!("-Wl,--version-script={source}.map"))
-        .args([&format!("{source}.c"), "-ldl", "-o", &library])
+        .args([format!("-DREAL={real:?}"), format!("-D{definition}")])
+        .arg(format!("-Wl,--version-script={sources}/wrap.map"))
+        .args([&format!("{sources}/{name}.c"), "-ldl", "-o", &library])
         .status();
     assert!(status.unwrap().success());
     library

@@ -206,6 +206,41 @@ fn a_get_that_the_provider_keeps_fails_only_once_its_buffer_is_free() {
     });
 }
 
+#[test]
+fn a_pair_keeps_one_lifeline_which_tells_either_end_that_the_other_left() {
+    let test = "failure::a_pair_keeps_one_lifeline_which_tells_either_end_that_the_other_left";
+    alone(test, &[], || {
+        let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        let connect = |watch: &str| {
+            let mut ranks = [0, 1].map(|rank| {
+                let mut config = config("tcp", rank);
+                config
+                    .options
+                    .insert("TAGLANE_OFI_WATCH".into(), watch.into());
+                Rank::with(&config)
+            });
+            let before = descriptors();
+            Rank::introduce(&mut ranks);
+            deliver(&mut ranks, 8, 1);
+            (ranks, before)
+        };
+        let (_unwatched, before) = connect("probe");
+        let providers = descriptors() - before;
+        for leaver in [0, 1] {
+            let (mut ranks, before) = connect("auto");
+            wait("one connection with two ends", || {
+                ranks.iter_mut().for_each(Rank::step);
+                descriptors() == before + providers + 2
+            });
+            ranks.swap(0, leaver);
+            let [leaving, mut staying] = ranks;
+            drop(leaving);
+            staying.until("its end", |rank| rank.gone().is_some());
+            assert_eq!(staying.gone(), Some(&Error::Left));
+        }
+    });
+}
+
 /// Rank 1 gives rank 0 up for a bad signal, and has no route by which to say so.
 #[test]
 fn a_peer_that_was_given_up_learns_of_it_from_its_lifeline() {

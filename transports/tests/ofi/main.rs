@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod conformance;
+mod fabrics;
 mod failure;
 mod host;
 mod process;

@@ -121,6 +121,7 @@ impl Rank {
             offset: 0,
             value,
             trailing: false,
+            verified: false,
         };
         let transfer = Some(transfer).filter(|_| len > 0);
         // SAFETY: both regions last as long as their transports, and tests fill before they send.

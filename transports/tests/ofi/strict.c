@@ -10,36 +10,13 @@
  * With TAGLANE_TEST_KEEP_READS set it never completes a read, and changes the first byte of its
  * buffer at every poll until the endpoint has closed.
  */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_endpoint.h>
-#include <rdma/fi_errno.h>
-#include <rdma/fi_rma.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "wrap.h"
 
 enum { LARGEST = 1 << 16, INJECT = 32 };
 enum {
     MODES = FI_MR_LOCAL |
             (PROVIDER_KEYS ? FI_MR_PROV_KEY | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_ENDPOINT : 0)
 };
-
-#define REQUIRE(rule) ((rule) ? (void)0 : (fprintf(stderr, "broken rule: %s\n", #rule), abort()))
-#define NEXT(name, version) ((__typeof__(&name))next(#name, version))
-
-/* Points an object at a copy of its table, and keeps the provider's own in real_NAME. */
-#define TABLE(type, name) static struct type *real_##name, our_##name
-#define WRAP(table, name, ...)              \
-    do {                                    \
-        if (!real_##name) {                 \
-            real_##name = table;            \
-            our_##name = *table;            \
-            __VA_ARGS__;                    \
-        }                                   \
-        table = &our_##name;                \
-    } while (0)
 
 TABLE(fi_ops_fabric, fabric);
 TABLE(fi_ops_domain, domain);
@@ -50,12 +27,6 @@ TABLE(fi_ops_rma, rma);
 TABLE(fi_ops, endpoint);
 
 static char *kept_read;
-
-static void *next(const char *name, const char *version) {
-    void *library = dlopen(REAL, RTLD_NOW);
-    REQUIRE(library);
-    return dlvsym(library, name, version);
-}
 
 /* Never freed, since with PROVIDER_KEYS a peer's key points to it. */
 struct region {
@@ -232,13 +203,5 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     }
     return code;
 }
-
-struct fi_info *fi_dupinfo(const struct fi_info *info) {
-    return NEXT(fi_dupinfo, "FABRIC_1.3")(info);
-}
-
-void fi_freeinfo(struct fi_info *info) { NEXT(fi_freeinfo, "FABRIC_1.3")(info); }
-
-const char *fi_strerror(int code) { return NEXT(fi_strerror, "FABRIC_1.0")(code); }
 
 uint32_t fi_version(void) { return NEXT(fi_version, "FABRIC_1.0")(); }

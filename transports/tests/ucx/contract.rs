@@ -37,7 +37,7 @@ fn puts_on_tcp() {
 
 #[test]
 fn puts_as_on_an_rdma_device() {
-    conform(AS_RDMA, &["wake-up"]);
+    conform(AS_RDMA, &[]);
 }
 
 #[test]

@@ -246,6 +246,7 @@ impl Rank {
             offset: LEN - 8,
             value,
             trailing: false,
+            verified: false,
         };
         let (op, transfer) = (self.op(token), (len > 0).then(|| self.transfer(len)));
         // SAFETY: both regions last as long as the transport, and tests fill theirs beforehand.

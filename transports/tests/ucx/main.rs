@@ -5,6 +5,7 @@ mod contract;
 mod failure;
 mod harness;
 mod host;
+mod rdma;
 mod stand_in;
 #[path = "../support/threads.rs"]
 mod threads;

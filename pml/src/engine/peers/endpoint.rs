@@ -70,7 +70,10 @@ impl Endpoint {
     /// Also opens every network transport that works here, unless the settings name their own.
     pub fn open_networks(&mut self) {
         if self.settings.transports.is_none() {
+            let first = self.devices.len();
             self.try_all(Span::Network);
+            // The sort is stable, so the drivers' own order decides among equals.
+            self.devices[first..].sort_by_key(|device| device.capabilities().medium);
         }
     }
 

@@ -103,6 +103,7 @@ impl Staging {
             offset,
             value,
             trailing,
+            verified: false,
         })
     }
 

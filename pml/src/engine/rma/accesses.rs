@@ -240,6 +240,7 @@ impl Rma<'_> {
                 offset: signal.offset,
                 value: signal.value,
                 trailing: signal.trailing,
+                verified: false,
             }),
         };
         if buffer.is_empty() {

@@ -1,11 +1,7 @@
 //! A command at its target.
 
-use crate::Address;
 use crate::memory::Shuffle;
 use crate::wire::Header;
-
-/// The origin, the target port and the route: the unit of ordering.
-pub(crate) type Path = (Address, u32, u8);
 
 /// A command that has reached its target and has not finished landing.
 pub(crate) struct Arrival {

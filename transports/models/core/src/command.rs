@@ -78,8 +78,10 @@ pub enum Fault {
     Range,
     /// The region may not be written.
     ReadOnly,
-    /// The settings asked for it, or an earlier command on its path failed.
+    /// The settings asked for it, or the target had no room for its notice.
     Broken,
+    /// The settings asked for it, and the same command may succeed if it is sent again.
+    Transient,
 }
 
 impl Fault {
@@ -90,6 +92,7 @@ impl Fault {
             2 => Err(Self::Unregistered),
             3 => Err(Self::Range),
             4 => Err(Self::ReadOnly),
+            6 => Err(Self::Transient),
             _ => Err(Self::Broken),
         }
     }
@@ -99,8 +102,8 @@ impl Fault {
 pub trait Port: Send + 'static {
     /// Whether a notice may show before the bytes that it announces.
     const EARLY_NOTICES: bool;
-    /// Whether a failed command also fails the ordered ones that follow it on its path.
-    const ERRORS_BREAK_PATHS: bool;
+    /// Whether the limit on registrations is for all ports of the node together.
+    const POOLS_REGISTRATIONS: bool;
 
     /// The unit in which the device writes memory.
     fn line(&self) -> usize;

@@ -1,7 +1,7 @@
 //! One node's ports and wires, and the origin's half of a command.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -9,8 +9,8 @@ use std::os::unix::net::UnixListener;
 
 use bytemuck::Zeroable;
 
-use crate::arrival::{Arrival, Path};
-use crate::memory::{self, Shuffle, can_pin, resolve};
+use crate::arrival::Arrival;
+use crate::memory::{self, Regions, Shuffle, can_pin};
 use crate::wire::{self, Header, Wire};
 use crate::{Address, Command, Failure, Fault, Local, Place, Port, Region, Settings};
 
@@ -19,7 +19,9 @@ const WINDOW: usize = 1 << 20;
 
 pub(crate) struct PortState<P> {
     pub model: P,
-    pub regions: HashMap<u64, Region>,
+    pub regions: Regions,
+    /// It has closed, but the hardware queue behind it has not.
+    pub is_closed: bool,
 }
 
 /// One process's part of the network.
@@ -41,8 +43,6 @@ pub struct Fabric<P> {
     /// Commands that have left, by number, with their wires.
     flying: BTreeMap<u64, (u64, Command)>,
     pub(crate) arrivals: Vec<Arrival>,
-    /// Paths to our ports on which a command failed.
-    pub(crate) broken: HashSet<Path>,
     /// The set of descriptors to wait for has changed.
     pub(crate) rewired: bool,
 }
@@ -66,7 +66,6 @@ impl<P: Port> Fabric<P> {
             waiting: VecDeque::new(),
             flying: BTreeMap::new(),
             arrivals: Vec::new(),
-            broken: HashSet::new(),
             rewired: false,
         })
     }
@@ -78,18 +77,37 @@ impl<P: Port> Fabric<P> {
 
     /// Opens a port, unless its number is taken.
     pub fn open(&mut self, port: u32, model: P) -> bool {
-        let vacant = !self.ports.contains_key(&port);
-        let regions = HashMap::new();
-        (self.ports.entry(port)).or_insert(PortState { model, regions });
+        let vacant = self.ports.get(&port).is_none_or(|state| state.is_closed);
+        if vacant {
+            let (regions, is_closed) = Default::default();
+            self.ports.insert(
+                port,
+                PortState {
+                    model,
+                    regions,
+                    is_closed,
+                },
+            );
+        }
         vacant
     }
 
-    /// Closes a port and drops its commands. Says how many registrations it still had.
-    pub fn close(&mut self, port: u32) -> Option<usize> {
+    /// Closes a port and drops its commands.
+    pub fn close(&mut self, port: u32) {
         self.cancel(|command| command.port == port);
-        let node = self.node;
-        (self.broken).retain(|&(from, to, _)| to != port && from != Address { node, port });
-        Some(self.ports.remove(&port)?.regions.len())
+        match self
+            .ports
+            .get_mut(&port)
+            .filter(|_| self.settings.stale > 0)
+        {
+            Some(state) => {
+                state.is_closed = true;
+                for key in state.regions.live.keys().copied().collect::<Vec<_>>() {
+                    state.regions.end(key, self.settings.stale);
+                }
+            }
+            None => drop(self.ports.remove(&port)),
+        }
     }
 
     /// Drops commands with no word to their ports. Those that have left may still land.
@@ -108,26 +126,33 @@ impl<P: Port> Fabric<P> {
     /// # Safety
     /// The memory must stay mapped, and writable if the region is, until it is deregistered.
     pub unsafe fn register(&mut self, port: u32, key: u64, region: Region) -> bool {
-        let limit = self.settings.registrations;
+        let counted = self
+            .ports
+            .iter()
+            .filter(|(other, _)| P::POOLS_REGISTRATIONS || **other == port);
+        let used: usize = counted.map(|(_, state)| state.regions.live.len()).sum();
         let state = self.ports.get_mut(&port);
-        (state.filter(|state| state.regions.len() < limit))
-            .is_some_and(|state| state.regions.insert(key, region).is_none())
+        (state.filter(|_| used < self.settings.registrations))
+            .is_some_and(|state| state.regions.live.insert(key, region).is_none())
     }
 
     /// A region of a port.
     pub fn region(&self, port: u32, key: u64) -> Option<Region> {
-        self.ports.get(&port)?.regions.get(&key).copied()
+        self.ports.get(&port)?.regions.live.get(&key).copied()
     }
 
-    /// Removes a region. Commands that have not finished with it fail.
+    /// Removes a region. Commands that have not finished with it fail, unless it stays [stale](Settings::stale).
     pub fn deregister(&mut self, port: u32, key: u64) -> Option<Region> {
-        self.ports.get_mut(&port)?.regions.remove(&key)
+        self.ports
+            .get_mut(&port)?
+            .regions
+            .end(key, self.settings.stale)
     }
 
     /// Finds the address of a range of a port's memory.
     pub fn resolve(&self, port: u32, at: Place, len: usize, write: bool) -> Result<usize, Fault> {
         let state = self.ports.get(&port).ok_or(Fault::Peer)?;
-        resolve(&state.regions, at, len, write)
+        state.regions.resolve(at, len, write)
     }
 
     /// Whether to refuse this post although there is room.
@@ -242,7 +267,14 @@ impl<P: Port> Fabric<P> {
     }
 
     fn send(&mut self, id: u64, command: Command, wire: Option<u64>) {
-        let failure = (id == self.settings.fail_at).then_some(self.settings.failure);
+        let Settings {
+            fail_at,
+            fail_count,
+            failure,
+            ..
+        } = self.settings;
+        let failure =
+            (fail_at > 0 && (fail_at..fail_at + fail_count).contains(&id)).then_some(failure);
         let source = match command.local {
             _ if failure == Some(Failure::Origin) => Err(Fault::Broken),
             Local::Inline(ref bytes) => Ok(bytes.as_ptr().expose_provenance()),
@@ -256,7 +288,7 @@ impl<P: Port> Fabric<P> {
         let Some(state) = self.ports.get_mut(&command.port) else {
             return;
         };
-        // A command that failed here still travels, empty, so that it breaks its path.
+        // A command that is to fail travels empty. Those behind it land all the same.
         let doomed = source.is_err() || failure.is_some();
         let payload = if doomed || command.is_get() {
             0
@@ -285,7 +317,11 @@ impl<P: Port> Fabric<P> {
             ordered: command.ordered.into(),
             has_flag: command.flag.is_some().into(),
             has_notice: command.notice.is_some().into(),
-            fault: if doomed { Fault::Broken as u8 } else { 0 },
+            fault: match failure {
+                Some(Failure::Transient) => Fault::Transient as u8,
+                _ if doomed => Fault::Broken as u8,
+                _ => 0,
+            },
             ..Header::zeroed()
         };
         if let Some(wire) = wire.and_then(|wire| self.wires.get_mut(&wire)) {
@@ -335,12 +371,15 @@ impl<P: Port> Fabric<P> {
             return;
         };
         if let (Local::Destination(at), Ok(())) = (&command.local, result) {
-            result = resolve(&state.regions, *at, bytes.len(), true).map(|address| {
-                let (len, line) = (bytes.len(), state.model.line());
-                let mut shuffle = Shuffle::new(address, len, line, false, &mut self.rng);
-                // SAFETY: the range was just found in a writable region.
-                unsafe { shuffle.write(address, bytes, usize::MAX) };
-            });
+            result = state
+                .regions
+                .resolve(*at, bytes.len(), true)
+                .map(|address| {
+                    let (len, line) = (bytes.len(), state.model.line());
+                    let mut shuffle = Shuffle::new(address, len, line, false, &mut self.rng);
+                    // SAFETY: the range was just found in a writable region.
+                    unsafe { shuffle.write(address, bytes, usize::MAX) };
+                });
         }
         state.model.finished(&command, result);
     }

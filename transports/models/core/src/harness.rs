@@ -36,7 +36,10 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
 /// A command that runs the calling test again, as the case that [`case`] then names.
 pub fn again(case: &str) -> Command {
     let thread = std::thread::current();
-    let mut command = Command::new(std::env::current_exe().expect("the test's own path"));
+    // The kernel cannot start a test that was built for another processor.
+    let emulator = std::env::var_os("TAGLANE_TEST_EMULATOR");
+    let mut command = Command::new(emulator.unwrap_or("env".into()));
+    command.arg(std::env::current_exe().expect("the test's own path"));
     command.args([
         "--exact",
         thread.name().expect("a test's thread"),

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use crate::arrival::Arrival;
-use crate::memory::{self, Shuffle, resolve};
+use crate::memory::{self, Shuffle};
 use crate::wire::{self, Header};
 use crate::{Fabric, Fault, Place, Port};
 
@@ -30,25 +30,19 @@ impl<P: Port> Fabric<P> {
         let mut arrivals = std::mem::take(&mut self.arrivals);
         arrivals.retain_mut(|arrival| {
             let header = arrival.header;
+            // The origin, the target port and the route are the unit of ordering.
             let path = (header.from, header.port, header.path);
             let ordered = header.ordered != 0;
             let outcome = if arrival.hold > 0 || (ordered && unfinished.contains(&path)) {
                 arrival.hold = arrival.hold.saturating_sub(1);
                 Ok(false)
-            } else if ordered && self.broken.contains(&path) {
-                Err(Fault::Broken)
             } else {
                 self.advance(arrival)
             };
             match outcome {
                 Ok(false) => drop(unfinished.insert(path)),
                 Ok(true) => {}
-                Err(fault) => {
-                    if P::ERRORS_BREAK_PATHS && fault != Fault::Peer {
-                        self.broken.insert(path);
-                    }
-                    self.answer(arrival, fault as u8, 0, 0);
-                }
+                Err(fault) => self.answer(arrival, fault as u8, 0, 0),
             }
             outcome == Ok(false)
         });
@@ -62,18 +56,20 @@ impl<P: Port> Fabric<P> {
         let state = self.ports.get_mut(&header.port).ok_or(Fault::Peer)?;
         Fault::from_code(header.fault)?;
         // The region is looked up at every step, since it may have been deregistered meanwhile.
-        let address = resolve(&state.regions, header.remote, len, !get)?;
+        let region = state.regions.reach(header.remote, len, !get)?;
+        let address = region.resolve(header.remote.at, len, !get)?;
         let place = |at| Place {
             at,
             ..header.remote
         };
         let flag = (header.has_flag != 0)
-            .then(|| resolve(&state.regions, place(header.flag_at), 8, true))
+            .then(|| region.resolve(header.flag_at, 8, true))
             .transpose()?;
         let line = state.model.line();
         let mut notify = |arrival: &mut Arrival| {
             let end = place(header.remote.at + header.len);
             let done = std::mem::replace(&mut arrival.notified, true)
+                || state.is_closed
                 || state.model.notify(header.from, get, end, header.notice);
             if done { Ok(()) } else { Err(Fault::Broken) }
         };
@@ -106,15 +102,15 @@ impl<P: Port> Fabric<P> {
             // SAFETY: the word is the end of that range.
             unsafe { memory::write_line(address + len - 8, &bytes[len - 8..]) };
         }
+        if let Some(flag) = flag.filter(|_| !tear || region.relaxed) {
+            // SAFETY: the word was just found in a writable region.
+            unsafe { memory::write_line(flag, &header.flag_value.to_ne_bytes()) };
+        }
         if tear {
             if P::EARLY_NOTICES {
                 notify(arrival)?;
             }
             return Ok(false);
-        }
-        if let Some(flag) = flag {
-            // SAFETY: the word was just found in a writable region.
-            unsafe { memory::write_line(flag, &header.flag_value.to_ne_bytes()) };
         }
         notify(arrival)?;
         self.answer(arrival, 0, 0, 0);

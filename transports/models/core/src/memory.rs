@@ -1,7 +1,7 @@
 //! Registered memory, and the order in which the device writes it.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -18,24 +18,57 @@ pub struct Region {
     pub origin: u64,
     /// Whether the device may write it.
     pub writable: bool,
+    /// Whether writes to it may pass each other on the host's bus, so that a flag can come first.
+    pub relaxed: bool,
 }
 
-/// Finds the address of a range, which has to lie inside one region.
-pub(crate) fn resolve(
-    regions: &HashMap<u64, Region>,
-    place: Place,
-    len: usize,
-    write: bool,
-) -> Result<usize, Fault> {
-    let region = regions.get(&place.key).ok_or(Fault::Unregistered)?;
-    let offset = place.at.checked_sub(region.origin).ok_or(Fault::Range)? as usize;
-    if offset.checked_add(len).is_none_or(|end| end > region.len) {
-        return Err(Fault::Range);
+impl Region {
+    /// Finds the address of a range, which has to lie inside it.
+    pub(crate) fn resolve(&self, at: u64, len: usize, write: bool) -> Result<usize, Fault> {
+        let offset = at.checked_sub(self.origin).ok_or(Fault::Range)? as usize;
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Fault::Range);
+        }
+        if write && !self.writable {
+            return Err(Fault::ReadOnly);
+        }
+        Ok(self.base + offset)
     }
-    if write && !region.writable {
-        return Err(Fault::ReadOnly);
+}
+
+/// A port's registrations, by key.
+#[derive(Default)]
+pub(crate) struct Regions {
+    pub live: HashMap<u64, Region>,
+    /// Those that have ended, oldest first, but that peers can still use.
+    stale: VecDeque<(u64, Region)>,
+}
+
+impl Regions {
+    /// Ends a registration, and leaves the last `kept` of them usable.
+    pub fn end(&mut self, key: u64, kept: usize) -> Option<Region> {
+        let region = self.live.remove(&key)?;
+        self.stale.push_back((key, region));
+        self.stale.drain(..self.stale.len().saturating_sub(kept));
+        Some(region)
     }
-    Ok(region.base + offset)
+
+    /// Finds the address of a range for one of the port's own commands.
+    pub fn resolve(&self, place: Place, len: usize, write: bool) -> Result<usize, Fault> {
+        let region = self.live.get(&place.key).ok_or(Fault::Unregistered)?;
+        region.resolve(place.at, len, write)
+    }
+
+    /// The region that a peer's command reaches. A stale one leads to whatever is mapped there now.
+    pub fn reach(&self, place: Place, len: usize, write: bool) -> Result<Region, Fault> {
+        let is_mapped = |region: &&Region| {
+            (region.resolve(place.at, len, write)).is_ok_and(|at| can_pin(at, len, write))
+        };
+        let stale = || self.stale.iter().rfind(|(key, _)| *key == place.key);
+        let stale = || stale().map(|(_, region)| region).filter(is_mapped);
+        let region = self.live.get(&place.key).or_else(stale);
+        region.copied().ok_or(Fault::Unregistered)
+    }
 }
 
 /// Whether a driver could pin a range: all of it is mapped, and writable if need be.

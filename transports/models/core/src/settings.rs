@@ -9,6 +9,8 @@ pub enum Failure {
     Target,
     /// The command leaves and is never heard of again.
     Silence,
+    /// The command is damaged on its way, and its target says so.
+    Transient,
 }
 
 /// The settings that both models have. The documentation of each transport lists them.
@@ -21,10 +23,15 @@ pub struct Settings {
     pub busy: u64,
     /// The number of the process's command that fails, counted from 1; 0 for none.
     pub fail_at: u64,
-    /// How it fails.
+    /// How many commands fail, from that one on.
+    pub fail_count: u64,
+    /// How they fail.
     pub failure: Failure,
-    /// The most registrations that one port may have.
+    /// The most registrations that one port, or the node, may have.
     pub registrations: usize,
+    /// How many of a port's ended registrations peers can still use. Unless it is zero, a port that
+    /// has closed goes on taking their commands too.
+    pub stale: usize,
     /// The file that the counters are appended to at exit.
     pub report: Option<String>,
     /// The file that gets a line for each command.
@@ -39,14 +46,17 @@ impl Settings {
             seed: 0,
             busy: 0,
             fail_at: 0,
+            fail_count: 0,
             failure: Failure::Target,
             registrations: 0,
+            stale: 0,
             report: None,
             trace: None,
         };
         settings.seed = settings.number("SEED", 1)?;
         settings.busy = settings.number("BUSY", 5)?;
         settings.fail_at = settings.number("FAIL_AT", 0)?;
+        settings.fail_count = settings.number("FAIL_COUNT", 1)?;
         settings.registrations = settings.number("REGISTRATIONS", registrations)? as usize;
         settings.report = settings.text("REPORT");
         settings.trace = settings.text("TRACE");
@@ -54,9 +64,10 @@ impl Settings {
             None | Some("target") => Failure::Target,
             Some("origin") => Failure::Origin,
             Some("silence") => Failure::Silence,
+            Some("transient") => Failure::Transient,
             Some(other) => {
                 return Err(format!(
-                    "{prefix}FAILURE is {other:?}, not origin, target or silence"
+                    "{prefix}FAILURE is {other:?}, not origin, target, silence or transient"
                 ));
             }
         };

@@ -141,7 +141,7 @@ pub fn device() -> Result<&'static Device, Code> {
         device().map(Device::report).ok();
     }
     let start = || {
-        let settings = Settings::read(crate::PREFIX, 3072)?;
+        let settings = Settings::read(crate::PREFIX, 4000)?;
         let state = State {
             cookie: Some(settings.number("COOKIE", u64::MAX)?).filter(|&n| n != u64::MAX),
             posts: settings.number("POSTS", 96)? as usize,
@@ -192,7 +192,7 @@ impl Nic {
 
 impl Port for Nic {
     const EARLY_NOTICES: bool = true;
-    const ERRORS_BREAK_PATHS: bool = false;
+    const POOLS_REGISTRATIONS: bool = true;
 
     fn line(&self) -> usize {
         64

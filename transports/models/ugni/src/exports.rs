@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use model_core::{Address, Region, can_pin};
+use model_core::{Address, Fault, Region, can_pin};
 use ugni_sys::*;
 
 use crate::device::{
@@ -15,7 +15,8 @@ use crate::device::{
 use crate::post::post;
 
 /// The registration flags that a user may set: read-only, and those for host order.
-const MEMORY_FLAGS: u32 = MEM_READ_ONLY | MEM_STRICT_PI_ORDERING | MEM_PI_FLUSH | 0x100;
+const MEMORY_FLAGS: u32 =
+    MEM_READ_ONLY | MEM_STRICT_PI_ORDERING | MEM_PI_FLUSH | MEM_RELAXED_PI_ORDERING;
 /// A registration covers whole pages.
 const PAGE: u64 = 4096;
 
@@ -64,6 +65,12 @@ export! {
         require(instance < 1 << 24 && (modes & 7).count_ones() <= 1, RC_INVALID_PARAM)?;
         *cdm = new_handle(device, Object::Cdm(Domain { instance, cookie, modes }, 0));
         device.handles.add(1);
+        Ok(())
+    }
+
+    fn GNI_GetPtag(_, id: u32, cookie: u32, ptag: *mut u8) {
+        require(id == 0, RC_NO_MATCH)?;
+        *out(ptag)? = (cookie % 255) as u8 + 1;
         Ok(())
     }
 
@@ -166,6 +173,12 @@ export! {
         Ok(())
     }
 
+    fn GNI_CqErrorRecoverable(_, entry: CqEntry, recoverable: *mut u32) {
+        require(gni_cq_get_status(entry) != 0, RC_INVALID_STATE)?;
+        *out(recoverable)? = (gni_cq_get_status(entry) == Fault::Transient as u64).into();
+        Ok(())
+    }
+
     fn GNI_EpCreate(device, nic: Handle, cq: Handle, handle: *mut Handle) {
         let (domain, cq, handle) = (device.nic(nic)?, device.cq(cq)?, out(handle)?);
         let usable = cq.domain.instance == domain.instance && cq.regions.load(Relaxed) == 0;
@@ -232,11 +245,13 @@ export! {
         require(pinned, RC_PERMISSION_ERROR)?;
         let origin = address - address % PAGE;
         let len = (address + len - origin).next_multiple_of(PAGE) as usize;
-        let region = Region { base: origin as usize, len, origin, writable };
+        let relaxed = flags & MEM_STRICT_PI_ORDERING == 0 && flags & MEM_RELAXED_PI_ORDERING != 0;
+        let region = Region { base: origin as usize, len, origin, writable, relaxed };
         let serial = device.serial().rotate_left(32);
         let key = domain.key([serial, !serial]);
         device.with(|fabric| {
             require(fabric.register(domain.instance, key, region), RC_ERROR_RESOURCE)?;
+            fabric.trace(|| format!("memory: {} {len}", if relaxed { "relaxed" } else { "strict" }));
             if let (Some(cq), Some(port)) = (cq, fabric.port(domain.instance)) {
                 cq.regions.fetch_add(1, Relaxed);
                 port.remote_queues.insert(key, cq);

@@ -168,6 +168,25 @@ fn polling_the_last_word_sees_a_torn_payload_and_polling_a_sync_flag_never() {
 }
 
 #[test]
+fn in_relaxed_memory_a_sync_flag_may_pass_its_bytes() {
+    let ((a, b), mut round) = (pair(1, MEM_RELAXED_PI_ORDERING), 0);
+    wait_until("an early flag", || {
+        round += 1;
+        a.fill(round);
+        let descriptor = a.to(&b, POST_FMA_PUT_W_SYNCFLAG);
+        descriptor.length = LEN - 8;
+        (descriptor.sync_flag_addr, descriptor.sync_flag_value) = (b.base + LEN - 8, round);
+        assert_eq!(a.post(descriptor), RC_SUCCESS);
+        wait_until("the flag", || {
+            b.memory[WORDS - 1].load(Ordering::Acquire) == round
+        });
+        let is_early = !b.holds(round);
+        assert_eq!(a.complete(), RC_SUCCESS);
+        is_early
+    });
+}
+
+#[test]
 fn a_remote_event_may_show_before_its_bytes() {
     let ((a, b), mut round) = (pair(1, 0), 0);
     wait_until("an early event", || {
@@ -328,7 +347,7 @@ fn a_descriptor_in_flight_must_be_left_alone() {
 fn queues_and_tables_fill_and_the_report_counts_what_is_left() {
     let report = isolated(
         ugni::PREFIX,
-        &[("BUSY", "0"), ("REGISTRATIONS", "1")],
+        &[("BUSY", "0"), ("REGISTRATIONS", "2")],
         || {
             let (a, b) = pair(1, 0);
             let post = || {

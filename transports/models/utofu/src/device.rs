@@ -79,7 +79,8 @@ pub fn device() -> Result<&'static Device, c_int> {
         device().map(Device::report).ok();
     }
     let start = || {
-        let settings = Settings::read(crate::PREFIX, 16_384)?;
+        let mut settings = Settings::read(crate::PREFIX, 6144)?;
+        settings.stale = settings.number("STALE", 130)? as usize;
         let state = State::read(&settings)?;
         Model::start("utofu-model", settings, state, report).map_err(|error| error.to_string())
     };
@@ -144,7 +145,7 @@ impl Vcq {
 
 impl Port for Vcq {
     const EARLY_NOTICES: bool = false;
-    const ERRORS_BREAK_PATHS: bool = true;
+    const POOLS_REGISTRATIONS: bool = false;
 
     fn line(&self) -> usize {
         self.device.caps.cache_line_size
@@ -161,7 +162,7 @@ impl Port for Vcq {
             Err(Fault::Unregistered) => ERR_TCQ_STADD,
             Err(Fault::Range) => ERR_TCQ_LENGTH,
             Err(Fault::ReadOnly) => ERR_TCQ_MEMORY,
-            Err(Fault::Peer | Fault::Broken) => ERR_TCQ_OTHER,
+            Err(Fault::Peer | Fault::Broken | Fault::Transient) => ERR_TCQ_OTHER,
         };
         self.queues.tcq.push((code, cbdata as usize));
     }
@@ -176,7 +177,7 @@ impl Port for Vcq {
             Err(Fault::Unregistered) => ERR_MRQ_RMT_STADD,
             Err(Fault::Range) => ERR_MRQ_RMT_LENGTH,
             Err(Fault::ReadOnly) => ERR_MRQ_RMT_MEMORY,
-            Err(Fault::Broken) => ERR_MRQ_OTHER,
+            Err(Fault::Broken | Fault::Transient) => ERR_MRQ_OTHER,
         };
         let end = |place| stadd(place).wrapping_add(command.len as u64);
         let (notice_type, lcl_stadd) = match command.local {

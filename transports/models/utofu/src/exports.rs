@@ -115,7 +115,7 @@ export! {
         require((1..1 << (OFFSET_BITS - 1)).contains(&len), ERR_INVALID_SIZE)?;
         let (base, writable) = (base.expose_provenance(), flags == 0);
         require(can_pin(base, len, writable), ERR_INVALID_ADDRESS)?;
-        let region = Region { base, len, origin: base as u64 % 256, writable };
+        let region = Region { base, len, origin: base as u64 % 256, writable, relaxed: false };
         *result = stadd(memory::register(device, port, region).ok_or(ERR_FULL)?);
         device.registrations.add(1);
         Ok(())

@@ -165,21 +165,25 @@ fn a_tcq_notice_may_show_after_the_mrqs_and_has_to_be_read() {
 
 #[test]
 fn ids_can_be_reused_and_registrations_merged() {
-    let report = isolated(tofucom::PREFIX, &[("REUSE", "1"), ("MERGE", "1")], || {
-        let (a, old) = (End::new(0), End::new(0));
-        assert_eq!(call!(a.api, dereg_mem(old.vcq, old.stadd, 0)), SUCCESS);
-        assert_eq!(call!(a.api, free_vcq(old.vcq)), SUCCESS);
-        let b = End::new(0);
-        assert_eq!((b.id, b.stadd >> 8), (old.id, old.stadd >> 8));
-        let (base, mut twin) = (b.memory.as_ptr().cast_mut().cast(), 0);
-        assert_eq!(call!(b.api, reg_mem(b.vcq, base, 8, 0, &mut twin)), SUCCESS);
-        assert_eq!(twin, b.stadd);
-        for expected in [SUCCESS, ERR_MRQ_RMT_STADD] {
-            assert_eq!(a.put(b.id, a.stadd, b.stadd, LEN, BOTH), SUCCESS);
-            assert_eq!((a.tcq(), a.mrq()), (SUCCESS, expected));
-            assert_eq!(call!(b.api, dereg_mem(b.vcq, twin, 0)), SUCCESS);
-        }
-    });
+    let report = isolated(
+        tofucom::PREFIX,
+        &[("REUSE", "1"), ("MERGE", "1"), ("STALE", "0")],
+        || {
+            let (a, old) = (End::new(0), End::new(0));
+            assert_eq!(call!(a.api, dereg_mem(old.vcq, old.stadd, 0)), SUCCESS);
+            assert_eq!(call!(a.api, free_vcq(old.vcq)), SUCCESS);
+            let b = End::new(0);
+            assert_eq!((b.id, b.stadd >> 8), (old.id, old.stadd >> 8));
+            let (base, mut twin) = (b.memory.as_ptr().cast_mut().cast(), 0);
+            assert_eq!(call!(b.api, reg_mem(b.vcq, base, 8, 0, &mut twin)), SUCCESS);
+            assert_eq!(twin, b.stadd);
+            for expected in [SUCCESS, ERR_MRQ_RMT_STADD] {
+                assert_eq!(a.put(b.id, a.stadd, b.stadd, LEN, BOTH), SUCCESS);
+                assert_eq!((a.tcq(), a.mrq()), (SUCCESS, expected));
+                assert_eq!(call!(b.api, dereg_mem(b.vcq, twin, 0)), SUCCESS);
+            }
+        },
+    );
     if let Some(report) = report {
         assert_eq!(report, "registrations=1 queues=2 handles=0 rejected=0");
     }
@@ -263,18 +267,36 @@ fn bad_memory_fails_in_the_queues_and_nothing_lands() {
         (deregistered, 0, ERR_MRQ_RMT_STADD),
         (freed, 0, ERR_MRQ_PEER),
     ];
-    for (case, flags, expected) in cases {
-        let (a, b) = (End::new(0), End::new(flags));
-        a.fill(1);
-        let (local, remote) = case(&a, &b);
-        assert_eq!(a.put(b.id, local, remote, LEN, FLAG_TCQ_NOTICE), SUCCESS);
-        let code = Some(a.tcq()).filter(|&code| code != SUCCESS);
+    isolated(tofucom::PREFIX, &[("STALE", "0")], || {
+        for (case, flags, expected) in cases {
+            let (a, b) = (End::new(0), End::new(flags));
+            a.fill(1);
+            let (local, remote) = case(&a, &b);
+            assert_eq!(a.put(b.id, local, remote, LEN, FLAG_TCQ_NOTICE), SUCCESS);
+            let code = Some(a.tcq()).filter(|&code| code != SUCCESS);
+            assert_eq!(
+                code_name(code.unwrap_or_else(|| a.mrq())),
+                code_name(expected)
+            );
+            assert!(b.holds(0));
+        }
+    });
+}
+
+#[test]
+fn a_put_lands_behind_a_failed_one_and_after_its_target_is_freed() {
+    let (a, b) = (End::new(0), End::new(0));
+    assert_eq!(call!(b.api, dereg_mem(b.vcq, b.stadd, 0)), SUCCESS);
+    assert_eq!(call!(b.api, free_vcq(b.vcq)), SUCCESS);
+    a.fill(1);
+    for (remote, expected) in [(a.stadd, ERR_MRQ_RMT_STADD), (b.stadd, SUCCESS)] {
         assert_eq!(
-            code_name(code.unwrap_or_else(|| a.mrq())),
-            code_name(expected)
+            a.put(b.id, a.stadd, remote, LEN, BOTH | FLAG_STRONG_ORDER),
+            SUCCESS
         );
-        assert!(b.holds(0));
+        assert_eq!((a.tcq(), a.mrq()), (SUCCESS, expected));
     }
+    assert!(b.holds(1));
 }
 
 #[test]

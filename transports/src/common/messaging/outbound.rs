@@ -190,7 +190,7 @@ impl<P: Provider> Outbound<'_, P> {
                 Kind::Get | Kind::Flush => piece.value = id,
                 _ => {}
             }
-            // SAFETY: a source stays as it is until its operation ends, and `release` revokes.
+            // SAFETY: a source stays as it is until its operation ends, and `release` ends the send.
             let outcome = unsafe {
                 self.provider
                     .send((peer, id), &piece.encode(), bytes, region)

@@ -49,6 +49,9 @@ pub struct Plan {
     /// A signalled put of up to this length travels in messages, even where the route is direct.
     pub copy_limit: usize,
     pub order: Order,
+    /// The provider cannot tell when a put has landed, so every write travels in messages or is
+    /// pulled.
+    pub avoids_puts: bool,
 }
 
 impl Plan {
@@ -171,11 +174,15 @@ pub trait Provider {
         access: Protection,
     ) -> Result<Self::Registration>;
 
-    /// Ends every send that still reads from a region, if need be with its connection.
-    fn revoke(&mut self, _region: u64) {}
+    /// Ends a region, and every send that still reads from it, if need be with its connection.
+    fn release(&mut self, _region: u64, _registration: Self::Registration) {}
 
-    /// Appends its part of a region's key.
-    fn export(local: &Local<Self::Registration>, key: &mut Vec<u8>);
+    /// Readies a region for peers. Until then a short one need not be registered, because the
+    /// provider can copy its bytes through memory that is.
+    fn expose(&mut self, local: &mut Local<Self::Registration>);
+
+    /// Appends its part of the key of a region that has been exposed.
+    fn export(&self, local: &Local<Self::Registration>, key: &mut Vec<u8>);
 
     /// Reads its part of a connected peer's key.
     fn import(&mut self, peer: Peer, key: &Key, bytes: &[u8]) -> Result<Route<Self::Key>>;
@@ -183,7 +190,7 @@ pub trait Provider {
     /// Posts a message. It copies the header, and the body too unless `region` names its home.
     ///
     /// # Safety
-    /// A body in a region must stay as it is until the send has ended or the region is revoked.
+    /// A body in a region must stay as it is until the send has ended or the region is released.
     unsafe fn send(
         &mut self,
         to: (Peer, u64),

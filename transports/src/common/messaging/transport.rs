@@ -85,6 +85,7 @@ impl<P: Provider> Session<P> {
                 _ if signal.is_some() && plan.order == Order::Pull => {
                     return self.offer(peer, header, local, len);
                 }
+                _ if plan.avoids_puts => body = Body::Lent(local, len),
                 Route::Direct(key) => {
                     self.provider.check_transfers()?;
                     operation.rma = Some(Rma {
@@ -119,7 +120,7 @@ impl<P: Provider> Session<P> {
     ) -> Result<u64> {
         let mut body = self.links.copy(&[0; 8]);
         push_words(&[local.offset as u64, len as u64], &mut body);
-        (self.regions).export(local.region, self.cookie, &mut body, P::export)?;
+        self.append_key(local.region, &mut body)?;
         let id = self.links.operations.insert(Operation::new(peer));
         body[..8].copy_from_slice(&id.to_le_bytes());
         header.kind = Kind::Pull;
@@ -130,6 +131,15 @@ impl<P: Provider> Session<P> {
         }
         self.outbound().resume(id);
         Ok(id)
+    }
+
+    fn append_key(&mut self, region: u64, key: &mut Vec<u8>) -> Result<()> {
+        if let Some(local) = self.regions.get_mut(region) {
+            self.provider.expose(local);
+        }
+        (self.regions).export(region, self.cookie, key, |local, key| {
+            self.provider.export(local, key)
+        })
     }
 
     fn start_flush(&mut self, peer: Peer) -> u64 {
@@ -218,12 +228,13 @@ impl<P: Provider> Transport for Session<P> {
     }
 
     unsafe fn release(&mut self, region: Region) {
-        self.provider.revoke(region.id);
-        self.regions.remove(region.id);
+        if let Some(local) = self.regions.remove(region.id) {
+            self.provider.release(region.id, local.backing);
+        }
     }
 
     fn export(&mut self, region: Region, key: &mut Vec<u8>) -> Result<()> {
-        self.regions.export(region.id, self.cookie, key, P::export)
+        self.append_key(region.id, key)
     }
 
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {

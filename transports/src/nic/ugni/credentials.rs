@@ -7,19 +7,24 @@ use crate::{Error, Result};
 const PTAG: &str = "PMI_GNI_PTAG";
 const COOKIE: &str = "PMI_GNI_COOKIE";
 const DEVICE: &str = "PMI_GNI_DEV_ID";
+/// Slurm sets this itself. The others come from Cray's PMI library, which not every program starts.
+const SLURM: &str = "CRAY_COOKIES";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Credentials {
     pub ptag: u8,
     pub cookie: u32,
     pub device: u32,
-    /// Whether a launcher gave them. If not they are zero, and the library judges that.
-    pub given: bool,
+    /// The variable that gave the cookie. With none, all are zero, and the library judges that.
+    source: Option<&'static str>,
 }
 
 fn list<T: FromStr>(name: &str, text: Option<String>) -> Result<Vec<T>> {
     let text = text.unwrap_or_default();
-    let items: Option<_> = text.split_terminator(':').map(|n| n.parse().ok()).collect();
+    let items: Option<_> = text
+        .split_terminator([':', ','])
+        .map(|n| n.parse().ok())
+        .collect();
     items.ok_or_else(|| {
         Error::Unavailable(format!(
             "{name} is {text:?}, not a list of numbers in range"
@@ -28,7 +33,11 @@ fn list<T: FromStr>(name: &str, text: Option<String>) -> Result<Vec<T>> {
 }
 
 impl Credentials {
-    pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+    /// `find_ptag` gives the tag that a device has for a cookie.
+    pub fn read(
+        variable: impl Fn(&str) -> Option<String>,
+        find_ptag: impl FnOnce(u32, u32) -> std::result::Result<u8, String>,
+    ) -> Result<Self> {
         let ptags: Vec<u8> = list(PTAG, variable(PTAG))?;
         // Launchers have printed the cookie both signed and unsigned.
         let cookies: Vec<i64> = list(COOKIE, variable(COOKIE))?;
@@ -37,26 +46,40 @@ impl Credentials {
             let cause = format!("only one of {PTAG} and {COOKIE} is set");
             return Err(Error::Unavailable(cause));
         }
-        // The first pair is the one that MPI and DMAPP use, so take the last.
-        let pair = ptags.into_iter().zip(cookies).next_back();
-        let (ptag, cookie) = pair.unwrap_or_default();
+        // The first credential is the one that MPI and DMAPP use, so take the last.
+        let (source, ptag, cookie) = match ptags.into_iter().zip(cookies).next_back() {
+            Some((ptag, cookie)) => (Some(COOKIE), Some(ptag), cookie),
+            None => match list(SLURM, variable(SLURM))?.pop() {
+                Some(cookie) => (Some(SLURM), None, cookie),
+                None => (None, Some(0), 0),
+            },
+        };
+        let wrong = |why| {
+            Error::Unavailable(format!(
+                "{} holds {cookie}, {why}",
+                source.unwrap_or_default()
+            ))
+        };
         if !(i32::MIN.into()..=u32::MAX.into()).contains(&cookie) {
-            let cause = format!("{COOKIE} holds {cookie}, which has more than 32 bits");
-            return Err(Error::Unavailable(cause));
+            return Err(wrong("which has more than 32 bits".into()));
         }
+        let (cookie, device) = (cookie as u32, devices.first().copied().unwrap_or(0));
+        let ptag = ptag.map_or_else(|| find_ptag(device, cookie), Ok);
         Ok(Self {
-            ptag,
-            cookie: cookie as u32,
-            device: devices.first().copied().unwrap_or(0),
-            given: pair.is_some(),
+            ptag: ptag.map_err(|why| wrong(format!("which has no protection tag: {why}")))?,
+            cookie,
+            device,
+            source,
         })
     }
 
     /// What to add to the library's refusal.
     pub fn advice(&self) -> String {
-        match self.given {
-            true => format!("the credentials came from {PTAG} and {COOKIE}"),
-            false => format!("{PTAG} and {COOKIE} are not set: start the job with aprun or srun"),
+        match self.source {
+            Some(variable) => format!("the cookie came from {variable}"),
+            None => format!(
+                "{SLURM}, {PTAG} and {COOKIE} are not set: start the job with srun, or start MPI first"
+            ),
         }
     }
 }
@@ -71,7 +94,8 @@ mod tests {
             COOKIE => Some(cookie.into()),
             _ => None,
         };
-        Credentials::read(variable).map(|c| (c.ptag, c.cookie))
+        Credentials::read(variable, |_, _| Err("it was not to be asked".into()))
+            .map(|c| (c.ptag, c.cookie))
     }
 
     #[test]
@@ -80,6 +104,17 @@ mod tests {
         assert_eq!(read("7:8", "9:4000000000"), Ok((8, 4_000_000_000)));
         assert_eq!(read("7:8", "9"), Ok((7, 9)));
         assert_eq!(read("7:", "-1:"), Ok((7, u32::MAX)));
+    }
+
+    #[test]
+    fn slurms_cookie_is_the_second_choice_and_needs_a_tag() {
+        let slurm = |name: &str| (name == SLURM).then(|| "3,4".into());
+        let found = Credentials::read(slurm, |_, cookie| Ok(cookie as u8 + 10)).unwrap();
+        assert_eq!((found.ptag, found.cookie), (14, 4));
+        let refusal = Credentials::read(slurm, |_, _| Err("no".into())).unwrap_err();
+        assert!(refusal.to_string().contains("CRAY_COOKIES holds 4"));
+        let both = |name: &str| slurm(name).or(Some("0".into()));
+        assert_eq!(Credentials::read(both, |_, _| Ok(1)).unwrap().cookie, 0);
     }
 
     #[test]

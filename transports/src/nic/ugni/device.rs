@@ -6,9 +6,9 @@ use std::ptr;
 use ugni_sys::{self as sys, Api};
 
 use super::credentials::Credentials;
-use super::domain::{Domain, check};
-use super::plan;
+use super::domain::{Domain, check, failure};
 use super::posts::{BOUNCE_BYTES, Endpoint, Posts, SLOTS};
+use super::{plan, quota};
 use crate::nic::device::{self, Completion, Device, Purpose, Step, Work};
 use crate::{Capabilities, Config, Error, Peer, Protection, Result};
 
@@ -23,6 +23,7 @@ pub(super) struct Ugni {
     domain: Domain,
     posts: Posts,
     credentials: Credentials,
+    quota: usize,
     rank: Peer,
     library: String,
 }
@@ -32,7 +33,15 @@ unsafe impl Send for Ugni {}
 
 impl Ugni {
     pub fn open(api: Api, library: &str, config: &Config) -> Result<Self> {
-        let credentials = Credentials::read(|name| std::env::var(name).ok())?;
+        let find_ptag = |device, cookie| {
+            let (find, mut ptag) = (api.get_ptag.ok_or("this uGNI has no GNI_GetPtag")?, 0);
+            // SAFETY: `ptag` is a valid place for the result.
+            match unsafe { find(device, cookie, &mut ptag) } {
+                sys::RC_SUCCESS => Ok(ptag),
+                code => Err(failure("GNI_GetPtag", code)),
+            }
+        };
+        let credentials = Credentials::read(|name| std::env::var(name).ok(), find_ptag)?;
         let unavailable = |error: Error| Error::Unavailable(error.to_string());
         let mut posts = Posts::new().map_err(unavailable)?;
         // With room for twice the posts in flight, the queue of completions cannot overrun.
@@ -45,6 +54,7 @@ impl Ugni {
             domain,
             posts,
             credentials,
+            quota: quota::share(config.size),
             rank: config.rank,
             library: library.into(),
         })
@@ -95,8 +105,11 @@ impl Device for Ugni {
     type Link = usize;
 
     const NAME: &'static str = "ugni";
-    /// A node has about 4,000 registrations for all its ranks.
-    const CALLER_REGISTRATIONS: usize = 512;
+    const REVOKES: bool = true;
+
+    fn caller_registrations(&self) -> usize {
+        self.quota
+    }
 
     fn describe(&self) -> String {
         let library = &self.library;
@@ -110,6 +123,7 @@ impl Device for Ugni {
             inline_size: plan::FMA,
             get_alignment: 4,
             eager_limit: plan::FMA,
+            unattended_limit: plan::FMA_SIGNALLED,
             ..Capabilities::PLAIN
         }
     }
@@ -136,7 +150,7 @@ impl Device for Ugni {
             [nic, instance, cookie] if (nic | instance | cookie) >> 32 == 0 => {
                 // Protection tags may differ between nodes, but the cookie is the job's.
                 if cookie != u64::from(self.credentials.cookie) {
-                    return Err(Error::Unreachable("its PMI_GNI_COOKIE differs".into()));
+                    return Err(Error::Unreachable("its cookie differs".into()));
                 }
                 Ok(KEY_WORDS)
             }
@@ -154,6 +168,7 @@ impl Device for Ugni {
         check("GNI_EpCreate", code, Error::Failed)?;
         self.posts.endpoints.push(Endpoint {
             handle,
+            is_cut: false,
             posts: 0,
             bounces: 0,
         });
@@ -178,7 +193,11 @@ impl Device for Ugni {
         let (queue, flags) = match purpose {
             Purpose::Mailboxes => (self.domain.doorbells, WRITABLE),
             Purpose::Caller(Protection::Read) => (ptr::null_mut(), sys::MEM_READ_ONLY),
-            _ => (ptr::null_mut(), WRITABLE),
+            // It holds no signal, and the strict write of a later one cannot pass its bytes.
+            Purpose::Caller(Protection::ReadWrite) => {
+                (ptr::null_mut(), sys::MEM_RELAXED_PI_ORDERING)
+            }
+            Purpose::Allocation => (ptr::null_mut(), WRITABLE),
         };
         // SAFETY: the caller keeps the memory valid, and the queue is null or ours.
         let [first, second] = unsafe { self.domain.register(base, len, queue, flags) }?;
@@ -189,6 +208,16 @@ impl Device for Ugni {
 
     fn deregister(&mut self, key: &device::Handle) {
         self.domain.deregister([key[1], key[2]]);
+    }
+
+    fn key_at(&self, key: &device::Handle, offset: usize) -> device::Handle {
+        let mut key = *key;
+        key[0] += offset as u64;
+        key
+    }
+
+    fn cut(&mut self, &endpoint: &usize) {
+        self.posts.endpoints[endpoint].is_cut = true;
     }
 
     unsafe fn post(&mut self, endpoint: &mut usize, work: &Work<'_>) -> Result<Step> {

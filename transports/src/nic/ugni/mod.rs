@@ -9,6 +9,7 @@ mod device;
 mod domain;
 mod plan;
 mod posts;
+mod quota;
 
 use ugni_sys::{self as sys, Api};
 

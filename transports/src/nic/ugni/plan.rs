@@ -6,9 +6,9 @@ use crate::nic::device::{Bytes, Target, Work};
 
 /// The longest transfer that the CPU drives. libfabric's GNI provider changes to the BTE here.
 pub(super) const FMA: usize = 8 << 10;
-/// The longest put that carries its signal as a sync flag. After the BTE the signal waits for the
-/// sender's next call, so this leaves room for an eager message with others around it.
-const FMA_SIGNALLED: usize = 2 * FMA;
+/// The longest put that carries its signal as a sync flag. The CPU spends about 10 microseconds on
+/// it. A longer one goes to the BTE, and its signal then waits for the sender's next call.
+pub(super) const FMA_SIGNALLED: usize = 64 << 10;
 /// One piece of bounce memory. The four of a peer cover several round trips at 10 GB/s.
 pub(super) const BOUNCE: usize = 32 << 10;
 /// The longest transaction, well inside the BTE's 32 bits. Each completion shows that the peer is

@@ -19,10 +19,15 @@ const PEER_SLOTS: usize = 128;
 const BOUNCES: usize = 16;
 const PEER_BOUNCES: usize = 4;
 pub(super) const BOUNCE_BYTES: usize = BOUNCES * BOUNCE;
+/// How often a transaction is sent again after errors that the library calls recoverable, as in
+/// libfabric's GNI provider. More would put off the report of a link that stays bad.
+const RETRIES: u8 = 5;
 
 pub(super) struct Endpoint {
     /// Null once it is destroyed.
     pub handle: Handle,
+    /// Its peer has been given up, so nothing is sent again.
+    pub is_cut: bool,
     /// Its descriptors in flight, and how many of them hold bounce memory.
     pub posts: usize,
     pub bounces: usize,
@@ -51,6 +56,7 @@ struct Flight {
     task: u64,
     endpoint: usize,
     bounced: Option<Bounced>,
+    retries: u8,
 }
 
 pub(super) struct Posts {
@@ -58,6 +64,8 @@ pub(super) struct Posts {
     pinned: Pages,
     flights: Vec<Option<Flight>>,
     free: Vec<usize>,
+    /// The slots whose transactions are to be sent again.
+    damaged: Vec<usize>,
     bounces: Pages,
     free_bounces: Vec<usize>,
     pub bounce_handle: MemHandle,
@@ -70,6 +78,7 @@ impl Posts {
             pinned: Pages::new(SLOTS * size_of::<Pinned>())?,
             flights: vec![None; SLOTS],
             free: (0..SLOTS).rev().collect(),
+            damaged: Vec::new(),
             bounces: Pages::new(BOUNCE_BYTES)?,
             free_bounces: (0..BOUNCES).collect(),
             bounce_handle: MemHandle::default(),
@@ -85,15 +94,36 @@ impl Posts {
         self.pinned.base().cast::<Pinned>().wrapping_add(slot)
     }
 
-    /// Frees the slot of a descriptor that came back. It is known by its address, since the
-    /// library overwrites its id.
-    fn land(&mut self, descriptor: *mut PostDescriptor) -> Option<Flight> {
-        let offset = descriptor.addr().checked_sub(self.pinned(0).addr())?;
-        let slot = offset / size_of::<Pinned>();
-        let flight = self.flights.get_mut(slot)?.take()?;
-        self.free.push(slot);
-        self.free_bounces.extend(flight.bounced.map(|b| b.bounce));
-        Some(flight)
+    /// The slot of a descriptor that came back. It is known by its address, since the library
+    /// overwrites its id.
+    fn slot_of(&self, descriptor: *mut PostDescriptor) -> Option<usize> {
+        let slot = descriptor.addr().checked_sub(self.pinned(0).addr())? / size_of::<Pinned>();
+        self.flights.get(slot)?.map(|_| slot)
+    }
+
+    /// Gives the library a slot's descriptor, and says whether there was room.
+    ///
+    /// # Safety
+    /// The library must not have the slot, whose descriptor must name live memory.
+    unsafe fn send(&self, domain: &Domain, slot: usize, endpoint: usize) -> Result<bool> {
+        let descriptor = self.pinned(slot).cast::<PostDescriptor>();
+        // SAFETY: the slot is ours, and is not touched again until the library hands it back. The
+        // endpoint is open, and the caller vouches for the memory.
+        let (call, code) = unsafe {
+            let (call, post) = match (*descriptor).kind {
+                sys::POST_RDMA_PUT | sys::POST_RDMA_GET => {
+                    (*descriptor).src_cq_hndl = domain.posts.expose_provenance();
+                    ("GNI_PostRdma", domain.api.post_rdma)
+                }
+                _ => ("GNI_PostFma", domain.api.post_fma),
+            };
+            (call, post(self.endpoints[endpoint].handle, descriptor))
+        };
+        match code {
+            sys::RC_SUCCESS => Ok(true),
+            sys::RC_ERROR_RESOURCE => Ok(false),
+            code => Err(Error::Failed(failure(call, code))),
+        }
     }
 
     /// # Safety
@@ -133,27 +163,17 @@ impl Posts {
                 });
             }
         }
-        let (call, post) = match descriptor.kind {
-            sys::POST_RDMA_PUT | sys::POST_RDMA_GET => {
-                descriptor.src_cq_hndl = domain.posts.expose_provenance();
-                ("GNI_PostRdma", domain.api.post_rdma)
-            }
-            _ => ("GNI_PostFma", domain.api.post_fma),
-        };
-        // SAFETY: the slot is free and inside its mapping, and is not touched again until the
-        // library hands it back. The endpoint is open, and the caller vouches for the memory.
-        let code = unsafe {
+        // SAFETY: the slot is free and inside its mapping, and the caller vouches for the memory.
+        let is_taken = unsafe {
             pinned.write(Pinned {
                 descriptor,
                 slack: [0; 8],
                 word,
             });
-            post(state.handle, pinned.cast())
+            self.send(domain, slot, endpoint)
         };
-        match code {
-            sys::RC_SUCCESS => {}
-            sys::RC_ERROR_RESOURCE => return Ok(Step::Busy),
-            code => return Err(Error::Failed(failure(call, code))),
+        if !is_taken? {
+            return Ok(Step::Busy);
         }
         self.free.pop();
         self.endpoints[endpoint].posts += 1;
@@ -165,6 +185,7 @@ impl Posts {
             task,
             endpoint,
             bounced,
+            retries: 0,
         });
         Ok(Step::of(true, plan.len, plan.word, plan.doorbell))
     }
@@ -181,22 +202,67 @@ impl Posts {
                 event,
                 sys::RC_SUCCESS | sys::RC_TRANSACTION_ERROR | sys::RC_ERROR_RESOURCE
             ) {
-                return;
+                break;
             }
             // SAFETY: the entry is this queue's, and `descriptor` is a valid place for the result.
             let code = unsafe { (api.get_completed)(queue, entry, &mut descriptor) };
-            if let Some(flight) = self.land(descriptor) {
-                let result = match (event, code) {
-                    (sys::RC_TRANSACTION_ERROR, _) => Err(Self::explain(domain, entry)),
-                    (_, sys::RC_SUCCESS) => Ok(()),
-                    _ => Err(Error::Failed(failure("GNI_GetCompleted", code))),
-                };
-                self.finish(flight, result, found);
+            let Some(slot) = self.slot_of(descriptor) else {
+                continue;
+            };
+            let result = match (event, code) {
+                (sys::RC_TRANSACTION_ERROR, _) if self.admit_retry(domain, slot, entry) => continue,
+                (sys::RC_TRANSACTION_ERROR, _) => Err(Self::explain(domain, entry)),
+                (_, sys::RC_SUCCESS) => Ok(()),
+                _ => Err(Error::Failed(failure("GNI_GetCompleted", code))),
+            };
+            self.finish(slot, result, found);
+        }
+        if !self.damaged.is_empty() {
+            self.retry(domain, found);
+        }
+    }
+
+    /// Says whether a failed transaction is to be sent again, and lists it if so.
+    #[cold]
+    fn admit_retry(&mut self, domain: &Domain, slot: usize, entry: CqEntry) -> bool {
+        let mut recoverable = 0;
+        // SAFETY: `recoverable` is a valid place for the result.
+        let code = unsafe { (domain.api.cq_error_recoverable)(entry, &mut recoverable) };
+        let is_due = |flight: &&mut Flight| {
+            code == sys::RC_SUCCESS && recoverable != 0 && flight.retries < RETRIES
+        };
+        let Some(flight) = self.flights[slot].as_mut().filter(is_due) else {
+            return false;
+        };
+        flight.retries += 1;
+        self.damaged.push(slot);
+        true
+    }
+
+    #[cold]
+    fn retry(&mut self, domain: &Domain, found: &mut Vec<Completion>) {
+        for slot in std::mem::take(&mut self.damaged) {
+            let endpoint = self.flights[slot].map(|flight| flight.endpoint);
+            let sent = match endpoint.filter(|&endpoint| !self.endpoints[endpoint].is_cut) {
+                // SAFETY: the library has handed the slot back, and until its link is cut a task
+                // keeps its memory for every command that has not finished.
+                Some(endpoint) => unsafe { self.send(domain, slot, endpoint) },
+                None => Err(Error::Failed("a transaction failed".into())),
+            };
+            match sent {
+                Ok(true) => {}
+                Ok(false) => self.damaged.push(slot),
+                Err(error) => self.finish(slot, Err(error), found),
             }
         }
     }
 
-    fn finish(&mut self, flight: Flight, result: Result<()>, found: &mut Vec<Completion>) {
+    fn finish(&mut self, slot: usize, result: Result<()>, found: &mut Vec<Completion>) {
+        let Some(flight) = self.flights[slot].take() else {
+            return;
+        };
+        self.free.push(slot);
+        self.free_bounces.extend(flight.bounced.map(|b| b.bounce));
         let state = &mut self.endpoints[flight.endpoint];
         state.posts -= 1;
         state.bounces -= usize::from(flight.bounced.is_some());

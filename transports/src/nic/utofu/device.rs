@@ -5,7 +5,7 @@ use std::ptr;
 
 use utofu_sys::{self as sys, Api, OnesidedCaps, TniId};
 
-use super::post::{Limits, Link, Poster, Signalling};
+use super::post::{Limits, Link, Poster, STRIPE, Signalling};
 use super::vcq::{Vcq, failure};
 use crate::nic::device::{Completion, Device, Handle, KEY_WORDS, Purpose, Step, Work};
 use crate::{Bulk, Capabilities, Config, DriverOption, Error, Peer, Protection, Result};
@@ -146,8 +146,13 @@ impl Device for Utofu {
     type Link = Link;
 
     const NAME: &'static str = "utofu";
-    /// Half of the smallest table of steering tags that the library can be set to.
-    const CALLER_REGISTRATIONS: usize = 4096;
+    /// The library only moves a steering tag to a cache, and its hardware queue may outlive a VCQ.
+    const REVOKES: bool = false;
+
+    /// Half of the smallest table of steering tags, which MPI's VCQs on the same queue share.
+    fn caller_registrations(&self) -> usize {
+        1024
+    }
 
     fn describe(&self) -> String {
         let tnis: Vec<_> = self.vcqs.iter().map(|vcq| vcq.tni).collect();
@@ -165,6 +170,10 @@ impl Device for Utofu {
             // Unmeasured: copying this much twice takes about as long as registering it on six
             // TNIs at both ends and making two more trips.
             eager_limit: 32 << 10,
+            unattended_limit: match self.signalling {
+                Signalling::Confirmed => 0,
+                _ => self.limits.piece.min(2 * STRIPE - 1),
+            },
             ..Capabilities::PLAIN
         }
     }
@@ -239,6 +248,13 @@ impl Device for Utofu {
 
     fn deregister(&mut self, key: &Handle) {
         self.undo(key);
+    }
+
+    fn key_at(&self, key: &Handle, offset: usize) -> Handle {
+        std::array::from_fn(|rail| match rail < self.vcqs.len() {
+            true => key[rail] + offset as u64,
+            false => 0,
+        })
     }
 
     unsafe fn post(&mut self, link: &mut Link, work: &Work<'_>) -> Result<Step> {

@@ -11,12 +11,15 @@ use crate::{Peer, Result};
 
 /// The shortest stripe. A link takes 10 microseconds over it, which pays for the round trip that
 /// a signal then has to wait for.
-const STRIPE: usize = 64 << 10;
+pub(super) const STRIPE: usize = 64 << 10;
 /// Signalled puts up to this length go into the target's cache, since it reads them at once.
 /// It is the size of an A64FX core's first-level cache.
 const INJECT: usize = 64 << 10;
 
 /// How much of the device's ordering a signal relies on, most first.
+///
+/// A strongly ordered put lands even if the one before it has failed. So a word follows its bytes
+/// at once only if its receiver will check them, and otherwise waits until they have arrived.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Signalling {
     /// A strongly ordered put writes its last line last.
@@ -92,7 +95,7 @@ impl Poster<'_> {
             let word = ordered
                 && self.signalling == Signalling::Trailing
                 && work.word.is_some_and(|word| word.trailing)
-                && bytes.len + 8 <= self.limits.piece;
+                && work.total + 8 <= self.limits.piece;
             let mut flags = 0;
             if work.word.is_some() && ordered {
                 flags |= sys::FLAG_STRONG_ORDER;
@@ -110,7 +113,12 @@ impl Poster<'_> {
         }
 
         let (place, value, doorbell) = match (work.word, work.doorbell) {
-            (Some(_), _) if !ordered && work.in_flight > 0 => return Ok(Step::Wait),
+            // The receiver's check covers only the last command.
+            (Some(word), _)
+                if work.in_flight > 0 && !(ordered && word.verified && work.posted == 1) =>
+            {
+                return Ok(Step::Wait);
+            }
             (Some(word), _) => (word.remote, word.value, false),
             (None, Some(sink)) => (sink, 0, true),
             (None, None) => return Ok(Step::Wait),

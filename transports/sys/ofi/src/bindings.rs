@@ -30,6 +30,7 @@ pub const FI_CONTEXT: u64 = 576460752303423488;
 pub const FI_RX_CQ_DATA: u64 = 72057594037927936;
 pub const FI_CONTEXT2: u64 = 4503599627370496;
 pub type __uint8_t = ::std::os::raw::c_uchar;
+pub type __uint16_t = ::std::os::raw::c_ushort;
 pub type __uint32_t = ::std::os::raw::c_uint;
 pub type __uint64_t = ::std::os::raw::c_ulong;
 pub type __ssize_t = ::std::os::raw::c_long;
@@ -248,6 +249,59 @@ impl Default for fi_info {
     }
 }
 #[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_device_attr {
+    pub _bindgen_opaque_blob: [u64; 6usize],
+}
+pub const FI_BUS_UNSPEC: fi_bus_type = 0;
+pub const FI_BUS_UNKNOWN: fi_bus_type = 0;
+pub const FI_BUS_PCI: fi_bus_type = 1;
+pub type fi_bus_type = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_pci_attr {
+    pub domain_id: u16,
+    pub bus_id: u8,
+    pub device_id: u8,
+    pub function_id: u8,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_bus_attr {
+    pub bus_type: fi_bus_type,
+    pub attr: fi_bus_attr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union fi_bus_attr__bindgen_ty_1 {
+    pub pci: fi_pci_attr,
+}
+impl Default for fi_bus_attr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for fi_bus_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_link_attr {
+    pub _bindgen_opaque_blob: [u64; 5usize],
+}
+#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops {
     pub size: usize,
@@ -373,10 +427,22 @@ impl Default for fid_fabric {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct fid_nic {
-    pub _bindgen_opaque_blob: [u64; 7usize],
+    pub fid: fid,
+    pub device_attr: *mut fi_device_attr,
+    pub bus_attr: *mut fi_bus_attr,
+    pub link_attr: *mut fi_link_attr,
+    pub prov_attr: *mut ::std::os::raw::c_void,
+}
+impl Default for fid_nic {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 pub const FI_GETFIDFLAG: _bindgen_ty_7 = 0;
 pub const FI_SETFIDFLAG: _bindgen_ty_7 = 1;
@@ -990,11 +1056,53 @@ impl Default for fi_msg {
         }
     }
 }
+pub const FI_OPT_ENDPOINT: _bindgen_ty_19 = 0;
+pub type _bindgen_ty_19 = ::std::os::raw::c_uint;
 #[repr(C)]
-#[repr(align(8))]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_ep {
-    pub _bindgen_opaque_blob: [u64; 8usize],
+    pub size: usize,
+    pub cancel: ::std::option::Option<
+        unsafe extern "C" fn(fid: fid_t, context: *mut ::std::os::raw::c_void) -> isize,
+    >,
+    pub getopt: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: fid_t,
+            level: ::std::os::raw::c_int,
+            optname: ::std::os::raw::c_int,
+            optval: *mut ::std::os::raw::c_void,
+            optlen: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub setopt: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: fid_t,
+            level: ::std::os::raw::c_int,
+            optname: ::std::os::raw::c_int,
+            optval: *const ::std::os::raw::c_void,
+            optlen: usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub tx_ctx: ::std::option::Option<
+        unsafe extern "C" fn(
+            sep: *mut fid_ep,
+            index: ::std::os::raw::c_int,
+            attr: *mut fi_tx_attr,
+            tx_ep: *mut *mut fid_ep,
+            context: *mut ::std::os::raw::c_void,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub rx_ctx: ::std::option::Option<
+        unsafe extern "C" fn(
+            sep: *mut fid_ep,
+            index: ::std::os::raw::c_int,
+            attr: *mut fi_rx_attr,
+            rx_ep: *mut *mut fid_ep,
+            context: *mut ::std::os::raw::c_void,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub rx_size_left: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
+    pub tx_size_left: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -18,14 +18,25 @@ pub use bindings::*;
 /// The name that the loader searches for. It is the same for 1.x and 2.x.
 pub const SONAME: &str = "libfabric.so.1";
 
-/// The release of the headers behind these bindings.
-pub const HEADER_VERSION: u32 = version(FI_MAJOR_VERSION, FI_MINOR_VERSION);
+/// The newest interface to ask for. Its structures are those of these bindings, and with it the
+/// `efa` provider uses its device's RDMA.
+pub const NEWEST_VERSION: u32 = version(1, 18);
 
 /// The first release with the structure layouts of these bindings.
 pub const OLDEST_VERSION: u32 = version(1, 9);
 
 /// No address. The header writes it as a cast, which bindgen cannot read.
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
+
+/// The longest message that an endpoint takes. This option and the next three came with 1.22, and
+/// earlier releases refuse them.
+pub const FI_OPT_MAX_MSG_SIZE: c_int = 12;
+/// The longest read or write.
+pub const FI_OPT_MAX_RMA_SIZE: c_int = 14;
+/// The longest message that may have [`FI_INJECT`].
+pub const FI_OPT_INJECT_MSG_SIZE: c_int = 16;
+/// The longest write that may have it.
+pub const FI_OPT_INJECT_RMA_SIZE: c_int = 18;
 
 /// Packs a release number, as `FI_VERSION` does.
 pub const fn version(major: u32, minor: u32) -> u32 {

@@ -80,6 +80,8 @@ pub const MEM_READ_ONLY: u32 = 1;
 pub const MEM_STRICT_PI_ORDERING: u32 = 0x20;
 /// The NIC flushes its writes to host memory before it answers.
 pub const MEM_PI_FLUSH: u32 = 0x40;
+/// The NIC's writes may pass each other on the host's bus, which is faster.
+pub const MEM_RELAXED_PI_ORDERING: u32 = 0x100;
 
 /// A child of `fork` gets copies of registered pages, and the parent keeps the originals.
 pub const CDM_MODE_FORK_FULLCOPY: u32 = 2;
@@ -156,6 +158,8 @@ macro_rules! api {
         pub struct Api {
             $(#[doc = concat!("`", stringify!($symbol), "`.")]
             pub $name: unsafe extern "C" fn($($argument: $type),*) -> $result,)*
+            /// `GNI_GetPtag`, which early revisions lack.
+            pub get_ptag: Option<unsafe extern "C" fn(device: u32, cookie: u32, *mut u8) -> Code>,
         }
 
         impl Api {
@@ -168,7 +172,10 @@ macro_rules! api {
                 // it is never unloaded once a pointer into it is returned.
                 unsafe {
                     let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?;
-                    let api = Self { $($name: *library.get(stringify!($symbol).as_bytes())?,)* };
+                    let api = Self {
+                        $($name: *library.get(stringify!($symbol).as_bytes())?,)*
+                        get_ptag: library.get(b"GNI_GetPtag").ok().map(|function| *function),
+                    };
                     library.into_raw();
                     Ok(api)
                 }
@@ -188,6 +195,7 @@ api! {
     cq_destroy = GNI_CqDestroy(cq: Handle) -> Code;
     cq_get_event = GNI_CqGetEvent(cq: Handle, entry: *mut CqEntry) -> Code;
     cq_error_str = GNI_CqErrorStr(entry: CqEntry, text: *mut c_void, len: u32) -> Code;
+    cq_error_recoverable = GNI_CqErrorRecoverable(entry: CqEntry, recoverable: *mut u32) -> Code;
     get_completed = GNI_GetCompleted(cq: Handle, entry: CqEntry,
         descriptor: *mut *mut PostDescriptor) -> Code;
     ep_create = GNI_EpCreate(nic: Handle, cq: Handle, ep: *mut Handle) -> Code;

@@ -295,6 +295,7 @@ fn operations_take_the_commands_that_the_manual_says() {
                     offset: len,
                     value: word(source, len),
                     trailing: true,
+                    verified: false,
                 };
                 let all = Some(transfer((source, 0), (remote, 0), len));
                 // SAFETY: both handles are live, and nothing writes to the source.

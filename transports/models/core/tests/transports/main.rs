@@ -3,6 +3,7 @@
 
 mod conformance;
 mod failures;
+mod hardware;
 mod limits;
 mod rig;
 #[path = "../../../../tests/support/threads.rs"]

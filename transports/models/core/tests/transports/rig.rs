@@ -135,6 +135,7 @@ impl Rank {
             offset: word,
             value,
             trailing: false,
+            verified: false,
         };
         // SAFETY: tests keep their handles live, and do not write to a source in flight.
         self.post(|net| unsafe { net.put_signal(op(peer), Some(transfer), signal) })

@@ -1,0 +1,84 @@
+//! What a job needs of a network: that it is the best one, and works while a rank computes.
+
+use taglane::raw::{self, Endpoint, Engine};
+
+use crate::support::*;
+
+/// The sender makes no call from its post until the receiver has the bytes.
+fn a_message_and_a_lane_slot_arrive_while_their_sender_computes(worker: &Worker) {
+    let (world, rank, other) = pair(worker);
+    for len in [8, 4096, 16 << 10, 50_000] {
+        let lane = world.lane::<u8>(1, len).to(other).from(other);
+        let mut lane = lane.open().unwrap();
+        // The first slots each way make the lane's connection.
+        lane.acquire().unwrap();
+        lane.publish(0).unwrap();
+        assert!(lane.receive().unwrap().is_empty());
+        lane.release().unwrap();
+        meet_polling(worker);
+        if rank == 0 {
+            lane.acquire().unwrap().copy_from_slice(&pattern(1, len));
+            lane.publish(len).unwrap();
+            meet();
+            let send = isend(world, 2, len, other, 0);
+            meet();
+            send.wait().unwrap();
+        } else {
+            assert_pattern(lane.receive().unwrap(), 1);
+            meet();
+            expect(world, 2, len, other, 0);
+            meet();
+        }
+        meet_polling(worker);
+    }
+}
+on_transports!([ucx_as_rdma ucx_tcp ofi_tcp] Job::new(2) =>
+    a_message_and_a_lane_slot_arrive_while_their_sender_computes
+);
+
+/// The transport that rank 0 takes to rank 1, when both have UCX on TCP and this libfabric provider.
+fn chosen_beside_ucx_on_tcp(provider: &str) -> &'static str {
+    let mut settings = Settings::default();
+    Net::named(provider).select(&mut settings);
+    (settings.transports, settings.linger) = (None, BRIEF);
+    // Cargo puts the models where the loader would find them.
+    for name in ["TAGLANE_UTOFU_LIB", "TAGLANE_UGNI_LIB"] {
+        settings
+            .driver_options
+            .insert(name.into(), "/missing".into());
+    }
+    let endpoints = [0, 1].map(|rank| {
+        let mut endpoint = Endpoint::new(settings.clone(), rank, 2).unwrap();
+        endpoint.open_networks();
+        endpoint
+    });
+    let addresses = endpoints.each_ref().map(Endpoint::address);
+    let [sender, receiver] = endpoints.map(|endpoint| {
+        let addresses = addresses.clone();
+        let directory = move |rank: u32| Ok(addresses[rank as usize].clone());
+        raw::worker(Engine::new(endpoint, Box::new(directory)).unwrap()).unwrap()
+    });
+    let _send = isend(sender.world(), 1, 8, 1, 0);
+    let mut used = None;
+    poll_until(&sender, || {
+        receiver.progress();
+        let all = receiver.counters().transports;
+        used = all
+            .into_iter()
+            .find(|(_, traffic)| traffic.received_messages > 0);
+        used.is_some()
+    });
+    used.unwrap().0
+}
+
+#[test]
+fn a_transport_on_sockets_is_the_last_choice() {
+    let child = Isolated {
+        env: Net::named("ucx_tcp").env(),
+        ..Isolated::default()
+    };
+    child.run(|| {
+        assert_eq!(chosen_beside_ucx_on_tcp("ofi_tcp"), "ucx");
+        assert_eq!(chosen_beside_ucx_on_tcp("ofi_shm"), "ofi");
+    });
+}
