@@ -16,6 +16,10 @@ const TIME: Duration = Duration::from_millis(100);
 const BLOCK: usize = 1 << 20;
 const WINDOW: usize = 4;
 
+/// How long a wait keeps its core. Less would add a system call to a fabric's round trip, and more
+/// would add to the latency of two ranks that share a core.
+const SPIN: Duration = Duration::from_micros(10);
+
 /// The word that tells the first rank that nothing more is coming.
 const END: u64 = u64::MAX;
 
@@ -45,7 +49,7 @@ fn spin(rank: &mut Rank, what: &str, holds: impl Fn(&Rank) -> bool) -> Step {
     while !holds(rank) {
         rank.progress()?;
         polls = polls.wrapping_add(1);
-        if polls.is_multiple_of(256) {
+        if polls.is_multiple_of(16) && began.elapsed() > SPIN {
             ensure!(
                 began.elapsed() < rank.patience,
                 "waited {:?} for {what}",

@@ -1,0 +1,42 @@
+#!/bin/bash
+# Builds for aarch64, and runs the core suites and the uTofu model on qemu's A64FX:
+# aarch64.sh TARGET_DIRECTORY
+#
+# qemu keeps its host's memory order, so this says nothing of weak ordering. The loom models do.
+set -euo pipefail
+
+target=aarch64-unknown-linux-gnu
+if [ ! -d "$(rustc --print target-libdir --target $target)" ]; then
+    rustup target add $target
+fi
+
+export CARGO_TARGET_DIR=$1/aarch64 CARGO_PROFILE_DEV_DEBUG=false
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64
+# Tests that run themselves again put this in front, since the kernel cannot start their program.
+export TAGLANE_TEST_EMULATOR=qemu-aarch64
+export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_CPU=a64fx
+
+# One selection of packages serves every run, so that one build does.
+run() {
+    timeout 900 "${CARGO:-cargo}" test --locked --target $target --no-fail-fast \
+        -p taglane-sys -p taglane-transports -p taglane-model-core -p taglane-tests "$@"
+}
+
+# qemu has no cross-memory attach or seccomp, and ignores advice to free shared pages. These modules
+# need none of them.
+modules=(abandoning cancelling closing communicators failures matching persistent sending waiting)
+others=(--skip ::ucx --skip ::ofi --skip ::sim --skip ::ugni --skip ::shm_no_cma)
+
+run --lib --test conformance --test transports --test suite --test memory --no-run
+run --lib -- --skip a_process_without_the_token
+run --test conformance -- without_cma
+run --test transports -- utofu --skip utofu_conforms
+# The test that is skipped by name needs UCX.
+run --test suite -- "${modules[@]/%/::}" on_the_utofu_model "${others[@]}" --skip close_counts_the_sends
+run --test memory -- ::shm ::utofu_model "${others[@]}"
+
+# Pages of 64 KiB, as on Fugaku. qemu then cuts a mapping off at the end of its file, which the
+# lanes and windows of shared memory cannot bear.
+export QEMU_PAGESIZE=65536
+run --test suite -- sending:: "${others[@]}"
