@@ -14,12 +14,12 @@ use crate::objects::call;
 #[unsafe(link_section = ".fini_array")]
 static DESTRUCTOR: extern "C" fn() = close_workers;
 
-/// The frames of `exit` take less than this. Above them the stack is in use; below, it has been
-/// given up if `main` has returned.
+/// The frames of `exit` take less than this, which is assumed only if they cannot be unwound.
 const EXIT_FRAMES: usize = 512;
 
 thread_local! {
-    /// The status that this thread gave `exit`, and an address just below that function's frames.
+    /// The status that this thread gave `exit`, and the top of that function's frame. Above it the
+    /// stack is in use; below, it has been given up if `main` has returned.
     static EXIT: Cell<Option<(c_int, usize)>> = const { Cell::new(None) };
 }
 
@@ -45,8 +45,45 @@ pub(crate) fn prepare() {
     });
 }
 
+unsafe extern "C" {
+    fn _Unwind_Backtrace(
+        visit: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
+        argument: *mut c_void,
+    ) -> c_int;
+    fn _Unwind_GetRegionStart(frame: *mut c_void) -> usize;
+    fn _Unwind_GetCFA(frame: *mut c_void) -> usize;
+}
+
+/// The stack pointer with which this thread called `exit`.
+fn stack_at_exit() -> Option<usize> {
+    /// The address of `exit`, whether the last frame was its own, and the answer.
+    struct Search(usize, bool, Option<usize>);
+
+    unsafe extern "C" fn visit(frame: *mut c_void, search: *mut c_void) -> c_int {
+        // SAFETY: the unwinder gives a live frame, and the argument below.
+        unsafe {
+            let Search(exit, is_caller, found) = &mut *search.cast();
+            *found = is_caller.then(|| _Unwind_GetCFA(frame));
+            *is_caller = _Unwind_GetRegionStart(frame) == *exit;
+            // Anything but zero ends the walk.
+            found.is_some().into()
+        }
+    }
+    // SAFETY: the name is a C string, and the search outlives the walk.
+    unsafe {
+        let mut search = Search(
+            libc::dlsym(libc::RTLD_NEXT, c"exit".as_ptr()).addr(),
+            false,
+            None,
+        );
+        _Unwind_Backtrace(visit, (&raw mut search).cast());
+        search.2
+    }
+}
+
 extern "C" fn note_exit(status: c_int, _: *mut c_void) {
-    EXIT.set(Some((status, (&raw const status).addr())));
+    let guess = (&raw const status).addr() + EXIT_FRAMES;
+    EXIT.set(Some((status, stack_at_exit().unwrap_or(guess))));
 }
 
 /// Whether a vendor's library was loaded before this one, and so has its destructor run first.
@@ -80,9 +117,7 @@ fn ended_stack(frame: usize) -> Option<Range<usize>> {
     maps.lines().find_map(|line| {
         let (start, end) = line.split_once(' ')?.0.split_once('-')?;
         let [start, end] = [start, end].map(|text| usize::from_str_radix(text, 16).ok());
-        (start?..end?)
-            .contains(&frame)
-            .then_some(start?..frame + EXIT_FRAMES)
+        (start?..end?).contains(&frame).then_some(start?..frame)
     })
 }
 

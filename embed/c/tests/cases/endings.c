@@ -46,6 +46,20 @@ SCRIPT(an_exit_delivers_queued_sends) {
     free(bytes);
 }
 
+SCRIPT(an_exit_delivers_a_send_from_the_frame_that_calls_it) {
+    taglane_request request;
+    int value = 7;
+    join(NULL);
+    if (rank == 1) {
+        const taglane_options *synchronous = OPTIONS(.mode = TAGLANE_MODE_SYNCHRONOUS);
+        OK(taglane_isend(world, &value, sizeof value, 0, 1, synchronous, &request));
+        exit(EXIT_SUCCESS);
+    }
+    usleep(300000);
+    OK(taglane_recv(world, &value, sizeof value, 1, 1, NULL, NULL));
+    FAILS(taglane_recv(world, NULL, 0, 1, 3, NULL, NULL), PEER_GONE, "shut down");
+}
+
 SCRIPT(an_exit_leaves_an_ended_stack_alone) {
     unsigned char bytes[LARGE] = {0};
     taglane_request request;
