@@ -10,7 +10,7 @@ use taglane_request::{Gauge, Id};
 use taglane_tag::Tag;
 
 use super::face::{Face, HEADER_BYTES, WORDS_BYTES, Way, packed_len};
-use super::field::{Cells, Field};
+use super::field::{Cells, Field, Numbers};
 use super::grid::{DIRECTIONS, Grid};
 use super::{HaloMethod, HaloPlan};
 use crate::engine::coll::CollectiveWait;
@@ -285,19 +285,35 @@ impl HaloBuilder {
         })?
     }
 
-    /// Checks that each neighbour's fields have cells of the same sizes, which `ends` have told.
+    /// Checks that each neighbour's fields have cells of the same kinds, which `ends` have told.
     fn compare_fields(&self, ends: &[End]) -> Result<()> {
         for (end, (number, field)) in ends.iter().zip(self.fields.iter().enumerate().cycle()) {
-            if let Some(Ok(RemoteEnd { parameters, .. })) =
-                end.local.engine().rma().remote_end(end.channel)
-                && parameters[0] != field.size as u64
-            {
-                let (rank, there, here) = (end.peer, parameters[0], field.size);
-                let what = format!(
+            let told = end.local.engine().rma().remote_end(end.channel);
+            let Some(Ok(RemoteEnd {
+                parameters: [there, numbers, ..],
+                ..
+            })) = told
+            else {
+                continue;
+            };
+            let here = field.size;
+            let what = if there != here as u64 {
+                format!(
                     "the cell sizes differ: field {number} has {there} bytes there and {here} here"
-                );
-                return Err(Error::Mismatch { rank, what });
-            }
+                )
+            } else if numbers | field.numbers as u64
+                == Numbers::Floats as u64 | Numbers::Integers as u64
+            {
+                format!(
+                    "the cell types differ: field {number} has floats on one rank and integers on the other"
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::Mismatch {
+                rank: end.peer,
+                what,
+            });
         }
         Ok(())
     }
@@ -334,7 +350,7 @@ impl HaloBuilder {
                 for field in &self.fields {
                     let offer = Offer {
                         purpose: Purpose::Field,
-                        parameters: &[field.size as u64],
+                        parameters: &[field.size as u64, field.numbers as u64],
                         data: Some(field.region),
                         words: None,
                     };

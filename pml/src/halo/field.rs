@@ -1,7 +1,7 @@
 //! A field of a halo plan, and when its cells may be borrowed.
 #![allow(unsafe_code)]
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::fmt;
 use std::rc::Rc;
@@ -22,11 +22,38 @@ pub(super) enum State {
     Abandoned,
 }
 
+/// What a field's cells are, as far as ranks that were built apart can compare that.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Numbers {
+    /// Bytes, as from C, or anything that is no plain number.
+    Unknown = 0,
+    Floats = 1,
+    Integers = 2,
+}
+
+impl Numbers {
+    fn of<T: Pod>() -> Self {
+        let floats = [TypeId::of::<f32>(), TypeId::of::<f64>()];
+        let integers = [
+            TypeId::of::<i32>(),
+            TypeId::of::<u32>(),
+            TypeId::of::<i64>(),
+            TypeId::of::<u64>(),
+        ];
+        match TypeId::of::<T>() {
+            id if floats.contains(&id) => Self::Floats,
+            id if integers.contains(&id) => Self::Integers,
+            _ => Self::Unknown,
+        }
+    }
+}
+
 /// What a field shares with its plan, which does not know the type of its cells.
 pub(super) struct Cells<B: ?Sized = dyn Any> {
     pub region: MemoryRegion,
     /// The bytes of one cell.
     pub size: usize,
+    pub numbers: Numbers,
     pub state: Cell<State>,
     /// Borrowed for as long as any cell is. A forgotten guard keeps exchanges from starting.
     loans: RefCell<()>,
@@ -63,6 +90,7 @@ impl<T: Pod> Field<T> {
         let cells = Rc::new(Cells {
             region: block.region,
             size,
+            numbers: Numbers::of::<T>(),
             state: Cell::new(State::Idle),
             loans: RefCell::default(),
             block,
