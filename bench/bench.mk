@@ -30,6 +30,10 @@ compare: build openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),taglane openmpi
 	$(COMPARE) $(NATIVE) --program ring
 	$(COMPARE) --tcp pingpong stream
 	$(COMPARE) --tcp --program workloads exchange ssend poll coll-allreduce coll-iall type-rows busy
+	bench/node.py --plugin target/openmpi
+	$(MPICC) -O2 -Wall -Wextra -Werror -o target/bystander bench/bystander.c
+	$(LOOPBACK) $(CARGO_TARGET_DIR)/release/taglane mpirun --oversubscribe --bind-to none \
+		--mca mpi_yield_when_idle 0 -n 3 target/bystander
 
 instructions: openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),instructions openmpi))
 	$(CARGO) build --locked --release -p taglane-bench
