@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Fail if the modules of a crate import each other in a cycle, or if `impl Engine` has spread.
+"""Fail if the modules of a crate import each other in a cycle, or if the engine has lost
+its shape: its parts import in one order, and `impl Engine` stays at home.
 
 A file imports another when a `use` or a path in it names an item that the other defines.
 Re-exports are followed, so a file that only declares and re-exports is never part of a cycle.
@@ -17,6 +18,9 @@ from itertools import pairwise
 from pathlib import Path
 
 ENGINE_HOMES = re.compile(r"pml/src/engine/(mod\.rs$|progress)")
+# Each of these may import only those before it. The counters and the trace are leaves.
+ENGINE_PARTS = ["requests", "matching", "peers", "proto", "rma", "coll", "progress", "wait", "diag"]
+ENGINE_PART = re.compile(rf"pml/src/engine/(?!diag/(?:counters|trace))({'|'.join(ENGINE_PARTS)})\b")
 NOT_CODE = re.compile(
     r"""//[^\n]*|/\*.*?\*/|\b[bc]?r(\#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.[^']*|[^'\\])'"""
     r"|\bpub\s*\(in [^)]*\)",
@@ -157,6 +161,12 @@ def cycles(graph: Graph) -> Iterator[list[Path]]:
             yield [*cycle, cycle[0]]
 
 
+def place(file: Path) -> int | None:
+    """Where a file's part stands in the engine's order, if it belongs to one."""
+    found = ENGINE_PART.search(file.resolve().as_posix())
+    return ENGINE_PARTS.index(found[1]) if found else None
+
+
 def faults(crate: Path) -> Iterator[str]:
     roots = [root for root in (crate / "src/lib.rs", crate / "src/main.rs") if root.exists()]
     if not roots:
@@ -173,6 +183,10 @@ def faults(crate: Path) -> Iterator[str]:
             spread = re.search(r"\bimpl\s+(\w+::)*Engine\s*\{", code(file))
             if spread and not ENGINE_HOMES.search(file.resolve().as_posix()):
                 yield f"{file}: `impl Engine` belongs in engine/mod.rs or engine/progress"
+            for imported in graph[file]:
+                here, there = place(file), place(imported)
+                if here is not None and there is not None and there > here:
+                    yield f"{file}: imports {imported}, which belongs to a later part"
 
 
 def workspace() -> list[Path]:

@@ -90,7 +90,8 @@ pub mod raw {
     pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
     pub use crate::engine::peers::{Addresses, Directory, Endpoint};
     pub use crate::engine::requests::Completion;
-    pub use crate::engine::wait::{Idle, Interest, Locked, ThreadWait};
+    pub use crate::engine::threads::{Locked, ThreadWait};
+    pub use crate::engine::wait::{Idle, Interest};
     pub use crate::engine::{Engine, MessageId};
     pub use crate::limits::LIMITS;
     pub use crate::messages::request::start_handles;

@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const COUNTED = 1 << 7;
         /// A completion that carries its status frees it too.
         const ONE_SHOT = 1 << 8;
+        /// It is a send whose owner stays in the library until it completes.
+        const BLOCKING = 1 << 9;
         /// Its start is in the timeline, so its completion must be.
         const TRACED = 1 << 15;
     }

@@ -46,23 +46,30 @@ pub fn is_unlocked(file: &File) -> bool {
     fs::flock(file, FlockOperation::NonBlockingLockShared).is_ok()
 }
 
-/// Lengthens a file without backing it. The limit is checked first, as passing it raises SIGXFSZ.
-pub fn grow(file: &File, len: u64) -> io::Result<()> {
+/// Fails if a file may not be so long. Passing the limit would raise SIGXFSZ.
+fn check_length(len: u64) -> io::Result<()> {
     match getrlimit(Resource::Fsize).current {
         Some(limit) if len > limit => Err(io::Error::other(format!(
             "the file size limit (ulimit -f) is {limit} bytes"
         ))),
-        _ => file.set_len(len),
+        _ => Ok(()),
     }
 }
 
-/// Backs a range inside a file, so that a shortage is an error now rather than a SIGBUS later.
+/// Lengthens a file without backing it.
+pub fn grow(file: &File, len: u64) -> io::Result<()> {
+    check_length(len).and_then(|()| file.set_len(len))
+}
+
+/// Backs a range of a file, so that a shortage is an error now rather than a SIGBUS later. It
+/// lengthens the file if need be, which several processes may do at once.
 pub fn back(file: &File, offset: u64, len: usize) -> io::Result<()> {
     // A signal undoes a whole call, so each must fit between two ticks of a profiler's timer.
     const STEP: usize = 1 << 20;
+    check_length(offset.saturating_add(len as u64))?;
     for done in (0..len).step_by(STEP) {
         let (start, step) = (offset + done as u64, STEP.min(len - done) as u64);
-        retry_on_intr(|| fs::fallocate(file, FallocateFlags::KEEP_SIZE, start, step))?;
+        retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), start, step))?;
     }
     Ok(())
 }

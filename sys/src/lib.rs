@@ -6,7 +6,6 @@
 //! This crate is a part of `taglane`, which is the crate to depend on. Its interface may change
 //! in any release.
 
-pub mod barrier;
 pub mod cache;
 pub mod clock;
 pub mod copy;

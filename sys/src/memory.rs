@@ -66,6 +66,24 @@ impl Mapping {
         std::mem::forget(self);
     }
 
+    /// Maps another range of the file that this maps from its start, with no descriptor.
+    pub fn map_more(&self, offset: usize, len: usize) -> io::Result<Self> {
+        let end = offset.checked_add(len).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: with an old length of zero the kernel makes a new mapping of the same file, and
+        // the part that is cut off it has been lent to nobody.
+        unsafe {
+            let whole = mm::mremap(self.as_void(), 0, end, MremapFlags::MAYMOVE)?;
+            let _ = mm::munmap(whole, offset);
+            Self::count(whole.cast::<u8>().add(offset), len)
+        }
+    }
+
+    /// Unmaps a shared mapping, and gives its memory back. Other mappings of it read as zeros.
+    pub fn discard(self) {
+        // SAFETY: the range is this mapping. If it fails, the memory goes back with the file instead.
+        let _ = unsafe { mm::madvise(self.as_void(), self.len, Advice::LinuxRemove) };
+    }
+
     /// Puts another mapping of the same length in this one's place, so that pointers into this
     /// one lead to the other's memory. To them it is as if a peer had written every byte.
     pub fn replace(&mut self, other: Self) -> io::Result<()> {

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{self, DumpableBehavior, Pid, Resource};
+use rustix::process::{self, DumpableBehavior, PTracer, Pid, PidfdFlags, Resource};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 /// The calling thread. Under `/proc` it shows the process's descriptors even after the first
@@ -40,6 +41,24 @@ pub fn is_dumpable() -> bool {
 pub fn is_vacant(pid: u32) -> bool {
     let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
     pid.is_none_or(|pid| process::test_kill_process(pid) == Err(Errno::SRCH))
+}
+
+/// A descriptor that becomes readable when the process that now has this id has ended.
+pub fn watch(pid: u32) -> io::Result<OwnedFd> {
+    let pid = i32::try_from(pid)
+        .ok()
+        .and_then(Pid::from_raw)
+        .ok_or(Errno::SRCH)?;
+    Ok(process::pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+/// Where Yama lets only a process's ancestors read its memory, lets `pid` and its descendants too.
+/// It replaces any earlier such grant.
+pub fn admit_readers(pid: u32) {
+    if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
+        // Without Yama it fails, and nothing is needed.
+        let _ = process::set_ptracer(PTracer::ProcessID(pid));
+    }
 }
 
 /// A number that nobody can guess, and never zero.

@@ -37,7 +37,7 @@ pub use job::{Job, fabric, meet, meet_polling, net, poll_until, sim_engine};
 pub use net::{Net, seeds};
 pub use pattern::{assert_pattern, pattern};
 pub use processes::{Processes, announce};
-pub use simulation::{simulate, simulate_script};
+pub use simulation::{simulate, simulate_frozen, simulate_script};
 
 /// Makes a module of tests, one per transport between ranks, of each `fn(&Worker)` that is named.
 /// `job => name = closure` does the same for a closure.

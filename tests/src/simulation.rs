@@ -9,8 +9,10 @@ mod ledger;
 use std::time::Duration;
 
 use fastrand::Rng;
-use taglane::{Mode, Request, Settings, Worker, raw};
-use taglane_transports::sim::Fabric;
+use taglane::raw::{self, Addresses, Endpoint, Engine};
+use taglane::{Mode, Request, Settings, Worker};
+use taglane_transports::Bulk;
+use taglane_transports::sim::{self, Fabric};
 
 use self::ledger::{Ledger, MIN_LEN, Wanted};
 use crate::sim_engine;
@@ -41,6 +43,41 @@ pub fn simulate_script(script: &[u8]) {
     job.finish();
 }
 
+/// Runs a seed's traffic with default rings, on shared memory or on a fabric whose devices work by
+/// themselves. Rank 0 then starts a burst and makes no more calls. Panics unless all that it has
+/// started arrives all the same.
+pub fn simulate_frozen(seed: u64, on_shm: bool) {
+    let mut rng = Rng::with_seed(seed);
+    let (size, tuning) = (rng.u32(2..7), rng.u8(..8));
+    let mut job = match on_shm {
+        true => Simulation::on_shm(size, tuning),
+        false => Simulation::on_unattended_fabric(seed, size, tuning),
+    };
+    let mut draw = |action: std::ops::Range<usize>| {
+        [action, 0..256, 0..256, 0..256, 0..256].map(|range| rng.usize(range))
+    };
+    (0..200).for_each(|_| job.step(draw(0..256)));
+    // A network's ring is finite, and a send that finds it full waits for its sender's next call.
+    for _ in 0..if on_shm {
+        draw(1..1200)[0]
+    } else {
+        draw(1..60)[0]
+    } {
+        let [action, _, other, detail, amount] = draw(0..40);
+        job.step([
+            action,
+            0,
+            1 + other % (job.ranks.len().min(3) - 1),
+            detail,
+            amount,
+        ]);
+    }
+    let frozen = job.ranks[0].take();
+    job.take_all_until(|job| job.ledger.owed_by(0).is_none());
+    job.ranks[0] = frozen;
+    job.finish();
+}
+
 struct Rank {
     worker: Worker,
     sends: Vec<(usize, Request<Vec<u8>>)>,
@@ -56,24 +93,59 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn new(seed: u64, size: u32, tuning: u8) -> Self {
+    fn settings(tuning: u8) -> Settings {
         let mut settings = Settings::default();
-        settings.ring_size = Some(16 << 10);
         settings.linger = Duration::ZERO;
         settings.eager_limit = [None, None, Some(0), Some(30_000)][usize::from(tuning & 3)];
         settings.unexpected_budget = [64 << 20, 2000][usize::from(tuning >> 2 & 1)];
-        let fabric = Fabric::new(seed, size);
-        let open = |rank| Rank {
-            worker: raw::worker(sim_engine(&fabric, settings.clone(), rank, size)).unwrap(),
+        settings
+    }
+
+    fn of(fabric: Fabric, engines: impl Iterator<Item = Engine>, mortal: bool) -> Self {
+        let open = |engine| Rank {
+            worker: raw::worker(engine).unwrap(),
             sends: Vec::new(),
             receives: Vec::new(),
         };
         Self {
-            ranks: (0..size).map(open).map(Some).collect(),
+            ranks: engines.map(open).map(Some).collect(),
             fabric,
             ledger: Ledger::default(),
-            mortal: tuning & 8 != 0,
+            mortal,
         }
+    }
+
+    fn new(seed: u64, size: u32, tuning: u8) -> Self {
+        let (fabric, mut settings) = (Fabric::new(seed, size), Self::settings(tuning));
+        settings.ring_size = Some(16 << 10);
+        let open = |rank| sim_engine(&fabric, settings.clone(), rank, size);
+        Self::of(fabric.clone(), (0..size).map(open), tuning & 8 != 0)
+    }
+
+    /// Its fabric carries nothing.
+    fn on_shm(size: u32, tuning: u8) -> Self {
+        let mut settings = Self::settings(tuning);
+        settings.transports = Some(vec!["shm".into()]);
+        let open = |rank| Endpoint::open(settings.clone(), rank, size).unwrap();
+        let endpoints: Vec<_> = (0..size).map(open).collect();
+        let addresses = Addresses::new(&Vec::from_iter(endpoints.iter().map(Endpoint::address)));
+        let start = |endpoint| Engine::new(endpoint, Box::new(addresses.clone())).unwrap();
+        Self::of(
+            Fabric::new(0, size),
+            endpoints.into_iter().map(start),
+            false,
+        )
+    }
+
+    /// Rank 0 has greeted every other, since that takes calls by both ends.
+    fn on_unattended_fabric(seed: u64, size: u32, tuning: u8) -> Self {
+        let fabric = Fabric::new(seed, size);
+        fabric.tune(unattended);
+        let open = |rank| sim_engine(&fabric, Self::settings(tuning), rank, size);
+        let mut job = Self::of(fabric.clone(), (0..size).map(open), false);
+        (1..size as usize).for_each(|peer| job.step([128, 0, peer, 0, 0]));
+        job.take_all_until(Self::is_settled);
+        job
     }
 
     fn step(&mut self, [action, actor, other, detail, amount]: [usize; 5]) {
@@ -120,8 +192,13 @@ impl Simulation {
                 Ok(_) => {}
                 Err(error) => self.ledger.excuse(&error),
             },
-            76..82 => _ = recent(&rank.sends, amount).map(|request| request.cancel()),
-            82..86 => _ = recent(&rank.receives, amount).map(|request| request.cancel()),
+            76..82 => {
+                if let Some((id, send)) = recent(&rank.sends, amount) {
+                    self.ledger.cancelled(*id);
+                    send.cancel();
+                }
+            }
+            82..86 => _ = recent(&rank.receives, amount).map(|(_, receive)| receive.cancel()),
             86 if self.mortal => self.kill(me),
             87..120 => (0..=amount % 8).for_each(|_| _ = rank.worker.progress()),
             _ => (0..=amount % 16).for_each(|_| _ = self.poll()),
@@ -163,8 +240,14 @@ impl Simulation {
         for rank in self.ranks.iter().flatten() {
             rank.receives.iter().rev().for_each(|(_, r)| r.cancel());
         }
+        self.take_all_until(Self::is_settled);
+        self.check_end();
+    }
+
+    /// Has every rank receive whatever comes.
+    fn take_all_until(&mut self, is_done: impl Fn(&Self) -> bool) {
         let mut idle = 0;
-        while !self.is_settled() {
+        while !is_done(self) {
             for rank in self.ranks.iter_mut().flatten() {
                 let world = rank.worker.world();
                 while let Ok(Some(message)) = world.improbe(None, None) {
@@ -180,6 +263,9 @@ impl Simulation {
             }
             assert!(idle < PATIENCE, "stuck: {}", self.describe());
         }
+    }
+
+    fn check_end(mut self) {
         self.ledger.check_order();
         assert_eq!(self.fabric.counts().violations, 0, "{:?}", self.fabric);
         (0..self.ranks.len() as u32).for_each(|rank| self.kill(rank));
@@ -210,6 +296,19 @@ impl Simulation {
 }
 
 /// One of the last few requests, which are the likeliest to be in a race.
-fn recent<T>(requests: &[(T, Request<Vec<u8>>)], choice: usize) -> Option<&Request<Vec<u8>>> {
-    requests.iter().rev().nth(choice % 3).map(|entry| &entry.1)
+fn recent<T>(requests: &[T], choice: usize) -> Option<&T> {
+    requests.iter().rev().nth(choice % 3)
+}
+
+/// A device that never refuses a post or a registration, and needs no call to serve one.
+fn unattended(settings: &mut sim::Settings) {
+    settings.capabilities.unattended_limit = usize::MAX;
+    settings.capabilities.unattended_gets = true;
+    (settings.refuse_chance, settings.queue_depth) = (0, u16::MAX);
+    (settings.registration_limit, settings.deny_registered) = (usize::MAX, false);
+    // Longer transfers and signals take several posts, and a copy takes the sender's help.
+    (
+        settings.capabilities.max_transfer,
+        settings.capabilities.bulk,
+    ) = (4 << 20, Bulk::Put);
 }

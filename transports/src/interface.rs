@@ -14,6 +14,8 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
+use taglane_sys::memory::Mapping;
+
 use crate::{Error, Protection, Region, Remote, Result};
 
 /// A rank's number in the whole job.
@@ -50,6 +52,8 @@ pub struct Capabilities {
     /// by its sender, unless a queue is full. That holds if its signal is
     /// [verified](Signal::verified) and lies in the same region. With zero it may hold for none.
     pub unattended_limit: usize,
+    /// Whether a get of registered memory needs no call by its target, where the system allows it.
+    pub unattended_gets: bool,
     /// What carries its bytes.
     pub medium: Medium,
 }
@@ -68,6 +72,7 @@ impl Capabilities {
         get_alignment: 1,
         eager_limit: 0,
         unattended_limit: usize::MAX,
+        unattended_gets: true,
         medium: Medium::Direct,
     };
 }
@@ -270,6 +275,11 @@ pub trait Transport: Send {
     /// Both ends reach the same answer. The bytes are untrusted. Calling it again is harmless.
     fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
 
+    /// Whether [`reach`](Self::reach) would accept an address on this host. It remembers nothing.
+    fn shares_host(&self, _address: &[u8]) -> bool {
+        false
+    }
+
     /// Readies operations to a peer that [`reach`](Self::reach) accepted. It is called once per
     /// peer, and the peer need not have called it yet.
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
@@ -285,6 +295,18 @@ pub trait Transport: Send {
     /// [`Config::inbox_bytes`]: crate::Config::inbox_bytes
     fn inboxes(&mut self, _peer: Peer) -> Result<Option<(Region, Remote)>> {
         Ok(None)
+    }
+
+    /// On a mapped transport: makes `len` zeroed bytes for a connected peer, and gives the name, never
+    /// zero, by which that peer can [`attach`](Self::attach) them even after this rank has ended.
+    /// It needs no call by the peer. They stay allocated until either end discards them.
+    fn share(&mut self, _peer: Peer, _len: usize) -> Result<(u64, Mapping)> {
+        Err(Error::Unavailable("it shares nothing but inboxes".into()))
+    }
+
+    /// Maps what a connected peer has shared. The name and the length are untrusted.
+    fn attach(&mut self, _peer: Peer, _name: u64, _len: usize) -> Result<Mapping> {
+        Err(Error::Invalid("it shares nothing but inboxes".into()))
     }
 
     /// Sends a connected peer one short note, which is at most 32 bytes longer than a key of this
@@ -394,13 +416,6 @@ pub trait Transport: Send {
     /// since the last [`progress`](Self::progress) or may have.
     fn arm(&mut self) -> Readiness {
         Readiness::Unarmed
-    }
-
-    /// Runs a full fence on every connected peer that stores to this rank's mapped memory, so that
-    /// they need none of their own. If one is out of reach the answer is false: it may have missed
-    /// this rank's last stores, and the caller may sleep only briefly.
-    fn fence_peers(&mut self) -> bool {
-        true
     }
 
     /// Says that the caller is awake again, so that peers need not pay to wake it.

@@ -64,8 +64,6 @@ int send_copy(struct request *original) {
         return error;
     }
     original->paired = copy;
-    /* Nobody waits for it, so it must not be left for the next poll. */
-    complete_all(tl_flush(adapter.rank));
     return MPI_SUCCESS;
 }
 

@@ -15,7 +15,11 @@ enum { MAX_TAG = (1 << 23) - 1, MAX_CONTEXT = (1 << 16) - 1 };
 
 /* Open MPI considers this component only when it is named, and then it should beat the others. */
 static int priority = 100;
-static const char ADDRESS_KEY[] = "pml.taglane.address";
+/* A rank publishes under the second key if it opens networks late. Then every rank does. */
+static const char *const ADDRESS_KEYS[] = {"pml.taglane.address", "pml.taglane.address.2"};
+static int published;
+/* The networks are open, or known not to be needed. */
+static bool has_networks;
 
 struct adapter adapter;
 static ompi_request_fns_t replaced_functions;
@@ -24,7 +28,10 @@ static bool finalizing;
 
 static bool publish(const uint8_t *address, size_t len) {
     int error;
-    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, (char *)ADDRESS_KEY, address, (int32_t)len);
+    char *key = (char *)ADDRESS_KEYS[published++];
+    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, key, address, (int32_t)len);
+    /* Open MPI commits the first. The barrier at the end of MPI_Init comes after the second. */
+    if (error == OPAL_SUCCESS && published == 2) error = opal_pmix.commit();
     return error == OPAL_SUCCESS;
 }
 
@@ -32,7 +39,7 @@ static uint8_t *look_up(uint32_t rank, size_t *len) {
     opal_process_name_t name = {.jobid = OMPI_PROC_MY_NAME->jobid, .vpid = rank};
     uint8_t *address = NULL;
     int error;
-    OPAL_MODEX_RECV_STRING(error, ADDRESS_KEY, &name, &address, len);
+    OPAL_MODEX_RECV_STRING(error, ADDRESS_KEYS[published - 1], &name, &address, len);
     return error == OPAL_SUCCESS ? address : NULL;
 }
 
@@ -49,10 +56,12 @@ static bool is_in_this_job(opal_process_name_t name) {
     return false;
 }
 
-/* Peers connect on first use, so there is only something to check. */
+/* Peers connect on first use. Ranks of one host may still need a network, as in containers. */
 static int add_procs(ompi_proc_t **procs, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (!is_in_this_job(procs[i]->super.proc_name)) return OMPI_ERR_NOT_SUPPORTED;
+    if (!has_networks && !tl_open_networks_if_needed(adapter.rank)) return OMPI_ERROR;
+    has_networks = true;
     return mca_pml_base_pml_check_selected("taglane", procs, count);
 }
 
@@ -175,13 +184,13 @@ static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bo
     struct tl_host host = {publish,        look_up,   scatter_pack,
                            scatter_unpack, abort_job, launcher_ends_job};
     uint32_t size = ompi_process_info.num_procs;
-    bool spans_hosts = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
+    has_networks = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
     /* Not opal_using_threads, which is true from MPI_THREAD_FUNNELED up. */
     adapter.threaded = progress_threads || mpi_threads;
     opal_output_verbose(10, ompi_pml_base_framework.framework_output, "taglane: calls take %s",
                         adapter.threaded ? "a lock" : "no lock");
     adapter.try_send = adapter.threaded ? tl_try_send_locked : tl_try_send;
-    adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, spans_hosts, adapter.threaded);
+    adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, has_networks, adapter.threaded);
     if (!adapter.rank) return NULL;
     install_messaging(&module);
     *bid = priority;

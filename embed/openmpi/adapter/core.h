@@ -78,6 +78,9 @@ struct tl_wait {
 /* Null after printing why not. */
 struct tl_rank *tl_open(const struct tl_host *, uint32_t rank, uint32_t size, bool networks,
                         bool threaded);
+/* For a rank that was opened with no networks, once all have published. If some rank cannot share
+ * memory with it, it opens them and publishes again. False if that failed. */
+bool tl_open_networks_if_needed(struct tl_rank *);
 /* Delivers what it can. Operations that are left are never handed back. */
 void tl_close(struct tl_rank *);
 
@@ -98,7 +101,7 @@ bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t ta
 /* Starts a new receive, which is then handed back like any other. */
 bool tl_try_post(struct tl_rank *, struct tl_op *);
 /* Ends a new receive with a message that has been kept, and sets its result. */
-bool tl_try_claim(struct tl_rank *, struct tl_op *);
+bool tl_try_take(struct tl_rank *, struct tl_op *);
 
 /* Start an operation, or only prepare it if it is persistent. True means that it has ended or
  * was refused: its result is set, and it will not be handed back. */
@@ -114,7 +117,6 @@ bool tl_probe(struct tl_rank *, uint16_t context, int32_t from, int32_t tag, uin
 
 /* Each of these hands back the operations that have ended, oldest first. */
 struct tl_op *tl_cancel(struct tl_rank *, struct tl_op *);
-struct tl_op *tl_flush(struct tl_rank *);
 struct tl_op *tl_progress(struct tl_rank *, bool *busy);
 struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
 

@@ -110,8 +110,8 @@ APART int post(struct request *request, ompi_request_t **handle) {
     return hand_over(request, tl_receive(adapter.rank, &request->op), handle);
 }
 
-APART int claim_or_post(struct request *request, ompi_request_t **handle) {
-    if (!tl_try_claim(adapter.rank, &request->op)) return post(request, handle);
+APART int take_or_post(struct request *request, ompi_request_t **handle) {
+    if (!tl_try_take(adapter.rank, &request->op)) return post(request, handle);
     return hand_over(request, true, handle);
 }
 
@@ -128,7 +128,7 @@ static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_requ
         return start_receive(buffer, count, type, peer, tag, comm, handle);
     struct request *request = request_for(base, len, peer, tag, comm);
     if (OPAL_UNLIKELY(!tl_try_post(adapter.rank, &request->op)))
-        return claim_or_post(request, handle);
+        return take_or_post(request, handle);
     *handle = &request->super;
     return OMPI_SUCCESS;
 }

@@ -28,6 +28,13 @@ extern "C" fn tl_open(
     })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn tl_open_networks_if_needed(rank: &Rank) -> bool {
+    let address = rank.with(|state| state.engine.open_networks_if_needed());
+    // SAFETY: the callback only reads the given range.
+    address.is_none_or(|address| unsafe { (rank.host.publish)(address.as_ptr(), address.len()) })
+}
+
 /// # Safety
 /// `rank` must come from `tl_open`, and is freed.
 #[unsafe(no_mangle)]
@@ -90,12 +97,16 @@ unsafe extern "C" fn tl_send(rank: &Rank, operation: *mut Operation) -> bool {
     let work = |state: &mut State, op: &mut Operation| {
         let (context, to, buffer) = (op.context(), destination(op.peer), op.buffer(&rank.host));
         let tag = tags::fold(op.tag).map_err(Error::from);
+        let is_blocking = op.mode == SendMode::Blocking;
         op.is_send = true;
         let made = tag.and_then(|tag| match op.persistent {
             true => state.engine.send_init(context, to, tag, buffer, op.mode()),
+            false if is_blocking => {
+                (state.engine).start_blocking_send((context, to, tag), buffer, op.mode())
+            }
             false => state.engine.isend(context, to, tag, buffer, op.mode()),
         });
-        let blocking = op.mode == SendMode::Blocking && made.is_ok();
+        let blocking = is_blocking && made.is_ok();
         let ended = op.adopt(state, made);
         if ended && blocking {
             state.engine.await_connection(context, to);
@@ -232,14 +243,6 @@ unsafe extern "C" fn tl_probe(
     });
     // SAFETY: by the contract.
     found.map(|found| unsafe { outcome.write(found) }).is_some()
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn tl_flush(rank: &Rank) -> *mut Operation {
-    rank.with(|state| {
-        state.engine.flush_sends();
-        collect(state)
-    })
 }
 
 #[unsafe(no_mangle)]

@@ -103,10 +103,10 @@ unsafe extern "C" fn tl_try_post(rank: &Rank, op: &mut Operation) -> bool {
 /// # Safety
 /// As for [`tl_try_post`].
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tl_try_claim(rank: &Rank, op: &mut Operation) -> bool {
+unsafe extern "C" fn tl_try_take(rank: &Rank, op: &mut Operation) -> bool {
     let work = |state: &mut State| {
         let tag = tags::select(op.tag).ok()?;
-        (state.engine).try_claim(op.context(), op.peer as u32, tag, &op.run())
+        (state.engine).try_take(op.context(), op.peer as u32, tag, &op.run())
     };
     // SAFETY: by the contract.
     let status = unsafe { rank.alone(work) };

@@ -187,7 +187,7 @@ impl Operation {
         match made {
             Ok(id) => {
                 self.id = Some(id);
-                let ended = !state.engine.notify(id, self.cookie()) && !self.persistent;
+                let ended = !state.engine.set_cookie(id, self.cookie()) && !self.persistent;
                 if ended {
                     self.end(state);
                 }

@@ -85,6 +85,8 @@ ATOMICS = [
     "accumulates_with_long_datatypes",
     "short_accumulates_follow_a_long_one",
 ]
+OVERLAP = ["first_bsends_free_their_room", "short_sends_arrive_alone", "both_send_before_receiving"]
+UNATTENDED = ["faces_arrive_alone", "one_test_fetches_a_message"]
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
 
@@ -215,6 +217,15 @@ def two_hosts():
     assert_carried(output, 3, "ucx")
 
 
+def containers() -> None:
+    """Ranks of one host that cannot share memory fall to a network. No transport is named."""
+    command = [*NO_BTL, "unshare", "--user", "--map-root-user", "--ipc", CASES, "collectives"]
+    env = {"UCX_TLS": "tcp,self", "TAGLANE_OFI_PROVIDER": "tcp"}
+    code, output = execute([TAGLANE, "mpirun", "-n", 3, *command], env)
+    assert code == 0 and "finished collectives" in output, output
+    assert_carried(output, 3, "ucx")
+
+
 def stall_report(*flags):
     output = cases(2, [*flags, "late_message"], env={"TAGLANE_STALL_REPORT": "300ms"})
     assert re.search(r"waiting for.*tag 7", output) and "tag 8" in output, output
@@ -340,6 +351,10 @@ TESTS = {
     "atomics-no-eager": partial(cases, 2, ATOMICS, env=NO_EAGER),
     "first-sends-ucx": partial(cases, 3, ["first_sends_end_locally"], "ucx"),
     "first-sends-ofi": partial(cases, 3, ["first_sends_end_locally"], "ofi"),
+    **{f"overlap-{name}": partial(cases, 3, OVERLAP, name) for name in ("shm", "ucx", "ofi")},
+    "overlap-34": partial(cases, 34, [*OVERLAP, *UNATTENDED], flags=[]),
+    "overlap-34-ucx": partial(cases, 34, OVERLAP, "ucx"),
+    "overlap-unattended": partial(cases, 2, UNATTENDED),
     "passive-target": partial(cases, 2, ["passive_target_stays_awake"], flags=OSC_UCX),
     "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
     "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),
@@ -366,6 +381,7 @@ TESTS = {
     "mpi4py-windows-and-files": mpi4py_windows_and_files,
     "singleton": singleton,
     "two-hosts": two_hosts,
+    "containers": containers,
     "stall-report": stall_report,
     "stall-report-locked": partial(stall_report, "--threads"),
     "trace": trace,

@@ -17,7 +17,7 @@ use taglane_transports::Peer;
 
 use super::matching::Members;
 use super::peers::channel::wire::{Violation, take_words};
-use super::peers::{Faults, TICK, has_left};
+use super::peers::{Faults, TICK, left_error};
 use super::proto::{Parts, receive};
 use super::requests::ANY_PEER;
 use super::rma::{ABSENT, QUERY, Rma, RmaState};
@@ -234,7 +234,7 @@ impl Coll<'_> {
             // A member that has left may have done so only because another died.
             let members = self.members(context).iter();
             let gone = members.filter_map(|peer| Some((peer, self.faults().gone(peer)?)));
-            let first = gone.min_by_key(|&(peer, error)| *error == has_left(peer));
+            let first = gone.min_by_key(|&(peer, error)| *error == left_error(peer));
             let failure = first.map(|(peer, error)| self.blame(context, peer, error.clone()));
             self.state.group(context).failure = failure;
         }

@@ -1,7 +1,8 @@
 //! The protocol engine: pointers and lengths in, completions out.
 //!
-//! The Rust API, the C API and the Open MPI component are fronts on [`Engine`], which only joins
-//! its parts. Each part owns its state, and imports only those above it in this list:
+//! The Rust API, the C API and the Open MPI component are fronts on [`Engine`]. It joins its
+//! parts, and has the loops that span them: sleeping and closing. Each part owns its state, and
+//! imports only those listed before it:
 //!
 //! | Part | Owns |
 //! |---|---|
@@ -12,8 +13,10 @@
 //! | [`rma`] | Memory regions, RMA channels and their accesses |
 //! | [`coll`] | Which members can still take part in a collective call |
 //! | [`progress`] | One round of polling, the timers, and shutdown |
-//! | [`wait`] | The back-off policy, and the thread model |
+//! | [`wait`] | The back-off policy, and who is asleep |
 //! | [`diag`] | The stall report. Its counters and trace are leaves that any part may call |
+//!
+//! [`threads`] wraps the whole engine in a lock, and so comes after all of them.
 //!
 //! A front owns its waiting loops:
 //!
@@ -35,6 +38,7 @@ mod progress;
 mod proto;
 pub(crate) mod requests;
 pub(crate) mod rma;
+pub(crate) mod threads;
 pub(crate) mod wait;
 
 use std::ops::Range;
@@ -52,9 +56,9 @@ use self::diag::report::{Awaited, Reporter};
 use self::diag::stall::Stall;
 use self::matching::{Contexts, Members};
 use self::peers::channel::word::Word;
-use self::peers::{Directory, Endpoint, TICK};
+use self::peers::{Directory, Endpoint, NAP, TICK};
 use self::progress::{Core, Timers};
-use self::proto::{Parts, persistent, receive, send, withdraw};
+use self::proto::{Parts, flow, persistent, receive, send, withdraw};
 use self::requests::{Completion, Mode, State};
 use self::rma::{Access, AccessNumber, Rma};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
@@ -67,6 +71,10 @@ pub(crate) const MAX_COUNT: u32 = 1 << 24;
 /// A loop that only ever takes a fast path makes full progress once in so many calls. More often
 /// would serve the other peers sooner, and slow every such loop down.
 const FAST_CALLS_PER_POLL: u64 = 256;
+
+/// One test makes at most this many rounds of polling on the same rings, which empties the largest.
+/// More would only let a peer that never stops sending hold the caller for longer.
+const ROUNDS_PER_TEST: usize = 80;
 
 /// Connecting over TCP takes a few milliseconds when both ranks are in the library. A longer wait
 /// would only hold a sender up behind a peer that computes.
@@ -84,6 +92,8 @@ pub struct Engine {
     alarms: Alarms,
     poller: Poller,
     stall: Stall,
+    /// A blocking call has slept since the last tick.
+    has_slept: bool,
     /// How many polls have found something.
     activity: u64,
     /// How long [`close`](Self::close) waits with nothing delivered.
@@ -103,6 +113,7 @@ impl Engine {
             alarms: Alarms::default(),
             poller: Poller::default(),
             stall: Stall::default(),
+            has_slept: false,
             activity: 0,
             process: std::process::id(),
         })
@@ -121,6 +132,12 @@ impl Engine {
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
         self.core.parts.peers.endpoint().settings()
+    }
+
+    /// For a front that has published its address with no networks, and has made no other call
+    /// yet. If some rank is out of reach, this opens them and gives the address to publish instead.
+    pub fn open_networks_if_needed(&mut self) -> Option<Vec<u8>> {
+        self.core.parts.peers.open_networks_if_needed()
     }
 
     #[inline(always)]
@@ -144,7 +161,7 @@ impl Engine {
     #[inline(always)]
     fn finish(&mut self) {
         let parts = &self.core.parts;
-        if parts.peers.is_flush_requested() || self.alarms.is_any_set() {
+        if parts.peers.is_dispatch_requested() || self.alarms.is_any_set() {
             self.finish_now();
         }
     }
@@ -152,7 +169,7 @@ impl Engine {
     #[inline(never)]
     fn finish_now(&mut self) {
         let parts = &self.core.parts;
-        let busy = parts.peers.is_flush_requested() && self.core.flush();
+        let busy = parts.peers.is_dispatch_requested() && self.core.dispatch();
         self.core.unpin_freed();
         let parts = &mut self.core.parts;
         if parts.peers.take_wake_request() || busy || parts.requests.has_completion() {
@@ -168,7 +185,7 @@ impl Engine {
     /// Lets `context` be used to talk to `members`. This rank signs its messages with `rank`,
     /// which in an intercommunicator counts in another group. Messages may arrive before this.
     pub fn open_context(&mut self, context: Context, rank: u32, members: Members) -> Result<()> {
-        self.run(|parts| withdraw::open_context(parts, context, rank, members))
+        self.run(|parts| receive::open_context(parts, context, rank, members))
     }
 
     /// Frees a context, and drops its unreceived messages, also those still on their way. Sends
@@ -227,7 +244,7 @@ impl Engine {
         self.isend(context, to, tag, *buffer, mode).map(Some)
     }
 
-    /// Starts a send.
+    /// Starts a send. What the ring cannot take is left where the receiver can fetch it.
     pub fn isend(
         &mut self,
         context: Context,
@@ -236,9 +253,29 @@ impl Engine {
         buffer: Buffer,
         mode: Mode,
     ) -> Result<Id> {
+        self.start_send(Flags::ACTIVE, (context, to, tag), buffer, mode)
+    }
+
+    /// Starts a send for a caller that waits for it at once, so that it can wait for room.
+    pub fn start_blocking_send(
+        &mut self,
+        to: (Context, u32, Tag),
+        buffer: Buffer,
+        mode: Mode,
+    ) -> Result<Id> {
+        self.start_send(Flags::ACTIVE | Flags::BLOCKING, to, buffer, mode)
+    }
+
+    fn start_send(
+        &mut self,
+        flags: Flags,
+        to: (Context, u32, Tag),
+        buffer: Buffer,
+        mode: Mode,
+    ) -> Result<Id> {
         self.run(|parts| {
-            let made = send::create(parts, Flags::ACTIVE, (context, to, tag), buffer, mode);
-            made.inspect(|&id| send::start(parts, id))
+            send::create(parts, flags, to, buffer, mode)
+                .inspect(|&id| send::start(parts, id, false))
         })
     }
 
@@ -298,17 +335,21 @@ impl Engine {
 
     /// Receives a whole unexpected message, with no request.
     #[inline(always)]
-    pub fn try_claim(
+    pub fn try_take(
         &mut self,
         context: Context,
         from: u32,
         tag: Option<Tag>,
         buffer: &Buffer,
     ) -> Option<Status> {
-        receive::try_take(&mut self.core.parts, (context, from, tag), buffer)
+        let status = receive::try_take(&mut self.core.parts, (context, from, tag), buffer);
+        if self.core.parts.peers.is_dispatch_requested() {
+            self.finish_now();
+        }
+        status
     }
 
-    /// Posts a receive. With a cookie it is as after [`notify`](Self::notify), except that a
+    /// Posts a receive. With a cookie it is as after [`set_cookie`](Self::set_cookie), except that a
     /// completion that carries its status has freed it too.
     #[inline(always)]
     pub fn try_post(
@@ -441,7 +482,7 @@ impl Engine {
     /// that error.
     #[inline]
     pub fn start(&mut self, id: Id) -> Result<()> {
-        self.run(|parts| persistent::start(parts, id))
+        self.run(|parts| persistent::start(parts, id, false))
     }
 
     /// Starts persistent requests, none of them active: first the sends, in order, and then the
@@ -461,7 +502,7 @@ impl Engine {
     /// Sends what is waiting to share a put, without waiting for the next poll.
     #[inline]
     pub fn flush_sends(&mut self) {
-        self.core.flush();
+        self.core.dispatch();
         self.finish();
     }
 
@@ -480,8 +521,8 @@ impl Engine {
     /// Has every later completion of a request queue `cookie`. Says whether the request is
     /// active; if it is not, nothing is queued for the run that has ended.
     #[inline]
-    pub fn notify(&mut self, id: Id, cookie: u64) -> bool {
-        self.core.parts.requests.notify(id, cookie)
+    pub fn set_cookie(&mut self, id: Id, cookie: u64) -> bool {
+        self.core.parts.requests.set_cookie(id, cookie)
     }
 
     /// Takes the newest entry of the completion queue.
@@ -503,7 +544,7 @@ impl Engine {
     }
 
     /// Gives up a request's handle. If the request is active the answer is true: it carries on,
-    /// and its buffer is in use until it completes, which [`notify`](Self::notify) can tell.
+    /// and its buffer is in use until it completes, which [`set_cookie`](Self::set_cookie) can tell.
     #[inline]
     pub fn free(&mut self, id: Id) -> bool {
         let active = self.core.parts.requests.free(id);
@@ -610,11 +651,11 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn spin_on(&mut self, word: Word<'_>, wanted: impl Fn(u64) -> bool) -> Option<u64> {
         self.count_fast_call();
-        let polls = match self.core.parts.peers.backlogged() {
-            [] => self.backoff.direct_polls(),
-            _ => 1,
-        };
-        (0..polls).map(|_| word.read()).find(|&value| wanted(value))
+        let look = || Some(word.read()).filter(|&value| wanted(value));
+        look().or_else(|| match self.core.parts.peers.backlogged() {
+            [] => (1..self.backoff.direct_polls()).find_map(|_| look()),
+            _ => None,
+        })
     }
 
     /// Whether every peer will learn what this rank has closed or given up, with no further call.
@@ -628,9 +669,31 @@ impl Engine {
     /// Does all that can be done now, for a caller that may not come back soon. Says whether
     /// anything happened.
     pub fn progress(&mut self) -> bool {
+        let busy = self.progress_once();
+        if busy {
+            self.progress_on();
+        }
+        busy
+    }
+
+    #[inline(never)]
+    fn progress_on(&mut self) {
+        loop {
+            let switches = self.core.parts.peers.switches();
+            let goes_on = (0..ROUNDS_PER_TEST).all(|_| self.progress_once());
+            let parts = &self.core.parts;
+            if !(goes_on && (parts.peers.switches() != switches || parts.handshakes.may_pull())) {
+                return;
+            }
+        }
+    }
+
+    /// Runs the timers and polls once, for a caller that must soon get on with something else. If
+    /// a sender has stopped, that pulls one piece of its message.
+    pub(crate) fn progress_once(&mut self) -> bool {
         let mut busy = (self.run_timers() == Some(true)) | self.advance();
-        while self.core.parts.handshakes.may_pull() {
-            busy |= self.advance();
+        while !busy && self.core.parts.handshakes.may_pull() {
+            busy = self.advance();
         }
         busy
     }
@@ -639,14 +702,14 @@ impl Engine {
     #[inline]
     pub(crate) fn progress_if_due(&mut self) {
         if self.timers.is_tick_due() {
-            self.progress();
+            self.progress_once();
         }
     }
 
     #[inline(always)]
     fn count_fast_call(&mut self) {
         if (self.core.parts.peers.begin_round()).is_multiple_of(FAST_CALLS_PER_POLL) {
-            self.progress();
+            self.progress_once();
         }
     }
 
@@ -675,9 +738,16 @@ impl Engine {
     fn run_timers(&mut self) -> Option<bool> {
         let (now, ticks) = self.timers.take_due(self.core.parts.peers.round())?;
         self.core.parts.peers.sweep();
+        self.core.parts.peers.poll_every_device_next();
         ticks.then(|| {
             self.core.parts.requests.flush_trace();
             self.stall.tick(&self.core, now);
+            let probes = self
+                .stall
+                .probes()
+                .map(|(pattern, peer)| (pattern.context(), peer));
+            let has_slept = std::mem::take(&mut self.has_slept);
+            flow::tick(&mut self.core.parts, now, probes, has_slept);
             let busy = self.core.tick();
             self.core.unpin_freed();
             if busy {
@@ -719,6 +789,7 @@ impl Engine {
 
     /// Gives the time to sleep on the descriptors, or `None` if the caller must poll once more.
     fn prepare_sleep(&mut self, idle: &mut Idle, allowed: Duration) -> Option<Duration> {
+        self.has_slept = true;
         // A tick polls the devices, so the caller must look again before any sleep.
         if let Some(busy) = self.run_timers() {
             busy.then(|| idle.reset());
@@ -730,8 +801,8 @@ impl Engine {
             return None;
         }
         Some(allowed.min(match longest {
-            TICK => TICK,
-            _ => BackOff::unwoken_sleep(idle, longest),
+            NAP => BackOff::unwoken_sleep(idle, NAP),
+            _ => longest,
         }))
     }
 
@@ -777,7 +848,7 @@ impl Engine {
     pub(crate) fn set_alarm(&mut self, sleeper: Sleeper) -> Result<()> {
         self.alarm(sleeper)?;
         self.alarms.clear(sleeper);
-        let longest = if self.progress() {
+        let longest = if self.progress_once() {
             Duration::ZERO
         } else {
             self.arm()
@@ -852,7 +923,7 @@ impl Engine {
                 self.pause(&mut idle);
             }
         }
-        self.core.rma().count_lost_puts();
+        self.core.count_losses();
         self.core.unpin_freed();
         self.core.parts.requests.flush_trace();
         self.wake_sleepers();

@@ -2,10 +2,11 @@
 
 use crate::error::{Error, Result};
 
-/// Blocks of 32 bytes to 256 KiB are kept, in classes a power of two apart.
-const SMALLEST_CLASS: u32 = 5;
-const CLASSES: usize = 14;
-pub const LARGEST_BLOCK: usize = 1 << (SMALLEST_CLASS as usize + CLASSES - 1);
+/// Blocks of 32 bytes to 256 KiB are kept. Each doubling has eight classes, so that a block is at
+/// most an eighth larger than what it holds. More classes would waste less, and reuse fewer blocks.
+const SMALLEST_BLOCK: usize = 32;
+pub const LARGEST_BLOCK: usize = 256 << 10;
+const CLASSES: usize = class_of(LARGEST_BLOCK).0 + 1;
 
 /// The most bytes kept: several rings' worth, which covers any steady exchange. More would only
 /// hold on to the memory of a burst that is over.
@@ -13,29 +14,36 @@ const LIMIT: usize = 4 << 20;
 
 #[derive(Debug, Default)]
 pub struct Pool {
-    classes: [Vec<Vec<u8>>; CLASSES],
+    /// It is empty until a block is kept.
+    classes: Vec<Vec<Vec<u8>>>,
     bytes: usize,
 }
 
-fn class_of(len: usize) -> usize {
-    let size = len.checked_next_power_of_two();
-    let bits = size.map_or(usize::BITS, usize::ilog2);
-    bits.saturating_sub(SMALLEST_CLASS) as usize
+/// The class for `len` bytes, which must not pass the largest, and the size of its blocks.
+const fn class_of(len: usize) -> (usize, usize) {
+    let last = if len < SMALLEST_BLOCK {
+        SMALLEST_BLOCK
+    } else {
+        len
+    } - 1;
+    let step = last.ilog2() as usize - 3;
+    let steps = (last >> step) + 1;
+    (8 * step + steps - 24, steps << step)
 }
 
 impl Pool {
     /// An empty vector with room for `len` bytes.
     #[inline(never)]
     pub fn take(&mut self, len: usize) -> Result<Vec<u8>> {
-        let class = class_of(len);
-        let size = match self.classes.get_mut(class).map(Vec::pop) {
-            Some(Some(block)) => {
-                self.bytes -= block.capacity();
-                return Ok(block);
-            }
-            Some(None) => 1 << (class as u32 + SMALLEST_CLASS),
-            None => len,
+        let (class, size) = if len <= LARGEST_BLOCK {
+            class_of(len)
+        } else {
+            (CLASSES, len)
         };
+        if let Some(block) = self.classes.get_mut(class).and_then(Vec::pop) {
+            self.bytes -= size;
+            return Ok(block);
+        }
         let mut block = Vec::new();
         block.try_reserve_exact(size).map_err(Error::no_memory)?;
         Ok(block)
@@ -43,14 +51,32 @@ impl Pool {
 
     #[inline(never)]
     pub fn recycle(&mut self, mut block: Vec<u8>) {
-        let size = block.capacity();
-        if size.is_power_of_two()
-            && self.bytes + size <= LIMIT
-            && let Some(class) = self.classes.get_mut(class_of(size))
-        {
+        let (class, size) = class_of(block.capacity().min(LARGEST_BLOCK));
+        if size == block.capacity() && self.bytes + size <= LIMIT {
+            if self.classes.is_empty() {
+                self.classes.resize_with(CLASSES, Vec::new);
+            }
             block.clear();
             self.bytes += size;
-            class.push(block);
+            self.classes[class].push(block);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_at_most_an_eighth_larger_than_asked_and_is_reused() {
+        let mut pool = Pool::default();
+        for len in (SMALLEST_BLOCK..=LARGEST_BLOCK).step_by(97) {
+            let block = pool.take(len).unwrap();
+            let (size, start) = (block.capacity(), block.as_ptr());
+            assert!((len..=len + len / 8).contains(&size), "{size} for {len}");
+            pool.recycle(block);
+            let again = pool.take(size).unwrap();
+            assert_eq!(again.as_ptr(), start);
         }
     }
 }

@@ -38,7 +38,7 @@ impl Drop for Borrowed<'_> {
 
 impl Communicator {
     /// Sends `data` to rank `to`, and returns when it may be reused. A long message waits for its
-    /// receive, and so does any while the receiver is over its budget.
+    /// receive, and a short one may wait until the receiver has room for it.
     #[inline]
     pub fn send(&self, data: &(impl SendData + ?Sized), to: u32, tag: impl SendTag) -> Result<()> {
         self.send_in(Mode::Standard, data, to, tag)
@@ -64,7 +64,8 @@ impl Communicator {
 
     #[inline(never)]
     fn send_by_request(&self, mode: Mode, buffer: Buffer, to: u32, tag: Tag) -> Result<()> {
-        let id = (self.local().engine()).isend(self.context(), to, tag, buffer, mode)?;
+        let id =
+            (self.local().engine()).start_blocking_send((self.context(), to, tag), buffer, mode)?;
         Borrowed(self.local(), id).wait().map(drop)
     }
 
@@ -110,7 +111,7 @@ impl Communicator {
     ) -> Result<Status> {
         let mut engine = self.local().engine();
         if let Some(status) =
-            from.and_then(|from| engine.try_claim(self.context(), from, tag, &buffer))
+            from.and_then(|from| engine.try_take(self.context(), from, tag, &buffer))
         {
             return Ok(status);
         }
@@ -144,12 +145,16 @@ impl Communicator {
         if let Err(error @ Error::Exhausted(_)) = local.engine().outcome(receive.1) {
             return Err(error);
         }
-        let send = self.start_send(Mode::Standard, &data, to, send_tag);
-        let sent = send.and_then(|id| id.map(|id| Borrowed(local, id).wait()).transpose());
+        let has_left = local.engine().try_send(context, to, send_tag, &data);
+        let sent = if has_left {
+            Ok(())
+        } else {
+            self.send_by_request(Mode::Standard, data, to, send_tag)
+        };
         if sent.is_err() {
             local.engine().cancel(receive.1)?;
         }
         let status = receive.wait()?;
-        sent.map(|_| status)
+        sent.map(|()| status)
     }
 }

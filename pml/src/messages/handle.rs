@@ -84,7 +84,7 @@ impl Handle {
         self.is_active_in(&self.communicator.local().engine())
     }
 
-    /// Makes progress once, and gives the status if the request has completed.
+    /// Makes what progress it can without waiting, and gives the status if the request has completed.
     pub fn test(&self) -> Result<Option<Status>> {
         self.communicator
             .local()

@@ -55,7 +55,7 @@ const FIELDS: &[Field] = &[
     },
     Field {
         name: "TAGLANE_RING_SIZE",
-        help: "The size of the ring from each peer. Unset: chosen by the size of the job",
+        help: "A fixed size for the ring to each peer. Unset: it follows the traffic and the job",
         accepts: || {
             let (min, max) = RING_SIZES.into_inner();
             format!(

@@ -20,8 +20,8 @@ pub struct Settings {
     /// `TAGLANE_EAGER_LIMIT`: the longest message, in bytes, that is sent before its receive is
     /// known to be posted. `None` takes the transport's own limit.
     pub eager_limit: Option<usize>,
-    /// `TAGLANE_RING_SIZE`: the bytes in the ring from each peer, a power of two from 16 KiB to
-    /// 4 MiB. `None` chooses by the size of the job.
+    /// `TAGLANE_RING_SIZE`: a fixed size for the ring to each peer, a power of two from 16 KiB to
+    /// 4 MiB. With `None` it follows the traffic on one host, and the job's size on a network.
     pub ring_size: Option<usize>,
     /// `TAGLANE_UNEXPECTED_BUDGET`: the bytes that a rank may hold for messages that no receive
     /// has asked for yet. 64 MiB by default.

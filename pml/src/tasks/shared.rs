@@ -152,7 +152,11 @@ impl SharedCommunicator {
 
     /// As [`probe`](Self::probe), but makes progress once instead of waiting.
     pub fn iprobe(&self, from: impl Source, tag: impl RecvTag) -> Result<Option<Status>> {
-        self.peek(&mut self.0.progress(), from.source(), tag.filter()?)
+        self.peek(
+            &mut self.0.after(Engine::progress),
+            from.source(),
+            tag.filter()?,
+        )
     }
 
     fn peek(

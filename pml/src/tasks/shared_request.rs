@@ -14,7 +14,8 @@ use taglane_request::Id;
 use taglane_tag::Context;
 
 use crate::engine::Engine;
-use crate::engine::wait::{Held, Idle, Interest, ThreadWait};
+use crate::engine::threads::{Held, ThreadWait};
+use crate::engine::wait::{Idle, Interest};
 use crate::messages::request::InFlight;
 use crate::worker::{Common, Cookie, Kept};
 use crate::{Communicator, Error, Failure, OwnedData, Result, Status};
@@ -46,12 +47,12 @@ impl Share {
         self.common.engine.lock()
     }
 
-    /// The engine, after one round of progress.
-    pub fn progress(&self) -> Held<'_, Engine> {
+    /// The engine, after it has made progress in the given way.
+    pub fn after(&self, progress: fn(&mut Engine) -> bool) -> Held<'_, Engine> {
         self.common.engine.let_others_in();
         let mut engine = self.engine();
         if !engine.is_closing() {
-            engine.progress();
+            progress(&mut engine);
         }
         engine
     }
@@ -200,9 +201,10 @@ impl<B> SharedRequest<B> {
         }
     }
 
-    /// Makes progress once, and gives the status if the request has completed.
+    /// Makes what progress it can without waiting, and gives the status if the request has completed.
     pub fn test(&self) -> Result<Option<Status>> {
-        self.check(&self.enlisted.share.progress()).transpose()
+        self.check(&self.enlisted.share.after(Engine::progress))
+            .transpose()
     }
 
     /// Waits until the request has completed. Waiting again gives the same answer.
@@ -245,7 +247,8 @@ impl<B> Future for SharedRequest<B> {
 
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        match (this.test().transpose(), this.id()) {
+        let outcome = this.check(&this.enlisted.share.after(Engine::progress_once));
+        match (outcome, this.id()) {
             (None, Some(id)) => this.enlisted.wake_at(Interest::Request(id), task),
             (outcome, _) => Poll::Ready(this.conclude(outcome.unwrap_or(Err(Error::Stale)))),
         }

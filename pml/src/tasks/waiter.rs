@@ -69,7 +69,7 @@ impl Waiter {
         let key = *self.key.get_or_insert_with(|| (cookie, number()));
         thread.insert(key, task.waker().clone());
         match interest {
-            Interest::Request(id) => _ = local.engine().notify(id, cookie),
+            Interest::Request(id) => _ = local.engine().set_cookie(id, cookie),
             probe => _ = reactor.probes.borrow_mut().insert(key, probe),
         }
         keep_watch(local, thread);
@@ -100,7 +100,7 @@ fn drive<T>(local: &Local, mut check: impl FnMut(&mut Engine) -> Option<T>) -> O
     if found.is_none() && !local.reactor.is_on_watch(&mut engine) {
         engine.alarms().clear(Sleeper::Futures);
         for _ in 0..ROUNDS {
-            let busy = engine.progress();
+            let busy = engine.progress_once();
             found = check(&mut engine);
             if found.is_some() || !busy {
                 break;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::common::Common;
 use crate::Result;
 use crate::engine::Engine;
-use crate::engine::wait::Held;
+use crate::engine::threads::Held;
 
 // The states of a cell. Entering the engine adds one to each of the even ones.
 const PRIVATE: u8 = 0;

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use crate::engine::Engine;
-use crate::engine::wait::Locked;
+use crate::engine::threads::Locked;
 use crate::tasks::waking::contain;
 
 pub(crate) struct Common {

@@ -15,7 +15,8 @@ use crate::buffers::foreign;
 use crate::engine::Engine;
 use crate::engine::coll::Coll;
 use crate::engine::rma::Rma;
-use crate::engine::wait::{Idle, Interest, ThreadWait};
+use crate::engine::threads::ThreadWait;
+use crate::engine::wait::{Idle, Interest};
 use crate::tasks::reactor::Reactor;
 use crate::{Error, Result};
 
@@ -131,7 +132,7 @@ impl Local {
             loop {
                 let late = idle.is_late();
                 let busy = match late {
-                    true => engine.progress(),
+                    true => engine.progress_once(),
                     false => engine.advance(),
                 };
                 found = check(&mut engine);

@@ -1,7 +1,8 @@
 //! The product's own source files, compiled against loom's atomics. `make test-loom` runs them.
 //!
-//! `membarrier` and the compiler fence that it backs are modelled as a pair of full fences. The
-//! pipe is a flag under a mutex, and the engine around a lane is a stand-in with nothing to do.
+//! A writer's compiler fence is modelled as a full fence, since a sleeper looks again once the
+//! writer's store must have landed. The pipe is a flag under a mutex, and the engine around a lane
+//! is a stand-in with nothing to do.
 #![cfg(all(loom, test))]
 #![allow(dead_code, unsafe_code)]
 

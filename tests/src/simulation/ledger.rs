@@ -34,6 +34,7 @@ pub struct Message {
     /// How its send ended, if it has.
     sent: Option<Result<Status>>,
     taken_by: Option<Wanted>,
+    is_cancelling: bool,
 }
 
 impl Message {
@@ -70,6 +71,7 @@ impl Ledger {
             mode,
             sent: None,
             taken_by: None,
+            is_cancelling: false,
         });
         let number = (id as u32).to_le_bytes();
         (
@@ -157,6 +159,16 @@ impl Ledger {
             let settled = message.taken_by.is_some() || message.is_withdrawn();
             !(settled || excused || self.dead.contains(&message.to))
         })
+    }
+
+    pub fn cancelled(&mut self, id: usize) {
+        self.messages[id].is_cancelling = true;
+    }
+
+    /// A message from a rank to another that has not been received, nor asked back.
+    pub fn owed_by(&self, rank: u32) -> Option<&Message> {
+        let is_owed = |m: &&Message| m.taken_by.is_none() && !m.is_cancelling;
+        (self.messages.iter().filter(is_owed)).find(|m| m.from == rank && m.to != rank)
     }
 
     /// No receive took a message while an earlier one from that rank would have done.

@@ -73,3 +73,22 @@ fn short_sends_can_complete_before_their_peer_has_made_any_call() {
         closing.join().unwrap().unwrap();
     });
 }
+
+#[test]
+fn close_counts_a_short_send_whose_arrival_the_network_never_confirms() {
+    isolated(|| {
+        let (fabric, mut settings) = (Fabric::new(1, 2), Settings::default());
+        settings.linger = 10 * BRIEF;
+        let open = |rank| taglane::raw::worker(sim_engine(&fabric, settings.clone(), rank, 2));
+        let [sender, receiver] = [0, 1].map(|rank| open(rank).unwrap());
+        let send = isend(sender.world(), 1, 8, 1, 1);
+        while send.test().unwrap().is_none() {
+            receiver.progress();
+        }
+        // Nothing lands at a rank of this fabric unless it polls.
+        assert!(matches!(
+            sender.close(),
+            Err(Error::Undelivered { rank: 1, .. })
+        ));
+    });
+}

@@ -88,3 +88,16 @@ fn one_that_finds_no_memory_leaves_nothing_posted() {
         assert_eq!(worker.counters().posted, 0);
     });
 }
+
+/// At quadratic cost this would take an hour, and so miss the deadline.
+#[test]
+fn half_a_million_are_cancelled_in_linear_time() {
+    isolated(|| {
+        let endpoint = Endpoint::new(Settings::default(), 0, 1).unwrap();
+        let mut engine = Engine::new(endpoint, Box::new(Addresses::new(&[vec![]]))).unwrap();
+        engine.open_context(WORLD, 0, Members::First(1)).unwrap();
+        let all: Vec<Id> = (0..500_000).map(|_| counted(&mut engine)).collect();
+        all.iter().for_each(|&id| engine.cancel(id).unwrap());
+        assert_eq!(engine.counters().posted, 0);
+    });
+}

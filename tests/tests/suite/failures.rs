@@ -112,7 +112,7 @@ fn a_sender_is_killed_after_its_first_fragment(net: Net) -> Option<()> {
     Some(())
 }
 
-between_processes!(a_sender_is_killed_after_its_first_fragment: shm ucx_tcp ofi_tcp);
+between_processes!(a_sender_is_killed_after_its_first_fragment: shm_no_cma ucx_tcp ofi_tcp);
 
 fn what_a_rank_sent_before_it_left_is_delivered(worker: &Worker) {
     let (world, rank, peer) = pair(worker);

@@ -45,3 +45,33 @@ fn use_everything(worker: Worker) {
     assert_eq!(found, [(previous + size - 1) % size]);
     world.barrier().unwrap();
 }
+
+/// The sender has no answer yet, so the ring for its message lies in its own file.
+#[test]
+fn a_first_message_in_a_large_ring_needs_no_descriptor_at_its_receiver() {
+    let rank = |worker: Worker| {
+        let (world, rank, peer) = pair(&worker);
+        if rank == 0 {
+            world.send(&pattern(1, 40_000), peer, 1).unwrap();
+            assert_gone(world.probe(peer, 1), peer);
+            return;
+        }
+        let limit = libc::rlimit {
+            rlim_cur: 128,
+            rlim_max: 128,
+        };
+        // SAFETY: the pointer is to a local.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        let _all = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+        std::thread::sleep(100 * BRIEF);
+        expect(world, 1, 40_000, peer, 1);
+    };
+    taglane_tests::isolated(|| {
+        // SAFETY: this option takes no pointer.
+        assert_eq!(unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0u64) }, 0);
+        Job::new(2)
+            .spawn(Net::named("shm"), rank)
+            .unwrap()
+            .finish(&[]);
+    });
+}

@@ -101,6 +101,8 @@ impl Transport for Loopback {
         Capabilities {
             mapped: true,
             eager_limit: EAGER_LIMIT,
+            // The sender is the receiver, and so is never away.
+            unattended_gets: false,
             ..Capabilities::PLAIN
         }
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use taglane_sys::{barrier, process};
+use taglane_sys::process;
 
 use super::os;
 use super::process::{Handle, Process};
@@ -11,7 +11,7 @@ use crate::common::wire::{digest, words};
 use crate::{Config, Error, Peer, Result};
 
 /// Opens every address and header. The last byte is the version of both, and of keys.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"tl-shm\0\x02");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"tl-shm\0\x03");
 
 /// What two ranks must have in common, in the order of [`Address::setting`]. The kernel demands
 /// some. The rest keep apart containers that their owner meant to be separate hosts.
@@ -26,7 +26,7 @@ const SETTING: [&str; 9] = [
     "job size",
     "inbox size",
 ];
-const WORDS: usize = 16 + SETTING.len();
+const WORDS: usize = 15 + SETTING.len();
 pub const ADDRESS_BYTES: usize = 8 * WORDS;
 
 /// How two ranks come by each other's files.
@@ -52,8 +52,6 @@ pub struct Locator {
 pub struct Address {
     pub rank: Peer,
     pub locator: Locator,
-    /// Whether another rank's `membarrier` call reaches it.
-    pub accepts_fences: bool,
     /// Whether other processes of the user may open its descriptors, if they are as capable.
     dumpable: bool,
     /// The masks of its effective and permitted capabilities.
@@ -81,7 +79,6 @@ impl Address {
         Ok(Self {
             rank: config.rank,
             locator,
-            accepts_fences: barrier::accept_fences(),
             dumpable: process::is_dumpable(),
             capabilities: ["CapEff:", "CapPrm:"].map(|name| mask(&status, name)),
             ids: [user.into(), group.into()],
@@ -117,7 +114,6 @@ impl Address {
             file.fd.into(),
             file.inode,
             socket,
-            self.accepts_fences.into(),
             self.dumpable.into(),
             self.user_namespace,
             self.net_namespace,
@@ -147,7 +143,6 @@ impl Address {
             fd,
             inode,
             socket,
-            accepts_fences,
             dumpable,
             user_namespace,
             net_namespace,
@@ -173,7 +168,6 @@ impl Address {
                 token,
                 socket,
             },
-            accepts_fences: accepts_fences != 0,
             dumpable: dumpable != 0,
             capabilities: [effective, permitted],
             ids: [user, group],

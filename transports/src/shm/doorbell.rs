@@ -8,8 +8,11 @@
 
 use super::atomic::{AtomicU64, Ordering, fence};
 
-/// In the summary: some bit of the bitmap may be set.
-pub const NOTIFIED: u64 = 1;
+/// The bitmap is cut into this many groups, so that an answer in a large job reads little of it.
+const GROUPS: usize = 32;
+
+/// In the summary: a bit for each group in which some bit may be set.
+pub const NOTIFIED: u64 = !0 << (64 - GROUPS);
 /// In the summary: something else needs the owner's attention.
 pub const ATTENTION: u64 = 2;
 /// In the summary: the owner wants to be polled, but may sleep. Only the owner changes this bit.
@@ -32,7 +35,15 @@ impl Doorbell<'_> {
     pub fn notify(self, from: u32) -> bool {
         // Publishes the notifier's earlier stores to the swap of this word in `answer`.
         self.bitmap[from as usize / 64].fetch_or(1 << (from % 64), Ordering::Release);
-        self.raise(NOTIFIED)
+        self.raise(self.group_bit(from as usize / 64))
+    }
+
+    fn words_per_group(self) -> usize {
+        self.bitmap.len().div_ceil(GROUPS)
+    }
+
+    fn group_bit(self, word: usize) -> u64 {
+        1 << (64 - GROUPS + word / self.words_per_group())
     }
 
     /// Sets bits of the summary. If this returns true, the caller must wake the owner.
@@ -52,8 +63,8 @@ impl Doorbell<'_> {
         self.sleeping.load(Ordering::Relaxed) != 0 && self.sleeping.swap(0, Ordering::Acquire) != 0
     }
 
-    /// Returns the summary and clears it, but for [`POLL`]. If it has [`NOTIFIED`], the owner must call
-    /// `answer`.
+    /// Returns the summary and clears it, but for [`POLL`]. If it has any of [`NOTIFIED`], the
+    /// owner must call `answer` with it.
     pub fn take(self) -> u64 {
         match self.summary.load(Ordering::Relaxed) {
             quiet @ (0 | POLL) => quiet,
@@ -68,9 +79,13 @@ impl Doorbell<'_> {
         }
     }
 
-    /// Clears the bitmap and names each rank that notified.
-    pub fn answer(self, mut notified: impl FnMut(u32)) {
-        for (index, word) in self.bitmap.iter().enumerate() {
+    /// Clears the groups of the bitmap that are in `summary`, and names each rank that notified.
+    pub fn answer(self, summary: u64, mut notified: impl FnMut(u32)) {
+        let step = self.words_per_group();
+        let groups = (0..self.bitmap.len()).step_by(step);
+        let groups = groups.filter(|&first| summary & self.group_bit(first) != 0);
+        for index in groups.flat_map(|first| first..self.bitmap.len().min(first + step)) {
+            let word = &self.bitmap[index];
             if word.load(Ordering::Relaxed) == 0 {
                 continue;
             }

@@ -17,10 +17,13 @@ mod os;
 mod peer;
 mod peers;
 mod process;
+mod ration;
 mod regions;
+mod rings;
 mod segment;
 mod views;
 mod wake;
+mod yama;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -28,6 +31,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64, Ordering};
 
+use taglane_sys::memory::Mapping;
 use taglane_sys::{Errno, errno, reserve};
 
 use self::address::{Address, Locator};
@@ -268,6 +272,7 @@ impl Transport for Shm {
             mapped: true,
             bulk: Bulk::Copy,
             eager_limit: EAGER_LIMIT,
+            unattended_gets: self.cma,
             ..Capabilities::PLAIN
         }
     }
@@ -280,9 +285,16 @@ impl Transport for Shm {
         self.learn(peer, address)
     }
 
+    fn shares_host(&self, address: &[u8]) -> bool {
+        Address::decode(address).is_ok_and(|other| self.peers.own.address.route_to(&other).is_ok())
+    }
+
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         self.learn(peer, address)?;
         self.peers.connect(peer)?;
+        if self.cma {
+            yama::admit(self.peers.get(peer)?.locator.process.pid);
+        }
         let len = self.peers.own.layout.inbox_bytes;
         let link = self.peers.link(peer)?;
         if link.inboxes.is_none() {
@@ -297,6 +309,14 @@ impl Transport for Shm {
         Ok(self.peers.link(peer)?.inboxes)
     }
 
+    fn share(&mut self, peer: Peer, len: usize) -> Result<(u64, Mapping)> {
+        rings::share(&mut self.peers, peer, len)
+    }
+
+    fn attach(&mut self, peer: Peer, name: u64, len: usize) -> Result<Mapping> {
+        rings::attach(&mut self.peers, peer, name, len)
+    }
+
     fn notify(&mut self, peer: Peer) {
         self.peers.notify(peer);
     }
@@ -306,7 +326,7 @@ impl Transport for Shm {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Region> {
-        self.regions.allocate(len)
+        self.regions.allocate(&self.peers.own.header, len)
     }
 
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region> {
@@ -405,10 +425,6 @@ impl Transport for Shm {
 
     fn arm(&mut self) -> Readiness {
         self.peers.arm()
-    }
-
-    fn fence_peers(&mut self) -> bool {
-        self.peers.fence()
     }
 
     fn disarm(&mut self) {

@@ -44,7 +44,7 @@ pub fn check_available(len: usize) -> Result<()> {
     }
 }
 
-/// Backs a range inside a file, so that a shortage is an error now rather than a SIGBUS later.
+/// Backs a range of a file, so that a shortage is an error now rather than a SIGBUS later.
 pub fn back(file: &File, offset: u64, len: usize) -> Result<()> {
     file::back(file, offset, len).map_err(exhausted("reserve", len))
 }

@@ -1,6 +1,7 @@
 //! What a rank knows of one peer: where it is, what is mapped of it, and whether it has ended.
 
 use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use taglane_sys::memory::Mapping;
@@ -8,6 +9,7 @@ use taglane_sys::{is_shortage, process};
 
 use super::address::{Address, Locator, Route};
 use super::process::Fate;
+use super::ration::Rationed;
 use super::segment::{self, Header, Layout};
 use super::wake::Waker;
 use super::{handover, os};
@@ -46,6 +48,8 @@ pub struct Link {
     pub file: Option<File>,
     /// Why the system refused direct access to its memory, once it has.
     pub denied: Option<Error>,
+    /// It becomes readable when the peer's process ends. Without one, each check looks in `/proc`.
+    pub watch: Option<Rationed<OwnedFd>>,
     waker: Waker,
 }
 
@@ -58,6 +62,7 @@ impl Link {
             inboxes: None,
             file: None,
             denied: None,
+            watch: None,
             waker: Waker::default(),
         })
     }
@@ -97,6 +102,24 @@ impl Known {
 
     pub fn header(&self) -> Option<&Header> {
         self.link.as_ref()?.header.as_ref()
+    }
+
+    /// The file that it handed over.
+    pub fn handed_file(&self) -> Result<&File> {
+        let why = "there was no descriptor for its shared memory (too many open files)";
+        let file = self.link.as_ref().and_then(|link| link.file.as_ref());
+        file.ok_or_else(|| Error::Exhausted(why.into()))
+    }
+
+    /// The descriptor that tells of its end, while that is not known.
+    pub fn watch(&self) -> Option<RawFd> {
+        let watch = self
+            .link
+            .as_ref()?
+            .watch
+            .as_ref()
+            .filter(|_| self.end.is_none());
+        watch.map(|watch| watch.as_raw_fd())
     }
 
     /// Whether a hello may still come from it.

@@ -6,22 +6,28 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use taglane_sys::event::Poller;
 use taglane_sys::reserve::{self, Brief};
-use taglane_sys::{barrier, is_shortage};
+use taglane_sys::{is_shortage, process};
 
 use super::address::{Address, Route};
-use super::doorbell::{ATTENTION, POLL};
+use super::doorbell::{ATTENTION, NOTIFIED, POLL};
 use super::handover::{self, Mailbox, Note};
 use super::os;
 use super::peer::{End, Known, Link};
+use super::ration::Ration;
 use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
 use crate::common::peers::{PeerTable, not_connected};
 use crate::{Closed, Error, Event, Peer, Readiness, Result};
 
-/// One call of `check` in this many reads a peer's start time as well as its descriptor. Only a
-/// dead rank's descendant that got its id needs that. At ten calls a second it shows within one.
-const THOROUGH_EVERY: usize = 8;
+/// Each call of `check` looks at this many peers in `/proc`, in turn. That finds what no descriptor
+/// tells: the end of a peer that was never used, and one that has run another program. More would
+/// find those sooner in a large job, and each costs some 20 microseconds.
+const EXAMINED_PER_CHECK: usize = 2;
+
+/// The descriptors that tell of a connected peer's death.
+static WATCHES: Ration = Ration::new();
 
 /// While a hello may come, one poll in this many looks for it. The system call then adds about a
 /// nanosecond to each poll, and a first message waits a few microseconds.
@@ -58,9 +64,9 @@ pub struct Peers {
     retries: Vec<(Peer, Retry)>,
     /// Whether `arm` has been called, with no event or `disarm` since.
     armed: bool,
-    /// Whether `membarrier` reaches every peer.
-    all_accept_fences: bool,
-    checks: usize,
+    watcher: Poller,
+    /// Which peer is examined next.
+    turn: usize,
     polls: u32,
 }
 
@@ -72,8 +78,8 @@ impl Peers {
             known: PeerTable::new(size),
             retries: Vec::new(),
             armed: false,
-            all_accept_fences: true,
-            checks: 0,
+            watcher: Poller::default(),
+            turn: 0,
             polls: 0,
         }
     }
@@ -98,7 +104,6 @@ impl Peers {
     /// Starts to watch a peer.
     pub fn learn(&mut self, address: &Address) -> Result<()> {
         let new = Known::new(address, self.own.address.route_to(address)?);
-        self.all_accept_fences &= address.accepts_fences;
         if let Some(known) = self.known.get_mut(new.rank) {
             if known.locator != new.locator {
                 if known.link.is_some() || known.end.is_some() {
@@ -120,7 +125,7 @@ impl Peers {
     }
 
     /// Opens a peer's file through `/proc`, or gives `None` and sees to its [`Event::PeerGone`].
-    fn open(&mut self, peer: Peer) -> Result<Option<Brief<File>>> {
+    pub fn open(&mut self, peer: Peer) -> Result<Option<Brief<File>>> {
         let known = &self.known[peer];
         if known.end.is_some() {
             return Ok(None);
@@ -142,12 +147,7 @@ impl Peers {
         }
         self.await_hello(peer);
         self.known[peer].check_present()?;
-        match &self.link(peer)?.file {
-            Some(file) => work(file),
-            None => Err(Error::Exhausted(
-                "there was no descriptor for its shared memory (too many open files)".into(),
-            )),
-        }
+        work(self.known[peer].handed_file()?)
     }
 
     /// Gives a peer its link, if it has none.
@@ -156,7 +156,10 @@ impl Peers {
         let (known, layout) = (&self.known[peer], self.own.layout);
         let token = known.locator.token;
         let link = match known.route {
-            _ if known.link.is_some() => return Ok(()),
+            _ if known.link.is_some() => {
+                self.watch(peer);
+                return Ok(());
+            }
             Route::Socket => {
                 let link = Link::awaiting_hello(&self.own.file, &layout, peer)?;
                 let failed = |e| os::failure("pass it shared memory", &e, Error::Unreachable);
@@ -178,7 +181,24 @@ impl Peers {
             }
         };
         self.known[peer].link = Some(link);
+        self.watch(peer);
         Ok(())
+    }
+
+    /// Asks the kernel to tell of a connected peer's death, if a descriptor can be spared. Should
+    /// its id have been taken over just now, its turn in `check` shows that.
+    fn watch(&mut self, peer: Peer) {
+        let (known, own) = (&mut self.known[peer], self.own.address.locator.process);
+        let peer = known.locator.process;
+        if let Some(link) = known
+            .link
+            .as_mut()
+            .filter(|link| link.watch.is_none() && peer != own)
+        {
+            link.watch = process::watch(peer.pid)
+                .ok()
+                .and_then(|watch| WATCHES.keep(watch));
+        }
     }
 
     /// Fails if even the spare descriptors are gone, a shortage that no peer can end.
@@ -345,14 +365,21 @@ impl Peers {
     pub fn check(&mut self) {
         reserve::refill();
         self.catch_up();
-        self.checks = self.checks.wrapping_add(1);
-        let mut turn = 0;
-        while let Some(peer) = self.known.nth(turn) {
-            turn += 1;
-            let known = &self.known[peer];
-            let thorough = turn % THOROUGH_EVERY == self.checks % THOROUGH_EVERY;
+        let watches = self.known.iter().filter_map(|(_, known)| known.watch());
+        let any_has_ended = self.watcher.sleep(watches, Duration::ZERO);
+        let (own, count) = (self.own.address.locator.process, self.known.iter().count());
+        self.turn = (self.turn + EXAMINED_PER_CHECK) % count.max(1);
+        for index in 0..count {
+            let Some(known) = self.known.nth(index).map(|peer| &self.known[peer]) else {
+                break;
+            };
+            let has_turn = (index + count - self.turn) % count < EXAMINED_PER_CHECK;
+            let mut looks_gone = || match known.watch() {
+                Some(watch) => any_has_ended && self.watcher.sleep([watch], Duration::ZERO),
+                None => known.link.is_some() && known.locator.process != own && known.looks_gone(),
+            };
             match known.end {
-                None if thorough || known.has_left(&self.own.header) || known.looks_gone() => {
+                None if has_turn || known.has_left(&self.own.header) || looks_gone() => {
                     self.examine(known.rank)
                 }
                 Some(_) if !known.reported => self.notify_self(),
@@ -378,7 +405,12 @@ impl Peers {
         // Ends are marked first and reported last, so that no doorbell is left behind one.
         let may_report = summary & ATTENTION != 0 && self.mark_ends();
         let before = events.len();
-        self.own.header.doorbell().answer(|peer| {
+        let groups = if summary & ATTENTION != 0 {
+            NOTIFIED
+        } else {
+            summary
+        };
+        self.own.header.doorbell().answer(groups, |peer| {
             let reported = self.get(peer).is_ok_and(|known| known.reported);
             if peer < self.known.ranks() && !reported {
                 events.push(Event::Doorbell(peer));
@@ -438,10 +470,6 @@ impl Peers {
     pub fn disarm(&mut self) {
         self.armed = false;
         self.own.header.doorbell().disarm();
-    }
-
-    pub fn fence(&self) -> bool {
-        barrier::fence_everyone() && self.all_accept_fences
     }
 
     /// Tells every peer that this rank has closed. One that cannot be told finds out by `check`.

@@ -88,6 +88,11 @@ impl Process {
         })
     }
 
+    /// The parent of the process that now has an id, if it has one that can be seen.
+    pub fn parent_of(pid: u32) -> Option<u32> {
+        Some(Stat::read(pid).ok()?.parent).filter(|&parent| parent != 0)
+    }
+
     /// Whether it runs as this process's user and group, or is hidden or gone.
     pub fn may_be_ours(self) -> bool {
         let found = fs::metadata(format!("/proc/{}", self.pid)).ok();
@@ -176,6 +181,7 @@ fn has_vanished(error: &io::Error) -> bool {
 struct Stat {
     exiting: bool,
     stopped: bool,
+    parent: u32,
     started: u64,
 }
 
@@ -198,13 +204,15 @@ impl Stat {
         let mut fields = str::from_utf8(&text[name_end + 1..])
             .ok()?
             .split_ascii_whitespace();
-        // These are fields 3, 9 and 22 of proc(5).
+        // These are fields 3, 4, 9 and 22 of proc(5).
         let state = fields.next()?;
-        let flags: u64 = fields.nth(5)?.parse().ok()?;
+        let parent = fields.next()?.parse().ok()?;
+        let flags: u64 = fields.nth(4)?.parse().ok()?;
         let started = fields.nth(12)?.parse().ok()?;
         Some(Self {
             exiting: matches!(state, "Z" | "X") || flags & PF_EXITING != 0,
             stopped: matches!(state, "T" | "t"),
+            parent,
             started,
         })
     }
@@ -222,6 +230,7 @@ mod tests {
             Some(Stat {
                 exiting: false,
                 stopped: false,
+                parent: 1,
                 started: 4242
             })
         );

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use slab::Slab;
 use taglane_sys::file::punch;
 
-use super::os;
-use super::segment::Layout;
+use super::segment::{Header, Layout};
 use super::views::{View, Views};
 use crate::common::regions::{Imports, check_range};
 use crate::common::wire::{push_words, words};
@@ -77,30 +76,12 @@ impl Key {
             direct: self.flags & DIRECT != 0,
         })
     }
-
-    /// Checks that it names a range of its owner's file.
-    fn check(&self, file: &File, layout: &Layout) -> Result<()> {
-        let Self { start, len, .. } = *self;
-        let metadata = file.metadata();
-        let size = metadata
-            .map_err(|e| os::failure("examine its memory", &e, Error::Failed))?
-            .len();
-        let aligned = start.is_multiple_of(layout.page as u64);
-        if !aligned || start < layout.header_bytes as u64 || start + len as u64 > size {
-            return Err(Error::Invalid(format!(
-                "the key names {len} bytes at {start}, which is no region in a file of {size} bytes"
-            )));
-        }
-        Ok(())
-    }
 }
 
 pub struct Regions {
     rank: Peer,
     file: Arc<File>,
     layout: Layout,
-    /// The file's length. As offsets are never reused, a stale key cannot reach a new region.
-    end: u64,
     /// Allocations, with their offsets.
     own: Slab<(u64, View)>,
     pub imports: Imports<Backing>,
@@ -113,7 +94,6 @@ impl Regions {
             rank,
             file,
             layout,
-            end: layout.heap,
             own: Slab::new(),
             imports: Imports::default(),
             views: Views::default(),
@@ -122,26 +102,18 @@ impl Regions {
 
     /// Maps the range of a peer's file that a key names.
     pub fn map(&mut self, peer: Peer, key: &Key, file: &File) -> Result<Backing> {
-        key.check(file, &self.layout)?;
+        self.layout.check_allocation(file, key.start, key.len)?;
         let view = self.views.map(peer, file, key.start, key.len);
         view.map(Backing::Mapped)
     }
 
-    pub fn allocate(&mut self, len: usize) -> Result<Region> {
+    pub fn allocate(&mut self, header: &Header, len: usize) -> Result<Region> {
         if len == 0 {
             return Err(Error::Invalid("a region cannot be empty".into()));
         }
-        os::check_available(len)?;
-        let offset = self.end;
-        let span = len
-            .checked_next_multiple_of(self.layout.page)
-            .unwrap_or(usize::MAX);
-        let end = offset.saturating_add(span as u64);
-        os::grow(&self.file, end)?;
-        self.end = end;
-        let view = os::back(&self.file, offset, span)
-            .and_then(|()| self.views.map(self.rank, &self.file, offset, len))
-            .inspect_err(|_| punch(&self.file, offset, span))?;
+        let offset = header.allocate(&self.file, &self.layout, len)?;
+        let view = (self.views.map(self.rank, &self.file, offset, len))
+            .inspect_err(|_| punch(&self.file, offset, len.next_multiple_of(self.layout.page)))?;
         let base = view.base().as_ptr();
         let id = self.own.insert((offset, view)) as u64;
         Ok(Region { id, base, len })

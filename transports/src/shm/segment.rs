@@ -7,16 +7,17 @@
 //!    256  owner, waker  sleeping flag
 //!    320  anyone        hint
 //!    384  owner         closed flag
+//!    448  anyone        how much has been allocated
 //!    512  owner, target range of the owner's latest kernel write to a peer
 //!    640  peers         three bitmaps by rank: doorbells, goodbyes, kernel writes under way
-//!  pages  each peer     a ring for each rank, backed when either end connects
-//!  pages  anyone        allocations, at offsets that are never reused
+//!  pages  each peer     an inbox for each rank, backed when either end connects
+//!  pages  anyone        regions and larger rings, at offsets that are never reused
 //! ```
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use taglane_sys::file::cannot_shrink;
+use taglane_sys::file::{cannot_shrink, punch};
 use taglane_sys::is_shortage;
 use taglane_sys::memory::{Mapping, page_size};
 use taglane_sys::process::credentials;
@@ -39,6 +40,7 @@ const SUMMARY: usize = LINE;
 const SLEEPING: usize = 2 * LINE;
 const HINT: usize = SLEEPING + LINE / 2;
 const CLOSED: usize = 3 * LINE;
+const ALLOCATED: usize = CLOSED + LINE / 2;
 const WRITE_RANGE: usize = 4 * LINE;
 const BITMAPS: usize = 5 * LINE;
 
@@ -86,6 +88,24 @@ impl Layout {
                     "there can be no rank {rank} of {size} with inboxes of {inbox_bytes} bytes"
                 ))
             })
+    }
+
+    /// Checks that a range that a peer names can be an allocation in a file.
+    pub fn check_allocation(&self, file: &File, start: u64, len: usize) -> Result<()> {
+        let metadata = file.metadata();
+        let size =
+            (metadata.map_err(|e| os::failure("examine its memory", &e, Error::Failed))?).len();
+        self.check_range(start, len, size)
+    }
+
+    fn check_range(&self, start: u64, len: usize, size: u64) -> Result<()> {
+        let aligned = start.is_multiple_of(self.page as u64);
+        if !aligned || start < self.header_bytes as u64 || start.saturating_add(len as u64) > size {
+            return Err(Error::Invalid(format!(
+                "the key names {len} bytes at {start}, which is no region in a file of {size} bytes"
+            )));
+        }
+        Ok(())
     }
 
     /// Backs and maps a file's ring for one peer of its owner. Both ends do, in either order; it
@@ -170,6 +190,33 @@ impl Header {
             sleeping: self.word(SLEEPING),
             bitmap: &self.mapping.words()[BITMAPS..][..self.bitmap_words],
         }
+    }
+
+    /// Backs `len` new bytes of this header's file, and gives their offset. As offsets are never
+    /// reused, a stale key cannot reach a new allocation.
+    pub fn allocate(&self, file: &File, layout: &Layout, len: usize) -> Result<u64> {
+        os::check_available(len)?;
+        let span = len
+            .checked_next_multiple_of(layout.page)
+            .unwrap_or(usize::MAX);
+        let pages = self
+            .word(ALLOCATED)
+            .fetch_add((span / layout.page) as u64, Ordering::Relaxed);
+        let offset = pages
+            .saturating_mul(layout.page as u64)
+            .saturating_add(layout.heap);
+        os::back(file, offset, span).inspect_err(|_| punch(file, offset, span))?;
+        Ok(offset)
+    }
+
+    /// Maps an allocation in this header's file, for a rank that has no descriptor of that.
+    pub fn map_allocation(&self, layout: &Layout, offset: u64, len: usize) -> Result<Mapping> {
+        let pages = self.word(ALLOCATED).load(Ordering::Relaxed);
+        let end = pages
+            .saturating_mul(layout.page as u64)
+            .saturating_add(layout.heap);
+        layout.check_range(offset, len, end)?;
+        (self.mapping.map_more(offset as usize, len)).map_err(os::exhausted("map", len))
     }
 
     pub fn hint(&self) -> &AtomicU64 {

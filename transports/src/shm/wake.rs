@@ -5,17 +5,16 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 
-use taglane_sys::process::{descriptor_limit, thread_id};
+use taglane_sys::process::thread_id;
 
 use super::address::Locator;
-use super::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::process::Handle;
+use super::ration::{Ration, Rationed};
 use super::segment;
 use crate::Result;
 
-/// How many peers' pipes this process keeps open. It takes at most an eighth of its descriptors,
-/// which belong to the host program. Waking any other peer takes four more system calls.
-static KEPT: AtomicUsize = AtomicUsize::new(0);
+/// The pipes of peers that are kept open. Waking any other peer takes four more system calls.
+static PIPES: Ration = Ration::new();
 
 /// Makes a rank's own pipe. Opening it as peers will also proves that `/proc` allows that.
 pub fn pipe() -> io::Result<File> {
@@ -39,7 +38,7 @@ pub fn drain(mut pipe: &File) {
 
 /// The way to wake one peer. Its pipe is opened when it first sleeps.
 #[derive(Default)]
-pub struct Waker(Option<File>);
+pub struct Waker(Option<Rationed<File>>);
 
 impl Waker {
     pub fn wake(&mut self, locator: &Locator, pipe: Handle) -> Result<()> {
@@ -47,19 +46,8 @@ impl Waker {
             signal(kept);
         } else if let Some(pipe) = segment::open(locator, pipe)? {
             signal(&pipe);
-            let limit = (descriptor_limit() / 8) as usize;
-            let admit = |kept| (kept < limit).then_some(kept + 1);
-            let is_admitted = |_: &File| KEPT.fetch_update(Relaxed, Relaxed, admit).is_ok();
-            self.0 = pipe.keep().filter(is_admitted);
+            self.0 = pipe.keep().and_then(|pipe| PIPES.keep(pipe));
         }
         Ok(())
-    }
-}
-
-impl Drop for Waker {
-    fn drop(&mut self) {
-        if self.0.is_some() {
-            KEPT.fetch_sub(1, Relaxed);
-        }
     }
 }

@@ -139,7 +139,13 @@ impl Network {
         if let Some(error) = self.obstacle(packet.origin, packet.target) {
             return self.retire(packet, Err(error));
         }
-        let node = self.node(packet.target);
+        let is_unattended =
+            self.settings.capabilities.unattended_gets && matches!(packet.content, Content::Get(_));
+        let node = self.node(if is_unattended {
+            packet.origin
+        } else {
+            packet.target
+        });
         node.incoming.push(packet);
         node.wake();
     }

@@ -10,6 +10,7 @@ use crate::{Bulk, Capabilities, Medium};
 pub struct Settings {
     /// What ranks report when they open. `mapped` is ignored: the fabric never is. With any
     /// `unattended_limit` but zero, which is what is drawn, nothing waits for its origin's calls.
+    /// `unattended_gets` is never drawn, and suits only a job in which no rank is killed.
     pub capabilities: Capabilities,
     /// The most calls of `progress` that an operation sits out before each of its steps.
     pub max_delay: u8,
@@ -71,6 +72,7 @@ impl Settings {
                 get_alignment: 1,
                 eager_limit: pick(rng, &[256, 2 << 10, 8 << 10, 32 << 10]),
                 unattended_limit: 0,
+                unattended_gets: false,
                 medium: Medium::Direct,
             },
             max_delay: pick(rng, &[1, 2, 4, 8]),

@@ -149,6 +149,7 @@ impl Provider for Ucx {
                 true => self.worker.segment,
                 false => Plan::COPY_LIMIT,
             },
+            unattended_gets: medium == Medium::Direct,
             medium,
             ..Capabilities::PLAIN
         }

@@ -2,7 +2,7 @@
 
 use taglane_transports::{Outcome, Readiness};
 
-use crate::support::{End, alone, fork, refuse};
+use crate::support::End;
 
 #[test]
 fn a_put_between_two_calls_of_arm_makes_the_second_busy() {
@@ -18,26 +18,4 @@ fn a_put_between_two_calls_of_arm_makes_the_second_busy() {
         assert_eq!(b.transport.arm(), Readiness::Armed);
         assert!(!b.is_woken());
     }
-}
-
-#[test]
-fn neither_end_relies_on_membarrier_if_one_could_not_register() {
-    alone(|| {
-        let start = |refused: bool| {
-            fork(move |line| {
-                if refused {
-                    refuse(&[libc::SYS_membarrier], libc::EPERM);
-                }
-                let mut end = End::connected(1, &line);
-                line.send(&[end.transport.fence_peers().into()]);
-            })
-        };
-        // Both are forked first, since a child inherits its parent's registration.
-        for (child, fenced) in [(start(false), true), (start(true), false)] {
-            let mut end = End::connected(0, &child.line);
-            assert_eq!(end.transport.fence_peers(), fenced);
-            assert_eq!(child.line.receive(), [u8::from(fenced)]);
-            child.succeed();
-        }
-    });
 }

@@ -77,13 +77,13 @@ impl Stall {
         }
     }
 
+    /// The probes that are still being repeated.
+    pub fn probes(&self) -> impl Iterator<Item = (Pattern, Peer)> + Clone {
+        (self.probes.iter().flatten()).map(|&(pattern, peer, _)| (pattern, peer))
+    }
+
     pub fn report(&self, core: &Core) -> String {
-        let probes = self
-            .probes
-            .iter()
-            .flatten()
-            .map(|&(pattern, peer, _)| (pattern, peer));
-        Reporter(core).report(probes, self.notes.iter().map(|note| &note.0[..]))
+        Reporter(core).report(self.probes(), self.notes.iter().map(|note| &note.0[..]))
     }
 
     /// Counts a tick. Prints the report, once, when nothing has moved for as long as the settings

@@ -1,6 +1,6 @@
 //! The queues: posted receives, and unexpected, requeued and claimed messages.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use taglane_request::{Id, Table};
 use taglane_tag::{Envelope, PackedTag, Pattern, Posted, Requeued, Ticket, Unexpected};
@@ -18,7 +18,7 @@ pub struct Message {
     pub peer: Peer,
     pub len: usize,
     /// The sender's handshake, or zero if it waits for no FIN.
-    pub sender: u64,
+    pub send_handshake: u64,
     pub body: Body,
     /// Its number among all arrivals.
     pub order: u64,
@@ -30,19 +30,22 @@ pub struct Message {
 pub enum Body {
     /// They came eagerly, and this is a copy.
     Eager(Payload),
-    /// They are still at the sender. This is the key from its RTS, which may be empty.
-    Rts(Payload),
+    /// They are still at the sender. This is the key from its RTS, which may be empty, and whether
+    /// the sender stays in the library.
+    Rts(Payload, bool),
     /// They are, or will be, in the buffer of this receive, which was dropped after it matched.
     Requeued(Id),
+    /// They are, or will be, in the buffer of this receive, which the engine made to fetch them.
+    Fetched(Id),
 }
 
 impl Message {
     #[inline(always)]
-    pub fn new(peer: Peer, arrival: Match, sender: u64, body: Body) -> Self {
+    pub fn new(peer: Peer, arrival: Match, send_handshake: u64, body: Body) -> Self {
         Self {
             peer,
             len: arrival.len,
-            sender,
+            send_handshake,
             body,
             order: arrival.order,
             serial: arrival.serial,
@@ -73,13 +76,16 @@ pub struct Matcher {
     /// How many messages have been matched or queued.
     arrivals: u64,
     budget: Budget,
-    posted_peak: usize,
-    unexpected_peak: usize,
+    /// The unexpected messages whose senders wait only for the budget, oldest first, by arrival
+    /// number and ticket. An entry outlives its message.
+    held: VecDeque<(u64, Ticket)>,
+    /// The most receives that have ever waited at once, and the most messages.
+    peaks: (usize, usize),
 }
 
 impl Matcher {
-    pub fn new(budget: usize) -> Self {
-        let (budget, empty) = (Budget::new(budget), Self::default());
+    pub fn new(budget: usize, ranks: u32) -> Self {
+        let (budget, empty) = (Budget::new(budget, ranks), Self::default());
         Self { budget, ..empty }
     }
 
@@ -104,7 +110,7 @@ impl Matcher {
 
     /// The most receives that have ever waited at once, and the most messages.
     pub fn peaks(&self) -> (usize, usize) {
-        (self.posted_peak, self.unexpected_peak)
+        self.peaks
     }
 
     // Receives.
@@ -121,18 +127,18 @@ impl Matcher {
         Ok(self.post_reserved(pattern, id))
     }
 
-    /// Whether any receive can be posted with no search and no allocation.
+    /// Whether a receive from `peer` can be posted with no search and no allocation.
     #[inline(always)]
-    pub fn can_post_at_once(&self) -> bool {
-        self.waiting() == 0 && self.posted.has_vacancy()
+    pub fn can_post_at_once(&self, peer: Peer) -> bool {
+        self.has_none_from(peer) && self.posted.has_vacancy()
     }
 
     /// As [`post`](Self::post), when the queue is known to have room.
     #[inline(always)]
     pub fn post_reserved(&mut self, pattern: Pattern, id: Id) -> Ticket {
         let ticket = self.posted.push(pattern, id);
-        if self.posted.len() > self.posted_peak {
-            self.posted_peak = self.posted.len();
+        if self.posted.len() > self.peaks.0 {
+            self.peaks.0 = self.posted.len();
         }
         ticket
     }
@@ -185,6 +191,12 @@ impl Matcher {
         self.unexpected.len() + self.requeued.len()
     }
 
+    /// Whether it is plain that none of those is from `peer`.
+    #[inline(always)]
+    pub fn has_none_from(&self, peer: Peer) -> bool {
+        self.waiting() == 0 || self.requeued.is_empty() && self.budget.share(peer) == 0
+    }
+
     pub fn messages(&self) -> impl Iterator<Item = (PackedTag, &Message)> {
         self.requeued.iter().chain(self.unexpected.iter())
     }
@@ -197,9 +209,45 @@ impl Matcher {
 
     /// Queues the latest arrival, which no receive accepts.
     #[inline(always)]
-    pub fn push(&mut self, tag: PackedTag, message: Message) {
-        self.unexpected.push(tag, message);
-        self.unexpected_peak = self.unexpected_peak.max(self.unexpected.len());
+    pub fn push(&mut self, tag: PackedTag, message: Message) -> Ticket {
+        let ticket = self.unexpected.push(tag, message);
+        self.peaks.1 = self.peaks.1.max(self.unexpected.len());
+        ticket
+    }
+
+    /// Notes that the latest arrival, which has this ticket, is held back at its sender.
+    pub fn hold(&mut self, ticket: Ticket) {
+        if self.held.len() > 2 * self.unexpected.len() {
+            let unexpected = &mut self.unexpected;
+            (self.held)
+                .retain(|&(order, at)| unexpected.get_mut(at).is_some_and(|m| m.order == order));
+        }
+        self.held.push_back((self.arrivals, ticket));
+    }
+
+    /// Whether any message is held back.
+    pub fn has_held(&mut self) -> bool {
+        while let Some(&(order, ticket)) = self.held.front() {
+            if (self.unexpected.get_mut(ticket)).is_some_and(|message| message.order == order) {
+                return true;
+            }
+            self.held.pop_front();
+        }
+        false
+    }
+
+    /// The ticket of the oldest such message, which then no longer counts as one.
+    pub fn next_held(&mut self) -> Option<Ticket> {
+        self.has_held()
+            .then(|| self.held.pop_front())?
+            .map(|(_, ticket)| ticket)
+    }
+
+    /// The unexpected message that has a ticket.
+    pub fn unexpected_mut(&mut self, ticket: Ticket) -> &mut Message {
+        self.unexpected
+            .get_mut(ticket)
+            .expect("the message is queued")
     }
 
     /// The arrival number of the oldest eligible message, if that is a requeued one.
@@ -254,17 +302,17 @@ impl Matcher {
         if let Some(id) = self.posted.take(tag) {
             return Some((id, message));
         }
-        if message.sender != 0 {
+        if message.send_handshake != 0 {
             let place = (message.order, Ticket::default());
             self.cancellable
-                .insert((message.peer, message.sender), place);
+                .insert((message.peer, message.send_handshake), place);
         }
         self.requeued.insert(message.order, tag, message);
         None
     }
 
     /// Takes out the waiting message whose sender has this handshake.
-    pub fn take_cancelled(&mut self, peer: Peer, sender: u64) -> Option<Message> {
+    pub fn take_cancelled(&mut self, peer: Peer, send_handshake: u64) -> Option<Message> {
         if self.cancellable.len() > 2 * self.waiting() {
             let requeued = &self.requeued;
             (self.cancellable).retain(|_, (order, _)| requeued.get(*order).is_some());
@@ -272,18 +320,24 @@ impl Matcher {
         }
         let newer = self.unexpected.newest_first();
         let newer = newer.take_while(|(_, message)| message.order > self.indexed);
-        for (ticket, message) in newer.filter(|(_, message)| message.sender != 0) {
-            (self.cancellable).insert((message.peer, message.sender), (message.order, ticket));
+        for (ticket, message) in newer.filter(|(_, message)| message.send_handshake != 0) {
+            (self.cancellable).insert(
+                (message.peer, message.send_handshake),
+                (message.order, ticket),
+            );
         }
         self.indexed = self.arrivals;
-        let (order, ticket) = self.cancellable.remove(&(peer, sender))?;
-        if (self.unexpected.get_mut(ticket)).is_some_and(|message| message.order == order) {
+        let (order, ticket) = self.cancellable.remove(&(peer, send_handshake))?;
+        let is_it = |message: &mut Message| {
+            (message.order, message.send_handshake) == (order, send_handshake)
+        };
+        if (self.unexpected.get_mut(ticket)).is_some_and(is_it) {
             return self.unexpected.remove(ticket);
         }
         // One that matched and was then requeued has the same number, but no handshake.
         self.requeued
             .get(order)
-            .filter(|message| message.sender == sender)?;
+            .filter(|message| message.send_handshake == send_handshake)?;
         self.requeued.remove(order).map(|(_, message)| message)
     }
 

@@ -11,16 +11,16 @@ fn tag() -> PackedTag {
 
 /// A matcher that holds three RTS messages from peer 1, with the handshakes 1, 2 and 3.
 fn with_three_messages() -> Matcher {
-    let mut matcher = Matcher::new(1 << 20);
-    for sender in 1..=3 {
-        let body = Body::Rts(matcher.budget_mut().begin(0).unwrap());
+    let mut matcher = Matcher::new(1 << 20, 2);
+    for send_handshake in 1..=3 {
+        let body = Body::Rts(matcher.budget_mut().begin(1, 0).unwrap(), false);
         let (peer, len, order, serial) = (1, 100, matcher.next_order(), Default::default());
         matcher.push(
             tag(),
             Message {
                 peer,
                 len,
-                sender,
+                send_handshake,
                 body,
                 order,
                 serial,
@@ -39,7 +39,7 @@ fn a_requeued_message_keeps_its_place_and_can_still_be_cancelled() {
         matcher.take_cancelled(1, 2).map(|message| message.order),
         Some(2)
     );
-    let left = std::iter::from_fn(|| Some(matcher.take(pattern)?.1.sender));
+    let left = std::iter::from_fn(|| Some(matcher.take(pattern)?.1.send_handshake));
     assert_eq!(left.collect::<Vec<_>>(), [1, 3]);
     assert!(matcher.take_cancelled(1, 3).is_none());
 }

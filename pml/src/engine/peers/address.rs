@@ -1,7 +1,7 @@
 //! A rank's address, and where to look up the others'.
 //!
 //! ```text
-//! "TGLN"  wire version: u32  byte-order mark: u16  ring size: u32
+//! "TGLN"  wire version: u32  byte-order mark: u16  ring size or zero: u32
 //! then per transport, best first:  name length: u8  name  address length: u32  address
 //! ```
 //!
@@ -93,8 +93,12 @@ pub(super) fn decode(rank: u32, ring_size: usize, mut bytes: &[u8]) -> Result<Ve
     }
     let theirs = u32::from_le_bytes(take(&mut bytes).ok_or_else(malformed)?);
     if theirs as usize != ring_size {
+        let [theirs, own] = [theirs as usize, ring_size].map(|size| match size {
+            0 => "no fixed size".into(),
+            _ => format!("{size} bytes"),
+        });
         return refuse(format!(
-            "has rings of {theirs} bytes and this rank of {ring_size}; \
+            "has rings of {theirs} and this rank of {own}; \
              give TAGLANE_RING_SIZE one value on every rank"
         ));
     }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use taglane_request::Id;
 use taglane_tag::{Queue, Ticket};
-use taglane_transports::Token;
+use taglane_transports::{Peer, Token};
 
-use super::channel::wire::Verdict;
+use super::channel::wire::FinStatus;
 use crate::error::{Error, Result};
 
 /// A packet with no message bytes. It may overtake messages.
@@ -15,8 +15,9 @@ pub enum Control {
     /// For this local handshake, which may have ended by the time there is room.
     Cts(Id),
     PutDone(u64),
-    Fin(u64, Verdict),
+    Fin(u64, FinStatus),
     Cancel(Id),
+    Waits(Peer, u64),
     Goodbye,
 }
 
@@ -42,7 +43,8 @@ impl Backlog {
     /// Whether anything waits that the peer needs before this rank may leave.
     pub fn owes(&self) -> bool {
         self.sends.len() | self.streams.len() != 0
-            || (self.controls.iter()).any(|&control| control != Control::Goodbye)
+            || (self.controls.iter())
+                .any(|&control| !matches!(control, Control::Goodbye | Control::Waits(..)))
     }
 
     pub fn control(&self) -> Option<Control> {

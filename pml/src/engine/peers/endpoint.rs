@@ -12,7 +12,6 @@ use crate::settings::Settings;
 /// What an engine is made from.
 pub struct Endpoint {
     settings: Settings,
-    geometry: Geometry,
     config: Config,
     /// Loopback first, then in order of preference.
     devices: Vec<Device>,
@@ -20,12 +19,12 @@ pub struct Endpoint {
     unavailable: Vec<String>,
 }
 
-/// A rank's inboxes add up to about 2 MiB, until they reach their least size. That is twice a
-/// large private cache: a sender then writes lines that their reader has already let go of, which
-/// is twice as fast as taking them back.
-fn default_ring_size(size: u32) -> usize {
-    ((2 << 20) / (size - 1).next_power_of_two() as usize).max(32 << 10)
-}
+/// The ring of a rank to itself, and the least on a network. It takes 16 KiB in one packet and a
+/// stream of short messages at full speed.
+const MIDDLING_RING: usize = 128 << 10;
+
+/// A network's rings cannot change, so they share this much among all the peers that a rank has.
+const NETWORK_RINGS: usize = 2 << 20;
 
 impl Endpoint {
     /// An endpoint that reaches only itself.
@@ -35,19 +34,25 @@ impl Endpoint {
             return Err(Error::NoSuchRank { rank, size });
         }
         Rank::new(size - 1)?;
-        let geometry = Geometry::new(settings.ring_size.unwrap_or(default_ring_size(size)));
         let mut config = Config::new(rank, size);
-        config.inbox_bytes = geometry.inbox_bytes();
+        let ring = |unset| {
+            settings
+                .ring_size
+                .map_or(unset, Geometry::new)
+                .inbox_bytes()
+        };
+        let mapped_inbox = ring(Geometry::QUIET);
+        config.inbox_bytes = ring(Geometry::new(MIDDLING_RING));
         config.peer_timeout = settings.peer_timeout;
         config.options = settings.driver_options.clone();
         let mut endpoint = Self {
             settings,
-            geometry,
             devices: Vec::new(),
             config,
             unavailable: Vec::new(),
         };
         endpoint.demand(LOOPBACK)?;
+        endpoint.config.inbox_bytes = mapped_inbox;
         Ok(endpoint)
     }
 
@@ -116,7 +121,7 @@ impl Endpoint {
         &self,
         transports: impl Iterator<Item = (&'a str, Vec<u8>)>,
     ) -> Vec<u8> {
-        address::encode(self.geometry.data_bytes(), transports)
+        address::encode(self.settings.ring_size.unwrap_or(0), transports)
     }
 
     /// Whether an open transport reaches a peer, which is then watched for failure where the
@@ -128,10 +133,25 @@ impl Endpoint {
         }
     }
 
+    /// Whether a peer can be reached with no network. One whose address is unusable counts, since
+    /// no network would help it.
+    pub(super) fn shares_host(&mut self, peer: Peer, address: &[u8]) -> bool {
+        let Ok(theirs) = address::decode(peer, self.settings.ring_size.unwrap_or(0), address)
+        else {
+            return true;
+        };
+        let mut devices = self.devices[1..].iter_mut();
+        devices.any(|device| {
+            (theirs.iter()).any(|&(name, address)| {
+                name == device.name() && device.transport().shares_host(address)
+            })
+        })
+    }
+
     /// The device for a peer, and the peer's address on it. Both ends must choose alike, so the
     /// lower rank's order of preference holds.
     pub(super) fn route<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<(usize, &'a [u8])> {
-        let theirs = address::decode(peer, self.geometry.data_bytes(), address)?;
+        let theirs = address::decode(peer, self.settings.ring_size.unwrap_or(0), address)?;
         let their_place = |device: &Device| theirs.iter().position(|t| t.0 == device.name());
         let mut order: Vec<usize> = (1..self.devices.len()).collect();
         if peer < self.config.rank {
@@ -162,8 +182,15 @@ impl Endpoint {
         &self.settings
     }
 
-    pub(super) fn geometry(&self) -> Geometry {
-        self.geometry
+    /// The home ring of a link on a device. Both ends work it out alike.
+    pub(super) fn geometry(&self, device: usize) -> Geometry {
+        let share = NETWORK_RINGS / (self.config.size - 1).next_power_of_two() as usize;
+        match self.settings.ring_size {
+            Some(size) => Geometry::new(size),
+            None if device == 0 => Geometry::new(MIDDLING_RING),
+            None if self.devices[device].capabilities().mapped => Geometry::QUIET,
+            None => Geometry::new(share.max(MIDDLING_RING)),
+        }
     }
 
     #[inline(always)]

@@ -7,67 +7,67 @@ use taglane_transports::Peer;
 use crate::error::Error;
 
 /// The error for a peer that has shut down in good order.
-pub fn has_left(rank: Peer) -> Error {
+pub fn left_error(rank: Peer) -> Error {
     let cause = taglane_transports::Error::Left.to_string();
     Error::PeerGone { rank, cause }
 }
 
-/// How far a failure has come. It only ever goes on to a later stage.
+/// How far a failure has come. It only ever goes on to a later severity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stage {
+pub(super) enum Severity {
     /// An operation on the peer failed, so nothing more is sent. What the peer sent may still be
     /// arriving, so it is read until the next tick.
     Broken,
     /// It has died, left or been given up. Nothing more is read, and what depends on it fails.
     Gone,
     /// Its transport has also said that nothing more lands from it, so its memory may be freed.
-    Silent,
+    Quiesced,
 }
 
 #[derive(Debug, Default)]
 pub struct Faults {
-    by_peer: HashMap<Peer, (Stage, Error)>,
+    by_peer: HashMap<Peer, (Severity, Error)>,
     /// The peers that have become gone or silent, which `progress` has yet to tell the parts of.
     untold: VecDeque<Peer>,
     gone: usize,
 }
 
 impl Faults {
-    /// Takes a peer's failure on to `stage`. The first cause of its being gone is the one kept.
-    pub(super) fn record(&mut self, peer: Peer, stage: Stage, cause: Error) {
-        let fault = (self.by_peer.entry(peer)).or_insert_with(|| (Stage::Broken, cause.clone()));
-        if stage > fault.0 {
-            if fault.0 == Stage::Broken {
+    /// Takes a peer's failure on to `severity`. The first cause of its being gone is the one kept.
+    pub(super) fn record(&mut self, peer: Peer, severity: Severity, cause: Error) {
+        let fault = (self.by_peer.entry(peer)).or_insert_with(|| (Severity::Broken, cause.clone()));
+        if severity > fault.0 {
+            if fault.0 == Severity::Broken {
                 (fault.1, self.gone) = (cause, self.gone + 1);
             }
-            fault.0 = stage;
+            fault.0 = severity;
             self.untold.push_back(peer);
         }
     }
 
-    fn cause_at(&self, peer: Peer, stage: Stage) -> Option<&Error> {
+    fn cause_at(&self, peer: Peer, severity: Severity) -> Option<&Error> {
         let (reached, cause) = self.by_peer.get(&peer)?;
-        (*reached >= stage).then_some(cause)
+        (*reached >= severity).then_some(cause)
     }
 
     /// Why nothing more can be sent to a peer, if that is so.
     pub fn failure(&self, peer: Peer) -> Option<&Error> {
-        self.cause_at(peer, Stage::Broken)
+        self.cause_at(peer, Severity::Broken)
     }
 
     /// Why a peer is gone, if it is.
     pub fn gone(&self, peer: Peer) -> Option<&Error> {
-        self.cause_at(peer, Stage::Gone)
+        self.cause_at(peer, Severity::Gone)
     }
 
     /// As [`gone`](Self::gone), unless it has shut down in good order.
     pub fn death(&self, peer: Peer) -> Option<&Error> {
-        self.gone(peer).filter(|&cause| *cause != has_left(peer))
+        self.gone(peer).filter(|&cause| *cause != left_error(peer))
     }
 
     /// Whether nothing more can land from a peer.
-    pub fn is_silent(&self, peer: Peer) -> bool {
-        self.cause_at(peer, Stage::Silent).is_some()
+    pub fn is_quiesced(&self, peer: Peer) -> bool {
+        self.cause_at(peer, Severity::Quiesced).is_some()
     }
 
     /// How many peers are gone.

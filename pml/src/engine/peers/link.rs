@@ -4,8 +4,9 @@ use taglane_request::{Buffer, Id};
 use taglane_tag::Envelope;
 
 use super::backlog::Backlog;
-use super::channel::wire::{Header, Kind, Opening};
-use super::channel::{Geometry, Reader, Writer};
+use super::channel::wire::{Header, Kind, MessageHead, Violation};
+use super::channel::{Geometry, Reach, Reader, Writer};
+use super::rings::Rings;
 use super::staging::Staging;
 use crate::engine::diag::counters::Traffic;
 use crate::engine::diag::trace::Serial;
@@ -24,7 +25,7 @@ const GROUP_LIMIT: usize = 512;
 /// An eager message that is arriving in pieces. It joins the unexpected queue only when whole.
 #[derive(Debug)]
 pub struct Partial {
-    pub opening: Opening,
+    pub head: MessageHead,
     pub received: usize,
     pub serial: Serial,
     pub sink: Sink,
@@ -49,8 +50,17 @@ pub(super) enum Paths {
     Closed,
 }
 
+/// How far a rank that is closing has come with a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Goodbye {
+    Unsaid,
+    /// The flush that follows it has not ended.
+    Flushing,
+    Said,
+}
+
 /// The lengths at which a link's messages change protocol.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Limits {
     eager: usize,
     whole: usize,
@@ -72,10 +82,20 @@ pub(super) struct Listing {
     pub hinted_at: u32,
 }
 
+/// How a link's packets reach the peer.
+pub(super) enum Carrier {
+    /// They are written in place, in a ring of one size.
+    Fixed,
+    /// They are written in place, in a ring that follows the traffic.
+    Adaptive(Rings),
+    /// They are put by a device.
+    Staged(Staging),
+}
+
 pub struct Link {
     reader: Reader,
     writer: Writer,
-    staging: Option<Staging>,
+    carrier: Carrier,
     backlog: Backlog,
     partial: Option<Partial>,
     limits: Limits,
@@ -85,42 +105,48 @@ pub struct Link {
     device: usize,
     /// How many rendezvous handshakes and device operations are under way with the peer.
     in_flight: (u32, u32),
-    said_goodbye: bool,
+    goodbye: Goodbye,
 }
 
 impl Link {
     pub(super) fn new(
-        (reader, writer, staging): (Reader, Writer, Option<Staging>),
-        (device, geometry, eager): (usize, Geometry, usize),
+        (reader, writer, carrier): (Reader, Writer, Carrier),
+        device: usize,
+        eager: usize,
     ) -> Self {
-        // In mapped memory a long message goes in pieces, so that the receiver copies out while
-        // the sender copies in.
-        let [whole, piece] = staging.as_ref().map_or([WHOLE, PIECE], |_| [usize::MAX; 2]);
-        let limits = Limits {
-            eager,
-            whole: geometry.max_payload().min(whole).min(eager),
-            piece: (geometry.max_payload() & !63).min(piece),
-            grouped: GROUP_LIMIT.min(eager),
-            direct_below: 0,
-        };
         let listing = Listing {
             hinted_at: writer.position(),
             ..Listing::default()
         };
-        Self {
+        let mut link = Self {
             reader,
             writer,
-            staging,
+            carrier,
             backlog: Backlog::default(),
             partial: None,
-            limits,
+            limits: Limits::default(),
             paths: Paths::General,
             listing,
             traffic: Traffic::default(),
             device,
             in_flight: (0, 0),
-            said_goodbye: false,
-        }
+            goodbye: Goodbye::Unsaid,
+        };
+        link.limits.eager = eager;
+        link.update_limits();
+        link
+    }
+
+    /// Works out the lengths that follow from the size of the writer's ring.
+    pub(super) fn update_limits(&mut self) {
+        // In mapped memory a long message goes in pieces, so that the receiver copies out while
+        // the sender copies in.
+        let [whole, piece] = self.staging().map_or([WHOLE, PIECE], |_| [usize::MAX; 2]);
+        let (most, limits) = (self.writer.geometry().max_payload(), &mut self.limits);
+        limits.whole = most.min(whole).min(limits.eager);
+        limits.piece = (most & !63).min(piece);
+        limits.grouped = GROUP_LIMIT.min(limits.eager).min(most / 4);
+        self.update_direct();
     }
 
     #[inline(always)]
@@ -136,7 +162,43 @@ impl Link {
     /// It is there unless the peer's inbox is mapped.
     #[inline]
     pub fn staging(&mut self) -> Option<&mut Staging> {
-        self.staging.as_mut()
+        match &mut self.carrier {
+            Carrier::Staged(staging) => Some(staging),
+            _ => None,
+        }
+    }
+
+    /// They are there if it may leave its home ring.
+    #[inline]
+    pub fn rings(&mut self) -> Option<&mut Rings> {
+        match &mut self.carrier {
+            Carrier::Adaptive(rings) => Some(rings),
+            _ => None,
+        }
+    }
+
+    /// Says whether a send whose last byte was just written must wait: for the put of its batch, or
+    /// for the window to reach it. If so, it is kept until then.
+    pub fn complete_later(&mut self, id: Id) -> bool {
+        let end = self.writer.next();
+        match &mut self.carrier {
+            Carrier::Staged(staging) => staging.add_send(id),
+            Carrier::Adaptive(rings) if !self.writer.is_in_window(end) => {
+                rings.defer(id, &self.writer)
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Takes in the credits that have arrived, and notes which deferred sends they cover.
+    pub(super) fn read_credits(&mut self) -> Result<(), Violation> {
+        self.writer.read_credits()?;
+        self.update_direct();
+        if let (Carrier::Adaptive(rings), true) = (&mut self.carrier, self.writer.is_open()) {
+            rings.settle(&self.writer);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -144,9 +206,19 @@ impl Link {
         &mut self.backlog
     }
 
+    /// Whether a message has begun to arrive in pieces, and is not whole yet.
     #[inline(always)]
-    pub fn partial(&mut self) -> &mut Option<Partial> {
-        &mut self.partial
+    pub fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    /// Takes that message out, unless it lacks fewer than `len` bytes.
+    pub fn take_partial(&mut self, len: usize) -> Option<Partial> {
+        (self.partial).take_if(|partial| len <= partial.head.len - partial.received)
+    }
+
+    pub fn keep_partial(&mut self, partial: Partial) {
+        self.partial = Some(partial);
     }
 
     #[inline(always)]
@@ -175,12 +247,14 @@ impl Link {
 
     /// Whether packets can be written: at once in mapped memory, and else after the greeting.
     pub fn is_open(&self) -> bool {
-        !self.is_closed() && self.staging.as_ref().is_none_or(Staging::is_greeted)
+        !self.is_closed()
+            && !matches!(&self.carrier, Carrier::Staged(staging) if !staging.is_greeted())
     }
 
     /// Whether its first put has yet to complete.
     pub fn is_connecting(&self) -> bool {
-        !self.is_closed() && self.staging.as_ref().is_some_and(Staging::is_connecting)
+        !self.is_closed()
+            && matches!(&self.carrier, Carrier::Staged(staging) if staging.is_connecting())
     }
 
     /// Whether it was closed because its peer is gone.
@@ -200,8 +274,18 @@ impl Link {
         self.reader.peek().is_some() && !self.is_closed()
     }
 
+    /// Numbers that change whenever a packet is written or a deferred send completes.
+    pub fn output_mark(&mut self) -> (u32, usize) {
+        (
+            self.writer.position(),
+            self.rings().map_or(0, |rings| rings.deferred()),
+        )
+    }
+
+    /// Whether anything waits for a credit, or for room in the device.
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+            || matches!(&self.carrier, Carrier::Adaptive(rings) if rings.deferred() != 0)
     }
 
     /// The longest message that is sent eagerly.
@@ -219,9 +303,14 @@ impl Link {
         self.limits.piece
     }
 
-    /// How many rendezvous handshakes are open with the peer.
-    pub fn handshakes(&mut self) -> &mut u32 {
-        &mut self.in_flight.0
+    /// Whether a rendezvous handshake is open with the peer.
+    pub fn has_handshakes(&self) -> bool {
+        self.in_flight.0 != 0
+    }
+
+    /// Counts a handshake that has opened, or with -1 one that has ended.
+    pub fn count_handshake(&mut self, change: i32) {
+        self.in_flight.0 = self.in_flight.0.wrapping_add_signed(change);
     }
 
     pub(super) fn operations(&mut self) -> &mut u32 {
@@ -234,11 +323,15 @@ impl Link {
     }
 
     pub fn has_said_goodbye(&self) -> bool {
-        self.said_goodbye
+        self.goodbye != Goodbye::Unsaid
     }
 
-    pub(super) fn note_goodbye(&mut self) {
-        self.said_goodbye = true;
+    pub fn goodbye(&self) -> Goodbye {
+        self.goodbye
+    }
+
+    pub fn set_goodbye(&mut self, goodbye: Goodbye) {
+        self.goodbye = goodbye;
     }
 
     /// Sets the paths of a link that is not closed.
@@ -250,11 +343,13 @@ impl Link {
     }
 
     /// Works out whether sends may bypass the backlog. They may not overtake a send that waits
-    /// there, nor be written behind an open batch.
+    /// there, nor be written behind an open batch, nor go to a peer that throttles this rank.
     #[inline]
     pub fn update_direct(&mut self) {
-        let direct =
-            self.allows_fast_paths() && self.writer.is_direct() && self.backlog.sends() == 0;
+        let direct = self.allows_fast_paths()
+            && self.writer.is_direct()
+            && !self.writer.is_throttled()
+            && self.backlog.sends() == 0;
         self.limits.direct_below = if direct { self.limits.whole + 1 } else { 0 };
     }
 
@@ -263,7 +358,7 @@ impl Link {
     #[inline(always)]
     pub fn write_direct(&mut self, envelope: Envelope, buffer: &Buffer) -> Option<bool> {
         let len = buffer.len();
-        if len >= self.limits.direct_below || self.writer.is_throttled() {
+        if len >= self.limits.direct_below {
             return None;
         }
         let header = Header::new(Kind::Eager, envelope.epoch, len);
@@ -279,7 +374,18 @@ impl Link {
 
     #[inline(never)]
     fn write_outside_slot(&mut self, header: Header, tag: u64, buffer: Buffer) -> Option<bool> {
-        (self.writer.write(header, tag, |to| buffer.read(0, to))).then(|| {
+        // The general path reads credits too, but here it would find no better ring to move to.
+        if self.writer.room(Reach::Window).0 == 0
+            && self.writer.geometry().slots() >= Geometry::USUAL_SLOTS
+        {
+            self.read_credits()
+                .ok()
+                .filter(|()| !self.writer.is_throttled())?;
+        }
+        (self
+            .writer
+            .write(Reach::Window, header, tag, |to| buffer.read(0, to)))
+        .then(|| {
             self.traffic.count_eager(buffer.len());
             self.writer.needs_doorbell()
         })
@@ -301,9 +407,9 @@ impl Link {
         };
         let added = (continues || len < self.limits.direct_below)
             && len <= self.limits.grouped
-            && !self.writer.is_throttled()
             && (self.writer).stage(
-                header,
+                Reach::Window,
+                (header, len),
                 tag,
                 #[inline(always)]
                 |mut to| to.put(bytes),

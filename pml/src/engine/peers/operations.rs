@@ -125,7 +125,7 @@ pub enum Owner {
     Word,
     /// A flush, after which the peer gets a doorbell.
     Doorbell,
-    /// A flush that matters only in that shutdown waits for it.
+    /// The flush that shows a closing rank that all its sends have arrived.
     Goodbye,
     Handshake(Id),
     /// An RMA access, by its number among those to the peer.

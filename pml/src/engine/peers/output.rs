@@ -6,8 +6,9 @@ use taglane_tag::{Envelope, Ticket};
 use taglane_transports::{Error as DeviceError, Peer, Token};
 
 use super::backlog::Control;
-use super::channel::ABORT_AT;
-use super::channel::wire::{Header, Kind};
+use super::channel::wire::Header;
+use super::channel::{ABORT_AT, Reach};
+use super::link::Goodbye;
 use super::operations::{Owner, Work};
 use super::table::Peers;
 use crate::engine::requests::Requests;
@@ -15,49 +16,45 @@ use crate::error::{Error, Result};
 
 // Packets.
 impl Peers {
-    /// The most bytes of payload in one packet.
-    pub fn max_payload(&self) -> usize {
-        self.endpoint.geometry().max_payload()
-    }
-
-    /// Whether a packet of `len` bytes can be written now.
-    pub fn make_room(&mut self, peer: Peer, len: usize) -> bool {
-        self.link(peer).writer().has_room(len)
-            || self.put_batch(peer) && self.link(peer).writer().has_room(len)
+    /// The most bytes of payload that any ring to a peer takes in one packet.
+    pub fn max_payload(&mut self, peer: Peer) -> usize {
+        let device = self.link(peer).device();
+        self.endpoint.geometry(device).max_payload()
     }
 
     /// Writes one packet, or adds it to the open batch. False if there is no room.
     #[inline]
     pub fn write(
         &mut self,
-        peer: Peer,
+        (peer, reach): (Peer, Reach),
         header: Header,
         argument: u64,
         fill: impl FnOnce(Space<'_>),
     ) -> bool {
+        if !self.make_room(peer, header.len(), 0, reach) {
+            return false;
+        }
         let writer = self.link(peer).writer();
         if !writer.is_mapped() {
-            return self.make_room(peer, header.len())
-                && self.link(peer).writer().stage(header, argument, fill);
+            return writer.stage(reach, (header, header.len()), argument, fill);
         }
-        let written = writer.write(header, argument, fill);
-        if written {
-            self.notify_if_idle(peer);
-        }
+        let written = writer.write(reach, header, argument, fill);
+        self.notify_if_idle(peer);
         written
     }
 
-    /// As [`write`](Self::write), for a payload of some words and then some bytes.
+    /// As [`write`](Self::write), for a payload of some words and then some bytes. It may use the
+    /// reserve.
     pub fn write_words(
         &mut self,
         peer: Peer,
-        (kind, epoch): (Kind, u16),
+        head: Header,
         argument: u64,
         words: &[u64],
         bytes: &[u8],
     ) -> bool {
-        let header = Header::new(kind, epoch, 8 * words.len() + bytes.len());
-        self.write(peer, header, argument, |mut to| {
+        let header = head.with_len(8 * words.len() + bytes.len());
+        self.write((peer, Reach::Reserve), header, argument, |mut to| {
             words.iter().for_each(|&word| to.put_word(word));
             to.put(bytes.into());
         })
@@ -176,13 +173,15 @@ impl Peers {
         }
     }
 
-    /// Returns a credit if one is owed and the way to the peer is open.
+    /// Gives a peer back the room of all that has been read, if the way to it is open.
     #[inline(never)]
-    pub fn return_credit(&mut self, peer: Peer, throttled: bool) {
+    pub fn return_credit(&mut self, peer: Peer, throttles: bool) {
         let link = self.link(peer);
-        if link.is_open() && link.reader().owes_credit() {
-            let (offset, word) = link.reader().credit(throttled);
+        if link.is_open() && !link.is_mapped() {
+            let (offset, word) = link.reader().credit(throttles);
             self.write_word(peer, offset, word);
+        } else if link.is_open() && link.reader().credit_in_place(throttles) {
+            self.notify_if_idle(peer);
         }
     }
 
@@ -217,6 +216,7 @@ impl Peers {
     pub fn remove_from_backlog(&mut self, index: usize) {
         let peer = self.backlogged.swap_remove(index);
         self.link(peer).listing().backlogged = false;
+        self.link(peer).writer().await_credit(false);
     }
 
     /// Queues a send behind the others to its peer.
@@ -232,7 +232,7 @@ impl Peers {
         if !self.link(peer).is_closed() {
             self.link(peer).backlog().push_control(control);
             self.add_to_backlog(peer);
-            self.due.flush = true;
+            self.due.dispatch = true;
         }
     }
 
@@ -243,36 +243,36 @@ impl Peers {
 
     /// Says that nothing follows, if the way to the peer has ever opened.
     pub fn queue_goodbye(&mut self, peer: Peer) {
-        self.link(peer).note_goodbye();
+        self.link(peer).set_goodbye(Goodbye::Said);
         if self.link(peer).is_open() {
             self.queue_control(peer, Control::Goodbye);
         }
     }
 
     /// Has the backlog written before the present call returns.
-    pub fn request_flush(&mut self) {
-        self.due.flush = true;
+    pub fn request_dispatch(&mut self) {
+        self.due.dispatch = true;
     }
 
     /// Whether that has been asked for, and not yet done.
     #[inline(always)]
-    pub fn is_flush_requested(&self) -> bool {
-        self.due.flush
+    pub fn is_dispatch_requested(&self) -> bool {
+        self.due.dispatch
     }
 
-    /// Whether a flush would find anything to do.
+    /// Whether a dispatch would find anything to do.
     #[inline(always)]
     pub fn has_pending_output(&self) -> bool {
-        !self.backlogged.is_empty() || self.operations.has_ended() || self.due.flush
+        !self.backlogged.is_empty() || self.operations.has_ended() || self.due.dispatch
     }
 
-    pub fn clear_flush_request(&mut self) {
-        self.due.flush = self.faults().has_untold();
+    pub fn clear_dispatch_request(&mut self) {
+        self.due.dispatch = self.faults().has_untold();
     }
 
-    /// Whether the flush that has just run has itself made more to do.
-    pub fn needs_another_flush(&self) -> bool {
-        self.due.flush || self.operations.has_ended()
+    /// Whether the dispatch that has just run has itself made more to do.
+    pub fn needs_another_dispatch(&self) -> bool {
+        self.due.dispatch || self.operations.has_ended()
     }
 
     /// Says that this call has done something that a sleeping thread may be waiting for.
@@ -343,6 +343,7 @@ impl Peers {
         let link = self.link(peer);
         match (owner, link.is_closed(), link.staging()) {
             (Owner::Doorbell, false, _) if succeeded => self.notify(peer),
+            (Owner::Goodbye, ..) => link.set_goodbye(Goodbye::Said),
             (Owner::Batch(position), _, Some(staging)) => {
                 let end =
                     |id, has_left: bool| requests.end(id, failure.clone().filter(|_| !has_left));

@@ -4,12 +4,14 @@
 //! every write. On a network the sender says instead that it has parked.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
 
+use taglane_sys::clock::now;
 use taglane_transports::{Event, Peer, Readiness};
 
-use super::channel::wire::Kind;
+use super::channel::wire::{Header, Kind};
 use super::device::{Device, UNUSED_POLL_PERIOD};
 use super::table::Peers;
 
@@ -20,6 +22,11 @@ pub const TICK: Duration = Duration::from_millis(100);
 /// The longest sleep when something might arrive with no wake-up. A longer one would save little
 /// CPU, and add to the latency of a device that cannot wake a sleeper.
 pub const NAP: Duration = Duration::from_millis(1);
+
+/// A store of a peer that did not yet see the request for a doorbell has landed after this long: a
+/// processor drains its stores within microseconds, and at once when it is interrupted. So the first
+/// sleep ends then. A global barrier would spare that wake-up, and interrupt every core of the host.
+const SETTLING: Duration = Duration::from_micros(100);
 
 /// This many rings cost less to poll than to park and wake.
 const ALWAYS_POLLED: usize = 4;
@@ -35,6 +42,10 @@ impl Peers {
     #[inline(always)]
     pub fn round(&self) -> u64 {
         self.polled.rounds
+    }
+
+    pub fn switches(&self) -> u64 {
+        self.polled.switches
     }
 
     #[inline(always)]
@@ -120,7 +131,7 @@ impl Peers {
         if (link.staging()).is_some_and(|staging| staging.is_due_to_park(position))
             && many
             && !link.listing().backlogged
-            && self.write_words(peer, (Kind::Park, 0), 0, &[], &[])
+            && self.write_words(peer, Header::of(Kind::Park), 0, &[], &[])
         {
             self.put_batch(peer);
             self.link(peer)
@@ -151,19 +162,33 @@ impl Peers {
             Readiness::Unarmed => Some(NAP),
         });
         let limit = limits.min();
-        // The next round must poll every device, or one that is busy would say so again.
-        self.polled.rounds |= UNUSED_POLL_PERIOD - 1;
+        // A device that is busy would otherwise say so again.
+        self.poll_every_device_next();
         if newly {
             self.set_polling_flags(false);
-            let devices = self.endpoint.devices_mut()[1..].iter_mut();
-            self.polled.fenced = devices
-                .filter(|d| d.is_used())
-                .all(|d| d.transport().fence_peers());
+            fence(SeqCst);
+            self.polled.armed_at = now();
         }
+        let has_writers = self.endpoint.devices()[1..]
+            .iter()
+            .any(|d| d.is_used() && d.capabilities().mapped);
+        let is_settling = has_writers && now() < self.polled.armed_at + SETTLING;
         // A full device queue may drain with no event.
         let stalled =
             (self.backlogged.iter()).any(|&peer| self.links.of(peer).backlog().is_stalled());
-        limit.or((stalled || !self.polled.fenced).then_some(NAP))
+        [
+            limit,
+            stalled.then_some(NAP),
+            is_settling.then_some(SETTLING),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// Has the next round poll also the devices that no link uses.
+    pub fn poll_every_device_next(&mut self) {
+        self.polled.rounds |= UNUSED_POLL_PERIOD - 1;
     }
 
     /// Takes back the request for wake-ups.

@@ -11,10 +11,6 @@ use taglane_transports::{Region, Remote, Signal, Transfer};
 
 use super::channel::Frame;
 
-/// This many short sends to one peer leave one by one between two polls. Later ones wait for the
-/// next poll and share a put, which costs them latency and saves each a put of its own.
-const BURST: u8 = 4;
-
 /// The most memory for copies of sends to one peer that is still connecting. More would let a
 /// sender run further ahead of a late peer; past it, sends wait as they do for a full ring.
 const EARLY_BYTES: usize = 1 << 20;
@@ -56,8 +52,6 @@ pub struct Staging {
     unsealed: usize,
     batches: VecDeque<Batch>,
     phase: Phase,
-    /// The poll after which sends last left one by one, and how many did.
-    burst: (u64, u8),
     /// The writer's position at the last tick, and for how many ticks it has stood there.
     idle: (u32, u8),
     /// This rank has promised a doorbell before it sends again.
@@ -78,7 +72,6 @@ impl Staging {
                 copied: 0,
                 awaited: false,
             },
-            burst: (0, 0),
             idle: (0, 0),
             parked: false,
             peer_parked_at: None,
@@ -159,17 +152,6 @@ impl Staging {
     pub fn pop_unsealed(&mut self) -> Option<Id> {
         self.unsealed = self.unsealed.checked_sub(1)?;
         self.sends.pop_back()
-    }
-
-    /// Counts a short send, and says whether it should leave at once.
-    pub fn admit_to_burst(&mut self, poll: u64) -> bool {
-        let sent = if self.burst.0 == poll {
-            self.burst.1
-        } else {
-            0
-        };
-        self.burst = (poll, sent.saturating_add(1));
-        sent < BURST
     }
 
     pub fn is_connecting(&self) -> bool {

@@ -1,14 +1,16 @@
 //! The table of links: how a pair connects on first use, and how it fails.
 #![allow(unsafe_code)]
 
+use std::time::Duration;
+
 use taglane_transports::{Closed, Error as DeviceError, Peer};
 
 use super::address::Directory;
-use super::channel::{Reader, Writer};
+use super::channel::{Geometry, Reader, Writer};
 use super::device::Device;
 use super::endpoint::Endpoint;
-use super::faults::{Faults, Stage};
-use super::link::{Link, Paths};
+use super::faults::{Faults, Severity};
+use super::link::{Carrier, Link, Paths};
 use super::operations::Operations;
 use super::staging::Staging;
 use crate::engine::diag::counters::Traffic;
@@ -23,22 +25,24 @@ pub(super) struct PollSet {
     pub peers: Vec<Peer>,
     /// How many rounds of polling there have been.
     pub rounds: u64,
+    /// How many times a peer has been followed to another ring.
+    pub switches: u64,
     /// Before a sleep all peers have been asked for doorbells, and none has been used since.
     pub armed: bool,
-    /// Every peer on this host is sure to have seen that request.
-    pub fenced: bool,
+    /// When they were asked.
+    pub armed_at: Duration,
 }
 
 /// What this part asks of the engine before the present call returns.
 #[derive(Debug, Default)]
 pub(super) struct Due {
     /// A packet is owed, or a fault is to be told.
-    pub flush: bool,
+    pub dispatch: bool,
     /// There is work that no descriptor announces, so threads that sleep must be woken.
     pub wake: bool,
 }
 
-/// Its methods for output and for polling are in the files of those names.
+/// Its methods for output, polling and sizing are in the files of those names.
 pub struct Peers {
     /// By rank in the job. A peer that was never used costs only its empty entry.
     pub(super) links: Links,
@@ -47,15 +51,16 @@ pub struct Peers {
     pub(super) polled: PollSet,
     /// The peers for which something waits to be written, here or in a part above.
     pub(super) backlogged: Vec<Peer>,
+    /// The peers to which this rank writes in another ring than their home.
+    pub(super) promoted: Vec<Peer>,
     /// The peer whose mapped ring has an open batch.
     pub(super) grouped: Option<Peer>,
     pub(super) operations: Operations,
     pub(super) due: Due,
     pub(super) endpoint: Endpoint,
     faults: Faults,
-    /// Those of a new link.
-    paths: Paths,
-    early_copies: bool,
+    /// The paths of a new link, and whether sends to one that is connecting may be copied.
+    policy: (Paths, bool),
     directory: Box<dyn Directory>,
 }
 
@@ -70,20 +75,22 @@ impl Links {
 
 impl Peers {
     pub fn new(endpoint: Endpoint, directory: Box<dyn Directory>) -> Result<Self> {
-        let (mut links, size) = (Vec::new(), endpoint.config().size as usize);
-        links.try_reserve_exact(size).map_err(Error::no_memory)?;
-        links.resize_with(size, || None);
+        // Zeroed pages cost nothing until a peer in their range is used.
+        let links = bytemuck::try_zeroed_vec(endpoint.config().size as usize);
+        let links = links.or(Err(Error::Exhausted(
+            "no memory for the table of peers".into(),
+        )))?;
         Ok(Self {
             links: Links(links),
             connected: Vec::new(),
             polled: PollSet::default(),
             backlogged: Vec::new(),
+            promoted: Vec::new(),
             grouped: None,
             operations: Operations::default(),
             due: Due::default(),
             faults: Faults::default(),
-            paths: Paths::Any,
-            early_copies: false,
+            policy: (Paths::Any, false),
             endpoint,
             directory,
         })
@@ -147,7 +154,7 @@ impl Peers {
 
     /// Sends every message by the general paths from now on.
     pub fn forbid_fast_paths(&mut self) {
-        self.paths = Paths::General;
+        self.policy.0 = Paths::General;
         for &peer in &self.connected {
             self.links.of(peer).set_paths(Paths::General);
         }
@@ -155,13 +162,13 @@ impl Peers {
 
     /// Has short sends to a peer that is still connecting complete at once, from copies.
     pub fn allow_early_copies(&mut self) {
-        self.early_copies = true;
+        self.policy.1 = true;
     }
 
     /// Says whether a send of `len` bytes is to be copied for that reason, and charges it.
     pub fn admit_early_copy(&mut self, peer: Peer, len: usize, overhead: usize) -> bool {
         let link = self.links.of(peer);
-        let is_short = self.early_copies && len <= link.eager_limit();
+        let is_short = self.policy.1 && len <= link.eager_limit();
         is_short && (link.staging()).is_some_and(|staging| staging.admit_early_copy(len + overhead))
     }
 
@@ -217,7 +224,7 @@ impl Peers {
             self.fail(peer, error.clone());
             error
         })?;
-        link.set_paths(self.paths);
+        link.set_paths(self.policy.0);
         self.device_at(index).mark_used();
         self.links.0[peer as usize] = Some(link);
         self.connected.push(peer);
@@ -226,15 +233,16 @@ impl Peers {
     }
 
     fn make_link(&mut self, peer: Peer, index: usize) -> Result<Box<Link>, DeviceError> {
-        let (geometry, eager_limit) = (
-            self.endpoint.geometry(),
-            self.endpoint.settings().eager_limit,
-        );
+        let (geometry, settings) = (self.endpoint.geometry(index), self.endpoint.settings());
+        let eager_limit = settings.eager_limit;
         let device = self.device_at(index);
         let eager_limit = eager_limit.unwrap_or(device.capabilities().eager_limit);
         let transport = device.transport();
-        let (own, theirs, staging) = match transport.inboxes(peer)? {
-            Some((own, theirs)) => (own, theirs.mapped, None),
+        let (own, theirs, carrier) = match transport.inboxes(peer)? {
+            Some((own, theirs)) if geometry == Geometry::QUIET => {
+                (own, theirs.mapped, Carrier::Adaptive(Default::default()))
+            }
+            Some((own, theirs)) => (own, theirs.mapped, Carrier::Fixed),
             None => {
                 let mut key = Vec::new();
                 let mut prepare = || {
@@ -242,7 +250,7 @@ impl Peers {
                     let staging = Staging::new(transport.allocate(geometry.data_bytes())?);
                     transport
                         .export(own, &mut key)
-                        .map(|()| (own, None, Some(staging)))
+                        .map(|()| (own, None, Carrier::Staged(staging)))
                 };
                 let made = prepare();
                 // The peer is greeted in any case, or it would wait for ever.
@@ -260,9 +268,24 @@ impl Peers {
             (Reader::new(geometry, own.base), writer)
         };
         Ok(Box::new(Link::new(
-            (reader, writer, staging),
-            (index, geometry, eager_limit),
+            (reader, writer, carrier),
+            index,
+            eager_limit,
         )))
+    }
+
+    /// Opens the networks if some rank cannot be reached without them, and gives the new address.
+    pub fn open_networks_if_needed(&mut self) -> Option<Vec<u8>> {
+        let (rank, is_chosen) = (self.rank(), self.endpoint.settings().transports.is_some());
+        let mut others = (0..self.size()).filter(|&peer| peer != rank && !is_chosen);
+        let is_apart = |peer| {
+            (self.directory.address(peer))
+                .is_ok_and(|address| !self.endpoint.shares_host(peer, &address))
+        };
+        others.any(is_apart).then(|| {
+            self.endpoint.open_networks();
+            self.endpoint.address()
+        })
     }
 
     /// Connects to a peer that has called first. False if that cannot be done.
@@ -277,8 +300,8 @@ impl Peers {
         if !self.accept(peer) {
             return false;
         }
-        let needed = self.endpoint.geometry().inbox_bytes();
         let link = self.links.of(peer);
+        let needed = link.writer().geometry().inbox_bytes();
         let device = &mut self.endpoint.devices_mut()[link.device()];
         match link.staging().filter(|staging| !staging.is_greeted()) {
             _ if key == NO_INBOX => {
@@ -319,10 +342,12 @@ impl Peers {
     /// Records that a peer is gone.
     #[cold]
     pub fn fail(&mut self, peer: Peer, error: Error) {
-        self.faults.record(peer, Stage::Gone, error);
-        self.due.flush = true;
+        self.faults.record(peer, Severity::Gone, error);
+        self.due.dispatch = true;
         if let Some(link) = self.links.0[peer as usize].as_deref_mut() {
             link.set_paths(Paths::Closed);
+            // What its last credit covers has arrived.
+            let _ = link.read_credits();
             link.writer().shut();
             link.backlog().drop_packets();
             while let Some(token) = link.backlog().stalled().pop_front() {
@@ -333,9 +358,9 @@ impl Peers {
 
     /// Records that a peer's transport has reported it gone, so that nothing more lands from it.
     #[cold]
-    pub fn fail_for_good(&mut self, peer: Peer, error: Error) {
+    pub fn fail_quiesced(&mut self, peer: Peer, error: Error) {
         self.fail(peer, error.clone());
-        self.faults.record(peer, Stage::Silent, error);
+        self.faults.record(peer, Severity::Quiesced, error);
     }
 
     /// Gives up on a peer that broke the protocol.
@@ -352,7 +377,7 @@ impl Peers {
             rank,
             cause: cause.to_string(),
         };
-        self.faults.record(rank, Stage::Broken, error.clone());
+        self.faults.record(rank, Severity::Broken, error.clone());
         self.link(rank).writer().shut();
         self.faults.failure(rank).map_or(error, Error::clone)
     }

@@ -1,4 +1,4 @@
-use super::channel::wire::Kind;
+use super::channel::wire::{Header, Kind};
 use super::*;
 use crate::error::Error;
 use crate::settings::Settings;
@@ -16,7 +16,7 @@ fn peers() -> Peers {
 fn a_full_ring_takes_packets_again_after_a_credit() {
     let mut peers = peers();
     assert!(matches!(peers.connect(1), Err(Error::Unreachable { .. })));
-    let write = |peers: &mut Peers| peers.write_words(0, (Kind::Fin, 0), 0, &[], &[]);
+    let write = |peers: &mut Peers| peers.write_words(0, Header::of(Kind::Fin), 0, &[], &[]);
     while write(&mut peers) {}
     while let Some(header) = peers.link(0).reader().peek() {
         peers.link(0).reader().take(header).unwrap();

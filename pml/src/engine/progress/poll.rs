@@ -5,7 +5,7 @@ use taglane_transports::{Error as DeviceError, Event, Peer};
 
 use crate::engine::coll::{Coll, Collectives};
 use crate::engine::peers::Owner;
-use crate::engine::proto::{Parts, inbound, outbound, rendezvous, withdraw};
+use crate::engine::proto::{Parts, flow, inbound, outbound, rendezvous, withdraw};
 use crate::engine::rma::{ABSENT, QUERY, Rma, RmaState};
 use crate::error::Error;
 
@@ -59,7 +59,7 @@ impl Core {
         if self.parts.handshakes.may_pull() {
             busy |= rendezvous::pull_if_stalled(&mut self.parts);
         }
-        busy | self.flush()
+        busy | self.dispatch()
     }
 
     #[inline(always)]
@@ -87,7 +87,9 @@ impl Core {
                 Event::Completed(token, result) => peers.handle_completion(token, result),
                 // Its packets may have come before its greeting, and so be owed a credit.
                 Event::Greeting(peer, key) if peers.handle_greeting(peer, &key) => {
-                    self.parts.return_credit(peer);
+                    if peers.link(peer).reader().owes_credit() {
+                        self.parts.return_credit(peer);
+                    }
                 }
                 Event::Doorbell(peer) if peers.accept(peer) => {
                     peers.start_polling(peer);
@@ -105,12 +107,12 @@ impl Core {
     /// Tells the parts of faults and of operations that have ended, and writes the backlog. Says
     /// whether anything happened.
     #[inline(always)]
-    pub fn flush(&mut self) -> bool {
-        self.parts.peers.has_pending_output() && self.flush_now()
+    pub fn dispatch(&mut self) -> bool {
+        self.parts.peers.has_pending_output() && self.dispatch_now()
     }
 
     #[inline(never)]
-    fn flush_now(&mut self) -> bool {
+    fn dispatch_now(&mut self) -> bool {
         let mut busy = false;
         loop {
             while let Some((peer, error)) = self.parts.peers.next_fault() {
@@ -134,10 +136,11 @@ impl Core {
                 self.coll()
                     .note_closed_window(name.context(), peer, name.epoch());
             }
+            flow::relieve(&mut self.parts);
             // A fault that came up meanwhile keeps its request, and so gets another turn.
-            self.parts.peers.clear_flush_request();
+            self.parts.peers.clear_dispatch_request();
             busy |= self.write_backlog();
-            if !self.parts.peers.needs_another_flush() {
+            if !self.parts.peers.needs_another_dispatch() {
                 return busy;
             }
         }
@@ -146,14 +149,17 @@ impl Core {
     fn write_backlog(&mut self) -> bool {
         let (mut index, mut busy) = (0, false);
         while let Some(&peer) = self.parts.peers.backlogged().get(index) {
-            let before = self.parts.peers.link(peer).writer().position();
+            let before = self.parts.peers.link(peer).output_mark();
             busy |= self.parts.peers.resume_operations(peer);
             busy |= self.rma.has_work(peer) && self.rma().advance(peer);
             outbound::write_backlog(&mut self.parts, peer);
             let link = self.parts.peers.link(peer);
-            busy |= link.writer().position() != before;
+            busy |= link.output_mark() != before;
             match link.has_backlog() || self.rma.has_work(peer) {
-                true => index += 1,
+                true => {
+                    link.writer().await_credit(true);
+                    index += 1;
+                }
                 false => self.parts.peers.remove_from_backlog(index),
             }
         }
@@ -192,13 +198,14 @@ impl Core {
                     self.parts.peers.park_if_idle(peer);
                 }
             }
+            self.parts.peers.review_rings(peer);
         }
-        busy |= self.flush();
-        busy | withdraw::review_wildcards(&mut self.parts) | self.coll().tick() | self.flush()
+        busy |= self.dispatch();
+        busy | withdraw::review_wildcards(&mut self.parts) | self.coll().tick() | self.dispatch()
     }
 
     // A peer can fail in the three ways below. Each time, what it had sent is read first, and so
-    // stays deliverable. `flush` then fails all that depends on it.
+    // stays deliverable. `dispatch` then fails all that depends on it.
 
     /// Its transport says that it has died or left.
     #[cold]
@@ -213,7 +220,7 @@ impl Core {
                 },
             };
             self.read_all(peer);
-            self.parts.peers.fail_for_good(peer, error);
+            self.parts.peers.fail_quiesced(peer, error);
         }
     }
 

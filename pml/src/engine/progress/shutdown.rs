@@ -3,8 +3,8 @@
 use taglane_transports::Peer;
 
 use super::poll::Core;
-use crate::engine::peers::{Owner, Work};
-use crate::engine::proto::{outbound, withdraw};
+use crate::engine::peers::{Goodbye, Link, Owner, Work};
+use crate::engine::proto::{Parts, outbound, withdraw};
 
 impl Core {
     /// Tells each part that the rank is closing.
@@ -33,7 +33,7 @@ impl Core {
     fn say_goodbye(&mut self, peer: Peer) -> bool {
         let link = self.parts.peers.link(peer);
         if !link.is_closed() {
-            if link.backlog().owes() || *link.handshakes() != 0 || self.rma.owes(peer) {
+            if link.backlog().owes() || link.has_handshakes() || self.rma.owes(peer) {
                 return false;
             }
             // Only a flush shows that a network has taken all that was put.
@@ -43,12 +43,29 @@ impl Core {
                 self.parts.peers.queue_goodbye(peer);
                 outbound::write_backlog(&mut self.parts, peer);
                 if flushes {
+                    self.parts.peers.link(peer).set_goodbye(Goodbye::Flushing);
                     self.parts.peers.submit(Work::flush(peer), Owner::Goodbye);
                 }
             }
         }
         // Also a peer that is gone may have taken a put whose completion is still to come.
         !self.parts.peers.link(peer).has_operations()
+    }
+
+    /// Counts what may not have arrived when the rank stops waiting. A short send completes when its
+    /// put has left, so only the flush after the goodbye shows that a network has delivered it.
+    pub fn count_losses(&mut self) {
+        self.rma().count_lost_puts();
+        let Parts {
+            peers, requests, ..
+        } = &mut self.parts;
+        for &peer in peers.connected() {
+            let is_unconfirmed =
+                |link: &Link| link.goodbye() == Goodbye::Flushing && !link.is_closed();
+            if peers.find(peer).is_some_and(is_unconfirmed) {
+                requests.note_undelivered(peer);
+            }
+        }
     }
 
     /// Whether every peer will learn what this rank has closed or given up, with no further call.

@@ -9,11 +9,11 @@ use crate::engine::peers::Imported;
 use crate::engine::requests::Pinned;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum Step {
     /// The sender is still writing the eager pieces of a synchronous message.
     Writing,
     /// The sender waits for a match.
-    Offered,
+    AwaitingMatch,
     /// The sender is writing the data to the ring.
     Streaming,
     Putting,
@@ -31,7 +31,7 @@ pub(super) enum Stage {
 pub(super) struct Handshake {
     pub request: Id,
     pub peer: Peer,
-    pub stage: Stage,
+    pub step: Step,
     /// The other end's handshake.
     pub remote: u64,
     /// How much the receiver takes.
@@ -48,7 +48,7 @@ pub(super) struct Handshake {
 impl Handshake {
     /// Whether the device has a put or get of it, and so may touch its buffer.
     pub fn is_in_device(&self) -> bool {
-        matches!(self.stage, Stage::Putting | Stage::Getting(_))
+        matches!(self.step, Step::Putting | Step::Getting(_))
     }
 }
 
@@ -81,7 +81,7 @@ impl Handshakes {
 
     /// Whether a sender's handshake still waits for a match.
     pub fn is_unmatched(&self, id: Id) -> bool {
-        self.table[id].stage == Stage::Offered
+        self.table[id].step == Step::AwaitingMatch
     }
 
     /// The request and the peer of each.

@@ -4,15 +4,16 @@ use taglane_request::{Bytes, Flags, Id};
 use taglane_tag::Envelope;
 use taglane_transports::Peer;
 
+use super::flow;
 use super::parts::Parts;
 use super::receive::discard;
 use super::rendezvous;
 use crate::engine::diag::trace::Serial;
 use crate::engine::matching::{Body, FORGERY, INLINE, Matcher, Message};
 use crate::engine::peers::channel::wire::{
-    Kind, Opening, Packet, Raw, Verdict, Violation, WholeMessages,
+    FinStatus, Kind, MessageHead, Packet, Raw, Terms, Violation, WholeMessages,
 };
-use crate::engine::peers::{Partial, Sink, has_left};
+use crate::engine::peers::{Partial, Sink, left_error};
 use crate::engine::requests::{Match, Requests};
 use crate::error::Error;
 
@@ -55,7 +56,7 @@ pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
         }
         handled = true;
         let link = parts.peers.link(peer);
-        let between_messages = link.partial().is_none();
+        let between_messages = !link.has_partial();
         if link.reader().owes_credit() {
             parts.return_credit(peer);
             // A run may be long, and ends at each credit.
@@ -81,13 +82,16 @@ fn handle_next(parts: &mut Parts, peer: Peer, upper: &mut impl Upper) -> bool {
     };
     let handled = match link.reader().take(header) {
         Ok(raw) if header.is(Kind::Batch) => handle_batch(parts, peer, raw.payload, upper),
+        Ok(raw) if header.is(Kind::Switch) => {
+            (parts.peers.handle_switch(peer, raw.argument, raw.payload)).map_err(Stop::from)
+        }
         Ok(raw) => handle_packet(parts, peer, raw, upper),
         Err(violation) => Err(violation.into()),
     };
     match handled {
         Ok(()) => {}
         Err(Stop::Violation(Violation(why))) => parts.peers.reject(peer, why),
-        Err(Stop::NoMemory) => parts.peers.give_up(peer, no_memory(peer)),
+        Err(Stop::NoMemory) => parts.peers.give_up(peer, flow::no_memory(peer)),
     }
     true
 }
@@ -97,11 +101,6 @@ impl From<Error> for Stop {
     fn from(_: Error) -> Self {
         Self::NoMemory
     }
-}
-
-#[cold]
-fn no_memory(peer: Peer) -> Error {
-    Error::Exhausted(format!("no memory is left for the messages of rank {peer}"))
 }
 
 #[inline(never)]
@@ -131,25 +130,25 @@ fn handle_packet(
 ) -> Result<(), Stop> {
     match Packet::decode(raw)? {
         Packet::Eager(envelope, bytes) => handle_eager(parts, peer, envelope, bytes)?,
-        Packet::First(opening) => handle_first(parts, peer, opening)?,
+        Packet::First(head) => handle_first(parts, peer, head)?,
         Packet::More(bytes) => handle_more(parts, peer, bytes)?,
-        Packet::Rts(opening, key) => handle_rts(parts, peer, opening, key)?,
+        Packet::Rts(head, key) => handle_rts(parts, peer, head, key)?,
         Packet::Cts(ends, len, key) => rendezvous::handle_cts(parts, peer, ends, len, key)?,
         Packet::Data(receiver, bytes) => rendezvous::handle_data(parts, peer, receiver, bytes)?,
         Packet::PutDone(receiver) => rendezvous::handle_put_done(parts, peer, receiver)?,
-        Packet::Fin(sender, verdict, throttled) => {
-            parts.peers.link(peer).writer().set_throttled(throttled);
-            rendezvous::handle_fin(parts, peer, sender, verdict)?;
+        Packet::Fin(send_handshake, status) => {
+            rendezvous::handle_fin(parts, peer, send_handshake, status)?
         }
         // A message that is not here has matched, and its own FIN is on the way.
-        Packet::Cancel(sender) => {
-            if let Some(message) = parts.matcher.take_cancelled(peer, sender) {
-                discard(parts, message, Verdict::Cancelled);
+        Packet::Cancel(send_handshake) => {
+            if let Some(message) = parts.matcher.take_cancelled(peer, send_handshake) {
+                discard(parts, message, FinStatus::Cancelled);
             }
         }
         Packet::Rma(verb, bytes) => upper(parts, peer, verb, bytes)?,
+        Packet::Waits(origin, number) => flow::handle_waits(parts, peer, origin, number),
         Packet::Park => parts.peers.handle_park(peer),
-        Packet::Goodbye => parts.peers.fail(peer, has_left(peer)),
+        Packet::Goodbye => parts.peers.fail(peer, left_error(peer)),
     }
     Ok(())
 }
@@ -158,17 +157,17 @@ fn handle_packet(
 #[inline(always)]
 fn begin_message(parts: &mut Parts, peer: Peer, len: usize) -> Result<Serial, Violation> {
     let link = parts.peers.link(peer);
-    match link.partial() {
-        Some(_) => Err(Violation("a message began inside another")),
-        None => Ok(Serial::new(peer, link.traffic().count_received(1, len))),
+    match link.has_partial() {
+        true => Err(Violation("a message began inside another")),
+        false => Ok(Serial::new(peer, link.traffic().count_received(1, len))),
     }
 }
 
 /// The oldest posted receive that takes a message, with the match recorded in it.
 #[inline(always)]
-fn match_posted(parts: &mut Parts, peer: Peer, opening: Opening, serial: Serial) -> Option<Id> {
-    let (id, order) = parts.matcher.match_arrival(peer, opening.envelope)?;
-    let matched = Match::new(opening.envelope.tag, opening.len, order, serial);
+fn match_posted(parts: &mut Parts, peer: Peer, head: MessageHead, serial: Serial) -> Option<Id> {
+    let (id, order) = parts.matcher.match_arrival(peer, head.envelope)?;
+    let matched = Match::new(head.envelope.tag, head.len, order, serial);
     parts.requests.note_match(id, matched);
     Some(id)
 }
@@ -178,26 +177,29 @@ fn match_posted(parts: &mut Parts, peer: Peer, opening: Opening, serial: Serial)
 fn queue_unexpected(
     parts: &mut Parts,
     (peer, serial): (Peer, Serial),
-    opening: Opening,
+    head: MessageHead,
     body: Body,
 ) -> Result<(), Stop> {
-    let (Envelope { tag, epoch }, matcher) = (opening.envelope, &mut parts.matcher);
-    let arrival = Match::new(tag, opening.len, 0, serial);
-    let mut message = Message::new(peer, arrival, opening.sender, body);
-    let (verdict, outcome) = if parts.requests.is_closed() {
-        (Verdict::Refused, Ok(()))
+    let (Envelope { tag, epoch }, matcher) = (head.envelope, &mut parts.matcher);
+    let arrival = Match::new(tag, head.len, 0, serial);
+    let mut message = Message::new(peer, arrival, head.send_handshake, body);
+    let (status, outcome) = if parts.requests.is_closed() {
+        (FinStatus::Refused, Ok(()))
     } else if matcher.contexts().has_freed(tag.context(), peer, epoch) {
-        (Verdict::Delivered, Ok(()))
+        (FinStatus::Delivered, Ok(()))
     } else if matcher.contexts().is_forged(peer, tag) {
-        (Verdict::Refused, Err(Violation(FORGERY).into()))
+        (FinStatus::Refused, Err(Violation(FORGERY).into()))
     } else if !matcher.reserve() {
-        (Verdict::Refused, Err(Stop::NoMemory))
+        (FinStatus::Refused, Err(Stop::NoMemory))
     } else {
         message.order = matcher.next_order();
-        matcher.push(tag, message);
+        let ticket = matcher.push(tag, message);
+        if head.terms.held && head.send_handshake != 0 {
+            flow::handle_held(parts, peer, ticket);
+        }
         return Ok(());
     };
-    discard(parts, message, verdict);
+    discard(parts, message, status);
     outcome
 }
 
@@ -208,16 +210,17 @@ fn handle_eager(
     envelope: Envelope,
     bytes: Bytes<'_>,
 ) -> Result<(), Stop> {
-    let (len, tag, sender) = (bytes.len(), envelope.tag, 0);
+    let (len, tag, send_handshake) = (bytes.len(), envelope.tag, 0);
     let serial = begin_message(parts, peer, len)?;
     let Some((id, order)) = parts.matcher.match_arrival(peer, envelope) else {
-        let body = Body::Eager(parts.matcher.budget_mut().copy(bytes)?);
-        let opening = Opening {
+        let body = Body::Eager(parts.matcher.budget_mut().copy(peer, bytes)?);
+        let head = MessageHead {
             envelope,
             len,
-            sender,
+            send_handshake,
+            terms: Terms::default(),
         };
-        return queue_unexpected(parts, (peer, serial), opening, body);
+        return queue_unexpected(parts, (peer, serial), head, body);
     };
     if !parts.requests.receive_whole(id, tag, order, bytes) {
         let matched = Match::new(tag, len, order, serial);
@@ -230,33 +233,46 @@ fn handle_eager(
 /// Answers an RTS whose receive is posted. Any other waits in the unexpected queue, until
 /// `receive::deliver` gives it to a receive.
 #[inline(never)]
-fn handle_rts(parts: &mut Parts, peer: Peer, opening: Opening, key: Bytes<'_>) -> Result<(), Stop> {
-    let serial = begin_message(parts, peer, opening.len)?;
-    if opening.sender == 0 {
+fn handle_rts(
+    parts: &mut Parts,
+    peer: Peer,
+    head: MessageHead,
+    key: Bytes<'_>,
+) -> Result<(), Stop> {
+    let serial = begin_message(parts, peer, head.len)?;
+    if head.send_handshake == 0 {
         return Err(Violation("a request to send names no handshake").into());
     }
-    let Some(id) = match_posted(parts, peer, opening, serial) else {
-        let body = Body::Rts(parts.matcher.budget_mut().copy(key)?);
-        return queue_unexpected(parts, (peer, serial), opening, body);
+    let Some(id) = match_posted(parts, peer, head, serial) else {
+        let key = parts.matcher.budget_mut().copy(peer, key)?;
+        let body = Body::Rts(key, head.terms.attended);
+        return queue_unexpected(parts, (peer, serial), head, body);
     };
-    rendezvous::accept(parts, id, peer, opening.sender, key);
+    rendezvous::accept_rts(
+        parts,
+        id,
+        peer,
+        head.send_handshake,
+        key,
+        head.terms.attended,
+    );
     Ok(())
 }
 
 #[inline(never)]
-fn handle_first(parts: &mut Parts, peer: Peer, opening: Opening) -> Result<(), Stop> {
-    let serial = begin_message(parts, peer, opening.len)?;
-    let sink = match match_posted(parts, peer, opening, serial) {
+fn handle_first(parts: &mut Parts, peer: Peer, head: MessageHead) -> Result<(), Stop> {
+    let serial = begin_message(parts, peer, head.len)?;
+    let sink = match match_posted(parts, peer, head, serial) {
         Some(id) => sink_of(&mut parts.requests, id),
-        None => Sink::Copy(parts.matcher.budget_mut().begin(opening.len)?),
+        None => Sink::Copy(parts.matcher.budget_mut().begin(peer, head.len)?),
     };
-    *parts.peers.link(peer).partial() = Some(Partial {
-        opening,
+    parts.peers.link(peer).keep_partial(Partial {
+        head,
         received: 0,
         serial,
         sink,
     });
-    match opening.len {
+    match head.len {
         0 => handle_more(parts, peer, Bytes::from(&[][..])),
         _ => Ok(()),
     }
@@ -274,41 +290,47 @@ fn sink_of(requests: &mut Requests, id: Id) -> Sink {
 
 #[inline(never)]
 fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), Stop> {
-    let fits = |partial: &mut Partial| bytes.len() <= partial.opening.len - partial.received;
-    let Some(mut partial) = parts.peers.link(peer).partial().take_if(fits) else {
+    let Some(mut partial) = parts.peers.link(peer).take_partial(bytes.len()) else {
         return Err(Violation("a piece belongs to no message").into());
     };
-    let (opening, serial, len) = (partial.opening, partial.serial, partial.opening.len);
+    let (head, serial, len) = (partial.head, partial.serial, partial.head.len);
     // A receive may have been posted since the last piece.
     if let Sink::Copy(payload) = &partial.sink
-        && let Some(id) = match_posted(parts, peer, opening, serial)
+        && let Some(id) = match_posted(parts, peer, head, serial)
     {
         parts.requests[id].buffer().write(0, payload.bytes());
         let sink = sink_of(&mut parts.requests, id);
         if let Sink::Copy(payload) = std::mem::replace(&mut partial.sink, sink) {
-            parts.matcher.budget_mut().release(payload);
+            parts.release(peer, payload);
         }
     }
     let mut stored = Ok(());
     match &mut partial.sink {
         Sink::Receive(id) => parts.requests[*id].buffer().write(partial.received, bytes),
-        Sink::Copy(payload) => stored = parts.matcher.budget_mut().extend(payload, bytes, len),
+        Sink::Copy(payload) => {
+            stored = parts.matcher.budget_mut().extend(peer, payload, bytes, len)
+        }
         Sink::Nowhere => {}
     }
     partial.received += bytes.len();
     if partial.received < len || stored.is_err() {
         // After an error the peer is given up, which releases what was copied.
-        *parts.peers.link(peer).partial() = Some(partial);
+        parts.peers.link(peer).keep_partial(partial);
         return Ok(stored?);
     }
     match partial.sink {
         Sink::Copy(payload) => {
-            return queue_unexpected(parts, (peer, serial), opening, Body::Eager(payload));
+            return queue_unexpected(parts, (peer, serial), head, Body::Eager(payload));
         }
         Sink::Receive(id) => parts.requests.complete_receive(id),
         Sink::Nowhere => {}
     }
-    rendezvous::answer(&mut parts.peers, peer, opening.sender, Verdict::Delivered);
+    rendezvous::send_fin(
+        &mut parts.peers,
+        peer,
+        head.send_handshake,
+        FinStatus::Delivered,
+    );
     Ok(())
 }
 
@@ -327,8 +349,7 @@ fn take_slots(parts: &mut Parts, peer: Peer) -> bool {
 #[inline(always)]
 fn take_run<'a>(parts: &mut Parts, peer: Peer, packets: &mut impl WholeMessages<'a>) -> bool {
     let (link, matcher) = (parts.peers.link(peer), &mut parts.matcher);
-    let Some(first) =
-        (packets.front()).filter(|_| link.allows_fast_paths() && link.partial().is_none())
+    let Some(first) = (packets.front()).filter(|_| link.allows_fast_paths() && !link.has_partial())
     else {
         return false;
     };
@@ -389,7 +410,7 @@ fn queue_run<'a>(
         && len < INLINE
         && matcher.posted().surely_refuses(tag)
         && matcher.reserve()
-        && let Ok(payload) = matcher.budget_mut().copy(raw.payload)
+        && let Ok(payload) = matcher.budget_mut().copy(peer, raw.payload)
     {
         let arrival = Match::new(tag, len, matcher.next_order(), Serial::default());
         matcher.push(tag, Message::new(peer, arrival, 0, Body::Eager(payload)));

@@ -6,11 +6,13 @@
 //! | `outbound` | Writes a peer's backlog: eager messages, and the packets of handshakes |
 //! | `inbound` | Reads a peer's ring, and matches or queues the messages in it |
 //! | `rendezvous` | Moves a long message once a receive has matched its RTS |
+//! | `flow` | Takes the messages that were held back, and grows the budget if only it is in the way |
 //! | `withdraw` | Ends requests early: cancelling, requeueing, and the failure of a peer |
 //!
 //! A fast path does exactly what the general one would, for the common case only, and otherwise
 //! does nothing and says so. It makes no calls, so that its state stays in registers.
 
+pub mod flow;
 mod handshakes;
 pub mod inbound;
 pub mod outbound;
@@ -19,6 +21,7 @@ pub mod persistent;
 pub mod receive;
 pub mod rendezvous;
 pub mod send;
+mod standstill;
 #[cfg(test)]
 mod tests;
 pub mod withdraw;

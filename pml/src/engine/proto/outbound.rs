@@ -2,17 +2,22 @@
 
 use std::ops::Range;
 
-use taglane_request::{Buffer, Id};
+use taglane_request::{Buffer, Flags, Id};
 use taglane_transports::Peer;
 
-use super::handshakes::Stage;
+use super::handshakes::Step;
 use super::parts::Parts;
 use super::rendezvous;
 use crate::engine::diag::trace::Trace;
 use crate::engine::matching::INLINE;
-use crate::engine::peers::channel::wire::{Header, Kind};
+use crate::engine::peers::channel::Reach;
+use crate::engine::peers::channel::wire::{Header, Kind, Terms};
 use crate::engine::peers::{Control, Link, Peers};
 use crate::engine::requests::{Mode, Role, State};
+
+/// A message of up to this length is copied to the ring's reserve when the window is full, and a
+/// longer one is left for the receiver to fetch. A fetch costs about as much as this copy.
+const RESERVE_LIMIT: usize = 4 << 10;
 
 /// Writes as much of a peer's backlog as there is room for.
 pub fn write_backlog(parts: &mut Parts, peer: Peer) {
@@ -35,70 +40,124 @@ pub fn write_backlog(parts: &mut Parts, peer: Peer) {
         parts.peers.link(peer).backlog().pop_stream();
     }
     parts.peers.put_batch(peer);
-    let link = parts.peers.link(peer);
-    link.update_direct();
-    if link.writer().is_cheated() {
-        parts
-            .peers
-            .reject(peer, "it gave credit for more than was sent");
+    complete_deferred(parts, peer);
+    parts.peers.link(peer).update_direct();
+}
+
+/// Completes the sends that lay past the window, as far as it has moved. A rank that is closing
+/// can run no further ahead, and its rings outlive it.
+fn complete_deferred(parts: &mut Parts, peer: Peer) {
+    if (parts.peers.link(peer).rings()).is_some_and(|rings| rings.deferred() != 0) {
+        parts.peers.read_credits(peer);
+        let (link, all) = (parts.peers.link(peer), parts.requests.is_closed());
+        let all = all && !link.is_closed();
+        while let Some(id) = link.rings().and_then(|rings| rings.pop_deferred(all)) {
+            parts.requests.complete(id);
+        }
     }
 }
 
 fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
-    let throttled = parts.matcher.budget().is_throttling().into();
     let (kind, argument, words): (_, _, &[u64]) = match control {
         Control::Cts(handshake) => return rendezvous::write_cts(parts, peer, handshake),
         Control::PutDone(receiver) => (Kind::PutDone, receiver, &[]),
-        Control::Fin(sender, verdict) => (Kind::Fin, sender, &[verdict as u64, throttled]),
+        Control::Fin(send_handshake, status) => (Kind::Fin, send_handshake, &[status as u64]),
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
+        Control::Waits(origin, number) => (Kind::Waits, origin.into(), &[number]),
         Control::Goodbye => (Kind::Goodbye, 0, &[]),
     };
     parts
         .peers
-        .write_words(peer, (kind, 0), argument, words, &[])
+        .write_words(peer, Header::of(kind), argument, words, &[])
 }
 
-/// Writes the oldest queued send, of which so much is `written` if it has begun. This is where a
-/// message's protocol is chosen. Says whether it has finished with the queue.
+/// How a message travels.
+#[derive(Clone, Copy)]
+enum Protocol {
+    Eager,
+    /// Eagerly, and its send completes with the receiver's FIN.
+    Answered(Terms),
+    Rendezvous(Terms),
+}
+
+/// This is where a message's protocol is chosen. A sender that may leave the library puts all of
+/// it where the receiver can reach it, and a blocking one waits for room.
+fn choose(parts: &mut Parts, peer: Peer, id: Id, mode: Mode) -> Protocol {
+    let (request, peers) = (&parts.requests[id], &mut parts.peers);
+    let (buffer, attended) = (request.buffer(), request.is(Flags::BLOCKING));
+    let (len, held) = (buffer.len(), mode != Mode::Synchronous);
+    if len > peers.link(peer).eager_limit() {
+        return Protocol::Rendezvous(Terms {
+            held: false,
+            attended,
+        });
+    }
+    if peers.link(peer).writer().is_throttled() {
+        peers.read_credits(peer);
+    }
+    let fits = peers.link(peer).writer().is_throttled() || peers.make_room_for_message(peer, len);
+    let can_be_fetched = len > RESERVE_LIMIT
+        && buffer.as_ptr().is_some()
+        && peers.device(peer).capabilities().unattended_gets;
+    let terms = Terms { held, attended };
+    // A receiver that is over its budget gets no more bytes than an RTS would cost it.
+    match peers.link(peer).writer().is_throttled() {
+        true if len < INLINE => Protocol::Answered(terms),
+        true => Protocol::Rendezvous(terms),
+        false if !fits && !attended && can_be_fetched => Protocol::Rendezvous(terms),
+        false if !held => Protocol::Answered(terms),
+        false => Protocol::Eager,
+    }
+}
+
+/// Writes the oldest queued send, of which so much is `written` if it has begun. Says whether it
+/// has finished with the queue.
 fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> bool {
-    let (request, link) = (&parts.requests[id], parts.peers.link(peer));
+    let request = &parts.requests[id];
     let Role::Send(envelope, mode) = request.role() else {
         unreachable!("only sends are queued")
     };
     let (buffer, tag) = (request.buffer(), envelope.tag.bits());
-    let len = buffer.len();
+    let (len, attended) = (buffer.len(), request.is(Flags::BLOCKING));
+    let reach = if attended {
+        Reach::Window
+    } else {
+        Reach::Reserve
+    };
     if written.is_none() {
-        if link.writer().is_throttled() {
-            link.writer().read_credits();
-        }
-        // A receiver that is over its budget gets no more bytes than an RTS would cost it. Those
-        // go as a synchronous message, which needs no round trip once it has matched.
-        let throttled = link.writer().is_throttled();
-        let synchronous = throttled || mode == Mode::Synchronous;
-        if len > link.eager_limit() || throttled && len >= INLINE {
-            return rendezvous::write_rts(parts, peer, id, envelope);
-        }
-        if len <= link.whole_limit() && !synchronous {
-            let header = Header::new(Kind::Eager, envelope.epoch, len);
-            let written = parts
-                .peers
-                .write(peer, header, tag, |to| buffer.read(0, to));
-            return written && finish_eager(parts, peer, id, len);
-        }
-        if !parts.peers.make_room(peer, 16) {
+        let terms = match choose(parts, peer, id, mode) {
+            Protocol::Rendezvous(terms) => {
+                return rendezvous::write_rts(parts, peer, id, envelope, terms);
+            }
+            Protocol::Eager if len <= parts.peers.link(peer).whole_limit() => {
+                let header = Header::new(Kind::Eager, envelope.epoch, len);
+                let written =
+                    (parts.peers).write((peer, reach), header, tag, |to| buffer.read(0, to));
+                return written && finish_eager(parts, peer, id, len);
+            }
+            Protocol::Eager => None,
+            Protocol::Answered(terms) => Some(terms),
+        };
+        if !parts.peers.make_room(peer, 16, 0, reach) {
             return false;
         }
         parts.requests.set_state(id, State::Committed);
-        let sender = match synchronous.then(|| rendezvous::open(parts, peer, id)) {
+        let send_handshake = match terms.map(|_| rendezvous::open(parts, peer, id)) {
             Some(Some(handshake)) => handshake.bits(),
             Some(None) => return true,
             None => 0,
         };
-        let (kind, words) = ((Kind::First, envelope.epoch), [len as u64, sender]);
-        parts.peers.write_words(peer, kind, tag, &words, &[]);
+        let head = Header::new(Kind::First, envelope.epoch, 0).on(terms.unwrap_or_default());
+        (parts.peers).write_words(peer, head, tag, &[len as u64, send_handshake], &[]);
     }
     let rest = written.unwrap_or(0)..len;
-    let written = write_pieces(&mut parts.peers, peer, buffer, (Kind::More, 0), rest);
+    let written = write_pieces(
+        &mut parts.peers,
+        (peer, reach),
+        buffer,
+        (Kind::More, 0),
+        rest,
+    );
     parts.peers.link(peer).backlog().set_written(written);
     written == len && finish_eager(parts, peer, id, len)
 }
@@ -127,13 +186,12 @@ fn write_traced_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usiz
 fn finish_eager(parts: &mut Parts, peer: Peer, id: Id, len: usize) -> bool {
     let link = parts.peers.link(peer);
     link.traffic().count_eager(len);
-    match (parts.requests[id].state(), link.staging()) {
-        (State::Handshake(handshake), _) => rendezvous::offer(parts, handshake),
-        (_, None) => parts.requests.complete(id),
-        (_, Some(staging)) => {
-            staging.add_send(id);
-            parts.requests.set_state(id, State::Committed);
-        }
+    if let State::Handshake(handshake) = parts.requests[id].state() {
+        rendezvous::await_match(parts, handshake);
+    } else if link.complete_later(id) {
+        parts.requests.set_state(id, State::Committed);
+    } else {
+        parts.requests.complete(id);
     }
     true
 }
@@ -149,25 +207,28 @@ fn write_stream(parts: &mut Parts, peer: Peer, id: Id) -> bool {
         (Kind::Data, handshake.remote),
         handshake.moved..handshake.end,
     );
-    handshake.moved = write_pieces(&mut parts.peers, peer, buffer, head, rest);
+    handshake.moved = write_pieces(&mut parts.peers, (peer, Reach::Window), buffer, head, rest);
     if handshake.moved == handshake.end {
-        handshake.stage = Stage::Sent;
+        handshake.step = Step::Sent;
     }
-    handshake.stage == Stage::Sent
+    handshake.step == Step::Sent
 }
 
 /// Writes a range of a buffer in packets of one kind. Says how far it came.
 fn write_pieces(
     peers: &mut Peers,
-    peer: Peer,
+    (peer, reach): (Peer, Reach),
     buffer: Buffer,
     (kind, argument): (Kind, u64),
     range: Range<usize>,
 ) -> usize {
-    let (piece, mut at) = (peers.link(peer).piece_size(), range.start);
+    let mut at = range.start;
     while at < range.end {
-        let header = Header::new(kind, 0, piece.min(range.end - at));
-        if !peers.write(peer, header, argument, |to| buffer.read(at, to)) {
+        let left = range.end - at;
+        let header = Header::new(kind, 0, peers.link(peer).piece_size().min(left));
+        if !(peers.make_room(peer, header.len(), left, reach)
+            && peers.write((peer, reach), header, argument, |to| buffer.read(at, to)))
+        {
             break;
         }
         at += header.len();

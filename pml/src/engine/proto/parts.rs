@@ -3,8 +3,9 @@
 use taglane_transports::Peer;
 
 use super::handshakes::Handshakes;
+use super::standstill::Standstill;
 use crate::engine::diag::trace::Trace;
-use crate::engine::matching::Matcher;
+use crate::engine::matching::{Matcher, Payload};
 use crate::engine::peers::{Directory, Endpoint, Peers};
 use crate::engine::requests::Requests;
 use crate::error::Result;
@@ -15,6 +16,7 @@ pub struct Parts {
     pub matcher: Matcher,
     pub peers: Peers,
     pub handshakes: Handshakes,
+    pub standstill: Standstill,
 }
 
 impl Parts {
@@ -22,7 +24,7 @@ impl Parts {
         let (settings, config) = (endpoint.settings(), endpoint.config());
         let open = |directory| Trace::open(directory, config.rank, config.size);
         let trace = settings.trace.as_deref().map(open).transpose()?;
-        let matcher = Matcher::new(settings.unexpected_budget);
+        let matcher = Matcher::new(settings.unexpected_budget, config.size);
         let mut peers = Peers::new(endpoint, directory)?;
         if trace.is_some() {
             peers.forbid_fast_paths();
@@ -33,13 +35,30 @@ impl Parts {
             matcher,
             peers,
             handshakes,
+            standstill: Standstill::default(),
         })
     }
 
-    /// Gives a peer its room back, if enough has been read, and says whether it must hold back.
+    /// Gives a peer back the room of all that has been read, and says whether it must hold back.
     #[inline(always)]
     pub fn return_credit(&mut self, peer: Peer) {
-        let is_throttling = self.matcher.budget().is_throttling();
-        self.peers.return_credit(peer, is_throttling);
+        let throttles = self.matcher.budget_mut().throttles(peer);
+        self.peers.return_credit(peer, throttles);
+    }
+
+    /// Frees the copy of a peer's message. Whoever waited for that hears before the call returns.
+    #[inline(always)]
+    pub fn release(&mut self, peer: Peer, payload: Payload) {
+        if self.matcher.budget_mut().release(peer, payload) {
+            self.peers.request_dispatch();
+        }
+    }
+
+    /// The same for a message that was fetched.
+    #[cold]
+    pub fn release_fetched(&mut self, peer: Peer, len: usize) {
+        if self.matcher.budget_mut().release_fetched(peer, len) {
+            self.peers.request_dispatch();
+        }
     }
 }

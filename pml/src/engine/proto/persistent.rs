@@ -6,7 +6,7 @@ use taglane_transports::{Peer, Protection};
 
 use super::parts::Parts;
 use super::{receive, send};
-use crate::engine::requests::{ANY_PEER, Mode, Request, Requests, Role};
+use crate::engine::requests::{ANY_PEER, Mode, Request, Requests, Role, State};
 use crate::error::Result;
 
 /// Registers the buffer of a new persistent request, if it is long enough for a rendezvous.
@@ -29,11 +29,12 @@ pub fn register(parts: &mut Parts, id: Id) {
 }
 
 /// Starts a persistent request that is not active. If its peer is gone, it completes with that.
+/// `more` is as for [`send::start`].
 #[inline(never)]
-pub fn start(parts: &mut Parts, id: Id) -> Result<()> {
+pub fn start(parts: &mut Parts, id: Id, more: bool) -> Result<()> {
     let request = parts.requests.restart(id)?;
     match (request.role(), request.peer()) {
-        (Role::Send(..), _) => send::start(parts, id),
+        (Role::Send(..), _) => send::start(parts, id, more),
         (Role::Receive(pattern), peer) if request.is(Flags::COUNTED) => {
             start_counted(parts, id, peer, pattern)
         }
@@ -45,16 +46,14 @@ pub fn start(parts: &mut Parts, id: Id) -> Result<()> {
 
 /// A counted receive stands in the posted queue once for each message that it lacks.
 fn start_counted(parts: &mut Parts, id: Id, peer: Peer, pattern: Pattern) {
-    let others = parts.matcher.posted().len();
+    parts.requests.set_state(id, State::Committed);
     for _ in 0..parts.requests.count(id) {
         receive::start(parts, id, peer, pattern);
         if !parts.requests.is_active(id) {
-            // It has run out of memory, if it had been posted at all.
-            if parts.matcher.posted().len() > others {
-                parts.matcher.unpost_where(|_, posted| posted == id);
-            }
-            break;
+            // If it had been posted at all, it has run out of memory.
+            return (parts.requests.take_tickets(id)).for_each(|at| parts.matcher.unpost(at));
         }
+        parts.requests.keep_ticket(id);
     }
 }
 
@@ -67,7 +66,7 @@ fn try_repost(parts: &mut Parts, id: Id) -> bool {
         else {
             return None;
         };
-        let posts = link.allows_fast_paths() && parts.matcher.can_post_at_once();
+        let posts = link.allows_fast_paths() && parts.matcher.can_post_at_once(request.peer());
         posts.then(|| parts.matcher.post_reserved(pattern, id))
     })
 }
@@ -98,7 +97,7 @@ pub fn start_all<T: Copy>(
     for (id, owner) in receives {
         if !try_repost(parts, id)
             && !parts.requests.get(id).is_some_and(Request::is_send)
-            && let Err(error) = start(parts, id)
+            && let Err(error) = start(parts, id, false)
         {
             ended(owner, Err(error));
         }
@@ -135,7 +134,7 @@ fn start_send<T>(
         return ended(owner, Ok(()));
     }
     parts.peers.publish_group();
-    if let Err(error) = start(parts, id) {
+    if let Err(error) = start(parts, id, more) {
         ended(owner, Err(error));
     }
 }

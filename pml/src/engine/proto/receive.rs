@@ -1,4 +1,4 @@
-//! Starting receives, and probing.
+//! Starting receives, probing, and opening the contexts that they name.
 
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_tag::{Context, PackedTag, Pattern, Tag};
@@ -6,8 +6,8 @@ use taglane_transports::Peer;
 
 use super::parts::Parts;
 use super::rendezvous;
-use crate::engine::matching::{Body, Message};
-use crate::engine::peers::channel::wire::Verdict;
+use crate::engine::matching::{Body, FORGERY, Members, Message};
+use crate::engine::peers::channel::wire::FinStatus;
 use crate::engine::requests::{ANY_PEER, Role, State, status_of};
 use crate::error::{Error, Result};
 
@@ -30,7 +30,7 @@ pub fn create(
 #[inline(always)]
 pub fn start(parts: &mut Parts, id: Id, peer: Peer, pattern: Pattern) {
     parts.requests.trace_start(id);
-    if parts.matcher.waiting() != 0 && match_waiting(parts, id, pattern) {
+    if !parts.matcher.has_none_from(peer) && match_waiting(parts, id, pattern) {
         return;
     }
     match expect_from(parts, peer, pattern.context()).and_then(|()| parts.matcher.post(pattern, id))
@@ -59,32 +59,46 @@ fn match_waiting(parts: &mut Parts, id: Id, pattern: Pattern) -> bool {
 /// Gives a receive a message that had to wait for it. This is where an unexpected RTS is answered.
 #[inline(always)]
 pub(super) fn deliver(parts: &mut Parts, id: Id, tag: PackedTag, message: Message) {
-    let (peer, sender, matched) = (message.peer, message.sender, message.as_match(tag));
+    let (peer, send_handshake, matched) =
+        (message.peer, message.send_handshake, message.as_match(tag));
     let buffer = parts.requests.note_match(id, matched).buffer();
     let payload = match message.body {
         Body::Requeued(earlier) => return parts.requests.await_requeued(id, earlier),
-        Body::Rts(key) => {
-            rendezvous::accept(parts, id, peer, sender, key.bytes());
+        Body::Fetched(earlier) => {
+            parts.release_fetched(peer, matched.len);
+            return parts.requests.await_requeued(id, earlier);
+        }
+        Body::Rts(key, attended) => {
+            rendezvous::accept_rts(parts, id, peer, send_handshake, key.bytes(), attended);
             key
         }
         Body::Eager(payload) => {
             buffer.write(0, payload.bytes());
-            rendezvous::answer(&mut parts.peers, peer, sender, Verdict::Delivered);
+            rendezvous::send_fin(&mut parts.peers, peer, send_handshake, FinStatus::Delivered);
             parts.requests.complete_receive(id);
             payload
         }
     };
-    parts.matcher.budget_mut().release(payload);
+    parts.release(peer, payload);
 }
 
 /// Drops a message, and tells its sender if that waits for a FIN.
 #[cold]
-pub(super) fn discard(parts: &mut Parts, message: Message, verdict: Verdict) {
+pub(super) fn discard(parts: &mut Parts, message: Message, status: FinStatus) {
     match message.body {
         Body::Requeued(receive) => parts.requests.end_requeued(receive),
-        Body::Eager(payload) | Body::Rts(payload) => parts.matcher.budget_mut().release(payload),
+        Body::Fetched(receive) => {
+            parts.release_fetched(message.peer, message.len);
+            parts.requests.end_requeued(receive);
+        }
+        Body::Eager(payload) | Body::Rts(payload, _) => parts.release(message.peer, payload),
     }
-    rendezvous::answer(&mut parts.peers, message.peer, message.sender, verdict);
+    rendezvous::send_fin(
+        &mut parts.peers,
+        message.peer,
+        message.send_handshake,
+        status,
+    );
 }
 
 /// The status of the oldest eligible message that has arrived. With no such message, and nobody
@@ -136,6 +150,29 @@ pub fn start_claimed(parts: &mut Parts, claim: Id, buffer: Buffer) -> Result<Id>
     Ok(id)
 }
 
+/// Opens a context. Messages may have arrived for it already, and their sources are checked now.
+pub fn open_context(
+    parts: &mut Parts,
+    context: Context,
+    rank: u32,
+    members: Members,
+) -> Result<()> {
+    parts.requests.check_open()?;
+    let size = parts.peers.size();
+    if let Some(rank) = members.iter().find(|&peer| peer >= size) {
+        return Err(Error::NoSuchRank { rank, size });
+    }
+    (parts.matcher.contexts_mut()).open(context, rank, members.clone())?;
+    let is_forged = |tag: PackedTag, message: &Message| {
+        tag.context() == context && members.get(tag.source().get()) != Some(message.peer)
+    };
+    for (_, message) in parts.matcher.take_where(is_forged) {
+        parts.peers.reject(message.peer, FORGERY);
+        discard(parts, message, FinStatus::Refused);
+    }
+    Ok(())
+}
+
 // The fast paths.
 
 /// Posts a receive from one rank, if no message waits and its link allows.
@@ -147,7 +184,7 @@ pub fn try_post(
     cookie: Option<u64>,
 ) -> Option<Id> {
     let (peer, pattern) = parts.matcher.contexts().select_one(context, from, tag)?;
-    if !(parts.peers.find(peer)?.allows_fast_paths() && parts.matcher.can_post_at_once()) {
+    if !(parts.peers.find(peer)?.allows_fast_paths() && parts.matcher.can_post_at_once(peer)) {
         return None;
     }
     let request = (peer, Role::Receive(pattern), buffer);
@@ -170,12 +207,15 @@ pub fn try_take(
     if parts.requests.is_closed() || parts.requests.trace().is_some() {
         return None;
     }
-    // An unexpected message with no handshake came eagerly, and nobody waits for its FIN.
-    let plain = |message: &Message| message.sender == 0 && buffer.holds(message.len);
+    let plain = |message: &Message| {
+        message.send_handshake == 0
+            && matches!(message.body, Body::Eager(_))
+            && buffer.holds(message.len)
+    };
     let (tag, message) = parts.matcher.take_if(pattern, plain)?;
     if let Body::Eager(payload) = message.body {
         buffer.write(0, payload.bytes());
-        parts.matcher.budget_mut().release(payload);
+        parts.release(message.peer, payload);
     }
     Some(status_of(tag, message.len))
 }
@@ -191,14 +231,16 @@ pub fn try_from_ring(
 ) -> Option<Status> {
     let (matcher, peers) = (&parts.matcher, &mut parts.peers);
     // No other receive or message comes first, and nothing is waiting for this rank's help.
-    let queued = matcher.posted().len() | matcher.waiting();
-    if queued | peers.backlogged().len() | parts.handshakes.len() != 0 {
+    if matcher.posted().len() | peers.backlogged().len() | parts.handshakes.len() != 0 {
         return None;
     }
     let (peer, pattern) = matcher.contexts().select_one(context, from, tag)?;
+    if !matcher.has_none_from(peer) {
+        return None;
+    }
     let (link, buffer) = (peers.find_mut(peer)?, *buffer);
     if !(link.allows_fast_paths() && link.is_mapped())
-        || link.partial().is_some()
+        || link.has_partial()
         || buffer.as_ptr().is_none()
     {
         return None;

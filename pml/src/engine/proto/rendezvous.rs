@@ -8,7 +8,8 @@
 //!
 //! Either of the last two falls back to the first when memory cannot be registered or reached.
 //! In the first, a receiver that holds a key and sees no data pulls the rest itself, so a sender
-//! that is busy elsewhere delays nobody. A synchronous eager send has only the FIN.
+//! that is busy elsewhere delays nobody. For that reason the last is used only by a sender that stays
+//! in the library, or where a get would need it too. A synchronous eager send has only the FIN.
 
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
@@ -18,10 +19,11 @@ use taglane_tag::Envelope;
 use taglane_transports::Error::{Denied, Exhausted, Failed};
 use taglane_transports::{Bulk, MAX_KEY, Peer, Protection, Region, Transfer};
 
-use super::handshakes::{Handshake, Stage};
+use super::handshakes::{Handshake, Step};
 use super::parts::Parts;
-use crate::engine::peers::channel::wire::{Kind, Verdict, Violation};
-use crate::engine::peers::{Control, Owner, Peers, Work, has_left};
+use crate::engine::peers::channel::Reach;
+use crate::engine::peers::channel::wire::{FinStatus, Header, Kind, Terms, Violation};
+use crate::engine::peers::{Control, Owner, Peers, Work, left_error};
 use crate::engine::requests::State;
 use crate::error::Error;
 
@@ -39,7 +41,7 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
     let handshake = parts.handshakes.table.insert(Handshake {
         request,
         peer,
-        stage: Stage::Writing,
+        step: Step::Writing,
         remote: 0,
         len: 0,
         moved: 0,
@@ -51,7 +53,7 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
     let fail = |cause| parts.requests.fail(request, Error::no_memory(cause));
     let id = handshake.map_err(fail).ok()?;
     parts.requests.set_state(request, State::Handshake(id));
-    *parts.peers.link(peer).handshakes() += 1;
+    parts.peers.link(peer).count_handshake(1);
     Some(id)
 }
 
@@ -59,7 +61,7 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
 pub(super) fn close(parts: &mut Parts, id: Id) -> Id {
     let mut handshake = (parts.handshakes.table.remove(id)).expect("the handshake is open");
     release_keys(&mut parts.peers, &mut handshake);
-    *parts.peers.link(handshake.peer).handshakes() -= 1;
+    parts.peers.link(handshake.peer).count_handshake(-1);
     (parts.requests).set_state(handshake.request, State::Committed);
     handshake.request
 }
@@ -74,14 +76,16 @@ pub(super) fn release_keys(peers: &mut Peers, handshake: &mut Handshake) {
     }
 }
 
-/// How `len` bytes of a buffer travel fastest to or from a peer. A device that would have to copy
-/// an unaligned get on the way uses a put instead.
-fn route(peers: &mut Peers, peer: Peer, buffer: Buffer, len: usize) -> Bulk {
-    let capabilities = peers.device(peer).capabilities();
+/// How `len` bytes of a buffer travel to or from a peer. A device that would have to copy an
+/// unaligned get on the way is faster with a put, but that needs the sender to be `attended`.
+fn route(peers: &mut Peers, peer: Peer, (buffer, len): (Buffer, usize), attended: bool) -> Bulk {
+    let device = peers.device(peer);
     let start = buffer.as_ptr().map_or(0, |start| start.addr());
-    match capabilities.bulk {
-        Bulk::Get if !(start | len).is_multiple_of(capabilities.get_alignment) => Bulk::Put,
-        bulk => bulk,
+    match device.capabilities().bulk {
+        Bulk::Copy => Bulk::Copy,
+        _ if !attended && device.capabilities().unattended_gets => Bulk::Get,
+        Bulk::Get if (start | len).is_multiple_of(device.capabilities().get_alignment) => Bulk::Get,
+        _ => Bulk::Put,
     }
 }
 
@@ -99,18 +103,28 @@ fn region(parts: &mut Parts, id: Id, protection: Protection) -> Option<Region> {
 fn write_keyed(
     parts: &mut Parts,
     id: Id,
-    (kind, argument): ((Kind, u16), u64),
+    (head, argument): (Header, u64),
     words: [u64; 2],
     key: Option<Protection>,
 ) {
     let region = key.and_then(|protection| region(parts, id, protection));
     let (peer, key) = (parts.handshakes.table[id].peer, &mut parts.handshakes.key);
-    parts.peers.device(peer).export(region, MAX_KEY, key);
-    parts.peers.write_words(peer, kind, argument, &words, key);
+    let room = key_room(&mut parts.peers, peer);
+    parts.peers.device(peer).export(region, room, key);
+    parts.peers.write_words(peer, head, argument, &words, key);
+}
+
+/// The longest key that an RTS or a CTS carries. That of mapped memory fits the packet's slot.
+fn key_room(peers: &mut Peers, peer: Peer) -> usize {
+    match peers.link(peer).rings() {
+        Some(_) => 32,
+        None => MAX_KEY,
+    }
 }
 
 fn has_room_for_keyed(peers: &mut Peers, peer: Peer, keyed: bool) -> bool {
-    peers.make_room(peer, 16 + if keyed { MAX_KEY } else { 0 })
+    let len = 16 + usize::from(keyed) * key_room(peers, peer);
+    peers.make_room(peer, len, 0, Reach::Reserve)
 }
 
 fn import(parts: &mut Parts, id: Id, key: Bytes<'_>) {
@@ -122,8 +136,8 @@ fn import(parts: &mut Parts, id: Id, key: Bytes<'_>) {
 }
 
 /// Has the device move the last `len` bytes that have yet to, if both buffers can be reached.
-fn transfer_tail(parts: &mut Parts, id: Id, len: usize, stage: Stage) -> Option<()> {
-    let (handshake, is_put) = (&parts.handshakes.table[id], stage == Stage::Putting);
+fn transfer_tail(parts: &mut Parts, id: Id, len: usize, step: Step) -> Option<()> {
+    let (handshake, is_put) = (&parts.handshakes.table[id], step == Step::Putting);
     let (peer, offset) = (handshake.peer, handshake.end - len);
     let remote = handshake.imported.as_ref()?.remote();
     let protection = match is_put {
@@ -141,45 +155,56 @@ fn transfer_tail(parts: &mut Parts, id: Id, len: usize, stage: Stage) -> Option<
         true => Work::put(peer, Some(transfer), None).flushed(),
         false => Work::get(peer, transfer),
     };
-    parts.handshakes.table[id].stage = stage;
+    parts.handshakes.table[id].step = step;
     parts.peers.submit(work, Owner::Handshake(id));
-    parts.peers.request_flush();
+    parts.peers.request_dispatch();
     Some(())
 }
 
 /// Sends a FIN, if the sender of a message waits for one.
 #[inline]
-pub(super) fn answer(peers: &mut Peers, peer: Peer, sender: u64, verdict: Verdict) {
-    if sender != 0 {
-        peers.queue_control(peer, Control::Fin(sender, verdict));
+pub(super) fn send_fin(peers: &mut Peers, peer: Peer, send_handshake: u64, status: FinStatus) {
+    if send_handshake != 0 {
+        peers.queue_control(peer, Control::Fin(send_handshake, status));
     }
 }
 
 // The sender's side.
 
 /// Says whether there was room.
-pub(super) fn write_rts(parts: &mut Parts, peer: Peer, request: Id, envelope: Envelope) -> bool {
+pub(super) fn write_rts(
+    parts: &mut Parts,
+    peer: Peer,
+    request: Id,
+    envelope: Envelope,
+    terms: Terms,
+) -> bool {
     let (buffer, peers) = (parts.requests[request].buffer(), &mut parts.peers);
     let len = buffer.len();
-    let keyed =
-        len > peers.link(peer).eager_limit() && route(peers, peer, buffer, len) != Bulk::Put;
+    // Registering a short message pays only if the receiver may have to fetch it alone.
+    let is_worth_a_key = len > peers.link(peer).eager_limit()
+        || !terms.attended && peers.device(peer).capabilities().unattended_gets;
+    let keyed = is_worth_a_key && route(peers, peer, (buffer, len), terms.attended) != Bulk::Put;
     if !has_room_for_keyed(peers, peer, keyed) {
         return false;
     }
     if let Some(id) = open(parts, peer, request) {
-        let head = ((Kind::Rts, envelope.epoch), envelope.tag.bits());
+        let head = (
+            Header::new(Kind::Rts, envelope.epoch, 0).on(terms),
+            envelope.tag.bits(),
+        );
         let key = keyed.then_some(Protection::Read);
         write_keyed(parts, id, head, [len as u64, id.bits()], key);
         parts.peers.link(peer).traffic().count_rendezvous(len);
-        offer(parts, id);
+        await_match(parts, id);
     }
     true
 }
 
 /// All that precedes a match is written.
-pub(super) fn offer(parts: &mut Parts, id: Id) {
+pub(super) fn await_match(parts: &mut Parts, id: Id) {
     let handshake = &mut parts.handshakes.table[id];
-    handshake.stage = Stage::Offered;
+    handshake.step = Step::AwaitingMatch;
     if parts.requests[handshake.request].is(Flags::CANCELLING) {
         (parts.peers).queue_control(handshake.peer, Control::Cancel(id));
     }
@@ -188,13 +213,13 @@ pub(super) fn offer(parts: &mut Parts, id: Id) {
 pub(super) fn handle_cts(
     parts: &mut Parts,
     peer: Peer,
-    [sender, receiver]: [u64; 2],
+    [send_handshake, receiver]: [u64; 2],
     len: usize,
     key: Bytes<'_>,
 ) -> Result<(), Violation> {
-    let (id, handshake) = (parts.handshakes.named_by(peer, sender))
-        .filter(|(_, handshake)| handshake.stage == Stage::Offered)
-        .ok_or(Violation("it cleared a message that was not offered"))?;
+    let (id, handshake) = (parts.handshakes.named_by(peer, send_handshake))
+        .filter(|(_, handshake)| handshake.step == Step::AwaitingMatch)
+        .ok_or(Violation("it sent a CTS that answers no RTS"))?;
     if len == 0 || len > parts.requests[handshake.request].buffer().len() {
         return Err(Violation(
             "it asked for a length that the message does not have",
@@ -202,7 +227,7 @@ pub(super) fn handle_cts(
     }
     (handshake.remote, handshake.len, handshake.end) = (receiver, len, len);
     import(parts, id, key);
-    if transfer_tail(parts, id, len, Stage::Putting).is_none() {
+    if transfer_tail(parts, id, len, Step::Putting).is_none() {
         stream(parts, id);
     }
     Ok(())
@@ -210,28 +235,33 @@ pub(super) fn handle_cts(
 
 fn stream(parts: &mut Parts, id: Id) {
     let handshake = &mut parts.handshakes.table[id];
-    handshake.stage = Stage::Streaming;
+    handshake.step = Step::Streaming;
     parts.peers.queue_stream(handshake.peer, id);
 }
 
 pub(super) fn handle_fin(
     parts: &mut Parts,
     peer: Peer,
-    sender: u64,
-    verdict: Verdict,
+    send_handshake: u64,
+    status: FinStatus,
 ) -> Result<(), Violation> {
-    let (id, handshake) = (parts.handshakes.named_by(peer, sender))
-        .filter(|(_, open)| matches!(open.stage, Stage::Offered | Stage::Streaming | Stage::Sent))
-        .ok_or(Violation("it finished a message that was not offered"))?;
+    let (id, handshake) = (parts.handshakes.named_by(peer, send_handshake))
+        .filter(|(_, open)| {
+            matches!(
+                open.step,
+                Step::AwaitingMatch | Step::Streaming | Step::Sent
+            )
+        })
+        .ok_or(Violation("it sent a FIN for no open handshake"))?;
     let cancelling = parts.requests[handshake.request].is(Flags::CANCELLING);
-    if verdict == Verdict::Cancelled && !cancelling {
+    if status == FinStatus::Cancelled && !cancelling {
         return Err(Violation("it withdrew a message unasked"));
     }
     let request = close(parts, id);
-    match verdict {
-        Verdict::Delivered => parts.requests.complete(request),
+    match status {
+        FinStatus::Delivered => parts.requests.complete(request),
         _ if cancelling => parts.requests.complete_cancelled(request),
-        _ => parts.requests.fail(request, has_left(peer)),
+        _ => parts.requests.fail(request, left_error(peer)),
     }
     Ok(())
 }
@@ -239,27 +269,43 @@ pub(super) fn handle_fin(
 // The receiver's side.
 
 /// Fetches a message for the receive that has matched its RTS.
-pub(super) fn accept(parts: &mut Parts, request: Id, peer: Peer, sender: u64, key: Bytes<'_>) {
+pub(super) fn accept_rts(
+    parts: &mut Parts,
+    request: Id,
+    peer: Peer,
+    send_handshake: u64,
+    key: Bytes<'_>,
+    attended: bool,
+) {
     let buffer = parts.requests[request].buffer();
     let len = parts.requests[request].status().len().min(buffer.len());
     if len == 0 {
-        answer(&mut parts.peers, peer, sender, Verdict::Delivered);
+        send_fin(&mut parts.peers, peer, send_handshake, FinStatus::Delivered);
         return parts.requests.complete_receive(request);
     }
-    // The sender may have died while its RTS waited in the unexpected queue.
+    // If the sender died while its RTS waited in the unexpected queue, this gives the recorded fault.
     if let Err(error) = parts.peers.connect(peer) {
         return parts.requests.fail(request, error);
     }
+    // A device cannot scatter, so a short message whose sender may be away is fetched aside first.
+    if buffer.as_ptr().is_none()
+        && !(attended || key.is_empty())
+        && len <= parts.peers.link(peer).eager_limit()
+        && let Ok(whole) = parts.requests.create_stand_in(request, peer, len)
+    {
+        accept_rts(parts, whole, peer, send_handshake, key, attended);
+        return parts.requests.await_requeued(request, whole);
+    }
     let Some(id) = open(parts, peer, request) else {
-        return answer(&mut parts.peers, peer, sender, Verdict::Refused);
+        return send_fin(&mut parts.peers, peer, send_handshake, FinStatus::Refused);
     };
     let handshake = &mut parts.handshakes.table[id];
-    (handshake.remote, handshake.len, handshake.end) = (sender, len, len);
-    let route = route(&mut parts.peers, peer, buffer, len);
+    (handshake.remote, handshake.len, handshake.end) = (send_handshake, len, len);
+    let route = route(&mut parts.peers, peer, (buffer, len), attended);
     if buffer.as_ptr().is_some() && route != Bulk::Put {
         import(parts, id, key);
     }
-    if route != Bulk::Get || transfer_tail(parts, id, len, Stage::Getting(len)).is_none() {
+    if route != Bulk::Get || transfer_tail(parts, id, len, Step::Getting(len)).is_none() {
         queue_cts(parts, id);
     }
 }
@@ -267,7 +313,7 @@ pub(super) fn accept(parts: &mut Parts, request: Id, peer: Peer, sender: u64, ke
 fn queue_cts(parts: &mut Parts, id: Id) {
     let (handshakes, peers) = (&mut parts.handshakes, &mut parts.peers);
     let handshake = &mut handshakes.table[id];
-    (handshake.stage, handshake.has_cts) = (Stage::Receiving, true);
+    (handshake.step, handshake.has_cts) = (Step::Receiving, true);
     let (peer, has_key) = (handshake.peer, handshake.imported.is_some());
     // Only a get that ends at once, as in mapped memory, can run beside arriving data.
     if has_key && peers.link(peer).is_mapped() && !handshakes.unreadable.contains(&peer) {
@@ -285,7 +331,7 @@ pub(super) fn write_cts(parts: &mut Parts, peer: Peer, id: Id) -> bool {
         return true;
     };
     let (remote, len, peers) = (handshake.remote, handshake.len, &mut parts.peers);
-    // A sender that sent no key, on a device that could have got, has an unaligned buffer.
+    // On a device that prefers gets, an RTS with no key means that the send buffer is unaligned.
     let capabilities = *peers.device(peer).capabilities();
     let puts = capabilities.bulk == Bulk::Put
         || capabilities.get_alignment > 1 && handshake.imported.is_none();
@@ -293,7 +339,7 @@ pub(super) fn write_cts(parts: &mut Parts, peer: Peer, id: Id) -> bool {
     let has_room = has_room_for_keyed(peers, peer, keyed);
     if has_room {
         let (head, key) = (
-            ((Kind::Cts, 0), remote),
+            (Header::of(Kind::Cts), remote),
             keyed.then_some(Protection::ReadWrite),
         );
         write_keyed(parts, id, head, [id.bits(), len as u64], key);
@@ -326,7 +372,7 @@ pub(super) fn handle_put_done(
     receiver: u64,
 ) -> Result<(), Violation> {
     let (id, handshake) = (parts.handshakes.named_by(peer, receiver))
-        .filter(|(_, handshake)| handshake.stage == Stage::Receiving)
+        .filter(|(_, handshake)| handshake.step == Step::Receiving)
         .ok_or(Violation("it wrote data that was not asked for"))?;
     handshake.moved = handshake.end;
     finish_if_whole(parts, id);
@@ -336,9 +382,9 @@ pub(super) fn handle_put_done(
 fn finish_if_whole(parts: &mut Parts, id: Id) {
     let handshake = &parts.handshakes.table[id];
     let (peer, remote) = (handshake.peer, handshake.remote);
-    if handshake.moved >= handshake.end && handshake.stage == Stage::Receiving {
+    if handshake.moved >= handshake.end && handshake.step == Step::Receiving {
         let request = close(parts, id);
-        answer(&mut parts.peers, peer, remote, Verdict::Delivered);
+        send_fin(&mut parts.peers, peer, remote, FinStatus::Delivered);
         parts.requests.complete_receive(request);
     }
 }
@@ -348,7 +394,7 @@ fn finish_if_whole(parts: &mut Parts, id: Id) {
 pub fn pull_if_stalled(parts: &mut Parts) -> bool {
     while let Some(&id) = parts.handshakes.pullable.last() {
         if let Some(handshake) = parts.handshakes.table.get(id)
-            && handshake.stage == Stage::Receiving
+            && handshake.step == Step::Receiving
         {
             let (peer, rest) = (handshake.peer, handshake.end - handshake.moved);
             let place = (peer, parts.peers.link(peer).reader().position());
@@ -358,7 +404,7 @@ pub fn pull_if_stalled(parts: &mut Parts) -> bool {
                 return false;
             }
             let len = PULL_BYTES.min(rest);
-            if transfer_tail(parts, id, len, Stage::Getting(len)).is_some() {
+            if transfer_tail(parts, id, len, Step::Getting(len)).is_some() {
                 return true;
             }
         }
@@ -373,7 +419,7 @@ pub fn pull_if_stalled(parts: &mut Parts) -> bool {
 /// A handshake's put or get has ended.
 pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Result<()>) {
     let (handshake, peers) = (&mut parts.handshakes.table[id], &mut parts.peers);
-    let (peer, stage, has_cts) = (handshake.peer, handshake.stage, handshake.has_cts);
+    let (peer, step, has_cts) = (handshake.peer, handshake.step, handshake.has_cts);
     // A sender that wants its buffer back early sets one of these two words first. So the bytes
     // that were read are the message's own only if neither is set afterwards.
     fence(Ordering::Acquire);
@@ -386,28 +432,28 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
         let unreadable = &mut parts.handshakes.unreadable;
         unreadable.extend((!unreadable.contains(&peer)).then_some(peer));
     }
-    if let (Ok(()), Stage::Getting(len)) = (&result, stage) {
-        (handshake.end, handshake.stage) = (handshake.end - len, Stage::Receiving);
+    if let (Ok(()), Step::Getting(len)) = (&result, step) {
+        (handshake.end, handshake.step) = (handshake.end - len, Step::Receiving);
         if handshake.moved >= handshake.end {
             return finish_if_whole(parts, id);
         }
     }
     // A receiver that tried a get has sent no key, so nothing else needs its registration.
-    if result.is_err() && stage != Stage::Putting {
+    if result.is_err() && step != Step::Putting {
         release_keys(peers, handshake);
     }
     let error = match (peers.faults().gone(peer), result) {
         (Some(error), _) => error.clone(),
-        (_, Ok(())) if stage == Stage::Putting => {
-            handshake.stage = Stage::Sent;
+        (_, Ok(())) if step == Step::Putting => {
+            handshake.step = Step::Sent;
             return peers.queue_control(peer, Control::PutDone(handshake.remote));
         }
         (_, Ok(())) => return,
-        (_, Err(Denied(_) | Exhausted(_))) if stage == Stage::Putting => return stream(parts, id),
+        (_, Err(Denied(_) | Exhausted(_))) if step == Step::Putting => return stream(parts, id),
         (_, Err(Denied(_) | Exhausted(_))) if !has_cts => return queue_cts(parts, id),
         // The sender has the CTS. It still sends the data, or else its failure is reported.
         (_, Err(_)) if has_cts => {
-            handshake.stage = Stage::Receiving;
+            handshake.step = Step::Receiving;
             return finish_if_whole(parts, id);
         }
         (_, Err(cause)) => peers.break_link(peer, cause),

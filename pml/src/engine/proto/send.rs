@@ -9,9 +9,6 @@ use super::parts::Parts;
 use crate::engine::requests::{Mode, Request, Role, State};
 use crate::error::Result;
 
-/// On a network, a send longer than this gains little by sharing a put, and so never waits for one.
-const COALESCE_LIMIT: usize = 8 << 10;
-
 /// Makes the request of a send, and connects to its peer. One to the null rank moves nothing.
 #[inline(always)]
 pub fn create(
@@ -32,9 +29,10 @@ pub fn create(
         .create(flags, peer, Role::Send(envelope, mode), buffer)
 }
 
-/// Starts the send of a request that has just become active.
+/// Starts the send of a request that has just become active. With `more`, the present call starts
+/// another to the same peer next, and the two may share a put. Nothing else waits for a later send.
 #[inline(always)]
-pub fn start(parts: &mut Parts, id: Id) {
+pub fn start(parts: &mut Parts, id: Id, more: bool) {
     let request = &parts.requests[id];
     let (peer, buffer, Role::Send(envelope, mode)) =
         (request.peer(), request.buffer(), request.role())
@@ -43,7 +41,7 @@ pub fn start(parts: &mut Parts, id: Id) {
     };
     if mode != Mode::Synchronous && parts.peers.send_direct(peer, envelope, &buffer) {
         parts.requests.complete(id);
-    } else if let Err(error) = start_queued(parts, id, peer, envelope, mode) {
+    } else if let Err(error) = start_queued(parts, id, (peer, envelope, mode), more) {
         parts.requests.fail(id, error);
     }
 }
@@ -52,26 +50,23 @@ pub fn start(parts: &mut Parts, id: Id) {
 fn start_queued(
     parts: &mut Parts,
     id: Id,
-    peer: Peer,
-    envelope: Envelope,
-    mode: Mode,
+    (peer, envelope, mode): (Peer, Envelope, Mode),
+    more: bool,
 ) -> Result<()> {
     parts.requests.trace_start(id);
     parts.peers.connect(peer)?;
     let buffer = parts.requests[id].buffer();
     let mut is_early = || (parts.peers).admit_early_copy(peer, buffer.len(), size_of::<Request>());
     if mode != Mode::Buffered && (mode == Mode::Synchronous || !is_early()) {
-        return queue_and_write(parts, id, peer);
+        return queue_and_write(parts, id, peer, more);
     }
     // The send completes now, and a send of a copy, which frees itself, takes its place.
     let flags = Flags::ACTIVE | Flags::DETACHED;
     let role = Role::Send(envelope, Mode::Standard);
     let copy = parts.requests.create(flags, peer, role, buffer)?;
-    let queued =
-        (parts.requests.stop_using_buffer(copy)).and_then(|()| queue_and_write(parts, copy, peer));
+    let queued = (parts.requests.stop_using_buffer(copy))
+        .and_then(|()| queue_and_write(parts, copy, peer, more));
     queued.inspect_err(|_| parts.requests.destroy(copy))?;
-    // Its caller will not wait, so it must not be left for the next poll.
-    parts.peers.request_flush();
     parts.requests.complete(id);
     Ok(())
 }
@@ -83,14 +78,9 @@ pub fn queue(parts: &mut Parts, id: Id, peer: Peer) -> Result<()> {
     Ok(())
 }
 
-fn queue_and_write(parts: &mut Parts, id: Id, peer: Peer) -> Result<()> {
+fn queue_and_write(parts: &mut Parts, id: Id, peer: Peer, more: bool) -> Result<()> {
     queue(parts, id, peer)?;
-    let (is_short, round) = (
-        parts.requests[id].buffer().len() <= COALESCE_LIMIT,
-        parts.peers.round(),
-    );
-    let staging = parts.peers.link(peer).staging().filter(|_| is_short);
-    if staging.is_none_or(|staging| staging.admit_to_burst(round)) {
+    if parts.peers.link(peer).is_mapped() || !more {
         write_backlog(parts, peer);
     }
     if parts.peers.link(peer).has_backlog() {

@@ -17,7 +17,7 @@ impl Parts {
     pub fn alone() -> Self {
         let endpoint = Endpoint::new(Settings::default(), 0, 1).unwrap();
         let mut parts = Self::new(endpoint, Box::new(Addresses::new(&[vec![]]))).unwrap();
-        withdraw::open_context(&mut parts, WORLD, 0, Members::First(1)).unwrap();
+        receive::open_context(&mut parts, WORLD, 0, Members::First(1)).unwrap();
         parts
     }
 }
@@ -41,7 +41,8 @@ fn an_unexpected_rts_of_a_sender_that_has_died_fails_its_receive() {
     let sends = [&mut short, &mut long].map(|bytes| {
         let to = (WORLD, 0, Tag::new(1).unwrap());
         let id = send::create(&mut parts, Flags::ACTIVE, to, buffer(bytes), Mode::Standard);
-        id.inspect(|&id| send::start(&mut parts, id)).unwrap()
+        id.inspect(|&id| send::start(&mut parts, id, false))
+            .unwrap()
     });
     assert!(inbound::read_ring(
         &mut parts,

@@ -5,13 +5,13 @@ use taglane_request::{Flags, Id};
 use taglane_tag::{Context, PackedTag};
 use taglane_transports::Peer;
 
-use super::handshakes::Stage;
+use super::handshakes::Step;
 use super::parts::Parts;
 use super::receive::{check_any_source, deliver, discard};
 use super::rendezvous;
-use crate::engine::matching::{Body, FORGERY, Members, Message};
-use crate::engine::peers::channel::wire::Verdict;
-use crate::engine::peers::{Control, Sink, has_left};
+use crate::engine::matching::{Body, Message};
+use crate::engine::peers::channel::wire::FinStatus;
+use crate::engine::peers::{Control, Sink, left_error};
 use crate::engine::requests::{ANY_PEER, State};
 use crate::error::{Error, Result};
 
@@ -23,7 +23,9 @@ pub fn cancel(parts: &mut Parts, id: Id) -> Result<()> {
     }
     let request = &parts.requests[id];
     match request.state() {
-        _ if request.is(Flags::COUNTED) => _ = parts.matcher.unpost_where(|_, posted| posted == id),
+        _ if request.is(Flags::COUNTED) => {
+            (parts.requests.take_tickets(id)).for_each(|ticket| parts.matcher.unpost(ticket))
+        }
         State::Posted(ticket) => parts.matcher.unpost(ticket),
         State::Queued(ticket) => {
             let link = parts.peers.link(request.peer());
@@ -59,7 +61,7 @@ pub fn abandon(parts: &mut Parts, id: Id, context: Option<Context>, cookie: impl
         let body = Body::Requeued(parts.requests.requeue(id, cookie));
         requeue(parts, matched.tag, Message::new(peer, matched, 0, body));
     } else if parts.requests.free(id) {
-        parts.requests.notify(id, cookie());
+        parts.requests.set_cookie(id, cookie());
     }
 }
 
@@ -67,7 +69,7 @@ pub fn abandon(parts: &mut Parts, id: Id, context: Option<Context>, cookie: impl
 pub fn unclaim(parts: &mut Parts, claim: Id) {
     match parts.matcher.take_claimed(claim) {
         Some((_, message)) if parts.requests.is_closed() => {
-            discard(parts, message, Verdict::Refused)
+            discard(parts, message, FinStatus::Refused)
         }
         Some((tag, message)) => requeue(parts, tag, message),
         None => {}
@@ -119,29 +121,6 @@ fn unshare_buffer(parts: &mut Parts, id: Id, is_send: bool) -> bool {
     true
 }
 
-/// Opens a context. Messages may have arrived for it already, and their sources are checked now.
-pub fn open_context(
-    parts: &mut Parts,
-    context: Context,
-    rank: u32,
-    members: Members,
-) -> Result<()> {
-    parts.requests.check_open()?;
-    let size = parts.peers.size();
-    if let Some(rank) = members.iter().find(|&peer| peer >= size) {
-        return Err(Error::NoSuchRank { rank, size });
-    }
-    (parts.matcher.contexts_mut()).open(context, rank, members.clone())?;
-    let is_forged = |tag: PackedTag, message: &Message| {
-        tag.context() == context && members.get(tag.source().get()) != Some(message.peer)
-    };
-    for (_, message) in parts.matcher.take_where(is_forged) {
-        parts.peers.reject(message.peer, FORGERY);
-        discard(parts, message, Verdict::Refused);
-    }
-    Ok(())
-}
-
 /// Frees a context: cancels its posted receives, and drops its messages. Its sends carry on.
 pub fn close_context(parts: &mut Parts, context: Context) {
     parts.matcher.contexts_mut().close(context);
@@ -151,7 +130,7 @@ pub fn close_context(parts: &mut Parts, context: Context) {
         }
     }
     for (_, message) in parts.matcher.take_where(|tag, _| tag.context() == context) {
-        discard(parts, message, Verdict::Delivered);
+        discard(parts, message, FinStatus::Delivered);
     }
 }
 
@@ -163,7 +142,7 @@ pub fn close_all(parts: &mut Parts) {
         parts.requests.fail(id, Error::Closed);
     }
     for (_, message) in parts.matcher.take_where(|_, _| true) {
-        discard(parts, message, Verdict::Refused);
+        discard(parts, message, FinStatus::Refused);
     }
     for claim in parts.matcher.claims() {
         unclaim(parts, claim);
@@ -177,11 +156,14 @@ pub fn fail_peer(parts: &mut Parts, peer: Peer, error: &Error) {
     let (requests, matcher) = (&mut parts.requests, &mut parts.matcher);
     let mut failed = matcher.unpost_where(|_, id| requests[id].peer() == peer);
     if let Some(link) = parts.peers.find_mut(peer) {
-        match link.partial().take().map(|partial| partial.sink) {
+        match link.take_partial(0).map(|partial| partial.sink) {
             Some(Sink::Receive(id)) => failed.push(id),
-            Some(Sink::Copy(payload)) => matcher.budget_mut().release(payload),
+            Some(Sink::Copy(payload)) => _ = matcher.budget_mut().release(peer, payload),
             Some(Sink::Nowhere) | None => {}
         }
+        std::iter::from_fn(|| link.rings()?.pop_deferred(false))
+            .for_each(|id| requests.complete(id));
+        failed.extend(std::iter::from_fn(|| link.rings()?.pop_deferred(true)));
         failed.extend(std::iter::from_fn(|| link.staging()?.pop_unsealed()));
         let queued = std::iter::from_fn(|| link.backlog().pop_send());
         failed.extend(queued.filter(|&id| !matches!(requests[id].state(), State::Handshake(_))));
@@ -192,10 +174,10 @@ pub fn fail_peer(parts: &mut Parts, peer: Peer, error: &Error) {
     // One that has a put or get in the device ends with that, when its memory is free again.
     let open = parts.handshakes.table.iter();
     let open = open.filter(|(_, open)| open.peer == peer && !open.is_in_device());
-    for (id, stage) in open.map(|(id, open)| (id, open.stage)).collect::<Vec<_>>() {
+    for (id, step) in open.map(|(id, open)| (id, open.step)).collect::<Vec<_>>() {
         let request = rendezvous::close(parts, id);
         // A peer that leaves in good order has answered every message that it matched.
-        let is_unmatched = stage == Stage::Offered && *error == has_left(peer);
+        let is_unmatched = step == Step::AwaitingMatch && *error == left_error(peer);
         match is_unmatched && parts.requests[request].is(Flags::CANCELLING) {
             true => parts.requests.complete_cancelled(request),
             false => parts.requests.fail(request, error.clone()),

@@ -89,6 +89,8 @@ pub(super) struct Rare {
     pub copy: Vec<u8>,
     /// How many messages a counted receive takes, and how many it still lacks.
     pub count: (u32, u32),
+    /// Its places in the posted queue in this run. They match in order, so the last ones are left.
+    pub tickets: Vec<Ticket>,
     /// For a requeued receive, the receive that its message is copied to.
     pub successor: Option<Id>,
 }

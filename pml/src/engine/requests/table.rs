@@ -11,6 +11,9 @@ use crate::engine::diag::trace::Trace;
 use crate::engine::pool::Pool;
 use crate::error::{Error, Result};
 
+/// So many rare parts are kept. More would serve only bursts, and hold on to their memory.
+const MOST_SPARE: usize = 256;
+
 #[derive(Default)]
 pub struct Requests {
     table: Table<Request>,
@@ -21,6 +24,9 @@ pub struct Requests {
     /// How many deliveries have failed with nobody told, and the peer of the last.
     undelivered: (usize, Peer),
     copies: Pool,
+    /// The rare parts of requests that had copies, kept so that the next ones allocate nothing.
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
+    spare: Vec<Box<Rare>>,
     trace: Option<Box<Trace>>,
     /// The rank has begun to shut down, and starts nothing more.
     closed: bool,
@@ -96,7 +102,7 @@ impl Requests {
     }
 
     /// The fast path of a new receive, which `post` puts in the posted queue. It does nothing if
-    /// the table would have to grow. With a cookie it is as after [`notify`](Self::notify), except
+    /// the table would have to grow. With a cookie it is as after [`set_cookie`](Self::set_cookie), except
     /// that a completion that carries its status has freed it too.
     #[inline(always)]
     pub fn create_posted(
@@ -139,6 +145,7 @@ impl Requests {
         request.status = Status::EMPTY;
         if let Some(rare) = &mut request.rare {
             (rare.error, rare.count.1) = (None, rare.count.0);
+            rare.tickets.clear();
             if rare.unreported.take() {
                 self.undelivered = (self.undelivered.0 + 1, request.peer);
             }
@@ -193,6 +200,21 @@ impl Requests {
         self.table[id].rare.as_ref().map_or(1, |rare| rare.count.0)
     }
 
+    /// Notes that a counted receive has just been posted once more, if it has.
+    pub fn keep_ticket(&mut self, id: Id) {
+        if let State::Posted(ticket) =
+            std::mem::replace(&mut self.table[id].state, State::Committed)
+        {
+            self.table[id].rare().tickets.push(ticket);
+        }
+    }
+
+    /// Takes the places that a counted receive still has in the posted queue.
+    pub fn take_tickets(&mut self, id: Id) -> impl Iterator<Item = Ticket> {
+        let rare = self.table[id].rare();
+        rare.tickets.drain(..).rev().take(rare.count.1 as usize)
+    }
+
     /// Has a send use a copy of its bytes from now on, and a receive drop what is still to come.
     #[allow(unsafe_code)]
     pub fn stop_using_buffer(&mut self, id: Id) -> Result<()> {
@@ -205,8 +227,14 @@ impl Requests {
         }
         // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
         request.buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), len) };
-        request.rare().copy = copy;
+        self.keep_copy(id, copy);
         Ok(())
+    }
+
+    fn keep_copy(&mut self, id: Id, copy: Vec<u8>) {
+        let request = &mut self.table[id];
+        request.rare = request.rare.take().or_else(|| self.spare.pop());
+        request.rare().copy = copy;
     }
 
     /// Notes that the owner wants a request withdrawn. False if it is not active, or was asked.
@@ -239,12 +267,16 @@ impl Requests {
         if let Some(request) = self.table.remove(id)
             && let Some(rare) = request.rare
         {
-            self.destroy_rare(request.peer, *rare);
+            self.destroy_rare(request.peer, rare);
         }
     }
 
     #[cold]
-    fn destroy_rare(&mut self, peer: Peer, rare: Rare) {
+    fn destroy_rare(&mut self, peer: Peer, mut place: Box<Rare>) {
+        let rare = std::mem::take(&mut *place);
+        if rare.copy.capacity() != 0 && self.spare.len() < MOST_SPARE {
+            self.spare.push(place);
+        }
         if rare.unreported.get() {
             self.note_undelivered(peer);
         }
@@ -292,7 +324,7 @@ impl Requests {
     /// Has every later completion of a request queue `cookie`. Says whether the request is
     /// active; if it is not, nothing is queued for the run that has ended.
     #[inline]
-    pub fn notify(&mut self, id: Id, cookie: u64) -> bool {
+    pub fn set_cookie(&mut self, id: Id, cookie: u64) -> bool {
         self.table.get_mut(id).is_some_and(|request| {
             request.cookie = cookie;
             request.flags.insert(Flags::NOTIFY);
@@ -473,8 +505,30 @@ impl Requests {
         self.table[id]
             .flags
             .insert(Flags::REQUEUED | Flags::DETACHED);
-        self.notify(id, cookie());
+        self.set_cookie(id, cookie());
         id
+    }
+
+    /// Makes a requeued receive with a buffer of its own, for a message that no receive wants yet.
+    #[allow(unsafe_code)]
+    pub fn create_requeued(&mut self, peer: Peer, message: Match) -> Result<Id> {
+        let mut copy = self.copies.take(message.len)?;
+        copy.resize(message.len, 0);
+        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
+        let buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), message.len) };
+        let flags = Flags::ACTIVE | Flags::REQUEUED | Flags::DETACHED;
+        let id = self.create(flags, peer, Role::Other, buffer)?;
+        self.keep_copy(id, copy);
+        self.note_match(id, message);
+        Ok(id)
+    }
+
+    /// Makes such a receive for the first `len` bytes of the message that `receive` has matched.
+    pub fn create_stand_in(&mut self, receive: Id, peer: Peer, len: usize) -> Result<Id> {
+        self.create_requeued(
+            peer,
+            Match::new(PackedTag::default(), len, 0, self[receive].serial),
+        )
     }
 
     /// Has a receive that has matched the message of a requeued one get it from there.
@@ -500,6 +554,7 @@ impl Requests {
         };
         let (from, status, failure) = (request.buffer, request.status, request.rare().error.take());
         let (to, len) = (self[successor].buffer, status.len().min(from.len()));
+        let status = self[successor].status;
         let mut piece = [0; 4096];
         for at in (0..len).step_by(piece.len()) {
             let piece = &mut piece[..(len - at).min(4096)];

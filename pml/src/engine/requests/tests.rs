@@ -11,7 +11,7 @@ fn a_failed_send_is_undelivered_until_its_outcome_is_asked_for() {
     let (mut requests, tag) = (Requests::default(), PackedTag::default());
     let role = Role::Send(Envelope { tag, epoch: 0 }, Mode::Standard);
     let id = (requests.create(Flags::ACTIVE, 3, role, Buffer::EMPTY)).unwrap();
-    assert!(requests.notify(id, 7));
+    assert!(requests.set_cookie(id, 7));
     requests.fail(id, Error::Busy);
     assert_eq!(
         requests.next_completion().map(|ended| ended.cookie),

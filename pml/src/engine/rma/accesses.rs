@@ -202,7 +202,7 @@ impl Rma<'_> {
             covers_puts: false,
         });
         self.parts.peers.add_to_backlog(peer);
-        self.parts.peers.request_flush();
+        self.parts.peers.request_dispatch();
         AccessNumber(queues.retired + queues.accesses.len() as u64)
     }
 

@@ -20,7 +20,7 @@ use taglane_transports::Peer;
 
 use super::state::{Channel, Closing, RemoteOffer, Rma, Stage};
 use super::types::{Access, Name, Offer, Purpose, RemoteEnd, RemoteMemory};
-use crate::engine::peers::{Imported, has_left};
+use crate::engine::peers::{Imported, left_error};
 use crate::error::{Error, Result};
 
 // Opening.
@@ -214,7 +214,7 @@ impl Rma<'_> {
         }
         if name.purpose() == Purpose::Window {
             self.state.closed_windows.push((peer, name));
-            self.parts.peers.request_flush();
+            self.parts.peers.request_dispatch();
         }
         self.advance_closing(id);
     }
@@ -241,7 +241,7 @@ impl Rma<'_> {
         }
         // A goodbye follows the end of every access. Only mapped slots may still be lent after it.
         let is_free = closing.received
-            || self.parts.peers.faults().is_silent(peer)
+            || self.parts.peers.faults().is_quiesced(peer)
             || data.is_some_and(|region| region.foreign) && self.has_peer_left(peer);
         if closing.requested && is_free && self.state.channels[id].flow.pending == 0 {
             self.destroy_channel(id);
@@ -262,7 +262,7 @@ impl Rma<'_> {
     }
 
     fn has_peer_left(&self, peer: Peer) -> bool {
-        (self.parts.peers.faults().gone(peer)).is_some_and(|why| *why == has_left(peer))
+        (self.parts.peers.faults().gone(peer)).is_some_and(|why| *why == left_error(peer))
     }
 
     /// Ends what waits for a peer that is gone.

@@ -14,6 +14,7 @@ use taglane_transports::Peer;
 
 use super::state::{Answer, Queues, RemoteOffer, Rma, Stage, Started, Unsent};
 use super::types::{MemoryRegion, Name, Offer};
+use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{Header, Kind, Violation, take_words};
 use crate::engine::peers::channel::word::Word;
 
@@ -93,7 +94,7 @@ fn decode_offer(mut payload: Bytes<'_>) -> Result<RemoteOffer, Violation> {
 // Writing.
 impl Rma<'_> {
     fn write(&mut self, peer: Peer, verb: u64, words: &[u64]) -> bool {
-        (self.parts.peers).write_words(peer, (Kind::Rma, 0), verb, words, &[])
+        (self.parts.peers).write_words(peer, Header::of(Kind::Rma), verb, words, &[])
     }
 
     /// Writes some words and then up to `len` bytes, which `fill` copies. Says how many, or `None`
@@ -105,12 +106,22 @@ impl Rma<'_> {
         len: usize,
         fill: impl FnOnce(Space<'_>),
     ) -> Option<usize> {
-        let len = len.min(PIECE).min(self.parts.peers.max_payload() - 16);
+        let most = self
+            .parts
+            .peers
+            .link(peer)
+            .writer()
+            .geometry()
+            .max_payload();
+        let len = len.min(PIECE).min(most - 16);
         let header = Header::new(Kind::Rma, 0, 8 * words.len() + len);
-        let written = self.parts.peers.write(peer, header, verb, |mut to| {
-            words.iter().for_each(|&word| to.put_word(word));
-            fill(to);
-        });
+        let written = self
+            .parts
+            .peers
+            .write((peer, Reach::Window), header, verb, |mut to| {
+                words.iter().for_each(|&word| to.put_word(word));
+                fill(to);
+            });
         written.then_some(len)
     }
 
@@ -125,7 +136,7 @@ impl Rma<'_> {
         parameters[..offer.parameters.len()].copy_from_slice(offer.parameters);
         let one_region = offer.data == offer.words;
         let foreign = offer.data.is_some_and(|region| region.foreign);
-        let room = self.parts.peers.max_payload() - 8 * (7 + parameters.len());
+        let room = self.parts.peers.max_payload(peer) - 8 * (7 + parameters.len());
         let words_key = self.key_of(offer.words.filter(|_| !one_region), peer, room);
         let data_key = self.key_of(offer.data, peer, room - words_key.len());
         let flags = (u64::from(foreign) * FOREIGN) | (u64::from(one_region) * ONE_REGION);
@@ -162,7 +173,7 @@ impl Rma<'_> {
         if !(link.is_closed() || link.has_said_goodbye()) {
             add(self.state.of(peer));
             self.parts.peers.add_to_backlog(peer);
-            self.parts.peers.request_flush();
+            self.parts.peers.request_dispatch();
         }
     }
 
@@ -187,7 +198,7 @@ impl Rma<'_> {
     ) -> bool {
         let queue = queue(self.state.of(peer));
         while let Some(Unsent(verb, payload)) = queue.front()
-            && (self.parts.peers).write_words(peer, (Kind::Rma, 0), *verb, &[], payload)
+            && (self.parts.peers).write_words(peer, Header::of(Kind::Rma), *verb, &[], payload)
         {
             queue.pop_front();
         }

@@ -30,7 +30,7 @@ pub struct Alarm {
     timer: Timer,
 }
 
-pub(super) fn exhausted(cause: io::Error) -> Error {
+pub fn exhausted(cause: io::Error) -> Error {
     Error::Exhausted(format!("cannot make a descriptor to sleep on: {cause}"))
 }
 

@@ -3,10 +3,8 @@
 mod alarm;
 mod backoff;
 mod sleepers;
-mod threads;
 mod turns;
 
-pub use alarm::{Alarm, Alarms, Sleeper};
+pub use alarm::{Alarm, Alarms, Sleeper, exhausted};
 pub use backoff::{BackOff, Idle, Pause};
-pub use sleepers::Interest;
-pub use threads::{Held, Locked, ThreadWait};
+pub use sleepers::{Interest, Sleepers};

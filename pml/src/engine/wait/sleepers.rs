@@ -23,7 +23,7 @@ pub enum Interest {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Sleepers {
+pub struct Sleepers {
     /// Ends the leader's sleep. Without it no thread may sleep.
     pub flag: Option<Flag>,
     pub leader: Option<Interest>,

@@ -12,17 +12,17 @@ use crate::engine::proto::Parts;
 const HAS_MESSAGE: u64 = 1;
 
 /// About what a round of four turns takes, so that keeping the core for longer could gain nothing.
-const LINGER: Duration = Duration::from_micros(10);
+const LONGEST_STAY: Duration = Duration::from_micros(10);
 
-/// Lingering in vain delays the others, as when many have messages. Each miss is charged this
-/// many hits, and past the tolerance lingering is given up for so many waits.
+/// Staying in vain delays the others, as when many have messages. Each miss is charged this
+/// many hits, and past the tolerance staying is given up for so many waits.
 const MISS: u32 = 4;
 const TOLERANCE: u32 = 32;
 const REST: u32 = 1024;
 
 #[derive(Debug, Default)]
 pub(super) struct Turns {
-    /// When this turn began to linger.
+    /// When this turn began to stay.
     since: Option<Instant>,
     misses: u32,
     resting: u32,
@@ -36,11 +36,15 @@ impl Turns {
         }
     }
 
-    fn lingers(&mut self, is_due: bool, now: Instant) -> bool {
+    fn stays(&mut self, is_due: bool, now: Instant) -> bool {
         if self.since.is_none() && is_due && self.resting == 0 {
             self.since = Some(now);
         }
-        if self.since.take_if(|since| now - *since >= LINGER).is_some() {
+        if self
+            .since
+            .take_if(|since| now - *since >= LONGEST_STAY)
+            .is_some()
+        {
             self.misses += MISS;
         }
         if self.misses > TOLERANCE {
@@ -71,7 +75,7 @@ impl Turns {
             let hint = awaited.and_then(|peer| Some(peers.hint(peer)?.load(Relaxed)));
             hint.is_some_and(|hint| hint & HAS_MESSAGE != 0 && hint != idle_here | HAS_MESSAGE)
         };
-        self.lingers(is_due, now)
+        self.stays(is_due, now)
     }
 }
 
@@ -79,22 +83,22 @@ impl Turns {
 mod tests {
     use super::*;
 
-    /// One wait whose peer is due. Says whether it lingered.
+    /// One wait whose peer is due. Says whether it stayed.
     fn wait(turns: &mut Turns, is_answered: bool) -> bool {
         let now = Instant::now();
         turns.begin_wait();
-        let lingered = turns.lingers(true, now);
-        if lingered && !is_answered {
-            assert!(!turns.lingers(true, now + LINGER));
+        let stayed = turns.stays(true, now);
+        if stayed && !is_answered {
+            assert!(!turns.stays(true, now + LONGEST_STAY));
         }
-        lingered
+        stayed
     }
 
     #[test]
-    fn lingering_goes_on_while_it_pays_and_is_rare_when_it_does_not() {
+    fn staying_goes_on_while_it_pays_and_is_rare_when_it_does_not() {
         let mut turns = Turns::default();
         assert!((0..10_000).all(|n| wait(&mut turns, n % 10 != 0)));
-        let lingered = (0..10_000).filter(|_| wait(&mut turns, false)).count();
-        assert!((20..200).contains(&lingered), "{lingered}");
+        let stayed = (0..10_000).filter(|_| wait(&mut turns, false)).count();
+        assert!((20..200).contains(&stayed), "{stayed}");
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, fence};
 use taglane_sys::cache::prefetch_to_write;
 use taglane_sys::{Gauge, Stores};
 
-use super::ring::{Geometry, LINE};
+use super::ring::{LINE, Ring};
 
 /// Streaming stores end with a fence, which costs a shorter payload more than they gain.
 pub(super) const STREAMED_FROM: u32 = 1 << 10;
@@ -28,10 +28,11 @@ const SLOT_GROUP: u32 = 8;
 /// since the last lap. It stores to them, because some CPUs ignore a prefetch of a shared line.
 ///
 /// # Safety
-/// `inbox` must be mapped, and its reader must have released the slots from `next` to `limit`.
+/// The ring must be mapped, and its reader must have released the slots up to `limit`.
 #[inline(always)]
-pub(super) unsafe fn claim_slots(geometry: Geometry, inbox: *mut u8, next: u32, limit: u32) {
-    if next.is_multiple_of(SLOT_GROUP) && limit.wrapping_sub(next) >= 2 * SLOT_GROUP {
+pub(super) unsafe fn claim_slots(ring: &Ring, limit: u32) {
+    let (geometry, inbox, next) = (ring.geometry, ring.base, ring.next.slot);
+    if next.is_multiple_of(SLOT_GROUP) && limit.wrapping_sub(next) as i32 >= 2 * SLOT_GROUP as i32 {
         let group = geometry.slot_at(next.wrapping_add(SLOT_GROUP));
         for slot in 0..SLOT_GROUP as usize {
             // SAFETY: an aligned group of slots lies inside the inbox, and these are released. The

@@ -3,6 +3,7 @@
 //! These files import only each other and `atomic`, so that the loom tests can compile them
 //! against loom's atomics.
 
+mod credits;
 mod lookahead;
 mod reader;
 mod ring;
@@ -11,5 +12,5 @@ pub mod word;
 mod writer;
 
 pub use reader::Reader;
-pub use ring::{ABORT_AT, Geometry};
+pub use ring::{ABORT_AT, Geometry, Position, Reach, Ring};
 pub use writer::{Frame, Writer};

@@ -4,9 +4,10 @@
 use taglane_request::{Buffer, Bytes};
 use taglane_tag::Pattern;
 
+use super::credits;
 use super::ring::{
-    ABORT_AT, CREDIT_WORDS, CREDITS_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT,
-    THROTTLE_BIT,
+    ABORT_AT, COUNT_AT, CREDIT_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT, Ring,
+    WAITING_AT,
 };
 use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages, round_up};
 use super::word::{Polling, Word};
@@ -14,16 +15,15 @@ use super::word::{Polling, Word};
 /// The receiving end of a ring.
 #[derive(Debug)]
 pub struct Reader {
-    geometry: Geometry,
-    inbox: *mut u8,
-    next: Position,
+    ring: Ring,
     /// A credit is owed once either count reaches this.
     due: Position,
-    credits_sent: u32,
+    credits_sent: u64,
+    /// The last credit told the writer to hold its messages back.
+    throttles: bool,
+    /// The link's inbox, and where it was left.
+    home: Ring,
 }
-
-// SAFETY: the pointer names transport memory, which is tied to no thread.
-unsafe impl Send for Reader {}
 
 /// The header in a slot, if it is that of the packet that has `number` before it.
 ///
@@ -42,59 +42,70 @@ impl Reader {
     /// `inbox` must be this rank's whole inbox, and stay valid while the reader or any packet
     /// from it is used.
     pub unsafe fn new(geometry: Geometry, inbox: *mut u8) -> Self {
+        let ring = Ring::new(geometry, inbox);
         Self {
-            geometry,
-            inbox,
-            next: geometry.origin(),
-            due: geometry.next_credit(geometry.origin()),
+            ring,
+            due: ring.next.plus(geometry.credit_step()),
             credits_sent: 0,
+            throttles: false,
+            home: ring,
         }
+    }
+
+    /// Goes on in a new mapped ring, or with `None` at home. A credit is owed at once, which tells
+    /// the writer that the old ring has been left.
+    ///
+    /// # Safety
+    /// The ring must stay valid until the next switch, and while any packet from it is used.
+    pub unsafe fn switch(&mut self, to: Option<Ring>) {
+        if self.ring.base == self.home.base {
+            self.polling().set(false);
+            self.credit_in_place(false);
+            self.home = self.ring;
+        }
+        self.ring = to.unwrap_or(self.home).after(&self.ring);
+        self.due = self.ring.next;
     }
 
     #[inline]
     pub fn polling(&self) -> Polling<'_> {
         // SAFETY: the flag is the first word of the inbox.
-        Polling(unsafe { Word::at(self.inbox, 0) })
+        Polling(unsafe { Word::at(self.ring.base, 0) })
     }
 
     /// Whether the peer has given up on this link.
     pub fn is_aborted(&self) -> bool {
         // SAFETY: the abort word is inside the inbox.
-        unsafe { Word::at(self.inbox, ABORT_AT) }.read() != 0
+        unsafe { Word::at(self.home.base, ABORT_AT) }.read() != 0
     }
 
     /// Whether the peer has said that its buffers may no longer hold the messages that it offered.
     pub fn keys_are_revoked(&self) -> bool {
         // SAFETY: the revocation word is inside the inbox.
-        unsafe { Word::at(self.inbox, REVOKED_AT) }.read() != 0
-    }
-
-    #[inline(always)]
-    fn next_slot(&self) -> *mut u8 {
-        (self.inbox).wrapping_add(self.geometry.slot_at(self.next.slot))
+        unsafe { Word::at(self.home.base, REVOKED_AT) }.read() != 0
     }
 
     /// The header of the next packet, if it has arrived.
     #[inline(always)]
     pub fn peek(&self) -> Option<Header> {
         // SAFETY: a slot lies inside the inbox.
-        unsafe { header_in(self.next_slot(), self.next.slot) }
+        unsafe { header_in(self.ring.next_slot(), self.ring.next.slot) }
     }
 
     /// The packet that has arrived in the next slot, and where the data ring goes on after it.
     #[inline(always)]
     fn locate(&self, slot: *mut u8, header: Header) -> Result<(Raw<'static>, u32), Violation> {
-        let (len, mut end) = (header.len(), self.next.data);
+        let (len, mut end) = (header.len(), self.ring.next.data);
         let mut start = slot.wrapping_add(HEADER_BYTES);
         if len > INLINE_BYTES || header.is(Kind::Batch) {
             if header.wraps() {
-                end = end.wrapping_add(self.geometry.left_in_lap(end));
+                end = end.wrapping_add(self.ring.geometry.left_in_lap(end));
             }
-            if len > self.geometry.left_in_lap(end) as usize {
+            if len > self.ring.geometry.left_in_lap(end) as usize {
                 return Err(Violation("a packet runs past the end of its ring"));
             }
-            let at = self.geometry.data_at() + self.geometry.data_offset(end);
-            start = self.inbox.wrapping_add(at);
+            let at = self.ring.geometry.data_at() + self.ring.geometry.data_offset(end);
+            start = self.ring.base.wrapping_add(at);
             end = end.wrapping_add(round_up(len, LINE) as u32);
         }
         // SAFETY: a slot lies inside the inbox, and the payload was just checked to lie in its
@@ -107,9 +118,9 @@ impl Reader {
     /// Moves past the packet that `peek` found. Its bytes stay as they are until the next credit.
     #[inline(always)]
     pub fn take(&mut self, header: Header) -> Result<Raw<'static>, Violation> {
-        let (raw, data) = self.locate(self.next_slot(), header)?;
-        let slot = self.next.slot.wrapping_add(1);
-        self.next = Position { slot, data };
+        let (raw, data) = self.locate(self.ring.next_slot(), header)?;
+        let slot = self.ring.next.slot.wrapping_add(1);
+        self.ring.next = Position { slot, data };
         Ok(raw)
     }
 
@@ -123,7 +134,7 @@ impl Reader {
         pattern: Pattern,
         buffer: &Buffer,
     ) -> Option<Raw<'static>> {
-        let (at, number) = (self.next_slot(), self.next.slot);
+        let (at, number) = (self.ring.next_slot(), self.ring.next.slot);
         // SAFETY: a slot lies inside the inbox.
         let header = (0..polls).find_map(|_| unsafe { header_in(at, number) })?;
         if !(header.is(Kind::Eager) && header.epoch() == epoch) {
@@ -134,49 +145,68 @@ impl Reader {
             return None;
         }
         let slot = number.wrapping_add(1);
-        self.next = Position { slot, data };
+        self.ring.next = Position { slot, data };
         Some(raw)
     }
 
     /// The slots from here to the next credit. They are consumed by [`pass`](Self::pass).
     #[inline(always)]
     pub fn slots(&self) -> Slots {
-        let left = (self.due.slot.wrapping_sub(self.next.slot) as i32).max(0) as u32;
+        let left = (self.due.slot.wrapping_sub(self.ring.next.slot) as i32).max(0) as u32;
         Slots {
-            geometry: self.geometry,
-            inbox: self.inbox,
-            next: self.next.slot,
-            end: self.next.slot.wrapping_add(left),
+            geometry: self.ring.geometry,
+            inbox: self.ring.base,
+            next: self.ring.next.slot,
+            end: self.ring.next.slot.wrapping_add(left),
         }
     }
 
     #[inline(always)]
     pub fn pass(&mut self, slots: Slots) {
-        self.next.slot = slots.next;
+        self.ring.next.slot = slots.next;
     }
 
     /// Whether enough has been consumed to be worth a credit.
     #[inline(always)]
     pub fn owes_credit(&self) -> bool {
-        let (next, due) = (self.next, self.due);
+        let (next, due) = (self.ring.next, self.due);
         (next.slot.wrapping_sub(due.slot) & next.data.wrapping_sub(due.data)) as i32 >= 0
     }
 
-    /// Releases all that was taken. Gives the word to write and its offset in the peer's inbox.
-    pub fn credit(&mut self, throttled: bool) -> (usize, u64) {
-        self.due = self.geometry.next_credit(self.next);
-        self.credits_sent = self.credits_sent.wrapping_add(1);
-        let word = u64::from(self.credits_sent as u8) << 56
-            | if throttled { THROTTLE_BIT } else { 0 }
-            | u64::from(self.next.slot as u16) << 32
-            | u64::from(self.next.data);
-        let offset = CREDITS_AT + 8 * (self.credits_sent % CREDIT_WORDS) as usize;
-        (offset, word)
+    fn note_credit(&mut self, throttles: bool) {
+        self.due = self.ring.next.plus(self.ring.geometry.credit_step());
+        self.throttles = throttles;
+    }
+
+    pub fn has_throttled(&self) -> bool {
+        self.throttles
+    }
+
+    /// Releases all that was taken. Gives the word to put and its offset in the peer's inbox.
+    pub fn credit(&mut self, throttles: bool) -> (usize, u64) {
+        self.note_credit(throttles);
+        self.credits_sent += 1;
+        let word = credits::encode(self.credits_sent as u8, self.ring.next, throttles);
+        (credits::offset_of(self.credits_sent), word)
+    }
+
+    /// Releases all that was taken from a mapped ring. Says whether its writer waits for that.
+    pub fn credit_in_place(&mut self, throttles: bool) -> bool {
+        self.note_credit(throttles);
+        let (ring, home) = (self.ring.base, self.home.base);
+        let words = [(ring, CREDIT_AT), (home, COUNT_AT), (home, WAITING_AT)];
+        // SAFETY: each word lies inside its ring.
+        let [credit, count, waiting] = words.map(|(base, at)| unsafe { Word::at(base, at) });
+        count.publish(1 << 32 | u64::from(self.ring.count()));
+        credit.publish(credits::encode(1, self.ring.next, throttles));
+        // This is the handshake of `Polling`, with the credit as its message.
+        crate::atomic::compiler_fence(crate::atomic::Ordering::SeqCst);
+        waiting.read() != 0
     }
 
     /// A number that changes with every packet or batch.
     pub fn position(&self) -> u32 {
-        self.next.slot
+        self.ring.count()
     }
 }
 

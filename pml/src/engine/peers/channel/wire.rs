@@ -3,17 +3,18 @@
 //! A packet is a header word, an argument word and a payload, all in native byte order.
 //!
 //! ```text
-//! header  63    56 55   54     32 31      16 15       0
-//!         | kind  |wrap| length  |  epoch   | sequence |
+//! header  63 62 61  56 55   54     32 31      16 15       0
+//!         |terms| kind |wrap| length  |  epoch   | sequence |
 //! ```
 //!
-//! The ring owns `sequence` and `wrap`. `epoch` tells apart successive users of one context.
+//! The ring owns `sequence` and `wrap`. `epoch` tells apart successive users of one context. Only
+//! a packet that opens a handshake has [`Terms`].
 
 use taglane_request::Bytes;
 use taglane_tag::{Envelope, PackedTag};
 
 /// Raised with every change to packets, rings or addresses. Ranks that differ refuse each other.
-pub const WIRE_VERSION: u32 = 2;
+pub const WIRE_VERSION: u32 = 3;
 
 /// The bytes before a packet's payload.
 pub const HEADER_BYTES: usize = 16;
@@ -44,7 +45,7 @@ pub enum Kind {
     Data,
     /// The sender has put the whole message in place. Receiver's handshake.
     PutDone,
-    /// A handshake is over. Sender's handshake; a [`Verdict`], and whether eager sends must wait.
+    /// A handshake is over. Sender's handshake; a [`FinStatus`].
     Fin,
     /// Withdraws a message that has a handshake, unless it has matched. Sender's handshake.
     Cancel,
@@ -56,6 +57,22 @@ pub enum Kind {
     Batch,
     /// A packet of `rma` or `coll`. Which one; its fields.
     Rma,
+    /// The stream goes on in another mapped ring. Its name in the transport, or zero for the home;
+    /// its slots and data bytes. It is never part of a batch.
+    Switch,
+    /// A rank that holds messages back waits, perhaps through others, for the receiver of this. That
+    /// rank; the number of its inquiry.
+    Waits,
+}
+
+/// What a sender says of a message that has a handshake.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    /// It is short, and was only held back for want of room. Its send may complete with no match,
+    /// so the receiver takes it as soon as its budget allows.
+    pub held: bool,
+    /// The sender stays in the library until the handshake ends.
+    pub attended: bool,
 }
 
 /// The first word of a packet.
@@ -70,6 +87,26 @@ impl Header {
     pub fn new(kind: Kind, epoch: u16, len: usize) -> Self {
         debug_assert!(len as u64 <= Self::LENGTH_MASK);
         Self((kind as u64) << 56 | (len as u64) << 32 | u64::from(epoch) << 16)
+    }
+
+    /// The header of a packet with no epoch, whose length is added later.
+    pub fn of(kind: Kind) -> Self {
+        Self::new(kind, 0, 0)
+    }
+
+    #[inline]
+    pub fn with_len(self, len: usize) -> Self {
+        Self(self.0 | (len as u64) << 32)
+    }
+
+    pub fn on(self, terms: Terms) -> Self {
+        Self(self.0 | u64::from(terms.held) << 63 | u64::from(terms.attended) << 62)
+    }
+
+    /// Its terms, and the header without them.
+    fn split_terms(self) -> (Terms, Self) {
+        let (held, attended) = (self.0 >> 63 != 0, self.0 >> 62 & 1 != 0);
+        (Terms { held, attended }, Self(self.0 << 2 >> 2))
     }
 
     #[inline]
@@ -178,7 +215,7 @@ impl<'a> WholeMessages<'a> for Bytes<'a> {
 
 /// How a handshake ended at the receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum FinStatus {
     Delivered,
     Cancelled,
     /// The receiver is shutting down.
@@ -187,25 +224,27 @@ pub enum Verdict {
 
 /// What the first packet of a message says of it.
 #[derive(Clone, Copy, Debug)]
-pub struct Opening {
+pub struct MessageHead {
     pub envelope: Envelope,
     pub len: usize,
     /// The sender's handshake, or zero if it waits for no FIN.
-    pub sender: u64,
+    pub send_handshake: u64,
+    pub terms: Terms,
 }
 
 /// A packet with its fields copied out. See [`Kind`] for their meaning.
 #[derive(Clone, Copy, Debug)]
 pub enum Packet<'a> {
     Eager(Envelope, Bytes<'a>),
-    First(Opening),
+    First(MessageHead),
     More(Bytes<'a>),
-    Rts(Opening, Bytes<'a>),
+    Rts(MessageHead, Bytes<'a>),
     Cts([u64; 2], usize, Bytes<'a>),
     Data(u64, Bytes<'a>),
     PutDone(u64),
-    Fin(u64, Verdict, bool),
+    Fin(u64, FinStatus),
     Cancel(u64),
+    Waits(u64, u64),
     Park,
     Goodbye,
     Rma(u64, Bytes<'a>),
@@ -215,7 +254,7 @@ impl<'a> Packet<'a> {
     pub fn decode(raw: Raw<'a>) -> Result<Self, Violation> {
         let (header, argument, mut payload) = (raw.header, raw.argument, raw.payload);
         let (tag, epoch) = (raw.tag(), header.epoch());
-        let envelope = Envelope { tag, epoch };
+        let (envelope, (terms, plain)) = (Envelope { tag, epoch }, header.split_terms());
         let mut word = || take_words(&mut payload).map(|[word]| word);
         let length = |word: u64| match isize::try_from(word) {
             Ok(len) => Ok(len as usize),
@@ -225,30 +264,32 @@ impl<'a> Packet<'a> {
             ..=taglane_transports::MAX_KEY => Ok(rest),
             _ => Err(Violation("a key is too long")),
         };
-        let opening = |len, sender| {
-            Ok(Opening {
+        let head = |len, send_handshake| {
+            Ok(MessageHead {
                 envelope,
                 len: length(len)?,
-                sender,
+                send_handshake,
+                terms,
             })
         };
-        let verdict = |word| match word {
-            0 => Ok(Verdict::Delivered),
-            1 => Ok(Verdict::Cancelled),
-            2 => Ok(Verdict::Refused),
+        let status = |word| match word {
+            0 => Ok(FinStatus::Delivered),
+            1 => Ok(FinStatus::Cancelled),
+            2 => Ok(FinStatus::Refused),
             _ => Err(Violation("a handshake ended with an unknown verdict")),
         };
         Ok(match header {
             h if h.is(Kind::Eager) => Self::Eager(envelope, payload),
             h if h.is(Kind::More) => Self::More(payload),
             h if h.is(Kind::Data) => Self::Data(argument, payload),
-            h if h.is(Kind::First) => Self::First(opening(word()?, word()?)?),
-            h if h.is(Kind::Rts) => Self::Rts(opening(word()?, word()?)?, key(payload)?),
+            _ if plain.is(Kind::First) => Self::First(head(word()?, word()?)?),
+            _ if plain.is(Kind::Rts) => Self::Rts(head(word()?, word()?)?, key(payload)?),
             h if h.is(Kind::Cts) => Self::Cts([argument, word()?], length(word()?)?, key(payload)?),
-            h if h.is(Kind::Fin) => Self::Fin(argument, verdict(word()?)?, word()? != 0),
+            h if h.is(Kind::Fin) => Self::Fin(argument, status(word()?)?),
             h if h.is(Kind::PutDone) => Self::PutDone(argument),
             h if h.is(Kind::Cancel) => Self::Cancel(argument),
             h if h.is(Kind::Rma) => Self::Rma(argument, payload),
+            h if h.is(Kind::Waits) => Self::Waits(argument, word()?),
             h if h.is(Kind::Park) => Self::Park,
             h if h.is(Kind::Goodbye) => Self::Goodbye,
             _ => return Err(Violation("a packet is of an unknown kind")),

@@ -34,8 +34,9 @@ impl Word<'_> {
 /// Whether the owner of an inbox is polling it. If not, a writer must use its doorbell.
 ///
 /// The writer publishes and then loads the flag; the owner clears the flag and then looks once
-/// more. One of them must see the other's store, which takes a full fence on both sides. The
-/// writer has only a compiler fence, and the owner pays for both with `Transport::fence_peers`.
+/// more. For one of them to see the other's store takes a full fence on both sides, which would cost
+/// the writer more than its whole send. So it has only a compiler fence, and the owner looks again
+/// when a store that was on its way must have landed: see `Peers::arm` and `Peers::sweep`.
 #[derive(Clone, Copy, Debug)]
 pub struct Polling<'a>(pub Word<'a>);
 

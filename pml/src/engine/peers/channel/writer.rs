@@ -7,11 +7,12 @@ use std::sync::atomic::{Ordering, fence};
 use taglane_request::{Bytes, Space};
 use taglane_sys::Stores;
 
+use super::credits::Credits;
 use super::lookahead::{STREAMED_FROM, StoreTrials, claim_slots, prefetch_data};
 use super::ring::{
-    CREDIT_WORDS, CREDITS_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT, THROTTLE_BIT,
+    COUNT_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT, Reach, Ring, WAITING_AT,
 };
-use super::wire::{HEADER_BYTES, Header, Kind, round_up};
+use super::wire::{HEADER_BYTES, Header, Kind, Violation, round_up};
 use super::word::{Polling, Word};
 
 /// A batch that is ready to be put.
@@ -27,102 +28,129 @@ pub struct Frame {
 /// The sending end of a ring.
 #[derive(Debug)]
 pub struct Writer {
-    geometry: Geometry,
-    /// The peer's inbox if it is mapped, or null.
-    inbox: *mut u8,
+    /// Its base is null unless it is mapped.
+    ring: Ring,
     /// The peer's data ring if it is mapped, or the staging ring.
     data: *mut u8,
-    /// This rank's inbox, where the credits arrive.
-    own: *mut u8,
-    next: Position,
-    limit: Position,
-    credits_read: u32,
-    /// The length of the open batch, which starts at `next.data`.
+    credits: Credits,
+    /// The length of the open batch, which starts at the ring's position.
     batch: u32,
     /// How long it may grow with no further claim. It is zero while none is open.
     batch_room: u32,
     /// The next payload was moved to the start of the data ring.
     wrapped: bool,
-    state: State,
-    /// The receiver is over its budget, so messages must wait here.
-    throttled: bool,
+    /// It has been opened, and not shut.
+    open: bool,
+    /// The reader has been asked to wake this rank with each credit.
+    waiting: bool,
     trials: StoreTrials,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    Open,
-    /// It has not been opened yet, or takes nothing more.
-    Shut,
-    /// It was shut because a credit claimed more than was sent.
-    Cheated,
+    /// The peer's inbox, and where it was left.
+    home: Ring,
+    /// This rank's inbox, where a network's credits arrive.
+    own: *mut u8,
 }
 
 // SAFETY: the pointers name transport memory, which is tied to no thread.
 unsafe impl Send for Writer {}
 
+// Opening, switching and credits.
 impl Writer {
     /// A writer with no room until it is opened.
     ///
     /// # Safety
     /// `own` must be this rank's inbox, and stay valid for as long as the writer is used.
     pub unsafe fn new(geometry: Geometry, own: *mut u8) -> Self {
+        let ring = Ring::new(geometry, ptr::null_mut());
         Self {
-            geometry,
-            inbox: ptr::null_mut(),
+            ring,
             data: ptr::null_mut(),
-            own,
-            next: geometry.origin(),
-            limit: geometry.origin(),
-            credits_read: 0,
+            credits: Credits::none(&ring),
             batch: 0,
             batch_room: 0,
             wrapped: false,
-            state: State::Shut,
-            throttled: false,
+            open: false,
+            waiting: false,
             trials: StoreTrials::default(),
+            home: ring,
+            own,
         }
     }
 
     /// # Safety
     /// `inbox` must be the peer's whole inbox, and stay valid for as long as the writer is used.
     pub unsafe fn open_mapped(&mut self, inbox: *mut u8) {
-        self.inbox = inbox;
-        // SAFETY: the data ring is the tail of the inbox.
-        unsafe { self.open_staged(inbox.add(self.geometry.data_at())) };
+        (self.home.base, self.open) = (inbox, true);
+        self.enter(self.home, true);
     }
 
     /// # Safety
     /// `staging` must be as long as the data ring, and stay valid while the writer is used.
     pub unsafe fn open_staged(&mut self, staging: *mut u8) {
-        self.data = staging;
-        self.state = State::Open;
-        self.grant(self.next);
+        (self.data, self.open) = (staging, true);
+        self.credits.begin(&self.ring, true);
     }
 
-    /// Refuses everything from now on.
+    fn enter(&mut self, ring: Ring, opens: bool) {
+        (self.ring, self.wrapped) = (ring, false);
+        self.data = ring.base.wrapping_add(ring.geometry.data_at());
+        self.credits.begin(&ring, opens);
+    }
+
+    /// Ends a mapped ring with a packet that sends its reader to a new one, which has `name` in
+    /// the transport, or with `None` home. The caller must then use the doorbell. Unless `opens`,
+    /// all of the new ring is reserve until the reader has come to it.
+    ///
+    /// # Safety
+    /// The writer must be open, with no batch. A new ring must stay valid until the next switch,
+    /// and home may be chosen only once [the reader has come](Self::has_reader) to another.
+    pub unsafe fn switch(&mut self, to: Option<(u64, Ring)>, opens: bool) {
+        let (name, ring) = to.unwrap_or((0, self.home));
+        let (slot, Geometry { slots, data }) = (self.ring.next_slot(), ring.geometry);
+        let header = self.advance(Header::new(Kind::Switch, 0, 16), 0);
+        // SAFETY: no other packet may take the last free slot. The reader may free the ring as soon
+        // as it sees the header, so that is the last thing that is touched.
+        unsafe {
+            slot.add(8)
+                .cast::<[u64; 3]>()
+                .write([name, slots.into(), data.into()]);
+            Word::at(slot, 0).publish(header.0);
+        }
+        if self.ring.base == self.home.base {
+            self.home = self.ring;
+        }
+        self.enter(ring.after(&self.ring), opens);
+    }
+
+    /// Refuses everything from now on, and no longer touches any ring but the home.
     pub fn shut(&mut self) {
-        self.state = State::Shut;
-        (self.batch, self.batch_room) = (0, 0);
-        self.limit = self.next;
+        if self.ring.base != self.home.base {
+            self.ring = self.home;
+        }
+        (self.batch, self.batch_room, self.open) = (0, 0, false);
+        self.credits.end(&self.ring);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.ring.geometry
     }
 
     #[inline]
     pub fn is_mapped(&self) -> bool {
-        !self.inbox.is_null()
-    }
-
-    pub fn is_cheated(&self) -> bool {
-        self.state == State::Cheated
+        !self.ring.base.is_null()
     }
 
     #[inline(always)]
     pub fn is_throttled(&self) -> bool {
-        self.throttled
+        self.credits.is_throttled()
     }
 
-    pub fn set_throttled(&mut self, throttled: bool) {
-        self.throttled = throttled;
+    /// Whether the reader was seen in the present ring, and so has left all before it.
+    pub fn has_reader(&self) -> bool {
+        self.credits.any_was_read()
     }
 
     /// Whether packets can be written in place now.
@@ -131,11 +159,28 @@ impl Writer {
         self.is_mapped() && self.batch == 0
     }
 
-    /// Stores a word in the peer's mapped inbox, as a signal-only put would.
+    /// Takes in the credits that have arrived.
+    pub fn read_credits(&mut self) -> Result<(), Violation> {
+        match self.open {
+            // SAFETY: both are live while the writer is open.
+            true => unsafe { self.credits.refresh(&self.ring, self.own) },
+            false => Ok(()),
+        }
+    }
+
+    /// Says whether the reader of a mapped ring must wake this rank when it gives a credit.
+    pub fn await_credit(&mut self, waiting: bool) {
+        if self.is_mapped() && std::mem::replace(&mut self.waiting, waiting) != waiting {
+            // SAFETY: the word lies inside the inbox.
+            unsafe { Word::at(self.home.base, WAITING_AT) }.publish(waiting.into());
+        }
+    }
+
+    /// Stores a flag in the peer's mapped inbox, as a signal-only put would.
     pub fn store(&self, offset: usize, value: u64) {
-        assert!(self.is_mapped() && (CREDITS_AT..=REVOKED_AT).contains(&offset));
-        // SAFETY: the offset is that of a credit or abort word, inside the inbox.
-        unsafe { Word::at(self.inbox, offset & !7) }.publish(value);
+        assert!(self.is_mapped() && offset <= REVOKED_AT);
+        // SAFETY: the word lies inside the inbox.
+        unsafe { Word::at(self.home.base, offset & !7) }.publish(value);
     }
 
     /// Tells the owner of a mapped inbox to trust nothing more that it reads from this rank's
@@ -146,66 +191,74 @@ impl Writer {
         fence(Ordering::SeqCst);
     }
 
-    /// Whether the owner of a mapped inbox needs a doorbell to see what was just stored.
+    /// Whether the reader of a mapped ring needs a doorbell to see what was just stored.
     #[inline]
     pub fn needs_doorbell(&self) -> bool {
-        // SAFETY: the flag is the first word of the inbox.
-        self.is_mapped() && Polling(unsafe { Word::at(self.inbox, 0) }).needs_doorbell()
+        // SAFETY: the flag is the first word of the ring.
+        self.is_mapped() && Polling(unsafe { Word::at(self.ring.base, 0) }).needs_doorbell()
+    }
+}
+
+// Room. None of this reads credits.
+impl Writer {
+    /// Where the next packet goes.
+    pub fn next(&self) -> Position {
+        self.ring.next
     }
 
-    fn grant(&mut self, consumed: Position) {
-        self.limit = Position {
-            slot: consumed.slot.wrapping_add(self.geometry.slots),
-            data: consumed.data.wrapping_add(self.geometry.data),
-        };
+    /// A number that changes with every packet or batch.
+    pub fn position(&self) -> u32 {
+        self.ring.count()
     }
 
-    /// Takes in the credits that have arrived.
-    #[inline(never)]
-    pub fn read_credits(&mut self) {
-        while self.state == State::Open {
-            let number = self.credits_read.wrapping_add(1);
-            let at = CREDITS_AT + 8 * (number % CREDIT_WORDS) as usize;
-            // SAFETY: that is one of the credit words of the inbox. The acquire pairs with the
-            // release of the credit, and orders the peer's reads before our next writes.
-            let credit = unsafe { Word::at(self.own, at) }.read();
-            if (credit >> 56) as u8 != number as u8 {
-                return;
-            }
-            let unread_slots = (self.next.slot as u16).wrapping_sub((credit >> 32) as u16);
-            let consumed = Position {
-                slot: self.next.slot.wrapping_sub(unread_slots.into()),
-                data: credit as u32,
-            };
-            let unread_data = self.next.data.wrapping_sub(consumed.data);
-            if u32::from(unread_slots) > self.geometry.slots || unread_data > self.geometry.data {
-                self.shut();
-                self.state = State::Cheated;
-                return;
-            }
-            self.credits_read = number;
-            self.throttled = credit & THROTTLE_BIT != 0;
-            self.grant(consumed);
-        }
+    /// The position at which the reader of a mapped link gave its last credit, in whichever ring.
+    pub fn reader_position(&self) -> Option<u32> {
+        // SAFETY: the word lies inside the inbox.
+        let count =
+            (self.is_mapped()).then(|| unsafe { Word::at(self.home.base, COUNT_AT) }.read())?;
+        (count != 0).then_some(count as u32)
     }
 
-    /// Finds a slot and `span` contiguous bytes of the data ring, skipping its end if need be.
+    /// Whether all that was written before `position` of the present ring lies within the window.
+    pub fn is_in_window(&self, position: Position) -> bool {
+        let (slots, bytes) = position.left_until(self.credits.limit(Reach::Window));
+        slots >= 0 && bytes >= 0
+    }
+
+    /// The slots and data bytes that are free.
+    pub fn room(&self, reach: Reach) -> (usize, usize) {
+        let (slots, bytes) = self.ring.next.left_until(self.credits.limit(reach));
+        (slots.max(0) as usize, bytes.max(0) as usize)
+    }
+
+    /// How much of the data ring's end must be skipped for a slot and `span` contiguous bytes, if
+    /// there is room for them.
     #[inline(always)]
-    fn claim(&mut self, span: u32) -> bool {
-        let left = self.geometry.left_in_lap(self.next.data);
+    fn fit(&self, span: u32, reach: Reach) -> Option<u32> {
+        let left = self.ring.geometry.left_in_lap(self.ring.next.data);
         let skip = if span > left { left } else { 0 };
-        let fits = |writer: &Self| {
-            writer.next.slot != writer.limit.slot
-                && writer.limit.data.wrapping_sub(writer.next.data) >= skip + span
+        let (slots, bytes) = self.ring.next.left_until(self.credits.limit(reach));
+        (slots > 0 && bytes >= (skip + span) as i32).then_some(skip)
+    }
+
+    /// Whether a packet with `len` bytes of payload can be written or staged now. If a batch is
+    /// open, sealing it may make room.
+    pub fn has_room(&self, len: usize, reach: Reach) -> bool {
+        let span = match self.is_direct() {
+            _ if len > self.ring.geometry.max_payload() => return false,
+            true => span_of(len),
+            false => round_up(self.batch as usize + HEADER_BYTES + len, LINE) as u32,
         };
-        if !fits(self) {
-            self.read_credits();
-            if !fits(self) {
-                return false;
-            }
-        }
+        (self.batch == 0 || span <= self.batch_limit()) && self.fit(span, reach).is_some()
+    }
+
+    #[inline(always)]
+    fn claim(&mut self, span: u32, reach: Reach) -> bool {
+        let Some(skip) = self.fit(span, reach) else {
+            return false;
+        };
         if skip != 0 {
-            self.next.data = self.next.data.wrapping_add(skip);
+            self.ring.next.data = self.ring.next.data.wrapping_add(skip);
             self.wrapped = true;
         }
         true
@@ -214,35 +267,53 @@ impl Writer {
     /// Takes the next slot and `span` data bytes, and gives the header that publishes them.
     #[inline(always)]
     fn advance(&mut self, header: Header, span: u32) -> Header {
-        self.next.slot = self.next.slot.wrapping_add(1);
-        self.next.data = self.next.data.wrapping_add(span);
+        self.ring.next = self.ring.next.plus(Position::new(1, span));
         let wraps = span != 0 && std::mem::take(&mut self.wrapped);
-        header.placed(self.next.slot as u16, wraps)
+        header.placed(self.ring.next.slot as u16, wraps)
     }
 
-    /// Writes and publishes a packet in a mapped inbox. False if there is no room.
     #[inline(always)]
-    pub fn write(&mut self, header: Header, argument: u64, fill: impl FnOnce(Space<'_>)) -> bool {
+    fn next_data(&self) -> *mut u8 {
+        (self.data).wrapping_add(self.ring.geometry.data_offset(self.ring.next.data))
+    }
+}
+
+/// The bytes of the data ring that a payload takes when it is written in place.
+#[inline(always)]
+fn span_of(len: usize) -> u32 {
+    match len {
+        ..=INLINE_BYTES => 0,
+        _ => round_up(len, LINE) as u32,
+    }
+}
+
+// Single packets, written in place.
+impl Writer {
+    /// Writes and publishes a packet in a mapped ring. False if there is no room.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        reach: Reach,
+        header: Header,
+        argument: u64,
+        fill: impl FnOnce(Space<'_>),
+    ) -> bool {
         debug_assert!(self.batch == 0, "an open batch lies where this would go");
-        let len = header.len();
-        let span = match len {
-            ..=INLINE_BYTES => 0,
-            _ => round_up(len, LINE) as u32,
-        };
-        if !self.is_mapped() || !self.claim(span) {
+        let (len, span) = (header.len(), span_of(header.len()));
+        if !self.is_mapped() || !self.claim(span, reach) {
             return false;
         }
         let stores = match span {
             STREAMED_FROM.. => self.trials.stores(),
             _ => Stores::Cached,
         };
-        // SAFETY: the inbox is mapped, and `claim` has found the room.
+        // SAFETY: the ring is mapped, and `claim` has found the room.
         unsafe { self.publish((header, len), argument, span, |to| fill(to.with(stores))) };
         if span >= STREAMED_FROM {
-            let free = self.limit.data.wrapping_sub(self.next.data);
-            let free = free.min(self.geometry.left_in_lap(self.next.data));
+            let left = self.ring.geometry.left_in_lap(self.ring.next.data);
+            let free = self.room(Reach::Reserve).1.min(left as usize);
             // SAFETY: the reader has released those bytes, and they lie before the ring's end.
-            unsafe { self.trials.count(span, self.next_data(), free as usize) };
+            unsafe { self.trials.count(span, self.next_data(), free) };
         }
         if stores == Stores::Cached {
             prefetch_data(self.next_data(), span as usize);
@@ -250,8 +321,8 @@ impl Writer {
         true
     }
 
-    /// As [`write`](Self::write) for a payload that fits its slot. It makes no call, so it also
-    /// does nothing when it would have to read credits. Says whether the reader needs a doorbell.
+    /// As [`write`](Self::write) within the window, for a payload that fits its slot. It makes no
+    /// call. Says whether the reader needs a doorbell.
     #[inline(always)]
     pub fn write_inline(
         &mut self,
@@ -259,12 +330,13 @@ impl Writer {
         argument: u64,
         payload: Bytes<'_>,
     ) -> Option<bool> {
-        let inbox = self.inbox;
-        if payload.len() > INLINE_BYTES || inbox.is_null() || self.next.slot == self.limit.slot {
+        let (base, limit) = (self.ring.base, self.credits.limit(Reach::Window));
+        if payload.len() > INLINE_BYTES || base.is_null() || self.ring.next.left_until(limit).0 <= 0
+        {
             return None;
         }
-        // SAFETY: the inbox is mapped, and a slot is free that holds the payload. The polling flag
-        // is the first word of the inbox.
+        // SAFETY: the ring is mapped, and a slot is free that holds the payload. The polling flag
+        // is the first word of the ring.
         unsafe {
             self.publish(
                 (header, payload.len()),
@@ -273,12 +345,12 @@ impl Writer {
                 #[inline(always)]
                 |mut to| to.put(payload),
             );
-            Some(Polling(Word::at(inbox, 0)).needs_doorbell())
+            Some(Polling(Word::at(base, 0)).needs_doorbell())
         }
     }
 
     /// # Safety
-    /// The inbox must be mapped. The reader must have released the next slot, and `span` bytes
+    /// The ring must be mapped. The reader must have released the next slot, and `span` bytes
     /// before the end of the data ring. `len` must fit those, or the slot if `span` is zero.
     #[inline(always)]
     unsafe fn publish(
@@ -288,10 +360,9 @@ impl Writer {
         span: u32,
         fill: impl FnOnce(Space<'_>),
     ) {
-        let inbox = self.inbox;
+        let slot = self.ring.next_slot();
         // SAFETY: by the caller's contract.
         unsafe {
-            let slot = inbox.add(self.geometry.slot_at(self.next.slot));
             let payload = if span == 0 {
                 slot.add(HEADER_BYTES)
             } else {
@@ -302,81 +373,53 @@ impl Writer {
             slot.add(8).cast::<u64>().write(argument);
             // Pairs with the acquire in `Reader::peek`, and publishes the argument and payload.
             Word::at(slot, 0).publish(header.0);
-            claim_slots(self.geometry, self.inbox, self.next.slot, self.limit.slot);
+            claim_slots(&self.ring, self.credits.limit(Reach::Window).slot);
         }
     }
+}
 
-    #[inline(always)]
-    fn next_data(&self) -> *mut u8 {
-        self.data
-            .wrapping_add(self.geometry.data_offset(self.next.data))
-    }
-
-    /// Publishes the open batch, if there is one, in a mapped inbox.
-    #[inline]
-    pub fn publish_batch(&mut self) {
-        if self.is_mapped()
-            && let Some(frame) = self.seal()
-        {
-            // SAFETY: the inbox is mapped, and `limit` ends the slots that are released. The store
-            // pairs with the acquire in `Reader::peek`.
-            unsafe {
-                Word::at(self.inbox, frame.signal_offset).publish(frame.signal);
-                claim_slots(self.geometry, self.inbox, self.next.slot, self.limit.slot);
-            }
-            prefetch_data(self.next_data(), round_up(frame.len, LINE));
-        }
-    }
-
-    /// Whether a packet with `len` bytes of payload can be written or staged now. If a batch is
-    /// open, sealing it may make room.
-    pub fn has_room(&mut self, len: usize) -> bool {
-        let span = round_up(self.batch as usize + HEADER_BYTES + len, LINE) as u32;
-        if self.batch != 0 {
-            return span <= self.batch_limit() && self.claim(span);
-        }
-        // This only looks. The end of the ring is skipped when a payload is placed.
-        let before = (self.next, self.wrapped);
-        let found = self.claim(span);
-        (self.next, self.wrapped) = before;
-        found
-    }
-
+// Batches.
+impl Writer {
     /// How long the open batch may grow.
     #[inline(always)]
     fn batch_limit(&self) -> u32 {
-        self.geometry
-            .left_in_lap(self.next.data)
-            .min(self.geometry.data / 4)
+        let geometry = self.ring.geometry;
+        (geometry.left_in_lap(self.ring.next.data)).min(geometry.data / 4)
     }
 
-    /// Adds a packet to the open batch. False if there is no room.
+    /// Adds a packet, whose header says that it has `len` bytes, to the open batch.
+    /// False if there is no room.
     #[inline(always)]
-    pub fn stage(&mut self, header: Header, argument: u64, fill: impl FnOnce(Space<'_>)) -> bool {
-        let size = HEADER_BYTES + round_up(header.len(), 8);
+    pub fn stage(
+        &mut self,
+        reach: Reach,
+        (header, len): (Header, usize),
+        argument: u64,
+        fill: impl FnOnce(Space<'_>),
+    ) -> bool {
+        let size = HEADER_BYTES + round_up(len, 8);
         let end = self.batch + size as u32;
-        if end > self.batch_room && !self.extend_batch(round_up(end as usize, LINE) as u32) {
+        if end > self.batch_room && !self.extend_batch(round_up(end as usize, LINE) as u32, reach) {
             return false;
         }
-        let offset = self.geometry.data_offset(self.next.data) + self.batch as usize;
         // SAFETY: `claim` found the whole batch before the end of the ring. The peer has consumed
         // what was there, so the device has read it.
         unsafe {
-            let packet = self.data.add(offset);
+            let packet = self.next_data().add(self.batch as usize);
             packet.cast::<[u64; 2]>().write([header.0, argument]);
-            fill(Space::new(packet.add(HEADER_BYTES), header.len()));
+            fill(Space::new(packet.add(HEADER_BYTES), len));
         }
         self.batch = end;
         true
     }
 
     #[inline(always)]
-    fn extend_batch(&mut self, span: u32) -> bool {
-        if self.batch != 0 && span > self.batch_limit() || !self.claim(span) {
+    fn extend_batch(&mut self, span: u32, reach: Reach) -> bool {
+        if self.batch != 0 && span > self.batch_limit() || !self.claim(span, reach) {
             return false;
         }
-        let credited = self.limit.data.wrapping_sub(self.next.data);
-        self.batch_room = self.batch_limit().min(credited);
+        let credited = self.ring.next.left_until(self.credits.limit(reach)).1;
+        self.batch_room = self.batch_limit().min(credited as u32);
         true
     }
 
@@ -385,20 +428,32 @@ impl Writer {
     pub fn seal(&mut self) -> Option<Frame> {
         let len = std::mem::take(&mut self.batch) as usize;
         self.batch_room = 0;
-        let staging_offset = self.geometry.data_offset(self.next.data);
-        let signal_offset = self.geometry.slot_at(self.next.slot);
-        let span = round_up(len, LINE) as u32;
+        let Ring { geometry, next, .. } = self.ring;
+        let (staging_offset, span) = (geometry.data_offset(next.data), round_up(len, LINE));
         (len != 0).then(|| Frame {
             staging_offset,
-            inbox_offset: self.geometry.data_at() + staging_offset,
+            inbox_offset: geometry.data_at() + staging_offset,
             len,
-            signal_offset,
-            signal: self.advance(Header::new(Kind::Batch, 0, len), span).0,
+            signal_offset: geometry.slot_at(next.slot),
+            signal: self
+                .advance(Header::new(Kind::Batch, 0, len), span as u32)
+                .0,
         })
     }
 
-    /// A number that changes with every packet or batch.
-    pub fn position(&self) -> u32 {
-        self.next.slot
+    /// Publishes the open batch, if there is one, in a mapped ring.
+    #[inline]
+    pub fn publish_batch(&mut self) {
+        if self.is_mapped()
+            && let Some(frame) = self.seal()
+        {
+            // SAFETY: the ring is mapped, and the window's slots are released. The store pairs with
+            // the acquire in `Reader::peek`.
+            unsafe {
+                Word::at(self.ring.base, frame.signal_offset).publish(frame.signal);
+                claim_slots(&self.ring, self.credits.limit(Reach::Window).slot);
+            }
+            prefetch_data(self.next_data(), round_up(frame.len, LINE));
+        }
     }
 }

@@ -14,11 +14,9 @@ use std::time::{Duration, Instant};
 
 use taglane_sys::event::{Flag, Poller};
 
-use super::alarm::{Sleeper, exhausted};
-use super::backoff::{BackOff, Idle, Pause};
-use super::sleepers::{Interest, Sleepers};
-use crate::engine::Engine;
-use crate::engine::peers::{NAP, TICK};
+use super::Engine;
+use super::peers::{NAP, TICK};
+use super::wait::{BackOff, Idle, Interest, Pause, Sleeper, Sleepers, exhausted};
 use crate::error::Result;
 
 /// A spinning thread polls this often before it lets go of the lock. More would take the lock less
@@ -142,7 +140,8 @@ impl<T: AsMut<Engine>> Locked<T> {
         }
         // A closed engine may have lost its transports.
         let polls = POLLS_PER_TURN * u32::from(!wait.idle.is_yielding());
-        let busy = engine.is_closing() || (0..polls).any(|_| engine.advance()) || engine.progress();
+        let busy =
+            engine.is_closing() || (0..polls).any(|_| engine.advance()) || engine.progress_once();
         let found = look(&mut held);
         if busy || found.is_some() {
             wait.idle.reset();
@@ -245,7 +244,7 @@ impl<T: AsMut<Engine>> Held<'_, T> {
         let (sleepers, engine) = self.parts();
         match interest {
             _ if engine.satisfies(interest) => return false,
-            Interest::Request(id) => _ = engine.notify(id, cookie),
+            Interest::Request(id) => _ = engine.set_cookie(id, cookie),
             _ => sleepers.probes.push((interest, cookie)),
         }
         true
