@@ -40,6 +40,17 @@ pub fn spin_hint() {
     }
 }
 
+/// Looks up to `polls` times for something that another core will write.
+#[inline(always)]
+pub fn spin<T>(polls: u32, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    (0..polls).find_map(|_| {
+        look().or_else(|| {
+            spin_hint();
+            None
+        })
+    })
+}
+
 /// Fetches a line that is about to be read.
 #[inline(always)]
 pub fn prefetch(line: *const u8) {

@@ -653,7 +653,7 @@ impl Engine {
         self.count_fast_call();
         let look = || Some(word.read()).filter(|&value| wanted(value));
         look().or_else(|| match self.core.parts.peers.backlogged() {
-            [] => (1..self.backoff.direct_polls()).find_map(|_| look()),
+            [] => taglane_sys::cache::spin(self.backoff.direct_polls().saturating_sub(1), look),
             _ => None,
         })
     }

@@ -12,6 +12,7 @@ extern crate self as taglane_transports;
 #[path = "../../../pml/src/engine/peers/channel/mod.rs"]
 #[allow(unused_imports)]
 mod channel;
+mod endings;
 mod engine;
 mod lane;
 mod memory;

@@ -36,6 +36,52 @@ on_transports!([ucx_as_rdma ucx_tcp ofi_tcp] Job::new(2) =>
     a_message_and_a_lane_slot_arrive_while_their_sender_computes
 );
 
+/// Runs a job on the uTofu model with one more of its settings.
+fn on_utofu(job: Job, (name, value): (&str, u32), body: fn(&Worker)) {
+    let child = Isolated {
+        env: vec![(format!("UTOFU_MODEL_{name}"), value.to_string())],
+        ..Isolated::default()
+    };
+    child.run(|| job.run_here(Net::named("utofu_model"), 0, &body));
+}
+
+#[test]
+fn messages_arrive_while_their_sender_computes_on_the_utofu_model() {
+    on_utofu(Job::new(2), ("BUSY", 0), |worker| {
+        let (world, rank, other) = pair(worker);
+        world.barrier().unwrap();
+        meet_polling(worker);
+        let lens = [8, 1000, 16 << 10];
+        let start = |&len: &usize| isend(world, 1, len, other, 0);
+        let sends: Vec<_> = lens.iter().filter(|_| rank == 0).map(start).collect();
+        for len in lens.into_iter().filter(|_| rank == 1) {
+            expect(world, 1, len, other, 0);
+        }
+        meet();
+        taglane::wait_all(&sends).unwrap();
+    });
+}
+
+/// By then the ring is full of earlier messages, which a signal with no bytes would bring back.
+#[test]
+fn a_put_that_fails_on_the_utofu_model_delivers_no_old_message() {
+    for command in 200..204 {
+        on_utofu(every_protocol(2), ("FAIL_AT", command), |worker| {
+            let (world, rank, other) = pair(worker);
+            let mut buffer = vec![0; 1000];
+            let exchange = |stamp| {
+                if rank == 0 {
+                    return world.send(&pattern(stamp, 1000), other, 0).map(drop);
+                }
+                world.recv(&mut buffer, other, 0)?;
+                assert_pattern(&buffer, stamp);
+                Ok(())
+            };
+            assert_gone((0..1000).try_for_each(exchange), other);
+        });
+    }
+}
+
 /// The transport that rank 0 takes to rank 1, when both have UCX on TCP and this libfabric provider.
 fn chosen_beside_ucx_on_tcp(provider: &str) -> &'static str {
     let mut settings = Settings::default();

@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod address;
+mod departure;
 mod direct;
 mod doorbell;
 #[cfg(fuzzing)]
@@ -209,7 +210,7 @@ impl Shm {
             let range = own.header.prepare_write(remote + done as u64, len - done);
             // SAFETY: the remote range is inside a region that the peer registered for writing.
             let write = || unsafe { target.write(local.wrapping_add(done), len - done, range) };
-            match header.while_open(own.address.rank, write) {
+            match header.departure().while_open(own.address.rank, write) {
                 Some(Ok(moved)) => done += moved,
                 Some(Err(error)) => return self.explain(peer, &error),
                 None => return Err(Error::Left),

@@ -128,7 +128,8 @@ impl Known {
     }
 
     pub fn has_left(&self, own: &Header) -> bool {
-        own.has_goodbye(self.rank) || self.header().is_some_and(Header::is_closed)
+        own.departure().has_goodbye(self.rank)
+            || self.header().is_some_and(|it| it.departure().is_closed())
     }
 
     /// Whether one system call gives a reason to call [`find_end`](Self::find_end).

@@ -117,7 +117,7 @@ impl Peers {
         if new.may_say_hello() {
             self.own.header.doorbell().set_poll(true);
         }
-        if self.own.header.has_goodbye(new.rank) {
+        if self.own.header.departure().has_goodbye(new.rank) {
             self.notify_self();
         }
         self.known.entry(new.rank, || new);
@@ -250,7 +250,7 @@ impl Peers {
             return;
         }
         if note.file().is_none() {
-            self.own.header.record_goodbye(peer);
+            self.own.header.departure().record_goodbye(peer);
             return self.notify_self();
         }
         if !self.known[peer].may_say_hello() {
@@ -280,7 +280,7 @@ impl Peers {
         };
         let replaced = link.inbox.replace(inbox);
         replaced.map_err(os::exhausted("map", layout.inbox_bytes))?;
-        if header.is_closed() && self.own.header.doorbell().raise(ATTENTION) {
+        if header.departure().is_closed() && self.own.header.doorbell().raise(ATTENTION) {
             wake::signal(&self.own.pipe);
         }
         (link.header, link.file) = (Some(header), note.keep_file());
@@ -474,7 +474,7 @@ impl Peers {
 
     /// Tells every peer that this rank has closed. One that cannot be told finds out by `check`.
     pub fn leave(&mut self) {
-        self.own.header.close();
+        self.own.header.departure().close();
         // A hello carries this rank's messages, so it is sent however long a full queue takes.
         self.catch_up();
         let is_hello = |&(_, retry): &(Peer, Retry)| retry == Retry::Hello;
@@ -489,11 +489,11 @@ impl Peers {
             ..
         } = &self.own;
         for (_, known) in self.known.iter_mut() {
-            if known.end.is_some() || own.has_goodbye(known.rank) {
+            if known.end.is_some() || own.departure().has_goodbye(known.rank) {
                 continue;
             }
             let record_goodbye = |header: &Header| {
-                header.record_goodbye(address.rank);
+                header.departure().record_goodbye(address.rank);
                 header.doorbell().raise(ATTENTION).then(|| header.pipe())
             };
             match (known.with_header(layout, record_goodbye), known.route) {
@@ -509,7 +509,7 @@ impl Peers {
     pub fn end_writes(&mut self) -> Closed {
         let began = Instant::now();
         for peer in 0..self.known.ranks() {
-            while self.own.header.is_written_by(peer) && !self.revoke_write(peer) {
+            while self.own.header.departure().is_written_by(peer) && !self.revoke_write(peer) {
                 if began.elapsed() >= WRITER_PATIENCE {
                     return Closed::InUse(format!("rank {peer} has not finished a put"));
                 }

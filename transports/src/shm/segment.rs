@@ -25,6 +25,7 @@ use taglane_sys::reserve::Brief;
 
 use super::address::{Locator, MAGIC};
 use super::atomic::{AtomicU64, Ordering, fence};
+use super::departure::Departure;
 use super::doorbell::Doorbell;
 use super::os;
 use super::process::{Fate, Handle};
@@ -58,13 +59,16 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(config: &Config) -> Result<Self> {
+        Self::with_page(config, page_size())
+    }
+
+    fn with_page(config: &Config, page: usize) -> Result<Self> {
         let Config {
             rank,
             size,
             inbox_bytes,
             ..
         } = *config;
-        let page = page_size();
         let bitmap_words = (size as usize).div_ceil(64).next_multiple_of(LINE);
         let header_bytes = ((BITMAPS + 3 * bitmap_words) * 8).next_multiple_of(page);
         let layout = || {
@@ -192,6 +196,17 @@ impl Header {
         }
     }
 
+    pub fn departure(&self) -> Departure<'_> {
+        let bitmap = |index| {
+            &self.mapping.words()[BITMAPS + index * self.bitmap_words..][..self.bitmap_words]
+        };
+        Departure {
+            closed: self.word(CLOSED),
+            goodbyes: bitmap(1),
+            writers: bitmap(2),
+        }
+    }
+
     /// Backs `len` new bytes of this header's file, and gives their offset. As offsets are never
     /// reused, a stale key cannot reach a new allocation.
     pub fn allocate(&self, file: &File, layout: &Layout, len: usize) -> Result<u64> {
@@ -236,41 +251,6 @@ impl Header {
         self.word(TOKEN_PAGE).load(Ordering::Relaxed)
     }
 
-    /// Publishes all that the owner ever wrote to `is_closed`.
-    pub fn close(&self) {
-        self.word(CLOSED).store(1, Ordering::Release);
-        // Pairs with the fence in `while_open`.
-        fence(Ordering::SeqCst);
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.word(CLOSED).load(Ordering::Acquire) != 0
-    }
-
-    /// Records that `peer` closed in good order, for an owner that never mapped its closed flag
-    /// and now cannot. Publishes all that the peer ever wrote to `has_goodbye`.
-    pub fn record_goodbye(&self, peer: Peer) {
-        self.goodbyes(peer)
-            .fetch_or(1 << (peer % 64), Ordering::Release);
-    }
-
-    pub fn has_goodbye(&self, peer: Peer) -> bool {
-        self.goodbyes(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
-    }
-
-    /// Runs a write by `peer` to the owner's private memory, unless the owner has closed. Either
-    /// this sees the closed flag, or the owner sees `is_written_by` and waits.
-    pub fn while_open<T>(&self, peer: Peer, write: impl FnOnce() -> T) -> Option<T> {
-        let bit = 1 << (peer % 64);
-        // Orders the writer's `prepare_write` before the owner's `revoke_write`.
-        self.writers(peer).fetch_or(bit, Ordering::Release);
-        fence(Ordering::SeqCst);
-        let result = (!self.is_closed()).then(write);
-        // Publishes the end of the write to `is_written_by`.
-        self.writers(peer).fetch_and(!bit, Ordering::Release);
-        result
-    }
-
     /// Records the target of the owner's next kernel write, for the kernel to read from here.
     pub fn prepare_write(&self, address: u64, len: usize) -> &[AtomicU64; 2] {
         let range = self.mapping.words()[WRITE_RANGE..].first_chunk();
@@ -285,18 +265,6 @@ impl Header {
     pub fn revoke_write(&self) {
         self.word(WRITE_RANGE + 1).store(0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-    }
-
-    pub fn is_written_by(&self, peer: Peer) -> bool {
-        self.writers(peer).load(Ordering::Acquire) & 1 << (peer % 64) != 0
-    }
-
-    fn writers(&self, peer: Peer) -> &AtomicU64 {
-        self.word(BITMAPS + 2 * self.bitmap_words + peer as usize / 64)
-    }
-
-    fn goodbyes(&self, peer: Peer) -> &AtomicU64 {
-        self.word(BITMAPS + self.bitmap_words + peer as usize / 64)
     }
 }
 
@@ -325,4 +293,26 @@ pub fn open(locator: &Locator, handle: Handle) -> Result<Option<Brief<File>>> {
             ))
         },
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_part_of_the_file_has_whole_pages_of_any_size_to_itself() {
+        for page in [4 << 10, 16 << 10, 64 << 10] {
+            for (size, inbox_bytes) in [(1, 1), (48, 3584), (3, page + 1), (200_000, 40_000)] {
+                let mut config = Config::new(0, size);
+                config.inbox_bytes = inbox_bytes;
+                let layout = Layout::with_page(&config, page).unwrap();
+                let (header, stride) = (layout.header_bytes, layout.inbox_stride as usize);
+                assert!(header.is_multiple_of(page) && stride.is_multiple_of(page));
+                assert!(64 * layout.bitmap_words >= size as usize);
+                assert!(header >= 8 * (BITMAPS + 3 * layout.bitmap_words));
+                assert!((inbox_bytes..inbox_bytes + page).contains(&stride));
+                assert_eq!(layout.heap as usize, header + size as usize * stride);
+            }
+        }
+    }
 }

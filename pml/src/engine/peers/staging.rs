@@ -108,7 +108,9 @@ impl Staging {
 
     /// Records a batch that the writer has sealed at `position`, and gives its put.
     pub(super) fn seal(&mut self, frame: Frame, position: u32) -> Option<(Transfer, Signal)> {
-        let signal = self.signal(frame.signal_offset, frame.signal)?;
+        let mut signal = self.signal(frame.signal_offset, frame.signal)?;
+        // The reader checks the batch's stamp.
+        signal.verified = true;
         let (sends, succeeded) = (std::mem::take(&mut self.unsealed), None);
         self.batches.push_back(Batch {
             position,

@@ -81,7 +81,7 @@ fn handle_next(parts: &mut Parts, peer: Peer, upper: &mut impl Upper) -> bool {
         return false;
     };
     let handled = match link.reader().take(header) {
-        Ok(raw) if header.is(Kind::Batch) => handle_batch(parts, peer, raw.payload, upper),
+        Ok(raw) if header.is(Kind::Batch) => handle_batch(parts, peer, raw, upper),
         Ok(raw) if header.is(Kind::Switch) => {
             (parts.peers.handle_switch(peer, raw.argument, raw.payload)).map_err(Stop::from)
         }
@@ -107,9 +107,10 @@ impl From<Error> for Stop {
 fn handle_batch(
     parts: &mut Parts,
     peer: Peer,
-    mut batch: Bytes<'_>,
+    raw: Raw<'_>,
     upper: &mut impl Upper,
 ) -> Result<(), Stop> {
+    let mut batch = raw.unstamp(parts.peers.link(peer).reader().position())?;
     // Each header is found from the one before, so their lines would otherwise come one by one.
     for line in (0..batch.len().min(1024)).step_by(64) {
         taglane_sys::cache::prefetch(batch.as_ptr().wrapping_add(line));

@@ -123,6 +123,7 @@ impl BackOff {
     /// Counts a poll that found nothing. Says whether it is time to [`choose`](Self::choose).
     #[inline(always)]
     pub fn count_poll(&self, idle: &mut Idle) -> bool {
+        taglane_sys::cache::spin_hint();
         idle.polls = idle.polls.wrapping_add(1);
         idle.yielding || self.crowded != 0 || idle.polls.is_multiple_of(POLLS_PER_READING)
     }

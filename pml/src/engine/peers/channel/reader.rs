@@ -136,7 +136,7 @@ impl Reader {
     ) -> Option<Raw<'static>> {
         let (at, number) = (self.ring.next_slot(), self.ring.next.slot);
         // SAFETY: a slot lies inside the inbox.
-        let header = (0..polls).find_map(|_| unsafe { header_in(at, number) })?;
+        let header = taglane_sys::cache::spin(polls, || unsafe { header_in(at, number) })?;
         if !(header.is(Kind::Eager) && header.epoch() == epoch) {
             return None;
         }

@@ -13,13 +13,14 @@
 //! be taken for one, and the owner never writes a line that the peer or a device writes.
 //!
 //! Where the ring is mapped, packets are written in place. Elsewhere they gather in a staging
-//! ring at the sender and travel as one batch, with a slot's header as the put's signal.
+//! ring at the sender and travel as one batch, with a slot's header as the put's signal. The batch
+//! ends in a stamp, by which its reader knows that it is whole.
 //!
 //! A link begins on its home ring, the inbox that the transport gave it. A mapped link may move to
 //! another ring by a `Switch` packet. That is the last packet that the old ring carries, so the two
 //! ends always have one stream and nothing can overtake.
 
-use super::wire::HEADER_BYTES;
+use super::wire::{HEADER_BYTES, STAMP_BYTES};
 
 pub(super) const LINE: usize = 64;
 pub(super) const CREDIT_AT: usize = 128;
@@ -101,7 +102,7 @@ impl Geometry {
     pub fn max_payload(self) -> usize {
         match self {
             Self::QUIET => self.data_bytes() / 2,
-            _ => self.data_bytes() / 4 - HEADER_BYTES,
+            _ => self.data_bytes() / 4 - HEADER_BYTES - STAMP_BYTES,
         }
     }
 

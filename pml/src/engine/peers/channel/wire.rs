@@ -148,6 +148,15 @@ impl Header {
     }
 }
 
+/// A batch that a device has carried ends in a stamp, and has this in place of an epoch.
+pub(super) const STAMPED: u16 = 1;
+pub(super) const STAMP_BYTES: usize = 8;
+
+/// The stamp of the batch that leaves its ring at `position`. No lap before it had the same.
+pub(super) fn stamp(position: u32) -> u64 {
+    u64::from(position).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ u64::MAX
+}
+
 /// How a peer broke the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static str);
@@ -174,6 +183,20 @@ impl<'a> Raw<'a> {
     #[inline(always)]
     pub fn tag(&self) -> PackedTag {
         PackedTag::from_bits(self.argument)
+    }
+
+    /// The packets of a batch that left its ring at `position`. A device may deliver the header
+    /// although the put of the batch has failed, and the ring then holds an earlier lap's packets.
+    #[inline(always)]
+    pub fn unstamp(mut self, position: u32) -> Result<Bytes<'a>, Violation> {
+        if self.header.epoch() != STAMPED {
+            return Ok(self.payload);
+        }
+        let packets = self
+            .payload
+            .take(self.payload.len().saturating_sub(STAMP_BYTES));
+        let is_whole = self.payload.take_word() == Some(stamp(position));
+        (packets.filter(|_| is_whole)).ok_or(Violation("a batch did not arrive whole"))
     }
 
     /// Splits the next packet off a batch.

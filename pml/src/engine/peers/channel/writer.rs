@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ptr;
-use std::sync::atomic::{Ordering, fence};
 
 use taglane_request::{Bytes, Space};
 use taglane_sys::Stores;
@@ -12,8 +11,9 @@ use super::lookahead::{STREAMED_FROM, StoreTrials, claim_slots, prefetch_data};
 use super::ring::{
     COUNT_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT, Reach, Ring, WAITING_AT,
 };
-use super::wire::{HEADER_BYTES, Header, Kind, Violation, round_up};
+use super::wire::{HEADER_BYTES, Header, Kind, STAMP_BYTES, STAMPED, Violation, round_up, stamp};
 use super::word::{Polling, Word};
+use crate::atomic::{Ordering, fence};
 
 /// A batch that is ready to be put.
 #[derive(Clone, Copy, Debug)]
@@ -247,7 +247,7 @@ impl Writer {
         let span = match self.is_direct() {
             _ if len > self.ring.geometry.max_payload() => return false,
             true => span_of(len),
-            false => round_up(self.batch as usize + HEADER_BYTES + len, LINE) as u32,
+            false => batch_span(self.batch as usize + HEADER_BYTES + round_up(len, 8)),
         };
         (self.batch == 0 || span <= self.batch_limit()) && self.fit(span, reach).is_some()
     }
@@ -285,6 +285,12 @@ fn span_of(len: usize) -> u32 {
         ..=INLINE_BYTES => 0,
         _ => round_up(len, LINE) as u32,
     }
+}
+
+/// The bytes that a batch with `len` bytes of packets may take.
+#[inline(always)]
+fn batch_span(len: usize) -> u32 {
+    round_up(len + STAMP_BYTES, LINE) as u32
 }
 
 // Single packets, written in place.
@@ -399,7 +405,7 @@ impl Writer {
     ) -> bool {
         let size = HEADER_BYTES + round_up(len, 8);
         let end = self.batch + size as u32;
-        if end > self.batch_room && !self.extend_batch(round_up(end as usize, LINE) as u32, reach) {
+        if end > self.batch_room && !self.extend_batch(batch_span(end as usize), reach) {
             return false;
         }
         // SAFETY: `claim` found the whole batch before the end of the ring. The peer has consumed
@@ -419,15 +425,21 @@ impl Writer {
             return false;
         }
         let credited = self.ring.next.left_until(self.credits.limit(reach)).1;
-        self.batch_room = self.batch_limit().min(credited as u32);
+        self.batch_room = self.batch_limit().min(credited as u32) - STAMP_BYTES as u32;
         true
     }
 
     /// Closes the open batch, if there is one.
     #[inline]
     pub fn seal(&mut self) -> Option<Frame> {
-        let len = std::mem::take(&mut self.batch) as usize;
+        let (mut len, mut epoch) = (std::mem::take(&mut self.batch) as usize, 0);
         self.batch_room = 0;
+        if len != 0 && !self.is_mapped() {
+            let stamp = stamp(self.position().wrapping_add(1));
+            // SAFETY: `extend_batch` has claimed room for this aligned word after the packets.
+            unsafe { self.next_data().add(len).cast::<u64>().write(stamp) };
+            (len, epoch) = (len + STAMP_BYTES, STAMPED);
+        }
         let Ring { geometry, next, .. } = self.ring;
         let (staging_offset, span) = (geometry.data_offset(next.data), round_up(len, LINE));
         (len != 0).then(|| Frame {
@@ -436,7 +448,7 @@ impl Writer {
             len,
             signal_offset: geometry.slot_at(next.slot),
             signal: self
-                .advance(Header::new(Kind::Batch, 0, len), span as u32)
+                .advance(Header::new(Kind::Batch, epoch, len), span as u32)
                 .0,
         })
     }
