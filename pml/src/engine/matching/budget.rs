@@ -101,12 +101,17 @@ impl Budget {
 
     /// Whether a peer must hold its messages back. Past the allowance there is a quarter more, and
     /// a peer is throttled once it has half of what is left of that. So a flood stops its own
-    /// sender first, and many floods stop everyone before the quarter is gone.
+    /// sender first. Its headers may still use the quarter up, so a peer may always have a part of
+    /// it that shrinks with the number of floods. All such parts add up to less than another quarter.
     #[inline]
     pub fn throttles(&mut self, peer: Peer) -> bool {
         self.is_over && {
-            let ceiling = self.allowance.saturating_add(self.allowance / 4);
-            if self.share(peer) > ceiling.saturating_sub(self.used) / 2 {
+            let (quarter, floods) = (self.allowance / 4, self.throttled.len() + 1);
+            let left = self
+                .allowance
+                .saturating_add(quarter)
+                .saturating_sub(self.used);
+            if self.share(peer) > left.max(quarter / floods.pow(2)) / 2 {
                 self.throttled.insert(peer);
             }
             self.throttled.contains(&peer)
