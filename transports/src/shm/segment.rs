@@ -214,13 +214,17 @@ impl Header {
         let span = len
             .checked_next_multiple_of(layout.page)
             .unwrap_or(usize::MAX);
-        let pages = self
-            .word(ALLOCATED)
-            .fetch_add((span / layout.page) as u64, Ordering::Relaxed);
+        let (allocated, count) = (self.word(ALLOCATED), (span / layout.page) as u64);
+        let pages = allocated.fetch_add(count, Ordering::Relaxed);
         let offset = pages
             .saturating_mul(layout.page as u64)
             .saturating_add(layout.heap);
-        os::back(file, offset, span).inspect_err(|_| punch(file, offset, span))?;
+        os::back(file, offset, span).inspect_err(|_| {
+            punch(file, offset, span);
+            // No key names the range, so it is given back unless another has been taken since.
+            let end = pages.wrapping_add(count);
+            let _ = allocated.compare_exchange(end, pages, Ordering::Relaxed, Ordering::Relaxed);
+        })?;
         Ok(offset)
     }
 

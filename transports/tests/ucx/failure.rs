@@ -233,7 +233,14 @@ fn connecting_to_a_peer_that_is_gone_reports_it() {
 fn leaving_while_the_peer_is_still_putting_harms_neither() {
     isolated(&[TCP_PUT, AS_RDMA, SM_PUT], || {
         for _ in 0..20 {
-            let [a, mut b] = Rank::pair();
+            let [mut a, mut b] = Rank::pair();
+            // UCX logs an error if the peer leaves before the first put has set its route up.
+            wait_until("a post", || b.put_signal(4096, 1, 0) == Ok(true));
+            wait_until("the first put", || {
+                a.progress();
+                b.progress();
+                a.word() == 1 && b.completed() == b.pending
+            });
             let transport = a.transport;
             let closer = std::thread::spawn(move || drop(transport));
             wait_until("the peer to leave", || {
