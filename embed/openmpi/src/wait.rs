@@ -93,6 +93,8 @@ impl Wait {
         let interest = interest.unwrap_or(Interest::Completions);
         let ended = rank.state.turn(&mut memory.wait, interest, look);
         self.about_to_sleep = memory.wait.is_about_to_sleep();
+        // The adapter asks for its wake-up in the others' turn, so one must come before any sleep.
+        self.quiet |= self.about_to_sleep;
         (!self.quiet, ended.unwrap_or(ptr::null_mut()))
     }
 }
