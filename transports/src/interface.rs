@@ -16,7 +16,8 @@ use std::sync::atomic::AtomicU64;
 
 use taglane_sys::memory::Mapping;
 
-use crate::{Error, Protection, Region, Remote, Result};
+use crate::memory::check_range;
+use crate::{Atomic, Atomics, Error, Protection, Region, Remote, Result};
 
 /// A rank's number in the whole job.
 pub type Peer = u32;
@@ -56,6 +57,9 @@ pub struct Capabilities {
     pub unattended_gets: bool,
     /// What carries its bytes.
     pub medium: Medium,
+    /// What [`Transport::atomic`] takes. It is empty where messages would serve as well, and on a
+    /// mapped transport, where the CPU's atomics do. Two ranks may differ, if their devices do.
+    pub atomics: Atomics,
 }
 
 impl Capabilities {
@@ -74,6 +78,7 @@ impl Capabilities {
         unattended_limit: usize::MAX,
         unattended_gets: true,
         medium: Medium::Direct,
+        atomics: Atomics::NONE,
     };
 }
 
@@ -190,15 +195,6 @@ impl Signal {
                 && t.local.len - t.local_offset - t.len >= 8
                 && (self.offset + 8).is_multiple_of(line_size)
         })
-    }
-}
-
-fn check_range(which: &str, offset: usize, len: usize, size: usize) -> Result<()> {
-    match offset.checked_add(len) {
-        Some(end) if end <= size => Ok(()),
-        _ => Err(Error::Invalid(format!(
-            "{which} range of {len} bytes at {offset} is outside its region of {size} bytes"
-        ))),
     }
 }
 
@@ -381,6 +377,21 @@ pub trait Transport: Send {
     /// # Safety
     /// Both handles must be live, and nothing else may use the local range until completion.
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome>;
+
+    /// Applies one of [`Capabilities::atomics`] to an integer of a peer's. Completion means that it
+    /// has taken effect there, and that the integer's former value is in `old`. That is plain
+    /// memory, which the transport writes with the CPU, inside this call or `progress`.
+    ///
+    /// It is atomic with respect to this method on any rank, and to nothing else: not to puts, gets
+    /// or the owner's CPU. So a transport that has atomics also reaches and connects its own rank
+    /// and the others of its host, and [`Op::rail`] is ignored, since two NICs are not atomic with
+    /// each other. Operations in flight take effect in any order, and a flush does not cover them.
+    ///
+    /// # Safety
+    /// The handle must be live, and `old` must stay valid and otherwise unused until completion.
+    unsafe fn atomic(&mut self, _op: Op, _atomic: Atomic, _old: NonNull<u64>) -> Result<Outcome> {
+        Err(Error::Invalid("the device has no atomics".into()))
+    }
 
     /// Completes once every put and signal accepted for `peer` so far, on any rail, is visible
     /// there. Later ones do not hold it up for ever.

@@ -6,6 +6,7 @@
 //! This crate is a part of `taglane`, which is the crate to depend on. Its interface may change
 //! in any release.
 
+mod atomic;
 mod common;
 #[cfg(feature = "conformance")]
 pub mod conformance;
@@ -21,6 +22,7 @@ mod shm;
 pub mod sim;
 mod ucx;
 
+pub use atomic::{Atomic, AtomicOp, Atomics, Width};
 pub use driver::{Config, Driver, DriverOption, Span};
 pub use error::{Error, Result};
 pub use interface::{

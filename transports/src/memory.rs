@@ -36,6 +36,16 @@ unsafe impl Send for Region {}
 // SAFETY: as for `Region`.
 unsafe impl Send for Remote {}
 
+/// Checks that a range lies inside a region of `size` bytes.
+pub(crate) fn check_range(which: &str, offset: usize, len: usize, size: usize) -> Result<()> {
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(Error::Invalid(format!(
+            "{which} range of {len} bytes at {offset} is outside its region of {size} bytes"
+        ))),
+    }
+}
+
 /// What may be done to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protection {

@@ -74,6 +74,7 @@ impl Settings {
                 unattended_limit: 0,
                 unattended_gets: false,
                 medium: Medium::Direct,
+                atomics: crate::Atomics::NONE,
             },
             max_delay: pick(rng, &[1, 2, 4, 8]),
             tear_chance: pick(rng, &[25, 50, 90]),
