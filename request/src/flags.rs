@@ -18,12 +18,14 @@ bitflags::bitflags! {
         const NOTIFY = 1 << 5;
         /// It is a dropped receive, whose message goes to the next eligible one.
         const REQUEUED = 1 << 6;
-        /// It is a receive that completes after several empty messages.
+        /// It is a receive that completes after several messages.
         const COUNTED = 1 << 7;
         /// A completion that carries its status frees it too.
         const ONE_SHOT = 1 << 8;
         /// It is a send whose owner stays in the library until it completes.
         const BLOCKING = 1 << 9;
+        /// It is the send of a window's notification, which never travels by rendezvous.
+        const NOTIFICATION = 1 << 10;
         /// Its start is in the timeline, so its completion must be.
         const TRACED = 1 << 15;
     }

@@ -596,12 +596,15 @@ int taglane_iget(taglane_window window,
                  taglane_request *request);
 
 // Makes a persistent request that completes after `count` notifications, with the status of the
-// last. `from` and `tag` may be `TAGLANE_ANY`.
+// last, whose `len` is that of its access. `from` and `tag` may be `TAGLANE_ANY`.
 int taglane_notification_init(taglane_window window,
                               int from,
                               int tag,
                               uint32_t count,
                               taglane_request *request);
+
+// Gives the offset of the access that a completed notification request was last told of.
+int taglane_notification_offset(taglane_request request, size_t *offset);
 
 // Waits until the earlier puts and gets to a member have ended, and their notifications are on
 // their way. With `TAGLANE_ANY` it does so for every member.

@@ -2,12 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use taglane::{Target, Window};
+use taglane::{Error, Target, Window};
 
 use crate::arguments::{
     TAGLANE_NO_TAG, duration_of, filter_of, rank_of, required, source_of, storage_of,
 };
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_request, taglane_window};
 use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
@@ -177,7 +177,7 @@ pub unsafe extern "C" fn taglane_iget(
 }
 
 /// Makes a persistent request that completes after `count` notifications, with the status of the
-/// last. `from` and `tag` may be `TAGLANE_ANY`.
+/// last, whose `len` is that of its access. `from` and `tag` may be `TAGLANE_ANY`.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_notification_init(
     window: taglane_window,
@@ -189,6 +189,24 @@ pub extern "C" fn taglane_notification_init(
     start(window, request, |window| {
         let request = window.notification(source_of(from)?, filter_of(tag), count)?;
         Ok(Operation::Notification(request))
+    })
+}
+
+/// Gives the offset of the access that a completed notification request was last told of.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_notification_offset(
+    request: taglane_request,
+    offset: Option<&mut usize>,
+) -> c_int {
+    call(|objects| {
+        let Operation::Notification(request) = objects.requests.get(request.id)? else {
+            return Err(invalid!("the request is not one for notifications"));
+        };
+        if request.is_active() {
+            return Err(Error::Active.into());
+        }
+        *required(offset, "offset")? = request.wait()?.offset();
+        Ok(())
     })
 }
 

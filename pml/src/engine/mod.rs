@@ -59,7 +59,7 @@ use self::peers::channel::word::Word;
 use self::peers::{Directory, Endpoint, NAP, TICK};
 use self::progress::{Core, Timers};
 use self::proto::{Parts, flow, persistent, receive, send, withdraw};
-use self::requests::{Completion, Mode, State};
+use self::requests::{Completion, Extent, Mode, State};
 use self::rma::{Access, AccessNumber, Rma};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
 use crate::error::{Error, Result, print, warn};
@@ -427,6 +427,20 @@ impl Engine {
             self.core.parts.requests.set_count(id, count);
         }
         Ok(id)
+    }
+
+    /// As [`counted_init`](Self::counted_init), for the notifications of a window whose elements
+    /// have `element` bytes.
+    pub(crate) fn notification_init(
+        &mut self,
+        (context, from, tag): (Context, Option<u32>, Option<Tag>),
+        count: u32,
+        element: usize,
+    ) -> Result<Id> {
+        let id = self.counted_init(context, from, tag, count)?;
+        let requests = &mut self.core.parts.requests;
+        let kept = requests.keep_extent(id, Extent::new(0, 0), element);
+        kept.map(|()| id).inspect_err(|_| requests.destroy(id))
     }
 
     /// The status of the oldest eligible message that has arrived. It does not poll. With no

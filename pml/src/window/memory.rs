@@ -6,12 +6,12 @@ use std::fmt;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use taglane_tag::{Context, Tag};
+use taglane_tag::Tag;
 use taglane_transports::Peer;
 
 use crate::collective::Rounds;
 use crate::engine::coll::Call;
-use crate::engine::rma::{AccessNumber, Offer, Purpose, RemoteEnd, Rma, order};
+use crate::engine::rma::{AccessNumber, Notification, Offer, Purpose, RemoteEnd, Rma, order};
 use crate::remote::{Block, End, bytes_of};
 use crate::{Communicator, Error, Persistent, RecvTag, Request, Result, Source, Storage};
 
@@ -250,7 +250,8 @@ impl<T: Pod> Window<T> {
     }
 
     /// Makes a persistent request that completes after `count` notifications from `from` with
-    /// `tag`, either of which may be [`Any`](crate::Any). Its status is that of the last.
+    /// `tag`, either of which may be [`Any`](crate::Any). Its status is that of the last, and has
+    /// the [`len`](crate::Status::len) and [`offset`](crate::Status::offset) of its access.
     pub fn notification(
         &self,
         from: impl Source,
@@ -260,7 +261,11 @@ impl<T: Pod> Window<T> {
         let (communicator, tag) = (&self.communicator, tag.filter()?);
         Ok(Persistent::new(communicator, (), |()| {
             let mut engine = communicator.local().engine();
-            engine.counted_init(communicator.context(), from.source(), tag, count)
+            engine.notification_init(
+                (communicator.context(), from.source(), tag),
+                count,
+                size_of::<T>(),
+            )
         })?)
     }
 
@@ -272,7 +277,7 @@ impl<T: Pod> Window<T> {
     pub(super) fn flush_request(
         &self,
         Member { end, .. }: &Member,
-        notification: Option<(Context, u32, Tag)>,
+        notification: Option<Notification>,
     ) -> Result<Request<()>> {
         let start = |rma: &mut Rma<'_>| {
             let number = rma.flush_channel(end.channel, notification)?;

@@ -7,7 +7,8 @@ use taglane_tag::Tag;
 
 use super::memory::{Member, Window};
 use crate::engine::Engine;
-use crate::engine::rma::{Access, AccessNumber, order};
+use crate::engine::requests::Extent;
+use crate::engine::rma::{Access, AccessNumber, Notification, order};
 use crate::messages::Borrowed;
 use crate::remote::Block;
 use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
@@ -114,11 +115,16 @@ impl<T: Pod> Window<T> {
                 "{len} bytes are no whole number of the window's {size}-byte elements"
             )));
         }
+        let offset = target.offset.saturating_mul(size_of::<T>());
         let notification = match target.tag {
-            Some(tag) => Some((self.communicator.context(), target.rank, Tag::new(tag)?)),
+            Some(tag) => Some(Notification {
+                context: self.communicator.context(),
+                rank: target.rank,
+                tag: Tag::new(tag)?,
+                extent: Extent::new(offset, buffer.len()),
+            }),
             None => None,
         };
-        let offset = target.offset.saturating_mul(size_of::<T>());
         let (local, peer) = (self.communicator.local(), member.end.peer);
         if local.engine().rma().is_congested(peer, target.immediate) {
             self.make_room(target, |engine| {

@@ -101,6 +101,7 @@ fn notifications_follow_their_data_in_order(worker: &Worker) {
             arrival.start().unwrap();
             let status = arrival.wait().unwrap();
             assert_eq!((status.source(), status.tag()), (left, piece as i32));
+            assert_eq!((status.offset(), status.len()), (9000 * piece, len(piece)));
             assert_pattern(&read(window, 9000 * piece, len(piece)), stamp(piece, left));
         }
     });
@@ -119,6 +120,35 @@ fn a_notified_get_frees_the_source(worker: &Worker) {
         assert_pattern(&get.unwrap().finish().unwrap().0, 1);
     });
 }
+
+/// The target does not poll while they are sent, so it throttles them, and they find no receive.
+fn notifications_tell_their_extent_under_any_limits(worker: &Worker) {
+    const COUNT: usize = 3000;
+    let (_, left, right) = ring(worker);
+    let window = worker.world().allocate_window::<u32>(COUNT + 3).unwrap();
+    let mut three = window.notification(left, 1, 3).unwrap();
+    for at in 0..COUNT {
+        let to = Target::new(right, at).notify(1);
+        window.put(&[7; 3][..at % 4], to).unwrap();
+    }
+    window.fence().unwrap();
+    let mut dropped = window.notification(left, 1, 1).unwrap();
+    for last in (2..COUNT).step_by(3) {
+        if last == 2 {
+            dropped.start().unwrap();
+            dropped = window.notification(left, 1, 1).unwrap();
+        }
+        three.start().unwrap();
+        let status = three.wait().unwrap();
+        let extent = (status.offset(), status.count::<u32>());
+        assert_eq!(extent, (last, Some(last % 4)));
+    }
+    window.close().unwrap();
+}
+
+on_transports!([shm sim] job(2).with_seeds(2).with(|settings| {
+    (settings.eager_limit, settings.unexpected_budget) = (Some(0), 4096);
+}) => notifications_tell_their_extent_under_any_limits);
 
 fn a_request_counts_and_can_be_cancelled(worker: &Worker) {
     let (world, rank) = (worker.world(), worker.world().rank());

@@ -162,6 +162,9 @@ static void use_window(void *own, size_t len) {
     OK(taglane_wait(&request, FOREVER, NULL));
     OK(taglane_wait(&arrival, FOREVER, &status));
     CHECK(status.source == left && status.tag == 5 && has_pattern(bytes, LARGE, left));
+    size_t offset;
+    OK(taglane_notification_offset(arrival, &offset));
+    CHECK(offset == 100 && status.len == LARGE - 100);
 
     OK(taglane_start_all(&arrival, 1));
     OK(taglane_get(window, in, 100, right, 0, 5, NULL));

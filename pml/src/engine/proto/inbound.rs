@@ -263,7 +263,10 @@ fn handle_rts(
 #[inline(never)]
 fn handle_first(parts: &mut Parts, peer: Peer, head: MessageHead) -> Result<(), Stop> {
     let serial = begin_message(parts, peer, head.len)?;
-    let sink = match match_posted(parts, peer, head, serial) {
+    // A tiny message is matched when its bytes come, so that a counted receive gets them too.
+    let is_tiny = (1..INLINE).contains(&head.len);
+    let matched = (!is_tiny).then(|| match_posted(parts, peer, head, serial));
+    let sink = match matched.flatten() {
         Some(id) => sink_of(&mut parts.requests, id),
         None => Sink::Copy(parts.matcher.budget_mut().begin(peer, head.len)?),
     };
@@ -299,7 +302,11 @@ fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), St
     if let Sink::Copy(payload) = &partial.sink
         && let Some(id) = match_posted(parts, peer, head, serial)
     {
-        parts.requests[id].buffer().write(0, payload.bytes());
+        let request = &parts.requests[id];
+        request.buffer().write(0, payload.bytes());
+        if request.is(Flags::COUNTED) {
+            request.buffer().write(partial.received, bytes);
+        }
         let sink = sink_of(&mut parts.requests, id);
         if let Sink::Copy(payload) = std::mem::replace(&mut partial.sink, sink) {
             parts.release(peer, payload);

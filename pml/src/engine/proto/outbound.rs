@@ -86,7 +86,7 @@ fn choose(parts: &mut Parts, peer: Peer, id: Id, mode: Mode) -> Protocol {
     let (request, peers) = (&parts.requests[id], &mut parts.peers);
     let (buffer, attended) = (request.buffer(), request.is(Flags::BLOCKING));
     let (len, held) = (buffer.len(), mode != Mode::Synchronous);
-    if len > peers.link(peer).eager_limit() {
+    if len > peers.link(peer).eager_limit() && !request.is(Flags::NOTIFICATION) {
         return Protocol::Rendezvous(Terms {
             held: false,
             attended,

@@ -1,9 +1,11 @@
 //! The table of requests and the completion queue. It knows nothing of peers or matching.
 
+mod extent;
 mod request;
 mod table;
 #[cfg(test)]
 mod tests;
 
+pub use extent::Extent;
 pub use request::{ANY_PEER, Completion, Match, Mode, Pinned, Request, Role, State, status_of};
 pub use table::Requests;

@@ -1,11 +1,13 @@
 //! What is recorded of one request.
 
 use std::cell::Cell;
+use std::num::NonZeroUsize;
 
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_tag::{Envelope, PackedTag, Pattern, Ticket};
 use taglane_transports::{Peer, Region};
 
+use super::extent::Extent;
 use crate::engine::diag::trace::Serial;
 use crate::error::Error;
 
@@ -93,6 +95,8 @@ pub(super) struct Rare {
     pub tickets: Vec<Ticket>,
     /// For a requeued receive, the receive that its message is copied to.
     pub successor: Option<Id>,
+    /// For a receive of notifications, the size of its window's elements.
+    pub element: Option<NonZeroUsize>,
 }
 
 #[derive(Debug)]
@@ -184,6 +188,19 @@ impl Request {
 
     pub(super) fn rare(&mut self) -> &mut Rare {
         self.rare.get_or_insert_default()
+    }
+
+    /// The status that its owner sees. That of a notification tells of the access.
+    #[inline(never)]
+    pub(super) fn reported_status(&self) -> Status {
+        let element = self.rare.as_ref().and_then(|rare| rare.element);
+        let Some(element) = element.filter(|_| self.status.len() == Extent::BYTES) else {
+            return self.status;
+        };
+        let mut extent = Extent::new(0, 0);
+        self.buffer.read(0, (&mut extent.0[..]).into());
+        let (offset, len) = extent.get();
+        self.status.of_access(offset / element, len)
     }
 
     /// Why its last run failed, if it did. Asking counts as having been told.

@@ -1,11 +1,13 @@
 //! The life of a request: created, started, completed, perhaps restarted or requeued, and freed.
 
+use std::num::NonZeroUsize;
 use std::ops::Index;
 
 use taglane_request::{Buffer, Bytes, Flags, Id, Status, Table};
 use taglane_tag::{Context, PackedTag, Rank, Tag, Ticket};
 use taglane_transports::Peer;
 
+use super::extent::Extent;
 use super::request::{ANY_PEER, Completion, Match, Pinned, Rare, Request, Role, State, status_of};
 use crate::engine::diag::trace::Trace;
 use crate::engine::pool::Pool;
@@ -195,6 +197,19 @@ impl Requests {
         self.table[id].rare().count = (count, 0);
     }
 
+    /// Gives a request a buffer of its own for a notification. For a receive, `element` is the size
+    /// of its window's elements.
+    #[allow(unsafe_code)]
+    pub fn keep_extent(&mut self, id: Id, extent: Extent, element: usize) -> Result<()> {
+        let mut copy = self.copies.take(Extent::BYTES)?;
+        copy.extend_from_slice(&extent.0);
+        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
+        self.table[id].buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), Extent::BYTES) };
+        self.keep_copy(id, copy);
+        self.table[id].rare().element = NonZeroUsize::new(element);
+        Ok(())
+    }
+
     /// How many messages a counted receive takes.
     pub fn count(&self, id: Id) -> u32 {
         self.table[id].rare.as_ref().map_or(1, |rare| rare.count.0)
@@ -313,10 +328,8 @@ impl Requests {
         if request.is(Flags::ACTIVE) {
             return Err(Error::Active);
         }
-        if (request.rare.is_some() || !request.buffer.holds(request.status.len()))
-            && let Some(error) = request.error()
-        {
-            return Err(error);
+        if request.rare.is_some() || !request.buffer.holds(request.status.len()) {
+            return (request.error()).map_or_else(|| Ok(request.reported_status()), Err);
         }
         Ok(request.status)
     }
@@ -536,6 +549,11 @@ impl Requests {
     pub fn await_requeued(&mut self, id: Id, requeued: Id) {
         self.table[id].serial = self[requeued].serial;
         if self[id].is(Flags::COUNTED) {
+            // A notification comes whole, so only a message of no interest can be under way.
+            let from = self[requeued].buffer;
+            if let Some(bytes) = from.as_bytes().filter(|_| !self.is_active(requeued)) {
+                self[id].buffer.write(0, bytes);
+            }
             self.end_requeued(requeued);
             return self.complete_receive(id);
         }

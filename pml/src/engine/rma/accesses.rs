@@ -6,17 +6,17 @@
 #![allow(unsafe_code)]
 
 use taglane_request::{Buffer, Bytes, Flags, Id, Space};
-use taglane_tag::{Context, Envelope, Tag};
+use taglane_tag::Envelope;
 use taglane_transports::Error::{Denied, Exhausted};
 use taglane_transports::{Peer, Protection, Transfer};
 
 use super::order;
 use super::state::{Rma, Stage, Started};
-use super::types::{Access, AccessNumber, RemoteEnd, Signal};
+use super::types::{Access, AccessNumber, Notification, RemoteEnd, Signal};
 use crate::engine::peers::channel::word::Word;
 use crate::engine::peers::{Owner, Work};
 use crate::engine::proto::send;
-use crate::engine::requests::{Mode, Request, Role, State};
+use crate::engine::requests::{Extent, Mode, Request, Role, State};
 use crate::error::{Error, Result};
 
 /// With this many accesses to a peer under way, a further one waits. No device queue is deeper, so
@@ -92,14 +92,19 @@ impl Rma<'_> {
             self.begin(peer, number.0 - 1);
             return Ok(Some(number));
         }
-        let Some((context, to, tag)) = access.notification else {
+        let Some(mut note) = access.notification else {
             peers.notify_if_idle(peer);
             return Ok(None);
         };
-        let address = self.parts.matcher.contexts().address(context, to, tag);
+        let address = self
+            .parts
+            .matcher
+            .contexts()
+            .address(note.context, note.rank, note.tag);
         let address = address.filter(|_| channel.flow.pending == 0);
-        let sent = address
-            .is_some_and(|(peer, envelope)| peers.send_direct(peer, envelope, &Buffer::EMPTY));
+        // SAFETY: the bytes outlive the send, which copies them at once or not at all.
+        let extent = unsafe { Buffer::contiguous(note.extent.0.as_mut_ptr(), Extent::BYTES) };
+        let sent = address.is_some_and(|(peer, to)| peers.send_direct(peer, to, &extent));
         Ok((!sent).then(|| self.enqueue(id, access, Stage::Done)))
     }
 
@@ -109,7 +114,7 @@ impl Rma<'_> {
     pub fn flush_channel(
         &mut self,
         id: Id,
-        notification: Option<(Context, u32, Tag)>,
+        notification: Option<Notification>,
     ) -> Result<Option<AccessNumber>> {
         let flow = &self.state.channels[id].flow;
         if !flow.unflushed && flow.pending == 0 && notification.is_none() {
@@ -188,7 +193,10 @@ impl Rma<'_> {
             self.hold_region(region);
         }
         let contexts = self.parts.matcher.contexts();
-        let address = |(context, to, tag)| Some(contexts.address(context, to, tag)?.1);
+        let address = |note: Notification| {
+            let (_, envelope) = contexts.address(note.context, note.rank, note.tag)?;
+            Some((envelope, note.extent))
+        };
         let queues = self.state.of(peer);
         queues.accesses.push_back(Started {
             channel,
@@ -349,11 +357,11 @@ impl Rma<'_> {
             Stage::Done => {
                 let started = self.started(peer, number);
                 let notification = started.notification.take();
-                let Some(envelope) = notification.filter(|_| started.error.is_none()) else {
+                let Some(note) = notification.filter(|_| started.error.is_none()) else {
                     self.retire_oldest(peer);
                     return true;
                 };
-                match failure(self).map_or_else(|| self.queue_notification(peer, envelope), Err) {
+                match failure(self).map_or_else(|| self.queue_notification(peer, note), Err) {
                     Ok(send) => self.started(peer, number).stage = Stage::Notifying(send),
                     Err(error) => self.end_access(peer, number, Some(error)),
                 }
@@ -374,12 +382,23 @@ impl Rma<'_> {
         true
     }
 
-    /// Queues an empty message, which `progress` writes just after it has advanced this part.
-    fn queue_notification(&mut self, peer: Peer, envelope: Envelope) -> Result<Id> {
+    /// Queues a message, which `progress` writes just after it has advanced this part.
+    fn queue_notification(
+        &mut self,
+        peer: Peer,
+        (envelope, extent): (Envelope, Extent),
+    ) -> Result<Id> {
         let role = Role::Send(envelope, Mode::Standard);
-        let request = Request::new(Flags::ACTIVE, peer, role, Buffer::EMPTY);
+        let request = Request::new(
+            Flags::ACTIVE | Flags::NOTIFICATION,
+            peer,
+            role,
+            Buffer::EMPTY,
+        );
         let id = self.parts.requests.create_owed(request)?;
-        send::queue(self.parts, id, peer).inspect_err(|_| self.parts.requests.destroy(id))?;
+        let kept = self.parts.requests.keep_extent(id, extent, 0);
+        let queued = kept.and_then(|()| send::queue(self.parts, id, peer));
+        queued.inspect_err(|_| self.parts.requests.destroy(id))?;
         Ok(id)
     }
 

@@ -21,5 +21,6 @@ pub use accesses::MOST_ACCESSES;
 pub use emulation::{ABSENT, QUERY};
 pub use state::{Rma, RmaState};
 pub use types::{
-    Access, AccessNumber, MemoryRegion, Name, Offer, Purpose, RemoteEnd, Rows, Signal, WIDEST_LINE,
+    Access, AccessNumber, MemoryRegion, Name, Notification, Offer, Purpose, RemoteEnd, Rows,
+    Signal, WIDEST_LINE,
 };

@@ -12,7 +12,7 @@ use taglane_transports::{Peer, Region};
 use super::types::{Access, AccessNumber, MemoryRegion, Name, Purpose, RemoteEnd, Rows, Signal};
 use crate::engine::peers::Imported;
 use crate::engine::proto::Parts;
-use crate::engine::requests::Pinned;
+use crate::engine::requests::{Extent, Pinned};
 use crate::error::{Error, Result};
 
 /// The RMA protocols, over their own state and the parts below them.
@@ -165,7 +165,7 @@ pub(super) struct Started {
     pub stage: Stage,
     /// Completed when the access is done, and its notification sent.
     pub request: Option<Id>,
-    pub notification: Option<Envelope>,
+    pub notification: Option<(Envelope, Extent)>,
     pub pinned: Option<Pinned>,
     pub error: Option<Error>,
     /// A request that somebody holds has been told how it ended.

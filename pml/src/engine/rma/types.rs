@@ -4,6 +4,8 @@ use taglane_request::{Buffer, Id};
 use taglane_tag::{Context, Tag};
 use taglane_transports::{Rail, Remote};
 
+use crate::engine::requests::Extent;
+
 /// The widest line that any device writes. Words this far apart never share one.
 pub const WIDEST_LINE: usize = 256;
 
@@ -161,8 +163,17 @@ pub struct Access {
     pub rail: Option<Rail>,
     /// It is done only when its bytes are visible at the peer.
     pub remote: bool,
-    /// The context, rank and tag of an empty message to send after that.
-    pub notification: Option<(Context, u32, Tag)>,
+    /// It is sent after that.
+    pub notification: Option<Notification>,
+}
+
+/// A message that tells a rank of an access.
+#[derive(Clone, Copy, Debug)]
+pub struct Notification {
+    pub context: Context,
+    pub rank: u32,
+    pub tag: Tag,
+    pub extent: Extent,
 }
 
 impl Access {
