@@ -56,6 +56,7 @@ pub use buffers::layout::{Gather, Layout, Scatter, View};
 pub use buffers::storage::Storage;
 pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
+pub use engine::rma::LockMode;
 pub use error::{Error, Result, SettingsError};
 pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
 pub use lane::{Lane, LaneBuilder, LaneStorage};
@@ -75,7 +76,10 @@ pub use tasks::future::{HandleFuture, RequestFuture};
 pub use tasks::progress_thread::ProgressThread;
 pub use tasks::shared::SharedCommunicator;
 pub use tasks::shared_request::SharedRequest;
-pub use window::{ElementsOf, Target, Window};
+pub use window::{
+    AccessEpoch, AccessGroup, Atomic, AtomicElement, AtomicRoute, ElementsOf, ExposureEpoch, Lock,
+    Target, TargetOf, TargetView, Window,
+};
 pub use worker::{Communicator, Worker};
 
 /// The pointer-and-length core, for this project's other fronts and its tests. It is not
@@ -90,6 +94,7 @@ pub mod raw {
     pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
     pub use crate::engine::peers::{Addresses, Directory, Endpoint};
     pub use crate::engine::requests::Completion;
+    pub use crate::engine::rma::Number as AtomicNumber;
     pub use crate::engine::threads::{Locked, ThreadWait};
     pub use crate::engine::wait::{Idle, Interest};
     pub use crate::engine::{Engine, MessageId};

@@ -23,6 +23,12 @@ enum Shape {
         block: usize,
         stride: usize,
     },
+    /// Blocks in several dimensions, each a count of at least two and a stride, innermost first.
+    Nested {
+        start: usize,
+        block: usize,
+        dimensions: Vec<(usize, usize)>,
+    },
     /// The end of each run in memory and in the message.
     Listed(Vec<(usize, usize)>),
 }
@@ -42,6 +48,45 @@ impl Runs {
             start,
             block,
             stride,
+        };
+        Some(Self {
+            shape,
+            len,
+            extent,
+            element: 1,
+        })
+    }
+
+    /// Runs of `block` bytes from `start`, repeated in each dimension: a count and a stride,
+    /// innermost first. `None` on overflow.
+    pub fn nested(
+        start: usize,
+        mut block: usize,
+        given: impl Iterator<Item = (usize, usize)> + Clone,
+    ) -> Option<Self> {
+        if block == 0 || given.clone().any(|(count, _)| count == 0) {
+            return Self::strided(start, 0, 0, 0);
+        }
+        let (mut len, mut extent) = (block, start.checked_add(block)?);
+        let mut dimensions: Vec<(usize, usize)> = Vec::new();
+        for (count, stride) in given.filter(|&(count, _)| count > 1) {
+            len = len.checked_mul(count)?;
+            extent = extent.checked_add((count - 1).checked_mul(stride)?)?;
+            // A dimension that only continues the one inside it makes that one longer.
+            match dimensions.last_mut() {
+                None if stride == block => block = len,
+                Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 *= count,
+                _ => dimensions.push((count, stride)),
+            }
+        }
+        if dimensions.len() < 2 {
+            let (count, stride) = dimensions.pop().unwrap_or((1, 0));
+            return Self::strided(start, count, block, stride);
+        }
+        let shape = Shape::Nested {
+            start,
+            block,
+            dimensions,
         };
         Some(Self {
             shape,
@@ -89,6 +134,14 @@ impl Runs {
         self.extent
     }
 
+    /// How many runs there are.
+    pub fn count(&self) -> usize {
+        match self.shape {
+            Shape::Strided { block, .. } | Shape::Nested { block, .. } => self.len / block.max(1),
+            Shape::Listed(ref ends) => ends.len(),
+        }
+    }
+
     /// Visits the memory behind `len` packed bytes at `offset`, giving each run's address, its
     /// place in the piece and its length. Addresses are sums of integers, since runs from a null
     /// base may lie in separate allocations.
@@ -99,16 +152,26 @@ impl Runs {
         len: usize,
         visit: impl Fn(*mut u8, usize, usize),
     ) {
+        let (base, mut done) = (base.expose_provenance(), 0);
+        self.visit(offset, len, |at, run| {
+            visit(ptr::with_exposed_provenance_mut(base + at), done, run);
+            done += run;
+            true
+        });
+    }
+
+    /// Gives `visit` the offset in memory and the length of each run behind `len` packed bytes at
+    /// `offset`, for as long as it answers true. Those bytes must lie within the runs.
+    #[inline(always)]
+    pub fn visit(&self, offset: usize, len: usize, mut visit: impl FnMut(usize, usize) -> bool) {
         if len == 0 {
             return;
         }
-        let base = base.expose_provenance();
         let mut done = 0;
         let mut step = |at: usize, left_in_run: usize| {
             let run = left_in_run.min(len - done);
-            visit(ptr::with_exposed_provenance_mut(base + at), done, run);
             done += run;
-            done < len
+            visit(at, run) && done < len
         };
         match self.shape {
             Shape::Strided {
@@ -119,6 +182,27 @@ impl Runs {
                 let (mut at, mut skip) = (start + offset / block * stride, offset % block);
                 while step(at + skip, block - skip) {
                     (at, skip) = (at + stride, 0);
+                }
+            }
+            Shape::Nested {
+                start,
+                block,
+                ref dimensions,
+            } => {
+                let ((count, stride), index) = (dimensions[0], offset / block);
+                let (mut first, mut skip) = (index % count, offset % block);
+                for row in index / count.. {
+                    let outer = |(at, rest), &(count, stride): &(usize, usize)| {
+                        (at + rest % count * stride, rest / count)
+                    };
+                    let (at, _) = dimensions[1..].iter().fold((start, row), outer);
+                    for place in first..count {
+                        if !step(at + place * stride + skip, block - skip) {
+                            return;
+                        }
+                        skip = 0;
+                    }
+                    first = 0;
                 }
             }
             Shape::Listed(ref ends) => {
@@ -195,6 +279,19 @@ mod tests {
     fn strided_runs_move_in_any_pieces() {
         let runs = Runs::strided(2, 3, 3, 10).unwrap();
         check(&runs, &[2, 3, 4, 12, 13, 14, 22, 23, 24]);
+    }
+
+    #[test]
+    fn nested_runs_move_in_any_pieces() {
+        let nested = |block, all: &[_]| Runs::nested(1, block, all.iter().copied()).unwrap();
+        let cube = nested(2, &[(2, 3), (1, 99), (2, 20), (2, 8)]);
+        let corners = [1, 4, 21, 24, 9, 12, 29, 32];
+        check(&cube, corners.map(|at| [at, at + 1]).as_flattened());
+        let merged = nested(1, &[(2, 1), (2, 4), (2, 8)]);
+        check(&merged, &[1, 2, 5, 6, 9, 10, 13, 14]);
+        assert_eq!((cube.count(), merged.count()), (8, 4));
+        assert!(nested(1, &[(usize::MAX, 2), (0, 1)]).is_empty());
+        assert!(Runs::nested(0, 2, [(1 << 32, 0), (1 << 32, 1)].into_iter()).is_none());
     }
 
     #[test]

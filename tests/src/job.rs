@@ -27,6 +27,7 @@ pub struct Job {
     tune: fn(&mut sim::Settings),
     seeds: u64,
     silent: bool,
+    hosts: u32,
 }
 
 /// What the ranks of one run share.
@@ -55,6 +56,7 @@ impl Job {
             tune: |_| {},
             seeds: KINDS_OF_FABRIC,
             silent: false,
+            hosts: 0,
         }
     }
 
@@ -77,6 +79,12 @@ impl Job {
     /// Sets the time after which the job is killed and the test fails.
     pub fn with_deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// Deals the ranks out to so many pretended hosts in turn. Those of one host share memory, and
+    /// only the others use the job's transport.
+    pub fn with_hosts(self, hosts: u32) -> Self {
+        Self { hosts, ..self }
     }
 
     /// Allows a job in which no rank sends a message to another.
@@ -156,6 +164,11 @@ impl Job {
         let used = all.filter(|(_, traffic)| *traffic != Traffic::default());
         let mut used: Vec<_> = used.map(|&(name, _)| name).collect();
         used.retain(|&name| name != "self" || net.transport == "self");
+        assert!(
+            self.hosts == 0 || used.contains(&"shm"),
+            "no memory was shared"
+        );
+        used.retain(|&name| name != "shm" || self.hosts == 0);
         used.dedup();
         let as_intended = used == [net.transport] || used.is_empty() && self.silent;
         assert!(as_intended, "the traffic took {used:?}, not {}", net.name);
@@ -170,6 +183,9 @@ impl Job {
         let mut settings = self.settings.clone();
         run.net.select(&mut settings);
         let worker = match &run.fabric {
+            fabric if self.hosts != 0 => {
+                raw::worker(engine_on_host(&mut member, settings, fabric, self.hosts))
+            }
             Some(fabric) => raw::worker(sim_engine(fabric, settings, member.rank(), self.ranks)),
             None => Worker::new(&mut member, settings),
         };
@@ -184,6 +200,30 @@ impl Job {
 /// Ends the process on a panic, so that the other ranks' errors do not bury the first.
 fn or_exit<T>(body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| std::process::exit(101))
+}
+
+/// The engine of a rank that finds the shared memory of only every `hosts`-th rank.
+fn engine_on_host(
+    member: &mut Threads,
+    mut settings: Settings,
+    fabric: &Option<Fabric>,
+    hosts: u32,
+) -> Engine {
+    let rank = member.rank();
+    (settings.transports.get_or_insert_default()).insert(0, "shm".into());
+    let mut endpoint = Endpoint::open(settings, rank, member.size()).unwrap();
+    if let Some(fabric) = fabric {
+        endpoint.add(fabric.open(endpoint.config()).unwrap());
+    }
+    let mut addresses = member.all_gather(&endpoint.address()).unwrap();
+    for (_, address) in (0..)
+        .zip(&mut addresses)
+        .filter(|(peer, _)| peer % hosts != rank % hosts)
+    {
+        let name = address.windows(3).position(|name| name == b"shm").unwrap();
+        address[name..name + 3].copy_from_slice(b"far");
+    }
+    Engine::new(endpoint, Box::new(raw::Addresses::new(&addresses))).unwrap()
 }
 
 /// The engine of one rank of `size` on a fabric. It needs no other rank to be open.

@@ -45,6 +45,15 @@ impl<T> Layout<T> {
         })())
     }
 
+    /// Blocks of `block` elements in any number of dimensions, the first at `start`. Each dimension
+    /// is a count and a stride, and the first varies fastest.
+    pub fn nested(start: usize, block: usize, dimensions: &[(usize, usize)]) -> Result<Self> {
+        // A saturated stride overflows the extent, unless its count makes no use of it.
+        let bytes = |elements: usize| elements.saturating_mul(size_of::<T>());
+        let dimensions = (dimensions.iter()).map(|&(count, stride)| (count, bytes(stride)));
+        Self::new(Runs::nested(bytes(start), bytes(block), dimensions))
+    }
+
     /// These ranges of elements, one after another.
     pub fn gathered(ranges: impl IntoIterator<Item = Range<usize>>) -> Result<Self> {
         let bytes = |elements: usize| elements.checked_mul(size_of::<T>());

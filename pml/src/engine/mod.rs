@@ -60,7 +60,7 @@ use self::peers::{Directory, Endpoint, NAP, TICK};
 use self::progress::{Core, Timers};
 use self::proto::{Parts, flow, persistent, receive, send, withdraw};
 use self::requests::{Completion, Extent, Mode, State};
-use self::rma::{Access, AccessNumber, Rma};
+use self::rma::{Access, AccessNumber, Form, Rma};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
 use crate::error::{Error, Result, print, warn};
 use crate::settings::Settings;
@@ -627,9 +627,10 @@ impl Engine {
         &mut self,
         id: Id,
         access: &Access,
+        form: Form<'_>,
     ) -> Result<Option<AccessNumber>> {
         self.progress_if_due();
-        let number = self.with_rma(|rma| rma.access(id, access))?;
+        let number = self.with_rma(|rma| rma.start(id, access, form))?;
         let traffic = self.traffic(self.core.rma.identify(id).0);
         traffic.count_access(access.is_get, access.buffer.len());
         Ok(number)
@@ -638,6 +639,12 @@ impl Engine {
     pub(crate) fn close_channel(&mut self, id: Id) {
         if !self.is_forked() {
             self.with_rma(|rma| rma.close_channel(id));
+        }
+    }
+
+    pub(crate) fn close_window(&mut self, context: Context) {
+        if !self.is_forked() {
+            self.with_rma(|rma| rma.close_window(context));
         }
     }
 
@@ -827,6 +834,7 @@ impl Engine {
         let longest = self.core.parts.peers.arm().unwrap_or(TICK);
         match self.core.parts.handshakes.may_pull() {
             true => Duration::ZERO,
+            false if self.core.rma.awaits_lock() => longest.min(NAP),
             false => longest,
         }
     }

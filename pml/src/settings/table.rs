@@ -99,6 +99,13 @@ const FIELDS: &[Field] = &[
         get: |s| Some(show_time(s.peer_timeout)),
     },
     Field {
+        name: "TAGLANE_DEVICE_ATOMICS",
+        help: "Use the network's atomics for a window that spans hosts. Off: its targets' CPUs do them",
+        accepts: || "1, on, yes or true; 0, off, no or false".into(),
+        set: |s, v| parse_switch(&v.lower).map(|on| s.device_atomics = on),
+        get: |s| Some(if s.device_atomics { "on" } else { "off" }.into()),
+    },
+    Field {
         name: "TAGLANE_STATS",
         help: "Print each rank's counters on standard error at exit",
         accepts: || "1, on, yes or true; 0, off, no or false".into(),

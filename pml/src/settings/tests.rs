@@ -146,6 +146,7 @@ fn the_listing_reads_back() {
         spin: Duration::from_nanos(1),
         linger: Duration::ZERO,
         peer_timeout: Duration::from_millis(1500),
+        device_atomics: false,
         stats: true,
         stall_report: Some(Duration::from_secs(7)),
         trace: Some("Traces".into()),

@@ -33,6 +33,9 @@ pub struct Settings {
     /// `TAGLANE_PEER_TIMEOUT`: how long a network path may stay dead before its peer counts as
     /// failed. 30 s by default.
     pub peer_timeout: Duration,
+    /// `TAGLANE_DEVICE_ATOMICS`: whether a window that spans hosts uses its network's atomics, if
+    /// there are any. On by default.
+    pub device_atomics: bool,
     /// `TAGLANE_STATS`: whether each rank prints its counters on standard error at exit.
     pub stats: bool,
     /// `TAGLANE_STALL_REPORT`: how long a wait lasts before the rank prints what it waits for.
@@ -53,6 +56,7 @@ impl Default for Settings {
             spin: Duration::from_micros(50),
             linger: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(30),
+            device_atomics: true,
             stats: false,
             stall_report: None,
             trace: None,

@@ -1,4 +1,4 @@
-//! A window's own memory, its opening and closing, and its flushes.
+//! A window's own memory, its flushes and its closing.
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
@@ -6,13 +6,11 @@ use std::fmt;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use taglane_tag::Tag;
-use taglane_transports::Peer;
 
-use crate::collective::Rounds;
+use super::state::{AtomicRoute, Bounce, Epochs, Member, Regions, Registration};
 use crate::engine::coll::Call;
-use crate::engine::rma::{AccessNumber, Notification, Offer, Purpose, RemoteEnd, Rma, order};
-use crate::remote::{Block, End, bytes_of};
+use crate::engine::rma::{Notification, Rma, order};
+use crate::remote::{Block, End};
 use crate::{Communicator, Error, Persistent, RecvTag, Request, Result, Source, Storage};
 
 /// One in so many reads of a rank's own elements makes progress, so that a loop of them sees a put
@@ -57,115 +55,33 @@ const MAPPED_READS_PER_POLL: u32 = 4096;
 /// Dropping it waits for nobody. Once the other members have learnt of that, their accesses to
 /// this rank, their requests for its notifications and their fences are [`Error::PeerClosed`].
 pub struct Window<T: Pod> {
+    /// It is dropped first, so that the engine shows no region after its block has gone.
+    pub(super) _registration: Registration,
     /// By rank.
-    members: Vec<Member>,
-    block: Block<T>,
+    pub(super) members: Vec<Member>,
+    pub(super) regions: RefCell<Regions<T>>,
+    pub(super) block: Block<T>,
+    /// This rank's lock, unless that follows its elements in their block.
+    pub(super) _lock: Option<Block<u8>>,
+    pub(super) route: AtomicRoute,
+    pub(super) epochs: Epochs,
     pub(super) bounce: RefCell<Bounce>,
     /// Every member's puts land here without this rank's help.
-    is_mapped: bool,
-    reads_until_poll: Cell<u32>,
+    pub(super) is_mapped: bool,
+    pub(super) reads_until_poll: Cell<u32>,
     /// Its own, so that notifications meet no other message.
     pub(super) communicator: Communicator,
 }
 
-pub(super) struct Member {
-    pub end: End,
-    /// Its window's length in bytes.
-    bytes: usize,
-    pub is_mapped: bool,
-}
-
-/// Slots for the copies of short puts, used in turn. They are allocated on first use.
-#[derive(Default)]
-pub(super) struct Bounce {
-    pub block: Option<Block<u8>>,
-    /// The last put from each slot.
-    pub puts: Vec<(Peer, AccessNumber)>,
-    pub next: usize,
-}
-
-impl Communicator {
-    /// Makes a window of `len` zeroed elements on this rank. Every member must call this or
-    /// [`register_window`](Self::register_window), each with a length of its own.
-    pub fn allocate_window<T: Pod>(&self, len: usize) -> Result<Window<T>> {
-        let allocate = |bytes| Block::allocate(self.local(), self.members().iter(), bytes);
-        Window::open(self, bytes_of::<T>(len).and_then(allocate))
-    }
-
-    /// As [`allocate_window`](Self::allocate_window), on the caller's memory. Between ranks of one
-    /// host that costs a system call for each access.
-    pub fn register_window<T: Pod>(&self, storage: impl Into<Storage<T>>) -> Result<Window<T>> {
-        let block = bytes_of::<T>(0).map(|_| Block::adopt(self.local(), storage.into()));
-        Window::open(self, block)
-    }
+/// How long the end of an epoch may wait. A rank that is ending by a panic must not keep its job
+/// waiting, and a target that is in the library answers far sooner than this.
+#[inline]
+pub(super) fn patience() -> Option<Duration> {
+    std::thread::panicking().then_some(Duration::from_millis(500))
 }
 
 impl<T: Pod> Window<T> {
-    fn open(parent: &Communicator, block: Result<Block<T>>) -> Result<Self> {
-        let communicator = parent.duplicate_in(Call::OpenWindow)?;
-        communicator
-            .local()
-            .with_coll(|coll| coll.name_window(communicator.context()));
-        // They outlive a failed call, so that the others hear its cause before they see them close.
-        let mut members = Vec::new();
-        let block = communicator.collective(Call::OpenWindow, |rounds| {
-            let block = block?;
-            let offer = Offer {
-                purpose: Purpose::Window,
-                parameters: &[],
-                data: Some(block.region),
-                words: None,
-            };
-            for rank in 0..communicator.size() {
-                let end = End::open(&communicator, rank, Tag::MAX, offer)?;
-                members.push(Member {
-                    end,
-                    bytes: 0,
-                    is_mapped: false,
-                });
-            }
-            // After this no member can fail by itself, so all that are alive send their offers.
-            Self::agree_on_elements(&communicator, rounds)?;
-            for member in &mut members {
-                let End { channel, peer, .. } = member.end;
-                let RemoteEnd { data, .. } =
-                    rounds.wait(peer, |engine| engine.rma().remote_end(channel))?;
-                (member.bytes, member.is_mapped) = (data.len, data.mapped().is_some());
-            }
-            // Nobody leaves while an offer of its own is still queued.
-            rounds.meet().map(|()| block)
-        })?;
-        Ok(Self {
-            is_mapped: !block.region.foreign && members.iter().all(|member| member.is_mapped),
-            members,
-            block,
-            bounce: RefCell::default(),
-            reads_until_poll: Cell::new(0),
-            communicator,
-        })
-    }
-
-    /// Checks that the members' elements have one size. Bytes, as in C, go with any.
-    fn agree_on_elements(communicator: &Communicator, rounds: Rounds<'_>) -> Result<()> {
-        let sizes = rounds.all_gather(&[size_of::<T>() as u64])?;
-        let mut typed = (communicator.members().iter().zip(sizes)).filter(|&(_, size)| size != 1);
-        let first = typed.next().unwrap_or_default();
-        let Some(other) = typed.find(|&(_, size)| size != first.1) else {
-            return Ok(());
-        };
-        let what = format!(
-            "the window's elements have {} bytes on rank {} and {} on rank {}",
-            first.1, first.0, other.1, other.0
-        );
-        let rank = if size_of::<T>() as u64 == first.1 {
-            other.0
-        } else {
-            first.0
-        };
-        Err(Error::Mismatch { rank, what })
-    }
-
-    /// How many elements this rank has.
+    /// How many elements this rank has. Attached ones are not counted.
     pub fn len(&self) -> usize {
         self.block.region.len / size_of::<T>()
     }
@@ -186,6 +102,20 @@ impl<T: Pod> Window<T> {
         self.block.region.base.cast()
     }
 
+    /// A member's first element, if its elements are mapped in this process. Those of a window that
+    /// was allocated are, on every rank that shares memory with this one. The pointer is as
+    /// [`as_ptr`](Self::as_ptr)'s, and stays valid even if that member dies.
+    pub fn ptr_of(&self, rank: u32) -> Result<Option<*mut T>> {
+        let member = self.member(rank)?;
+        let start = member.mapped.filter(|_| !member.is_dynamic);
+        Ok(start.map(|start| start.cast()))
+    }
+
+    #[inline(always)]
+    pub(super) fn own(&self) -> &Member {
+        &self.members[self.communicator.rank() as usize]
+    }
+
     #[inline(always)]
     pub(super) fn member(&self, rank: u32) -> Result<&Member> {
         match self.members.get(rank as usize) {
@@ -202,7 +132,16 @@ impl<T: Pod> Window<T> {
         let len = self.len();
         match offset <= len && count <= len - offset {
             true => Ok(self.as_ptr().wrapping_add(offset)),
-            false => Err(outside(offset, count, len)),
+            false => self.locate_elsewhere(offset, count),
+        }
+    }
+
+    #[cold]
+    fn locate_elsewhere(&self, offset: usize, count: usize) -> Result<*mut T> {
+        let bytes = |elements: usize| elements.saturating_mul(size_of::<T>());
+        match self.own().is_dynamic {
+            true => self.locate_attached(bytes(offset), bytes(count)),
+            false => Err(outside(offset, count, self.len())),
         }
     }
 
@@ -233,8 +172,8 @@ impl<T: Pod> Window<T> {
     /// other call, and whatever that peer had flushed before the put.
     #[inline]
     pub fn read(&self, offset: usize, to: &mut [T]) -> Result<()> {
-        let from = self.locate(offset, to.len())?;
         self.count_read();
+        let from = self.locate(offset, to.len())?;
         // SAFETY: the range is inside the window, and whatever bits a peer leaves are a `T`.
         unsafe { order::load(from.cast(), to.as_mut_ptr().cast(), size_of_val(to)) };
         Ok(())
@@ -276,11 +215,12 @@ impl<T: Pod> Window<T> {
 
     pub(super) fn flush_request(
         &self,
-        Member { end, .. }: &Member,
+        member: &Member,
         notification: Option<Notification>,
     ) -> Result<Request<()>> {
+        let end = &member.end;
         let start = |rma: &mut Rma<'_>| {
-            let number = rma.flush_channel(end.channel, notification)?;
+            let number = member.begin_flush(rma, notification)?;
             order::flush();
             if number.is_none() {
                 return rma.channel_outcome(end.channel).transpose().and(Ok(None));
@@ -310,35 +250,52 @@ impl<T: Pod> Window<T> {
         self.flush_members(&self.members, Some(timeout))
     }
 
-    fn flush_members(&self, members: &[Member], timeout: Option<Duration>) -> Result<()> {
-        let (mut done, mut first_error) = (0, None);
-        let local = self.communicator.local();
-        for member in members {
-            local.with_rma(|rma| rma.flush_channel(member.end.channel, None))?;
+    #[inline]
+    pub(super) fn flush_members<'a>(
+        &self,
+        members: impl IntoIterator<Item = &'a Member> + Clone,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        for member in members.clone() {
+            (self.communicator.local()).with_rma(|rma| member.begin_flush(rma, None))?;
         }
-        local.wait_for(timeout, |engine| {
-            for Member { end, .. } in &members[done..] {
+        let outcome = self.await_members(members, timeout);
+        order::flush();
+        outcome
+    }
+
+    /// Waits until no access to some members is under way, and gives the first error of any.
+    #[inline]
+    pub(super) fn await_members<'a>(
+        &self,
+        members: impl IntoIterator<Item = &'a Member>,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let (mut members, mut first_error) = (members.into_iter().peekable(), None);
+        self.communicator.local().wait_for(timeout, |engine| {
+            while let Some(Member { end, .. }) = members.peek() {
                 if let Err(error) = engine.rma().channel_outcome(end.channel)? {
                     first_error.get_or_insert(error);
                 }
-                done += 1;
+                members.next();
             }
             Some(())
         })?;
-        order::flush();
         first_error.map_or(Ok(()), Err)
     }
 
-    /// Flushes, and waits until every member has. Afterwards all see all earlier puts.
+    /// Flushes, and waits until every member has. Afterwards all see all earlier puts, and
+    /// accesses need no epoch unless one is open.
     pub fn fence(&self) -> Result<()> {
+        self.epochs.note_fence();
         self.fence_in(Call::Fence)
     }
 
     fn fence_in(&self, call: Call) -> Result<()> {
         self.communicator.collective(call, |rounds| {
             let local = self.communicator.local();
-            for Member { end, .. } in &self.members {
-                local.with_rma(|rma| rma.flush_channel(end.channel, None))?;
+            for member in &self.members {
+                local.with_rma(|rma| member.begin_flush(rma, None))?;
             }
             for Member { end, .. } in &self.members {
                 let outcome = local.engine().rma().channel_outcome(end.channel);
@@ -355,8 +312,16 @@ impl<T: Pod> Window<T> {
     /// member must call it. After an error the worker keeps the memory for as long as a peer might
     /// write it.
     pub fn close(self) -> Result<Option<Storage<T>>> {
+        // Ranks that wait for the end of an epoch whose guard was forgotten would never come.
+        if self.epochs.locks.get() != 0 {
+            let _ = self.release(&self.members);
+        }
+        if self.epochs.access.borrow().is_some() {
+            let _ = self.end_access();
+        }
         self.fence_in(Call::CloseWindow)?;
-        let ends = self.members.into_iter().map(|member| member.end);
+        let found = self.detach_all()?;
+        let ends = (self.members.into_iter().map(|member| member.end)).chain(found);
         End::close_all(self.communicator.local(), ends)?;
         self.block.reclaim()
     }

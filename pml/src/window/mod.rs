@@ -1,7 +1,20 @@
-//! Windows: memory that every member of a communicator can put to and get from.
+//! Windows: memory that every member of a communicator can put to, get from and update.
 
+mod atomics;
+mod dynamic;
+mod epochs;
+mod group;
+mod locks;
 mod memory;
+mod opening;
+mod state;
+mod target;
 mod transfer;
 
+pub use atomics::{Atomic, AtomicElement};
+pub use epochs::{AccessEpoch, ExposureEpoch};
+pub use group::AccessGroup;
+pub use locks::Lock;
 pub use memory::Window;
-pub use transfer::{ElementsOf, Target};
+pub use state::AtomicRoute;
+pub use target::{ElementsOf, Target, TargetOf, TargetView};

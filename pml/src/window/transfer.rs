@@ -1,14 +1,16 @@
-//! Puts and gets, and the ways in which they complete.
+//! Puts and gets, and the ways in which any access starts and completes.
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
-use taglane_request::{Buffer, Id, Space};
+use taglane_request::{Buffer, Id, Runs, Space};
 use taglane_tag::Tag;
+use taglane_transports::Peer;
 
-use super::memory::{Member, Window};
+use super::memory::Window;
+use super::target::{ElementsOf, Target, TargetOf};
 use crate::engine::Engine;
 use crate::engine::requests::Extent;
-use crate::engine::rma::{Access, AccessNumber, Notification, order};
+use crate::engine::rma::{Access, AccessNumber, Form, Notification, order};
 use crate::messages::Borrowed;
 use crate::remote::Block;
 use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
@@ -18,102 +20,75 @@ use crate::{Error, Failure, OwnedData, RecvData, Request, Result, SendData};
 const BOUNCE_BYTES: usize = 1024;
 const BOUNCE_SLOTS: usize = 64;
 
-/// Memory whose elements are of type `T`, which a [`Window<T>`] can put or get.
-///
-/// A [`Gather`](crate::Gather) or [`Scatter`](crate::Scatter) has no element type. It goes with any
-/// window, and must hold a whole number of its elements.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` does not hold the window's elements, which are `{T}`",
-    note = "to move the same bytes as another type, use `bytemuck::cast_slice`"
-)]
-pub trait ElementsOf<T> {
-    #[doc(hidden)]
-    const IS_TYPED: bool = true;
+/// An access that has been checked, and for which there is room.
+#[derive(Clone, Copy)]
+pub(super) struct Prepared<'a> {
+    pub target: Target,
+    pub channel: Id,
+    pub peer: Peer,
+    /// It is over when it has been started. Only a notification may be left in a queue.
+    pub is_instant: bool,
+    pub access: Access,
+    pub form: Form<'a>,
 }
 
-impl<T> ElementsOf<T> for [T] {}
-impl<T, const N: usize> ElementsOf<T> for [T; N] {}
-impl<T> ElementsOf<T> for Vec<T> {}
-impl<T> ElementsOf<T> for Box<[T]> {}
-impl<T> ElementsOf<T> for std::rc::Rc<[T]> {}
-impl<T> ElementsOf<T> for std::sync::Arc<[T]> {}
-impl<T> ElementsOf<T> for crate::Storage<T> {}
-impl<T, D: ElementsOf<T>> ElementsOf<T> for crate::View<D> {}
-impl ElementsOf<u8> for str {}
-impl ElementsOf<u8> for String {}
-impl ElementsOf<u8> for crate::buffers::foreign::Foreign {}
-
-impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &D {
-    const IS_TYPED: bool = D::IS_TYPED;
-}
-
-impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &mut D {
-    const IS_TYPED: bool = D::IS_TYPED;
-}
-
-impl<T> ElementsOf<T> for crate::Gather<'_> {
-    const IS_TYPED: bool = false;
-}
-
-impl<T> ElementsOf<T> for crate::Scatter<'_> {
-    const IS_TYPED: bool = false;
-}
-
-/// Where a put or get goes in a [`Window`], and how.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Target {
-    rank: u32,
-    offset: usize,
-    tag: Option<i32>,
-    immediate: bool,
-}
-
-impl Target {
-    /// The elements of `rank` from `offset` on.
-    #[inline]
-    pub fn new(rank: u32, offset: usize) -> Self {
-        Self {
-            rank,
-            offset,
-            tag: None,
-            immediate: false,
-        }
+impl Prepared<'_> {
+    #[inline(always)]
+    pub fn start(&self, engine: &mut Engine) -> Result<Option<AccessNumber>> {
+        engine.access_window(self.channel, &self.access, self.form)
     }
 
-    /// Sends the target a [notification](Window::notification) once a put is visible there, or a
-    /// get has read its elements. Those from one rank arrive in the order of their accesses.
-    #[inline]
-    pub fn notify(self, tag: i32) -> Self {
-        let tag = Some(tag);
-        Self { tag, ..self }
+    #[inline(always)]
+    pub fn into_get(mut self) -> Self {
+        self.access.is_get = true;
+        self
     }
 
-    /// Fails with [`Error::Busy`], having done nothing, where it would have to wait for resources.
-    #[inline]
-    pub fn immediate(self) -> Self {
-        Self {
-            immediate: true,
-            ..self
-        }
+    /// Whether it is a put that had better be copied than registered.
+    #[inline(always)]
+    pub fn is_bounced(&self) -> bool {
+        !self.is_instant && self.access.buffer.len() <= BOUNCE_BYTES
     }
+}
+
+#[cold]
+fn outside_epoch(rank: u32) -> Error {
+    Error::Invalid(format!(
+        "an access to rank {rank} of the window is outside any epoch: from a `lock` or `start` \
+         until the next `fence`, each target needs one of the two"
+    ))
+}
+
+#[cold]
+fn unequal_layouts(len: usize, runs: &Runs) -> Error {
+    let theirs = runs.len();
+    Error::Invalid(format!(
+        "the buffer has {len} bytes and the target's layout {theirs}"
+    ))
 }
 
 impl<T: Pod> Window<T> {
-    /// Checks an access, and waits until there is room for it.
+    /// Checks a put, and waits until there is room for it.
     #[inline(always)]
-    fn prepare<D: ElementsOf<T> + ?Sized>(
+    pub(super) fn prepare<'a, D: ElementsOf<T> + ?Sized>(
         &self,
         buffer: Buffer,
         _: &D,
-        target: Target,
-    ) -> Result<(&Member, Access)> {
+        place: &'a impl TargetOf<T>,
+    ) -> Result<Prepared<'a>> {
+        let ((target, runs), len) = (place.parts(), buffer.len());
         let member = self.member(target.rank)?;
-        if !D::IS_TYPED && !buffer.len().is_multiple_of(size_of::<T>()) {
-            let (len, size) = (buffer.len(), size_of::<T>());
+        if !D::IS_TYPED && !len.is_multiple_of(size_of::<T>()) {
+            let size = size_of::<T>();
             return Err(Error::Invalid(format!(
                 "{len} bytes are no whole number of the window's {size}-byte elements"
             )));
+        } else if let Some(runs) = runs.filter(|runs| runs.len() != len) {
+            return Err(unequal_layouts(len, runs));
+        } else if self.epochs.are_required.get()
+            && !(member.lock.get().is_some() || member.is_started.get())
+        {
+            return Err(outside_epoch(target.rank));
         }
         let offset = target.offset.saturating_mul(size_of::<T>());
         let notification = match target.tag {
@@ -121,7 +96,7 @@ impl<T: Pod> Window<T> {
                 context: self.communicator.context(),
                 rank: target.rank,
                 tag: Tag::new(tag)?,
-                extent: Extent::new(offset, buffer.len()),
+                extent: Extent::new(offset, len),
             }),
             None => None,
         };
@@ -131,14 +106,21 @@ impl<T: Pod> Window<T> {
                 !engine.rma().is_congested(peer, target.immediate)
             })?;
         }
-        let access = Access::put(buffer, None, offset);
-        Ok((
-            member,
-            Access {
+        let (channel, offset) = match member.is_dynamic {
+            true => self.find_region(target.rank, offset, runs.map_or(len, |r| r.extent()))?,
+            false => (member.end.channel, offset),
+        };
+        Ok(Prepared {
+            target,
+            channel,
+            peer,
+            is_instant: member.mapped.is_some() && !member.is_dynamic,
+            access: Access {
                 notification,
-                ..access
+                ..Access::put(buffer, None, offset)
             },
-        ))
+            form: runs.map_or(Form::Plain, Form::Runs),
+        })
     }
 
     #[cold]
@@ -156,22 +138,18 @@ impl<T: Pod> Window<T> {
     }
 
     /// Starts an access, and gives a request unless it has ended.
-    fn start(&self, member: &Member, access: &Access) -> Result<Option<Id>> {
+    #[inline(never)]
+    pub(super) fn start_request(&self, prepared: Prepared<'_>) -> Result<Option<Id>> {
         let mut engine = self.communicator.local().engine();
-        let request = engine.rma().create_request(member.end.peer)?;
-        let started = engine.access_window(member.end.channel, access);
-        engine.with_rma(|rma| {
-            rma.attach(
-                member.end.channel,
-                *started.as_ref().unwrap_or(&None),
-                request,
-            )
-        });
-        if !matches!(started, Ok(Some(_))) {
+        let request = engine.rma().create_request(prepared.peer)?;
+        let started = prepared.start(&mut engine);
+        let number = *started.as_ref().unwrap_or(&None);
+        engine.with_rma(|rma| rma.attach(prepared.channel, number, request));
+        if number.is_none() {
             engine.free(request);
         }
         // The request of a put promises what a flush does.
-        if access.remote {
+        if prepared.access.remote {
             order::flush();
         }
         Ok(started?.map(|_| request))
@@ -179,16 +157,12 @@ impl<T: Pod> Window<T> {
 
     /// Does an access on borrowed memory, and returns when that is free again.
     #[inline(always)]
-    fn run(&self, member: &Member, access: &Access) -> Result<()> {
+    pub(super) fn run(&self, prepared: Prepared<'_>) -> Result<()> {
         let local = self.communicator.local();
-        if member.is_mapped {
-            // The copy is over when this returns. Only a notification may be left in a queue.
-            return local
-                .engine()
-                .access_window(member.end.channel, access)
-                .map(drop);
+        if prepared.is_instant {
+            return prepared.start(&mut local.engine()).map(drop);
         }
-        match self.start(member, access)? {
+        match self.start_request(prepared)? {
             Some(id) => Borrowed(local, id).wait().map(drop),
             None => Ok(()),
         }
@@ -198,62 +172,69 @@ impl<T: Pod> Window<T> {
     /// [`flush`](Self::flush), or when its notification arrives. Until then both may need further
     /// calls into the library on this rank.
     #[inline]
-    pub fn put(&self, data: &(impl SendData + ElementsOf<T> + ?Sized), to: Target) -> Result<()> {
+    pub fn put(
+        &self,
+        data: &(impl SendData + ElementsOf<T> + ?Sized),
+        to: impl TargetOf<T>,
+    ) -> Result<()> {
         // SAFETY: `data` is borrowed until it has been copied, or its access has ended.
-        let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
-        match member.is_mapped || access.buffer.len() > BOUNCE_BYTES {
-            true => self.run(member, &access),
-            false => self.put_copy(member, &access, to),
+        let put = self.prepare(unsafe { data.memory().buffer() }?, data, &to)?;
+        match put.is_bounced() {
+            true => self.put_copy(put),
+            false => self.run(put),
         }
     }
 
+    /// Whether [`put_copy`](Self::put_copy) would not have to wait.
+    pub(super) fn has_free_slot(&self) -> bool {
+        let bounce = self.bounce.borrow();
+        let (reader, put) = bounce.puts.get(bounce.next).copied().unwrap_or_default();
+        (self.communicator.local().engine().rma()).has_retired(reader, put)
+    }
+
     #[inline(never)]
-    fn put_copy(&self, member: &Member, access: &Access, to: Target) -> Result<()> {
-        let (local, peer) = (self.communicator.local(), member.end.peer);
+    pub(super) fn put_copy(&self, mut put: Prepared<'_>) -> Result<()> {
+        let local = self.communicator.local();
         let mut bounce = self.bounce.borrow_mut();
         let region = match &bounce.block {
             Some(block) => block.region,
             None => {
-                let block = Block::allocate(local, [peer], BOUNCE_SLOTS * BOUNCE_BYTES)?;
-                bounce.puts = vec![(peer, AccessNumber::default()); BOUNCE_SLOTS];
+                let block = Block::allocate(local, [put.peer], BOUNCE_SLOTS * BOUNCE_BYTES)?;
+                bounce.puts = vec![(put.peer, AccessNumber::default()); BOUNCE_SLOTS];
                 bounce.block.insert(block).region
             }
         };
-        let (slot, len) = (bounce.next, access.buffer.len());
-        let (reader, put) = bounce.puts[slot];
-        if !local.engine().rma().has_retired(reader, put) {
-            self.make_room(to, |engine| engine.rma().has_retired(reader, put))?;
+        let (slot, len) = (bounce.next, put.access.buffer.len());
+        let (reader, last) = bounce.puts[slot];
+        if !local.engine().rma().has_retired(reader, last) {
+            self.make_room(put.target, |engine| engine.rma().has_retired(reader, last))?;
         }
         // SAFETY: the slot is inside the region and holds `len` bytes. Its last put has retired, and
         // it is not written again until this one has.
-        let buffer = unsafe {
+        put.access.buffer = unsafe {
             let start = region.base.add(slot * BOUNCE_BYTES);
-            access.buffer.read(0, Space::new(start, len));
+            put.access.buffer.read(0, Space::new(start, len));
             Buffer::contiguous(start, len)
         };
-        let copy = Access {
-            buffer,
-            region: Some(region),
-            ..*access
-        };
-        let number = local.engine().access_window(member.end.channel, &copy)?;
-        bounce.puts[slot] = (peer, number.unwrap_or_default());
+        put.access.region = Some(region);
+        let number = put.start(&mut local.engine())?;
+        bounce.puts[slot] = (put.peer, number.unwrap_or_default());
         bounce.next = (slot + 1) % BOUNCE_SLOTS;
         Ok(())
     }
 
-    /// Starts a put whose request keeps `data` until it is visible at the target. To complete a
-    /// group by one flush, [detach](Request::detach) their requests.
+    /// Starts a put whose request keeps `data` until it is visible at the target. For one request
+    /// that covers many, see [`group`](Self::group).
     pub fn iput<B: SendData + OwnedData + ElementsOf<T>>(
         &self,
         data: B,
-        to: Target,
+        to: impl TargetOf<T>,
     ) -> Result<Request<B>, Failure<B>> {
         Request::new(&self.communicator, data, |data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
-            let (member, access) = self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
-            let remote = true;
-            self.start(member, &Access { remote, ..access })
+            let mut put = self.prepare(unsafe { data.memory().buffer() }?, data, &to)?;
+            put.access.remote = true;
+            self.start_request(put)
         })
     }
 
@@ -262,15 +243,17 @@ impl<T: Pod> Window<T> {
     pub fn iput_split<B: SendData + OwnedData + ElementsOf<T>>(
         &self,
         data: B,
-        to: Target,
+        to: impl TargetOf<T>,
     ) -> Result<(Request<B>, Request<()>), Failure<B>> {
         let mut remote = Err(Error::Stale);
         let local = Request::new(&self.communicator, data, |data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
-            let (member, mut access) =
-                self.prepare(unsafe { data.memory().buffer() }?, data, to)?;
-            let notification = access.notification.take();
-            let request = self.start(member, &access)?;
+            let mut put = self.prepare(unsafe { data.memory().buffer() }?, data, &to)?;
+            let (member, notification) = (
+                self.member(put.target.rank)?,
+                put.access.notification.take(),
+            );
+            let request = self.start_request(put)?;
             remote = self.flush_request(member, notification);
             Ok(request)
         })?;
@@ -278,7 +261,7 @@ impl<T: Pod> Window<T> {
             Ok(remote) => Ok((local, remote)),
             Err(error) => {
                 let buffer = local.finish()?.0;
-                Err(Failure { error, buffer })
+                Err(Failure::new(error, buffer))
             }
         }
     }
@@ -288,30 +271,26 @@ impl<T: Pod> Window<T> {
     pub fn get(
         &self,
         buffer: &mut (impl RecvData + ElementsOf<T> + ?Sized),
-        from: Target,
+        from: impl TargetOf<T>,
     ) -> Result<()> {
         // SAFETY: `buffer` is borrowed until its access has ended.
-        let (member, access) =
-            self.prepare(unsafe { buffer.memory_mut().buffer() }?, buffer, from)?;
-        if from.rank == self.communicator.rank() {
+        let get = self.prepare(unsafe { buffer.memory_mut().buffer() }?, buffer, &from)?;
+        if get.target.rank == self.communicator.rank() {
             self.count_read();
         }
-        let is_get = true;
-        self.run(member, &Access { is_get, ..access })
+        self.run(get.into_get())
     }
 
     /// Starts a get, whose request keeps `buffer` until it is full.
     pub fn iget<B: RecvData + OwnedData + ElementsOf<T>>(
         &self,
         buffer: B,
-        from: Target,
+        from: impl TargetOf<T>,
     ) -> Result<Request<B>, Failure<B>> {
         Request::new(&self.communicator, buffer, |buffer| {
             // SAFETY: the request owns the buffer, and gives nobody access while it is active.
-            let (member, access) =
-                self.prepare(unsafe { buffer.memory_mut().buffer() }?, buffer, from)?;
-            let is_get = true;
-            self.start(member, &Access { is_get, ..access })
+            let get = self.prepare(unsafe { buffer.memory_mut().buffer() }?, buffer, &from)?;
+            self.start_request(get.into_get())
         })
     }
 }

@@ -10,6 +10,8 @@ mod launchers;
 mod mistakes;
 mod polling;
 mod warm;
+mod window_epochs;
+mod window_model;
 mod windows;
 
 use std::time::Duration;

@@ -26,11 +26,11 @@ pub struct Traffic {
     pub halo_faces: u64,
     /// Their bytes.
     pub halo_bytes: u64,
-    /// Puts to windows. A notification counts as a message besides.
+    /// Puts to windows, and atomics that fetch nothing. A notification counts as a message besides.
     pub puts: u64,
     /// Their bytes.
     pub put_bytes: u64,
-    /// Gets from windows.
+    /// Gets from windows, and atomics that fetch.
     pub gets: u64,
     /// Their bytes.
     pub get_bytes: u64,

@@ -11,7 +11,7 @@ use crate::engine::coll::{Call, is_library_tag};
 use crate::engine::matching::Body;
 use crate::engine::progress::Core;
 use crate::engine::requests::{ANY_PEER, Role, State};
-use crate::engine::rma::{Name, Purpose};
+use crate::engine::rma::{COMPLETE_TAG, LockMode, Name, POST_TAG, Purpose};
 
 /// A list shows this many different entries, so that a report fits a screen.
 pub(super) const SHOWN: usize = 8;
@@ -35,6 +35,10 @@ pub enum Awaited {
     Member(Context, Call, Peer),
     /// The remote end of an RMA channel.
     RemoteEnd(Id),
+    /// The lock at the far end of a window's channel.
+    Lock(Id, LockMode),
+    /// A peer's promise to leave a detached region alone.
+    Detachment(Id),
     /// A message of a lane, or room for it: its channel, the message's number, the lane's depth.
     Slot(Id, u64, usize),
     /// A halo plan's neighbour in an exchange, or with `None` in its building.
@@ -148,12 +152,22 @@ impl Reporter<'_> {
                 let (call, group) = (Call::name(call as u64), self.context_name(context));
                 return format!("rank {peer} in {call} of {group}");
             }
-            Awaited::RemoteEnd(id) | Awaited::Slot(id, ..) | Awaited::Neighbour(id, _) => {
-                self.0.rma.identify(id)
-            }
+            Awaited::RemoteEnd(id)
+            | Awaited::Lock(id, _)
+            | Awaited::Detachment(id)
+            | Awaited::Slot(id, ..)
+            | Awaited::Neighbour(id, _) => self.0.rma.identify(id),
         };
         let object = self.object(name);
         match (awaited, name.purpose()) {
+            (Awaited::Lock(_, LockMode::Shared), _) => {
+                format!("a shared lock on rank {peer} of {object}")
+            }
+            (Awaited::Lock(..), _) => format!("an exclusive lock on rank {peer} of {object}"),
+            (Awaited::Detachment(_), _) => {
+                format!("rank {peer} to give up a region that is being detached from {object}")
+            }
+            (_, Purpose::Attached) => format!("rank {peer} to show an attached region of {object}"),
             (Awaited::Slot(_, count, _), Purpose::Sending(0)) => {
                 format!("message {count} of a lane from rank {peer}")
             }
@@ -184,7 +198,9 @@ impl Reporter<'_> {
         let (tag, place) = (name.tag(), self.place(name.context()));
         match name.purpose() {
             Purpose::Sending(0) | Purpose::Receiving(0) => format!("a lane with tag {tag}{place}"),
-            Purpose::Window => self.context_name(name.context()),
+            Purpose::Window | Purpose::Lookup | Purpose::Attached => {
+                self.context_name(name.context())
+            }
             _ => format!("the halo plan with tag {tag}{place}"),
         }
     }
@@ -226,6 +242,10 @@ impl Reporter<'_> {
         match self.0.collectives.window(label.context) {
             _ if label.is_collective() => {
                 format!("a step of {}", Call::name(label.call.unwrap_or(u64::MAX)))
+            }
+            Some(_) if label.tag.map(Tag::get) == Some(POST_TAG) => "a post".into(),
+            Some(_) if label.tag.map(Tag::get) == Some(COMPLETE_TAG) => {
+                "the end of an access epoch".into()
             }
             Some(_) => format!("a notification with {tag}"),
             None => tag,
@@ -318,9 +338,10 @@ impl Reporter<'_> {
     fn write_accesses(&self, text: &mut String) -> fmt::Result {
         let oldest = |&peer: &Peer| self.0.rma.oldest_access(peer);
         let peers = self.0.parts.peers.backlogged().iter();
-        for (access, channel, count) in peers.filter_map(oldest).take(SHOWN) {
+        for (access, channel, count, is_atomic) in peers.filter_map(oldest).take(SHOWN) {
             let (peer, name) = self.0.rma.identify(channel);
             let what = match (access.is_get, access.buffer.len()) {
+                (_, len) if is_atomic => format!("an atomic on {len} bytes"),
                 (true, len) => format!("a get of {len} bytes"),
                 (false, 0) => "a flush or signal".into(),
                 (false, len) => format!("a put of {len} bytes"),

@@ -1,6 +1,7 @@
 //! An open transport, and the engine's use of its memory calls.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,6 +22,8 @@ pub struct Device {
     activity: Option<NonNull<AtomicU64>>,
     /// Whether any link uses it.
     used: bool,
+    /// The peers that another device links, and whether this one has connected to them for atomics.
+    unlinked: HashMap<Peer, bool>,
 }
 
 // SAFETY: `activity` points into the transport, which moves with it and is `Send`.
@@ -42,6 +45,7 @@ impl Device {
             capabilities: transport.capabilities(),
             activity: transport.activity(),
             used: false,
+            unlinked: HashMap::new(),
             transport,
         }
     }
@@ -69,6 +73,10 @@ impl Device {
         [self.transport.descriptor(), self.transport.listener()]
             .into_iter()
             .flatten()
+    }
+
+    pub(super) fn unlinked(&mut self) -> &mut HashMap<Peer, bool> {
+        &mut self.unlinked
     }
 
     pub fn is_used(&self) -> bool {

@@ -148,6 +148,13 @@ impl Endpoint {
         })
     }
 
+    /// A peer's address on one device, if it has that open.
+    pub(super) fn address_on(&self, device: usize, peer: Peer, address: &[u8]) -> Option<Vec<u8>> {
+        let theirs = address::decode(peer, self.settings.ring_size.unwrap_or(0), address).ok()?;
+        let name = self.devices[device].name();
+        (theirs.iter()).find_map(|&(theirs, address)| (theirs == name).then(|| address.to_vec()))
+    }
+
     /// The device for a peer, and the peer's address on it. Both ends must choose alike, so the
     /// lower rank's order of preference holds.
     pub(super) fn route<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<(usize, &'a [u8])> {

@@ -5,6 +5,7 @@
 //! operation that has ended or a peer that has failed, it queues for `progress`.
 
 mod address;
+mod atomics;
 mod backlog;
 pub mod channel;
 mod device;
@@ -27,6 +28,6 @@ pub use device::Imported;
 pub use endpoint::Endpoint;
 pub use faults::{Faults, left_error};
 pub use link::{Goodbye, Link, Partial, Sink};
-pub use operations::{Owner, Work};
+pub use operations::{AtomicPost, Owner, Work};
 pub use polling::{NAP, TICK};
 pub use table::Peers;

@@ -1,11 +1,41 @@
 //! Puts, gets and flushes of any length: split at the device's limit, and retried when refused.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
+
 use slab::Slab;
 use taglane_request::Id;
-use taglane_transports::{Op, Outcome, Peer, Rail, Result, Signal, Token, Transfer, Transport};
+use taglane_transports::{
+    Atomic, Op, Outcome, Peer, Rail, Result, Signal, Token, Transfer, Transport,
+};
 
 use super::device::Device;
+
+/// An atomic, the device that does it, and the place for what it fetches.
+#[derive(Clone, Copy, Debug)]
+pub struct AtomicPost {
+    pub device: usize,
+    pub atomic: Atomic,
+    pub old: u64,
+}
+
+impl AtomicPost {
+    pub fn new(device: usize, atomic: Atomic) -> Self {
+        let old = 0;
+        Self {
+            device,
+            atomic,
+            old,
+        }
+    }
+}
+
+/// One that its owner keeps, since a device needs a place that does not move.
+#[derive(Clone, Copy, Debug)]
+struct LentAtomic(NonNull<AtomicPost>);
+
+// SAFETY: its owner is another part of the same engine, and so moves between threads with it.
+unsafe impl Send for LentAtomic {}
 
 /// What is left to post of an operation, in this order.
 ///
@@ -20,6 +50,7 @@ pub struct Work {
     unflushed: bool,
     signal: Option<Signal>,
     flush: bool,
+    atomic: Option<LentAtomic>,
 }
 
 impl Work {
@@ -32,6 +63,7 @@ impl Work {
             unflushed: false,
             signal,
             flush: false,
+            atomic: None,
         }
     }
 
@@ -39,6 +71,15 @@ impl Work {
         Self {
             is_get: true,
             ..Self::put(peer, Some(transfer), None)
+        }
+    }
+
+    /// # Safety
+    /// `post` must stay valid and otherwise unused until the operation's owner is told.
+    pub unsafe fn atomic(peer: Peer, post: NonNull<AtomicPost>) -> Self {
+        Self {
+            atomic: Some(LentAtomic(post)),
+            ..Self::put(peer, None, None)
         }
     }
 
@@ -64,7 +105,7 @@ impl Work {
     }
 
     fn is_posted(&self) -> bool {
-        self.transfer.is_none() && self.signal.is_none() && !self.flush
+        self.transfer.is_none() && self.signal.is_none() && !self.flush && self.atomic.is_none()
     }
 
     /// Posts the next step, and gives what is left after it.
@@ -76,6 +117,14 @@ impl Work {
     ) -> Result<(Outcome, Self)> {
         let (peer, rail) = (self.peer, self.rail);
         let op = Op { peer, token, rail };
+        if let Some(LentAtomic(post)) = self.atomic.take() {
+            // SAFETY: by the contracts of `Work` and of `Work::atomic`.
+            let outcome = unsafe {
+                let old = NonNull::new_unchecked(&raw mut (*post.as_ptr()).old);
+                transport.atomic(op, (*post.as_ptr()).atomic, old)
+            };
+            return Ok((outcome?, self));
+        }
         let outcome = match (self.transfer.take(), self.signal) {
             (None, Some(_)) if self.unflushed => {
                 self.unflushed = false;
@@ -130,6 +179,8 @@ pub enum Owner {
     Handshake(Id),
     /// An RMA access, by its number among those to the peer.
     Access(u64),
+    /// An element of the atomic that has its turn, by its slot.
+    Element(usize),
 }
 
 #[derive(Debug)]
@@ -165,8 +216,12 @@ impl Operations {
     }
 
     /// Posts as many steps as the device takes. Says whether the operation needs no more.
-    pub fn post(&mut self, token: Token, device: &mut Device) -> bool {
+    /// An atomic names its own device, and any other operation uses the `linked` one.
+    pub fn post(&mut self, token: Token, devices: &mut [Device], linked: usize) -> bool {
         let operation = &mut self.table[token as usize];
+        // SAFETY: by the contract of `Work::atomic`.
+        let named = (operation.work.atomic).map(|post| unsafe { (*post.0.as_ptr()).device });
+        let device = &mut devices[named.unwrap_or(linked)];
         let limit = device.capabilities().max_transfer;
         while operation.result.is_ok() && !operation.work.is_posted() {
             let work = operation.work;

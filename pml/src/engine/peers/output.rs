@@ -293,10 +293,10 @@ impl Peers {
     pub fn submit(&mut self, work: Work, owner: Owner) {
         let (peer, token) = (work.peer(), self.operations.add(work, owner));
         let link = self.links.of(peer);
-        let device = &mut self.endpoint.devices_mut()[link.device()];
+        let (devices, linked) = (self.endpoint.devices_mut(), link.device());
         *link.operations() += 1;
         self.due.wake = true;
-        if link.backlog().is_stalled() || !self.operations.post(token, device) {
+        if link.backlog().is_stalled() || !self.operations.post(token, devices, linked) {
             link.backlog().stalled().push_back(token);
             self.add_to_backlog(peer);
         }
@@ -305,10 +305,10 @@ impl Peers {
     /// Posts the operations that the device had refused. Says whether any went out.
     pub fn resume_operations(&mut self, peer: Peer) -> bool {
         let link = self.links.of(peer);
-        let device = &mut self.endpoint.devices_mut()[link.device()];
+        let (devices, linked) = (self.endpoint.devices_mut(), link.device());
         let (stalled, mut resumed) = (link.backlog().stalled(), false);
         while let Some(&token) = stalled.front()
-            && self.operations.post(token, device)
+            && self.operations.post(token, devices, linked)
         {
             stalled.pop_front();
             resumed = true;

@@ -232,6 +232,10 @@ impl Peers {
         Ok(())
     }
 
+    pub(super) fn address_of(&mut self, peer: Peer) -> Result<Vec<u8>> {
+        self.directory.address(peer)
+    }
+
     fn make_link(&mut self, peer: Peer, index: usize) -> Result<Box<Link>, DeviceError> {
         let (geometry, settings) = (self.endpoint.geometry(index), self.endpoint.settings());
         let eager_limit = settings.eager_limit;

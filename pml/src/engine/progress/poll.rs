@@ -126,6 +126,7 @@ impl Core {
                 match owner {
                     Owner::Handshake(id) => rendezvous::handle_transfer(parts, id, result),
                     Owner::Access(number) => self.rma().handle_ended(peer, number, result),
+                    Owner::Element(slot) => self.rma().handle_element(peer, slot, result),
                     _ => parts
                         .peers
                         .handle_ended(&mut parts.requests, peer, owner, result),

@@ -8,11 +8,11 @@
 use taglane_request::{Buffer, Bytes, Flags, Id, Space};
 use taglane_tag::Envelope;
 use taglane_transports::Error::{Denied, Exhausted};
-use taglane_transports::{Peer, Protection, Transfer};
+use taglane_transports::{Peer, Protection, Region, Transfer};
 
 use super::order;
-use super::state::{Rma, Stage, Started};
-use super::types::{Access, AccessNumber, Notification, RemoteEnd, Signal};
+use super::state::{Pieces, Rma, Stage, Started};
+use super::types::{Access, AccessNumber, Form, Notification, RemoteEnd, Signal};
 use crate::engine::peers::channel::word::Word;
 use crate::engine::peers::{Owner, Work};
 use crate::engine::proto::send;
@@ -74,11 +74,26 @@ impl Rma<'_> {
         }
     }
 
-    /// Starts an access through a paired channel. Gives `None` if it is done already.
+    /// Starts an access of any form through a paired channel. Gives `None` if it is done already.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        id: Id,
+        access: &Access,
+        form: Form<'_>,
+    ) -> Result<Option<AccessNumber>> {
+        match form {
+            Form::Plain => self.access(id, access),
+            Form::Runs(runs) => self.access_runs(id, access, runs),
+            Form::Atomic(update) => self.accumulate(id, access, update),
+        }
+    }
+
+    /// Starts a put or get of one range through a paired channel. Gives `None` if it is done already.
     #[inline(always)]
     pub fn access(&mut self, id: Id, access: &Access) -> Result<Option<AccessNumber>> {
         self.check_access(id, access.offset, access.buffer.len())?;
-        let (channel, peers) = (&self.state.channels[id], &mut self.parts.peers);
+        let channel = &self.state.channels[id];
         let (peer, Some(remote)) = (channel.peer, &channel.remote) else {
             return Err(Error::Stale);
         };
@@ -92,9 +107,17 @@ impl Rma<'_> {
             self.begin(peer, number.0 - 1);
             return Ok(Some(number));
         }
+        Ok(self.notify_now(id, access))
+    }
+
+    /// Tells the peer of an access that has been done in its mapped memory. Gives a number if its
+    /// notification has to wait.
+    #[inline(always)]
+    pub(super) fn notify_now(&mut self, id: Id, access: &Access) -> Option<AccessNumber> {
+        let (channel, peers) = (&self.state.channels[id], &mut self.parts.peers);
         let Some(mut note) = access.notification else {
-            peers.notify_if_idle(peer);
-            return Ok(None);
+            peers.notify_if_idle(channel.peer);
+            return None;
         };
         let address = self
             .parts
@@ -105,12 +128,13 @@ impl Rma<'_> {
         // SAFETY: the bytes outlive the send, which copies them at once or not at all.
         let extent = unsafe { Buffer::contiguous(note.extent.0.as_mut_ptr(), Extent::BYTES) };
         let sent = address.is_some_and(|(peer, to)| peers.send_direct(peer, to, &extent));
-        Ok((!sent).then(|| self.enqueue(id, access, Stage::Done)))
+        (!sent).then(|| self.enqueue(id, access, Stage::Done))
     }
 
     /// Starts a flush of a channel, which ends when all its earlier accesses are visible at the
     /// peer and their notifications are sent. Then it sends its own. Gives `None` if it has nothing
     /// to do.
+    #[inline]
     pub fn flush_channel(
         &mut self,
         id: Id,
@@ -127,11 +151,19 @@ impl Rma<'_> {
     }
 
     /// Once a channel has no access under way, whether any has failed.
+    #[inline]
     pub fn channel_outcome(&self, id: Id) -> Option<Result<()>> {
+        (self.state.channels[id].flow.pending == 0).then(|| self.check_flow(id))
+    }
+
+    /// The first error of a channel's accesses so far.
+    #[inline]
+    pub fn check_flow(&self, id: Id) -> Result<()> {
         let flow = &self.state.channels[id].flow;
-        let failure = (flow.pending == 0).then(|| flow.failure.clone())?;
-        flow.reported.set(flow.reported.get() || failure.is_some());
-        Some(failure.map_or(Ok(()), Err))
+        flow.failure.as_ref().map_or(Ok(()), |error| {
+            flow.reported.set(true);
+            Err(error.clone())
+        })
     }
 
     /// Whether an access, and every earlier one to its peer, has ended.
@@ -150,23 +182,6 @@ impl Rma<'_> {
                 && (!queues.emulating.is_empty()
                     || self.parts.peers.link(peer).backlog().is_stalled())
     }
-
-    /// Makes a request for [`attach`](Self::attach), before there is anything to undo.
-    pub fn create_request(&mut self, peer: Peer) -> Result<Id> {
-        (self.parts.requests).create(Flags::ACTIVE, peer, Role::Other, Buffer::EMPTY)
-    }
-
-    /// Has a request complete with an access, or at once if that has ended or there is none.
-    pub fn attach(&mut self, id: Id, number: Option<AccessNumber>, request: Id) {
-        let peer = self.state.channels[id].peer;
-        match number.and_then(|number| self.state.of(peer).started(number.0 - 1)) {
-            Some(started) => started.request = Some(request),
-            None => {
-                let error = number.and_then(|_| self.state.channels[id].flow.failure.clone());
-                self.parts.requests.end(request, error);
-            }
-        }
-    }
 }
 
 // The steps of an access. Each is named by its peer and by how many came before it.
@@ -182,7 +197,8 @@ impl Rma<'_> {
             self.write_answers(peer);
         }
         self.write_advisories(peer);
-        moved | self.retire(peer)
+        moved |= self.retire(peer);
+        moved | (!self.state.of(peer).acquisitions.is_empty() && self.advance_acquisitions(peer))
     }
 
     #[inline(never)]
@@ -208,6 +224,7 @@ impl Rma<'_> {
             error: None,
             reported: false,
             covers_puts: false,
+            pieces: None,
         });
         self.parts.peers.add_to_backlog(peer);
         self.parts.peers.request_dispatch();
@@ -216,6 +233,10 @@ impl Rma<'_> {
 
     pub(super) fn started(&mut self, peer: Peer, number: u64) -> &mut Started {
         (self.state.of(peer).started(number)).expect("the access has not retired")
+    }
+
+    pub(super) fn pieces(&mut self, peer: Peer, number: u64) -> &mut Pieces {
+        (self.started(peer, number).pieces.as_mut()).expect("the access is in pieces")
     }
 
     /// Gives an access to the device, or else to the ring.
@@ -255,18 +276,7 @@ impl Rma<'_> {
             return Some(Work::put(peer, None, signal));
         }
         let (remote, start) = (end.data.remote.filter(|_| !denied)?, buffer.as_ptr()?);
-        let local = match access.region {
-            Some(region) => self.registration(region, peer)?,
-            None => {
-                let needs = if access.is_get {
-                    Protection::ReadWrite
-                } else {
-                    Protection::Read
-                };
-                let pinned = self.parts.peers.device(peer).pin(&buffer, needs)?;
-                self.started(peer, number).pinned.insert(pinned).0
-            }
-        };
+        let local = self.local_region(peer, number, &buffer)?;
         let transfer = Transfer {
             local,
             local_offset: start.addr() - local.base.addr(),
@@ -280,13 +290,39 @@ impl Rma<'_> {
         })
     }
 
-    /// The device has finished with an access.
+    /// The registration of an access's bytes, which are one run: its region's, or else its own.
+    pub(super) fn local_region(
+        &mut self,
+        peer: Peer,
+        number: u64,
+        bytes: &Buffer,
+    ) -> Option<Region> {
+        let access = self.started(peer, number).access;
+        if let Some(region) = access.region {
+            return self.registration(region, peer);
+        }
+        let needs = match access.is_get {
+            true => Protection::ReadWrite,
+            false => Protection::Read,
+        };
+        let pinned = self.parts.peers.device(peer).pin(bytes, needs)?;
+        Some(self.started(peer, number).pinned.insert(pinned).0)
+    }
+
+    /// The device has finished with an access, or with one of its runs.
     pub fn handle_ended(
         &mut self,
         peer: Peer,
         number: u64,
         result: taglane_transports::Result<()>,
     ) {
+        let result = match self.started(peer, number).pieces {
+            Some(_) => self.handle_run(peer, number, result),
+            None => Some(result),
+        };
+        let Some(result) = result else {
+            return;
+        };
         let started = self.started(peer, number);
         let (channel, has_bytes) = (started.channel, !started.access.buffer.is_empty());
         if let Some(pinned) = started.pinned.take() {
@@ -310,15 +346,6 @@ impl Rma<'_> {
         (started.stage, started.error) = (Stage::Done, error.clone());
         let request = started.request.take_if(|_| started.notification.is_none());
         self.started(peer, number).reported |= self.end_request(request, error);
-    }
-
-    /// Says whether that gave an error to a request that somebody holds.
-    fn end_request(&mut self, request: Option<Id>, error: Option<Error>) -> bool {
-        request.is_some_and(|request| {
-            let is_reported = error.is_some() && !self.parts.requests[request].is(Flags::DETACHED);
-            self.parts.requests.end(request, error);
-            is_reported
-        })
     }
 
     /// Takes the oldest accesses through the steps that must be in order. Says whether any moved.
@@ -410,6 +437,10 @@ impl Rma<'_> {
         queues.retired += 1;
         let is_reported = self.end_request(oldest.request, oldest.error.clone()) || oldest.reported;
         let is_lost = oldest.error.is_some() && oldest.is_undelivered(&self.state.channels);
+        self.state.lock_accesses += u64::from(oldest.is_on_lock());
+        if let Some(pieces) = oldest.pieces {
+            self.state.copies.recycle(pieces.copy);
+        }
         let flow = &mut self.state.channels[oldest.channel].flow;
         flow.pending -= 1;
         if let Some(error) = oldest.error {

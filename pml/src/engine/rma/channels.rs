@@ -18,9 +18,9 @@ use taglane_request::Id;
 use taglane_tag::{Context, Tag};
 use taglane_transports::Peer;
 
-use super::state::{Channel, Closing, RemoteOffer, Rma, Stage};
+use super::state::{Channel, Closing, RemoteOffer, Rma, SecondImports, Stage};
 use super::types::{Access, Name, Offer, Purpose, RemoteEnd, RemoteMemory};
-use crate::engine::peers::{Imported, left_error};
+use crate::engine::peers::{Imported, Peers, left_error};
 use crate::error::{Error, Result};
 
 // Opening.
@@ -42,21 +42,7 @@ impl Rma<'_> {
         self.parts.peers.connect(peer)?;
         let named = |purpose| Name::new(context, envelope.epoch, tag, purpose);
         let wanted = named(offer.purpose.opposite());
-        let channel = self.state.channels.insert(Channel {
-            peer,
-            wanted,
-            data: offer.data,
-            words: offer.words,
-            remote: None,
-            imports: [None, None],
-            trigger: Default::default(),
-            flow: Default::default(),
-            closing: Closing::default(),
-        });
-        let id = channel.map_err(Error::no_memory)?;
-        for region in [offer.data, offer.words].into_iter().flatten() {
-            self.hold_region(region);
-        }
+        let id = self.add_channel(peer, wanted, offer)?;
         let queues = self.state.of(peer);
         let place = queues.unexpected.iter().position(|o| o.name == wanted);
         match place.and_then(|place| queues.unexpected.remove(place)) {
@@ -73,6 +59,27 @@ impl Rma<'_> {
         Ok(id)
     }
 
+    /// Records a channel whose remote end's offer will have the name `wanted`.
+    pub(super) fn add_channel(&mut self, peer: Peer, wanted: Name, offer: Offer<'_>) -> Result<Id> {
+        let channel = self.state.channels.insert(Channel {
+            peer,
+            wanted,
+            data: offer.data,
+            words: offer.words,
+            remote: None,
+            imports: [None, None],
+            trigger: Default::default(),
+            flow: Default::default(),
+            closing: Closing::default(),
+            atomics: Default::default(),
+        });
+        let id = channel.map_err(Error::no_memory)?;
+        for region in [offer.data, offer.words].into_iter().flatten() {
+            self.hold_region(region);
+        }
+        Ok(id)
+    }
+
     pub(super) fn handle_offer(&mut self, peer: Peer, theirs: RemoteOffer) {
         let (name, contexts) = (theirs.name, self.parts.matcher.contexts());
         let is_stale = contexts.has_freed(name.context(), peer, name.epoch());
@@ -81,6 +88,7 @@ impl Rma<'_> {
         match place.and_then(|place| self.state.of(peer).unpaired.remove(place)) {
             Some(id) => self.pair(id, theirs),
             None if is_stale => self.queue_refusal(peer, theirs.id),
+            None if name.purpose() == Purpose::Lookup => self.handle_lookup(peer, theirs),
             None => self.state.of(peer).unexpected.push_back(theirs),
         }
     }
@@ -114,22 +122,46 @@ impl Rma<'_> {
         }
     }
 
-    fn pair(&mut self, id: Id, theirs: RemoteOffer) {
-        let channel = &mut self.state.channels[id];
-        let device = self.parts.peers.device(channel.peer);
-        let (keys, lens) = (theirs.keys, theirs.lens);
-        channel.imports =
-            [0, 1].map(|which| device.import(channel.peer, &keys[which], lens[which]));
+    pub(super) fn pair(&mut self, id: Id, theirs: RemoteOffer) {
+        let (second, lens, one_region) = (self.second_device(id), theirs.lens, theirs.one_region);
+        let (channel, peers) = (&mut self.state.channels[id], &mut self.parts.peers);
+        let peer = channel.peer;
+        let needed = [lens[0].max(lens[1] * usize::from(one_region)), lens[1]];
+        let import = |peers: &mut Peers, device, keys: &[Vec<u8>; 2]| {
+            [0, 1].map(|which| {
+                peers
+                    .device_at(device)
+                    .import(peer, &keys[which], needed[which])
+            })
+        };
+        let linked = peers.link(peer).device();
+        channel.imports = import(peers, linked, &theirs.keys);
+        channel.atomics.imports = second.map(|device| {
+            let has_keys = theirs.second_keys.iter().any(|key| !key.is_empty());
+            let regions = match has_keys && peers.connect_for_atomics(device, peer) {
+                true => import(peers, device, &theirs.second_keys),
+                false => [None, None],
+            };
+            SecondImports {
+                device,
+                one_region,
+                regions,
+            }
+        });
         let memory = |which: usize| RemoteMemory {
             len: lens[which],
-            remote: channel.imports[which].as_ref().map(Imported::remote),
+            remote: (channel.imports[which * usize::from(!one_region)].as_ref())
+                .map(Imported::remote),
         };
         channel.remote = Some(RemoteEnd {
             parameters: theirs.parameters,
             foreign: theirs.foreign,
             data: memory(0),
-            words: memory(usize::from(!theirs.one_region)),
+            words: memory(1),
             id: theirs.id,
+            skew: memory(0)
+                .mapped()
+                .map_or(theirs.skew, |data| data.addr() % 8),
         });
         self.advance_closing(id);
     }
@@ -171,6 +203,10 @@ fn why_broken(parts: &crate::engine::proto::Parts, channel: &Channel) -> Error {
     match parts.peers.faults().gone(channel.peer) {
         _ if parts.requests.is_closed() => Error::Closed,
         Some(error) if !channel.closing.received => error.clone(),
+        _ if channel.wanted.purpose() == Purpose::Attached => Error::Invalid(format!(
+            "the access is outside the regions that rank {} has attached",
+            channel.peer
+        )),
         _ => Error::PeerClosed { rank: channel.peer },
     }
 }
@@ -256,8 +292,20 @@ impl Rma<'_> {
         for imported in channel.imports.into_iter().flatten() {
             self.parts.peers.device(channel.peer).unimport(imported);
         }
+        self.close_imports(channel.atomics.imports);
         for region in [channel.data, channel.words].into_iter().flatten() {
             self.drop_region(region);
+        }
+    }
+
+    pub(super) fn close_imports(&mut self, imports: Option<SecondImports>) {
+        if let Some(SecondImports {
+            device, regions, ..
+        }) = imports
+        {
+            for imported in regions.into_iter().flatten() {
+                self.parts.peers.device_at(device).unimport(imported);
+            }
         }
     }
 
@@ -275,6 +323,8 @@ impl Rma<'_> {
         queues.pairing.clear();
         queues.advisories.clear();
         queues.answers.clear();
+        queues.fetched.clear();
+        queues.asked.clear();
         queues.triggered.clear();
         queues.emulating.clear();
         for number in queues.retired..queues.retired + queues.accesses.len() as u64 {

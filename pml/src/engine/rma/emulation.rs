@@ -12,14 +12,12 @@ use std::collections::VecDeque;
 use taglane_request::{Bytes, Id, Space};
 use taglane_transports::Peer;
 
-use super::state::{Answer, Queues, RemoteOffer, Rma, Stage, Started, Unsent};
+use super::packets::{DATA, MOST_UNANSWERED, READ_RUNS, UPDATE, WRITE_RUNS, locate};
+use super::state::{Answer, Queues, RemoteOffer, Rma, Source, Stage, Started, Unsent};
 use super::types::{MemoryRegion, Name, Offer};
 use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{Header, Kind, Violation, take_words};
 use crate::engine::peers::channel::word::Word;
-
-/// A rank leaves at most this many accesses unanswered, which bounds its peer's memory.
-const MOST_UNANSWERED: usize = 1024;
 
 /// Pieces of this length let the target copy out while the origin copies in. Shorter ones would
 /// spend more on their headers than they gain by that.
@@ -29,8 +27,9 @@ const PIECE: usize = 8 << 10;
 const NO_SIGNAL: u64 = u64::MAX;
 
 // The argument of a `Kind::Rma` packet, and the words that its payload starts with.
-/// Name (2), channel, flags, lengths of the regions (2) and of the first key, parameters; then
-/// both keys.
+// `packets.rs` has those of accesses in pieces.
+/// Name (2), channel, flags, lengths of the regions (2) and of the four keys, parameters; then the
+/// keys.
 const OFFER: u64 = 0;
 /// Channel.
 const CLOSE: u64 = 1;
@@ -40,8 +39,6 @@ const WRITE: u64 = 2;
 const WRITTEN: u64 = 3;
 /// Channel, access, offset, length.
 const READ: u64 = 4;
-/// Access; then bytes.
-const DATA: u64 = 5;
 /// Access.
 const FINISHED: u64 = 6;
 /// The sender's own channel, which it has closed before it was paired.
@@ -54,39 +51,34 @@ pub const ABSENT: u64 = 9;
 // The flags of an offer.
 const FOREIGN: u64 = 1;
 const ONE_REGION: u64 = 2;
+const SKEW_SHIFT: u32 = 8;
 
 fn unsent(verb: u64, words: &[u64], bytes: &[u8]) -> Unsent {
     Unsent(verb, [bytemuck::cast_slice(words), bytes].concat())
 }
 
-/// The start of a range that a peer names, if it lies in the region.
-fn locate(region: Option<MemoryRegion>, offset: u64, len: u64) -> Result<*mut u8, Violation> {
-    let end = offset.checked_add(len);
-    let region = region.filter(|region| end.is_some_and(|end| end <= region.len as u64));
-    let start = region.map(|region| region.base.wrapping_add(offset as usize));
-    start.ok_or(Violation("it reached outside the memory that it was shown"))
-}
-
 fn decode_offer(mut payload: Bytes<'_>) -> Result<RemoteOffer, Violation> {
-    let [scope, purpose, id, flags, data, words, key] = take_words(&mut payload)?;
+    const MALFORMED: Violation = Violation("an offer of memory is malformed");
+    let [scope, purpose, id, flags, data, words, key_lens] = take_words(&mut payload)?;
     let parameters = take_words(&mut payload)?;
-    let lens = [data, if flags & ONE_REGION != 0 { data } else { words }];
-    let first =
-        (payload.take(key as usize)).filter(|_| lens.iter().all(|&len| len <= isize::MAX as u64));
-    let first = first.ok_or(Violation("an offer of memory is malformed"))?;
-    let keys = [first, payload].map(|bytes| {
-        let mut key = Vec::new();
-        bytes.append_to(&mut key);
-        key
-    });
+    if data.max(words) > isize::MAX as u64 {
+        return Err(MALFORMED);
+    }
+    let mut keys: [Vec<u8>; 4] = Default::default();
+    for (key, len) in keys.iter_mut().zip(bytemuck::cast::<_, [u16; 4]>(key_lens)) {
+        payload.take(len.into()).ok_or(MALFORMED)?.append_to(key);
+    }
+    let [data_key, words_key, second_keys @ ..] = keys;
     Ok(RemoteOffer {
         name: Name([scope, purpose]),
         id,
         withdrawn: false,
         foreign: flags & FOREIGN != 0,
         one_region: flags & ONE_REGION != 0,
-        lens: lens.map(|len| len as usize),
-        keys,
+        lens: [data as usize, words as usize],
+        keys: [data_key, words_key],
+        second_keys,
+        skew: (flags >> SKEW_SHIFT) as usize % 8,
         parameters,
     })
 }
@@ -99,21 +91,14 @@ impl Rma<'_> {
 
     /// Writes some words and then up to `len` bytes, which `fill` copies. Says how many, or `None`
     /// if there is no room.
-    fn write_piece(
+    pub(super) fn write_piece(
         &mut self,
         peer: Peer,
         (verb, words): (u64, &[u64]),
         len: usize,
         fill: impl FnOnce(Space<'_>),
     ) -> Option<usize> {
-        let most = self
-            .parts
-            .peers
-            .link(peer)
-            .writer()
-            .geometry()
-            .max_payload();
-        let len = len.min(PIECE).min(most - 16);
+        let len = len.min(self.piece_room(peer, words.len()));
         let header = Header::new(Kind::Rma, 0, 8 * words.len() + len);
         let written = self
             .parts
@@ -125,25 +110,52 @@ impl Rma<'_> {
         written.then_some(len)
     }
 
-    fn key_of(&mut self, region: Option<MemoryRegion>, peer: Peer, room: usize) -> Vec<u8> {
-        let (registration, mut key) = (region.and_then(|r| self.registration(r, peer)), Vec::new());
-        (self.parts.peers.device(peer)).export(registration, room, &mut key);
+    /// The most bytes that a piece can have after so many words.
+    pub(super) fn piece_room(&mut self, peer: Peer, words: usize) -> usize {
+        let geometry = self.parts.peers.link(peer).writer().geometry();
+        PIECE.min(geometry.max_payload() - 8 * words)
+    }
+
+    /// A region's key on a device, which takes from the `room` that is left in a packet.
+    fn key_of(&mut self, region: Option<MemoryRegion>, device: usize, room: &mut usize) -> Vec<u8> {
+        let registration = region.and_then(|region| self.registration_on(region, device));
+        let mut key = Vec::new();
+        (self.parts.peers.device_at(device)).export(registration, *room, &mut key);
+        *room -= key.len();
         key
     }
 
     pub(super) fn queue_offer(&mut self, peer: Peer, id: Id, name: Name, offer: Offer<'_>) {
         let mut parameters = [0; 12];
         parameters[..offer.parameters.len()].copy_from_slice(offer.parameters);
-        let one_region = offer.data == offer.words;
+        let one_region = offer.data.map(|r| r.index) == offer.words.map(|r| r.index);
         let foreign = offer.data.is_some_and(|region| region.foreign);
-        let room = self.parts.peers.max_payload(peer) - 8 * (7 + parameters.len());
-        let words_key = self.key_of(offer.words.filter(|_| !one_region), peer, room);
-        let data_key = self.key_of(offer.data, peer, room - words_key.len());
+        let mut room = self.parts.peers.max_payload(peer) - 8 * (7 + parameters.len());
+        let devices = [
+            Some(self.parts.peers.link(peer).device()),
+            self.second_device(id),
+        ];
+        let keys = devices.map(|device| {
+            device.map_or_else(Default::default, |device| {
+                let words = self.key_of(offer.words.filter(|_| !one_region), device, &mut room);
+                [self.key_of(offer.data, device, &mut room), words]
+            })
+        });
+        let key_lens = keys
+            .each_ref()
+            .map(|pair| pair.each_ref().map(|key| key.len() as u16));
+        let skew = offer.data.map_or(0, |region| region.base.addr() as u64 % 8);
         let flags = (u64::from(foreign) * FOREIGN) | (u64::from(one_region) * ONE_REGION);
         let [data, words] = [offer.data, offer.words].map(|r| r.map_or(0, |r| r.len as u64));
-        let rest = [id.bits(), flags, data, words, data_key.len() as u64];
+        let rest = [
+            id.bits(),
+            flags | skew << SKEW_SHIFT,
+            data,
+            words,
+            bytemuck::cast(key_lens),
+        ];
         let head = [&name.0[..], &rest, &parameters].concat();
-        self.queue_pairing(peer, unsent(OFFER, &head, &[data_key, words_key].concat()));
+        self.queue_pairing(peer, unsent(OFFER, &head, &keys.as_flattened().concat()));
     }
 
     /// Takes back the offer of a channel that has not been paired.
@@ -205,7 +217,7 @@ impl Rma<'_> {
         queue.is_empty()
     }
 
-    fn remote_id(&self, channel: Id) -> u64 {
+    pub(super) fn remote_id(&self, channel: Id) -> u64 {
         (self.state.channels[channel].remote.as_ref()).map_or(0, |end| end.id)
     }
 
@@ -226,10 +238,17 @@ impl Rma<'_> {
     pub(super) fn write_emulated(&mut self, peer: Peer) {
         while let Some(&number) = self.state.of(peer).emulating.front()
             && self.state.of(peer).unanswered < MOST_UNANSWERED
-            && self.write_access(peer, number)
         {
+            let is_whole = self.started(peer, number).pieces.is_none();
+            let is_written = match is_whole {
+                true => self.write_access(peer, number),
+                false => self.write_pieces(peer, number),
+            };
+            if !is_written {
+                return;
+            }
             self.state.of(peer).emulating.pop_front();
-            self.state.of(peer).unanswered += 1;
+            self.state.of(peer).unanswered += usize::from(is_whole);
         }
     }
 
@@ -265,29 +284,50 @@ impl Rma<'_> {
     }
 
     fn write_answer(&mut self, peer: Peer, answer: &mut Answer) -> bool {
-        // A peer that said `CLOSE` before it had its answer gets a short one.
-        let region = self.state.channels.get(answer.channel).and_then(|c| c.data);
-        while answer.len > 0
-            && let Ok(start) = locate(region, answer.offset, answer.len)
-        {
-            // SAFETY: the piece is no longer than the range, which is in a region that is held.
-            let fill = |mut to: Space<'_>| to.put(unsafe { Bytes::new(start, to.len()) });
-            let Some(piece) =
-                self.write_piece(peer, (DATA, &[answer.access]), answer.len as usize, fill)
-            else {
+        while answer.len > 0 {
+            let written = match answer.source {
+                Source::Range(offset) => self.write_range(peer, answer, offset),
+                Source::Runs => self.write_asked(peer, answer),
+                Source::Fetched => self.write_fetched(peer, answer),
+            };
+            let Some(written) = written else {
                 return false;
             };
-            answer.offset += piece as u64;
-            answer.len -= piece as u64;
+            answer.len -= written as u64;
+            if let Source::Range(offset) = &mut answer.source {
+                *offset += written as u64;
+            }
         }
         self.write(peer, FINISHED, &[answer.access])
+    }
+
+    /// Writes some bytes of a range that was asked for. Says how many, if there is room.
+    fn write_range(&mut self, peer: Peer, answer: &Answer, offset: u64) -> Option<usize> {
+        let region = self.state.channels.get(answer.channel).and_then(|c| c.data);
+        // A peer that said `CLOSE` before it had its answer gets a short one.
+        let Ok(start) = locate(region, offset, answer.len) else {
+            return Some(answer.len as usize);
+        };
+        // SAFETY: the piece is no longer than the range, which is in a region that is held.
+        let fill = |mut to: Space<'_>| to.put(unsafe { Bytes::new(start, to.len()) });
+        self.write_piece(peer, (DATA, &[answer.access]), answer.len as usize, fill)
+    }
+
+    /// Queues the answer to a peer's access, unless one of the two has left. Says whether it did.
+    pub(super) fn queue_answer(&mut self, peer: Peer, answer: Answer) -> Result<bool, Violation> {
+        let before = self.state.of(peer).answers.len();
+        if before >= MOST_UNANSWERED {
+            return Err(Violation("it made too many accesses at once"));
+        }
+        self.queue(peer, |queues| queues.answers.push_back(answer));
+        Ok(self.state.of(peer).answers.len() > before)
     }
 }
 
 // Reading.
 impl Rma<'_> {
     /// The channel that a peer names, if it is one with that peer.
-    fn channel_named(&self, peer: Peer, bits: u64) -> Result<Id, Violation> {
+    pub(super) fn channel_named(&self, peer: Peer, bits: u64) -> Result<Id, Violation> {
         let is_theirs = |&id: &Id| self.state.channels.get(id).is_some_and(|c| c.peer == peer);
         (Id::from_bits(bits).filter(is_theirs))
             .ok_or(Violation("it named memory that it was not shown"))
@@ -338,19 +378,22 @@ impl Rma<'_> {
                     // SAFETY: the word is aligned, and inside a region shown for signals.
                     unsafe { Word::at(word, 0) }.publish(last);
                 }
-                if self.state.of(peer).answers.len() >= MOST_UNANSWERED {
-                    return Err(Violation("it made too many accesses at once"));
-                }
                 let answer = Answer {
                     channel,
                     access,
-                    offset,
+                    source: Source::Range(offset),
                     len,
                 };
-                self.queue(peer, |queues| queues.answers.push_back(answer));
+                self.queue_answer(peer, answer)?;
             }
+            UPDATE => self.handle_update(peer, payload)?,
+            WRITE_RUNS | READ_RUNS => self.handle_runs(peer, verb == READ_RUNS, payload)?,
             DATA => {
-                let (started, at) = self.answered(peer, take_words::<1>(&mut payload)?[0])?;
+                let [number] = take_words(&mut payload)?;
+                if self.handle_piece_answer(peer, number, Some(payload))? {
+                    return Ok(());
+                }
+                let (started, at) = self.answered(peer, number)?;
                 if !started.access.is_get || payload.len() > started.access.buffer.len() - at {
                     return Err(Violation("it sent data that was not asked for"));
                 }
@@ -359,6 +402,9 @@ impl Rma<'_> {
             }
             FINISHED => {
                 let [number] = take_words(&mut payload)?;
+                if self.handle_piece_answer(peer, number, None)? {
+                    return Ok(());
+                }
                 let (started, at) = self.answered(peer, number)?;
                 if at != started.access.buffer.len() {
                     return Err(Violation("it ended an access early"));
@@ -405,6 +451,13 @@ mod tests {
             (READ, &[channel, 0, 1, 64], "outside"),
             (WRITTEN, &[channel, 0, 64, 1], "outside"),
             (WRITTEN, &[channel, 0, 4, 1], "outside"),
+            (UPDATE, &[channel, 0, 64, 0x403, 0, 1], "outside"),
+            (UPDATE, &[channel, 0, 4, 0x403, 0, 1], "malformed"),
+            (UPDATE, &[channel, 0, 0, 0x4ff, 0, 1], "malformed"),
+            (WRITE_RUNS, &[channel, 0, 1, 60 << 16 | 8, 7], "outside"),
+            (WRITE_RUNS, &[channel, 0, 1, 9, 7], "do not match"),
+            (READ_RUNS, &[channel, 0, 2, 8, 64 << 16 | 1], "outside"),
+            (READ_RUNS, &[channel, 0, u64::MAX, 8], "too short"),
             (DATA, &[0, 7], "not made"),
             (FINISHED, &[9], "not made"),
             (OFFER, &[0; 18], "too short"),

@@ -48,6 +48,7 @@ impl Rma<'_> {
         let index = (self.state.regions).insert(Registrations {
             by_device,
             address,
+            len,
             users,
             cookie,
         });
@@ -62,13 +63,25 @@ impl Rma<'_> {
     /// A region's registration on a peer's device. With `None` its accesses must be emulated.
     pub(super) fn registration(&mut self, region: MemoryRegion, peer: Peer) -> Option<Region> {
         let device = self.parts.peers.link(peer).device();
-        let known = &mut self.state.regions[region.index].by_device;
+        self.registration_on(region, device)
+    }
+
+    pub(super) fn registration_on(
+        &mut self,
+        region: MemoryRegion,
+        device: usize,
+    ) -> Option<Region> {
+        let Registrations {
+            by_device: known,
+            len,
+            ..
+        } = &mut self.state.regions[region.index];
         if let Some(&(_, registration)) = known.iter().find(|&&(on, _)| on == device) {
             return Some(registration);
         }
-        let transport = (region.len != 0).then(|| self.parts.peers.device(peer).transport())?;
+        let transport = (*len != 0).then(|| self.parts.peers.device_at(device).transport())?;
         // SAFETY: the memory is valid until the region ends, which releases this first.
-        let made = unsafe { transport.register(region.base, region.len, Protection::ReadWrite) };
+        let made = unsafe { transport.register(region.base, *len, Protection::ReadWrite) };
         made.inspect(|&made| known.push((device, made))).ok()
     }
 

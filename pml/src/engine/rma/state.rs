@@ -1,16 +1,23 @@
 //! What is recorded of regions, channels and accesses. Its fields are private to `rma`.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
-use taglane_request::{Id, Table};
+use taglane_request::{Buffer, Id, Runs, Table};
 use taglane_sys::Gauge;
-use taglane_tag::Envelope;
-use taglane_transports::{Peer, Region};
+use taglane_tag::{Context, Envelope};
+use taglane_transports::{Peer, Region, Remote};
 
-use super::types::{Access, AccessNumber, MemoryRegion, Name, Purpose, RemoteEnd, Rows, Signal};
-use crate::engine::peers::Imported;
+use super::ticket::LockMode;
+use super::types::{
+    Access, AccessNumber, MemoryRegion, Name, Purpose, RemoteEnd, RemoteMemory, Rows, Signal,
+};
+use super::update::Update;
+use crate::engine::peers::{AtomicPost, Imported};
+use crate::engine::pool::Pool;
 use crate::engine::proto::Parts;
 use crate::engine::requests::{Extent, Pinned};
 use crate::error::{Error, Result};
@@ -29,6 +36,56 @@ pub struct RmaState {
     pub(super) queues: Vec<Option<Box<Queues>>>,
     /// The windows that peers have closed, which `progress` has yet to tell `coll` of.
     pub(super) closed_windows: Vec<(Peer, Name)>,
+    pub(super) windows: HashMap<Context, WindowState>,
+    /// By the bits of their requests.
+    pub(super) groups: HashMap<u64, Group>,
+    /// How many locks this rank waits for.
+    pub(super) acquisitions: usize,
+    /// How many of the accesses that have retired were on locks. A rank that repeats them is stalled.
+    pub(super) lock_accesses: u64,
+    /// The copies that accesses make, and room for the words of one packet.
+    pub(super) copies: Pool,
+    pub(super) scratch: Vec<u64>,
+}
+
+pub(super) struct WindowState {
+    /// The channels, by rank.
+    pub members: Vec<Id>,
+    /// The device that does its atomics, unless CPUs do.
+    pub device: Option<usize>,
+    /// By address.
+    pub attached: BTreeMap<usize, Attachment>,
+}
+
+pub(super) struct Attachment {
+    pub region: MemoryRegion,
+    /// Those that show it.
+    pub channels: Vec<Id>,
+}
+
+/// A request for many accesses.
+pub(super) struct Group {
+    /// How many have not ended, and one more until it is sealed.
+    pub left: usize,
+    pub error: Option<Error>,
+}
+
+/// A wait for a lock.
+pub(super) struct Acquisition {
+    pub channel: Id,
+    pub request: Id,
+    pub mode: LockMode,
+    /// The claim word that it read last, its ticket, and the tickets returned.
+    pub words: Vec<u64>,
+    /// The last access that writes them.
+    pub last: AccessNumber,
+    /// The tickets returned when they were last seen to change, and the time.
+    pub moved: (u64, Duration),
+    pub next_look: Duration,
+    /// How far it has come in its search for members that have gone, and when that is due.
+    pub audit: (usize, Duration),
+    /// The channel to the member whose claim word it has asked for.
+    pub suspect: Option<Id>,
 }
 
 /// What is kept for one memory region.
@@ -37,6 +94,8 @@ pub(super) struct Registrations {
     pub by_device: Vec<(usize, Region)>,
     /// The address of its first byte.
     pub address: usize,
+    /// Its whole length, of which a channel may show less.
+    pub len: usize,
     /// Its owner, the channels that show it, and the accesses that read it.
     pub users: usize,
     /// Queued as a completion when the region ends.
@@ -54,6 +113,53 @@ pub(super) struct Channel {
     pub trigger: Trigger,
     pub flow: Flow,
     pub closing: Closing,
+    pub atomics: ChannelAtomics,
+}
+
+/// How a window's atomics reach a channel's remote end.
+#[derive(Default)]
+pub(super) struct ChannelAtomics {
+    /// As [`WindowState::device`].
+    pub device: Option<usize>,
+    pub imports: Option<SecondImports>,
+    /// Where the lock is in its words.
+    pub lock: Option<usize>,
+}
+
+/// A remote end's data and words, on a device that is not its link's.
+pub(super) struct SecondImports {
+    pub device: usize,
+    pub one_region: bool,
+    pub regions: [Option<Imported>; 2],
+}
+
+/// One of the two regions that an end shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Area {
+    Data,
+    Words,
+}
+
+impl Area {
+    #[inline(always)]
+    pub fn of(self, end: &RemoteEnd) -> &RemoteMemory {
+        match self {
+            Self::Data => &end.data,
+            Self::Words => &end.words,
+        }
+    }
+}
+
+impl Channel {
+    /// The device that does its atomics, and an area of its remote end on that device.
+    pub fn device_target(&self, area: Area) -> Option<(usize, Remote)> {
+        let remote = match &self.atomics.imports {
+            None => area.of(self.remote.as_ref()?).remote?,
+            Some(second) if second.one_region => second.regions[0].as_ref()?.remote(),
+            Some(second) => second.regions[area as usize].as_ref()?.remote(),
+        };
+        Some((self.atomics.device?, remote))
+    }
 }
 
 /// How a channel's accesses have fared.
@@ -118,6 +224,57 @@ pub(super) struct Queues {
     pub answers: VecDeque<Answer>,
     /// The channels whose triggered puts wait.
     pub triggered: Vec<Id>,
+    /// The bytes that its atomics have fetched, and the runs that it has asked for, until they are
+    /// written with their answers.
+    pub fetched: VecDeque<u8>,
+    pub asked: VecDeque<u64>,
+    /// The atomics that take turns at a device, and the elements of the oldest that it has.
+    pub updates: VecDeque<u64>,
+    pub elements: Vec<Element>,
+    pub acquisitions: Vec<Acquisition>,
+}
+
+/// One element of an atomic that a device does.
+pub(super) struct Element {
+    pub post: AtomicPost,
+    /// Where it is in its access's buffer.
+    pub at: usize,
+    pub operand: u64,
+    pub update: Update,
+    /// The device lacks the operation, so it is made by compare-and-swap.
+    pub is_loop: bool,
+}
+
+/// The progress of an access that is done in several pieces.
+pub(super) struct Pieces {
+    pub shape: Shape,
+    /// How many of its bytes a device has been given, and how many have come back through the ring.
+    pub begun: usize,
+    pub answered: usize,
+    pub in_flight: usize,
+    /// The first error of a device.
+    pub failure: Option<taglane_transports::Error>,
+    /// Its short operands, or its buffer without the gaps, if either had to be copied.
+    pub copy: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub(super) enum Shape {
+    Runs(Arc<Runs>),
+    Update(Update, Area),
+}
+
+impl Pieces {
+    pub fn new(shape: Shape) -> Self {
+        Self {
+            shape,
+            begun: 0,
+            answered: 0,
+            in_flight: 0,
+            failure: None,
+            copy: Vec::new(),
+        }
+    }
 }
 
 /// The argument and payload of a packet.
@@ -133,15 +290,29 @@ pub(super) struct RemoteOffer {
     pub one_region: bool,
     pub lens: [usize; 2],
     pub keys: [Vec<u8>; 2],
+    /// Its keys on the device that does its window's atomics, if another links the two ranks.
+    pub second_keys: [Vec<u8>; 2],
+    pub skew: usize,
     pub parameters: [u64; 12],
 }
 
-/// The bytes of a range, if any, and then the end of a peer's access.
+/// So many bytes, if any, and then the end of a peer's access.
 pub(super) struct Answer {
     pub channel: Id,
     pub access: u64,
-    pub offset: u64,
+    pub source: Source,
     pub len: u64,
+}
+
+/// Where the bytes of an answer come from.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    /// The channel's data, from this offset on.
+    Range(u64),
+    /// [`Queues::asked`].
+    Runs,
+    /// [`Queues::fetched`].
+    Fetched,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,11 +343,16 @@ pub(super) struct Started {
     pub reported: bool,
     /// It is a flush that alone can show whether earlier puts have landed.
     pub covers_puts: bool,
+    pub pieces: Option<Pieces>,
 }
 
 impl Started {
     pub fn target(&self) -> (Id, Access) {
         (self.channel, self.access)
+    }
+
+    pub fn is_on_lock(&self) -> bool {
+        (self.pieces.as_ref()).is_some_and(|p| matches!(p.shape, Shape::Update(_, Area::Words)))
     }
 
     /// Whether it stands for data of the user's that has not arrived, and the user does not know.
@@ -186,7 +362,7 @@ impl Started {
         let landed =
             self.error.is_none() && matches!(self.stage, Stage::Done | Stage::Notifying(_));
         let is_users = match channels[self.channel].wanted.purpose() {
-            Purpose::Window => is_put || self.covers_puts,
+            Purpose::Window | Purpose::Attached => is_put && !self.is_on_lock() || self.covers_puts,
             // A slot's put lands by itself once it has completed, so it needs no flush.
             Purpose::Receiving(0) => is_put,
             _ => false,
@@ -200,6 +376,18 @@ impl Queues {
     pub fn started(&mut self, number: u64) -> Option<&mut Started> {
         let place = number.checked_sub(self.retired)?;
         self.accesses.get_mut(usize::try_from(place).ok()?)
+    }
+}
+
+impl Rma<'_> {
+    /// Memory as long as a buffer, with its bytes if it `is_read`.
+    pub(super) fn copy_of(&mut self, buffer: &Buffer, is_read: bool) -> Result<Vec<u8>> {
+        let mut copy = self.state.copies.take(buffer.len())?;
+        copy.resize(buffer.len(), 0);
+        if is_read && !buffer.is_empty() {
+            buffer.read(0, copy.as_mut_slice().into());
+        }
+        Ok(copy)
     }
 }
 
@@ -242,7 +430,13 @@ impl RmaState {
     /// Whether a peer must stay in the backlog for this part.
     #[inline]
     pub fn has_work(&self, peer: Peer) -> bool {
-        (self.find(peer)).is_some_and(|q| !q.triggered.is_empty() || self.has_output(peer))
+        (self.find(peer))
+            .is_some_and(|q| q.triggered.len() | q.acquisitions.len() != 0 || self.has_output(peer))
+    }
+
+    /// Whether this rank waits for a lock, of whose release nothing will tell it.
+    pub fn awaits_lock(&self) -> bool {
+        self.acquisitions != 0
     }
 
     pub fn next_closed_window(&mut self) -> Option<(Peer, Name)> {
@@ -260,15 +454,20 @@ impl RmaState {
         (self.find(peer).into_iter()).flat_map(|q| q.unexpected.iter().map(|offer| offer.name))
     }
 
-    /// The oldest unfinished access to a peer, its channel, and how many there are.
-    pub fn oldest_access(&self, peer: Peer) -> Option<(&Access, Id, usize)> {
+    /// The oldest unfinished access to a peer, its channel, how many there are, and whether it is an
+    /// atomic.
+    pub fn oldest_access(&self, peer: Peer) -> Option<(&Access, Id, usize, bool)> {
         let accesses = &self.find(peer)?.accesses;
-        (accesses.front()).map(|oldest| (&oldest.access, oldest.channel, accesses.len()))
+        let oldest = accesses.front()?;
+        let shape = oldest.pieces.as_ref().map(|pieces| &pieces.shape);
+        let is_atomic = matches!(shape, Some(Shape::Update(..)));
+        Some((&oldest.access, oldest.channel, accesses.len(), is_atomic))
     }
 
     /// How many accesses have ended.
     pub fn retired(&self) -> u64 {
-        self.all_queues().map(|(_, queues)| queues.retired).sum()
+        let all: u64 = self.all_queues().map(|(_, queues)| queues.retired).sum();
+        all - self.lock_accesses
     }
 
     /// Where each region starts, and the buffer of each unfinished access.

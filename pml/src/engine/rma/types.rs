@@ -1,10 +1,18 @@
 //! How a front describes its memory, its channels and its accesses.
 
-use taglane_request::{Buffer, Id};
+use std::sync::Arc;
+
+use taglane_request::{Buffer, Id, Runs};
 use taglane_tag::{Context, Tag};
 use taglane_transports::{Rail, Remote};
 
+use super::update::Update;
 use crate::engine::requests::Extent;
+
+/// The tags, in a window's context, of the empty messages that open and close an access epoch.
+/// They lie far below those that active messages use there.
+pub const POST_TAG: i32 = -8_000_000;
+pub const COMPLETE_TAG: i32 = POST_TAG - 1;
 
 /// The widest line that any device writes. Words this far apart never share one.
 pub const WIDEST_LINE: usize = 256;
@@ -33,6 +41,9 @@ pub enum Purpose {
     Neighbour(u8),
     Field,
     Window,
+    /// A rank that asks for the region at an address of a window, and the owner that shows it.
+    Lookup,
+    Attached,
 }
 
 impl Purpose {
@@ -41,6 +52,8 @@ impl Purpose {
             Self::Sending(number) => Self::Receiving(number),
             Self::Receiving(number) => Self::Sending(number),
             Self::Neighbour(direction) => Self::Neighbour(direction ^ 1),
+            Self::Lookup => Self::Attached,
+            Self::Attached => Self::Lookup,
             same => same,
         }
     }
@@ -59,11 +72,19 @@ impl Name {
             Purpose::Neighbour(direction) => (3, direction),
             Purpose::Field => (4, 0),
             Purpose::Window => (5, 0),
+            Purpose::Lookup => (16, 0),
+            Purpose::Attached => (17, 0),
         };
         Self([
             scope | u64::from(tag.get() as u32),
             kind << 8 | u64::from(number),
         ])
+    }
+
+    /// The name of another purpose in the same place.
+    pub(super) fn with(self, purpose: Purpose) -> Self {
+        let named = Self::new(self.context(), self.epoch(), Tag::MAX, purpose);
+        Self([self.0[0], named.0[1]])
     }
 
     pub fn context(self) -> Context {
@@ -84,6 +105,8 @@ impl Name {
             (2, number) => Purpose::Receiving(number),
             (3, direction) => Purpose::Neighbour(direction),
             (4, _) => Purpose::Field,
+            (16, _) => Purpose::Lookup,
+            (17, _) => Purpose::Attached,
             _ => Purpose::Window,
         }
     }
@@ -97,7 +120,7 @@ pub struct Offer<'a> {
     pub parameters: &'a [u64],
     /// What the remote end's puts and gets reach.
     pub data: Option<MemoryRegion>,
-    /// What its signals reach. It must be allocated for this peer, and may be `data`.
+    /// What its signals reach. It must be allocated for this peer, and may begin with `data`.
     pub words: Option<MemoryRegion>,
 }
 
@@ -110,6 +133,8 @@ pub struct RemoteEnd {
     pub data: RemoteMemory,
     pub words: RemoteMemory,
     pub(super) id: u64,
+    /// How far its data begins past a multiple of eight bytes.
+    pub(super) skew: usize,
 }
 
 /// One of a remote end's regions.
@@ -165,6 +190,17 @@ pub struct Access {
     pub remote: bool,
     /// It is sent after that.
     pub notification: Option<Notification>,
+}
+
+/// What an access of a window does at the remote end.
+#[derive(Clone, Copy, Debug)]
+pub enum Form<'a> {
+    /// It copies one range.
+    Plain,
+    /// It copies these runs, which count from its offset.
+    Runs(&'a Arc<Runs>),
+    /// It updates each element of one range.
+    Atomic(Update),
 }
 
 /// A message that tells a rank of an access.
