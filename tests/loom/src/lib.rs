@@ -15,6 +15,7 @@ mod channel;
 mod endings;
 mod engine;
 mod lane;
+mod lock;
 mod memory;
 mod stand_ins;
 mod window;

@@ -69,6 +69,17 @@ pub mod atomic {
         }
     }
 
+    /// No model has words of this size.
+    pub struct AtomicU32;
+
+    impl AtomicU32 {
+        /// # Safety
+        /// It must not be called.
+        pub unsafe fn from_ptr<'a>(_: *mut u32) -> &'a loom::sync::atomic::AtomicU32 {
+            unreachable!("the models have only 64-bit words")
+        }
+    }
+
     impl std::ops::Deref for AtomicU64 {
         type Target = loom::sync::atomic::AtomicU64;
 
