@@ -117,6 +117,68 @@
 // The faces of all fields are packed into one slot of a lane.
 #define TAGLANE_HALO_PACKED 2
 
+// The types of number that have atomics.
+#define TAGLANE_NUMBER_INT32 5
+
+#define TAGLANE_NUMBER_UINT32 6
+
+#define TAGLANE_NUMBER_INT64 7
+
+#define TAGLANE_NUMBER_UINT64 8
+
+#define TAGLANE_NUMBER_FLOAT 9
+
+#define TAGLANE_NUMBER_DOUBLE 10
+
+// The number stays as it is.
+#define TAGLANE_ATOMIC_READ 1
+
+// It becomes the operand.
+#define TAGLANE_ATOMIC_SWAP 2
+
+// It becomes the operand if it has the same bits as `*expected`.
+#define TAGLANE_ATOMIC_COMPARE_SWAP 3
+
+// It is combined with the operand. Integers wrap round, and floats have no bitwise operations.
+#define TAGLANE_ATOMIC_ADD 4
+
+#define TAGLANE_ATOMIC_MIN 5
+
+#define TAGLANE_ATOMIC_MAX 6
+
+#define TAGLANE_ATOMIC_AND 7
+
+#define TAGLANE_ATOMIC_OR 8
+
+#define TAGLANE_ATOMIC_XOR 9
+
+// A window's atomics are done by the origin's CPU, since every member's bytes are mapped.
+#define TAGLANE_ROUTE_MAPPED 0
+
+// They are done by the network's device.
+#define TAGLANE_ROUTE_DEVICE 1
+
+// Those on bytes that are not mapped are done by the target, during its calls into the library.
+#define TAGLANE_ROUTE_MESSAGES 2
+
+// The access writes `data` at the target.
+#define TAGLANE_ACCESS_PUT 0
+
+// It fills `data` from the target.
+#define TAGLANE_ACCESS_GET 1
+
+// It updates each number atomically, with its operand in `data`.
+#define TAGLANE_ACCESS_ACCUMULATE 2
+
+// It does that, and replaces each operand with the value that its number had.
+#define TAGLANE_ACCESS_GET_ACCUMULATE 3
+
+// The lock keeps out only the ranks that ask for it exclusively.
+#define TAGLANE_LOCK_SHARED 1
+
+// The lock keeps out every other rank.
+#define TAGLANE_LOCK_EXCLUSIVE 2
+
 // Gives the `len` bytes at `mine` to every rank, and fills `all` with `len` bytes from each, in
 // rank order. `len` is the same on all ranks. It returns zero, or else an error of its own.
 typedef int (*taglane_all_gather)(void *context, const void *mine, size_t len, void *all);
@@ -277,6 +339,44 @@ typedef struct {
 typedef struct {
     uint64_t id;
 } taglane_window;
+
+// Which bytes, from an address or an offset on, take part in an access. It is strided or listed.
+typedef struct {
+    size_t struct_size;
+    // Unless it is zero, blocks of this many bytes repeat in each of `count` dimensions.
+    size_t block;
+    // The number of dimensions, or of listed runs.
+    size_t count;
+    // How many blocks each dimension has, the fastest first. Or the bytes in each run.
+    const size_t *lengths;
+    // The bytes from one step of each dimension to the next. Or the offset of each run, which is
+    // its address if `data` is NULL.
+    const size_t *offsets;
+} taglane_layout;
+
+// One access of `taglane_window_access`.
+typedef struct {
+    size_t struct_size;
+    // A `TAGLANE_ACCESS_*`.
+    int kind;
+    // The member, and the offset in its bytes.
+    int rank;
+    size_t offset;
+    // The local bytes: `len` in one run, or those of `layout` unless that is NULL.
+    void *data;
+    size_t len;
+    const taglane_layout *layout;
+    // Unless it is NULL, where the bytes of a put or get lie from `offset` on.
+    const taglane_layout *target_layout;
+    // Unless it is zero, the member is notified with `tag` once the access has taken effect.
+    int notifies;
+    int tag;
+    // For an accumulate: a `TAGLANE_NUMBER_*`, a `TAGLANE_ATOMIC_*`, and the one number that a
+    // compare-and-swap expects.
+    int number;
+    int op;
+    const void *expected;
+} taglane_access;
 
 #ifdef __cplusplus
 extern "C" {
@@ -547,6 +647,22 @@ int taglane_halo_close(taglane_halo *halo);
 // own. If `memory` is NULL the bytes are the library's and zeroed, which is faster within a host.
 int taglane_window_open(taglane_comm comm, void *memory, size_t len, taglane_window *window);
 
+// Opens a window that has no bytes on this rank but those that it attaches. Every member must call
+// this or `taglane_window_open`.
+int taglane_window_open_dynamic(taglane_comm comm, taglane_window *window);
+
+// Adds `len` bytes to a dynamic window, and gives the offset by which members reach them. No offset
+// is ever used twice.
+int taglane_window_attach(taglane_window window, void *memory, size_t len, size_t *offset);
+
+// Takes back the bytes that were attached at `offset`. It waits until each rank that has ever
+// accessed them has made a call into the library. Later accesses fail.
+int taglane_window_detach(taglane_window window, size_t offset);
+
+// Gives a member's bytes if they are mapped in this process, and otherwise NULL. The library's own
+// bytes are, on every rank that shares memory with this one.
+int taglane_window_memory_of(taglane_window window, int rank, void **memory);
+
 // Gives this rank's bytes. Order your own use of them with peers' by notifications or fences. To
 // poll them for a flag, use `taglane_get` on this rank, which also lands the puts that need it.
 int taglane_window_memory(taglane_window window, void **memory);
@@ -613,11 +729,59 @@ int taglane_window_flush(taglane_window window, int rank, int64_t timeout_ns);
 // Starts a flush to one member.
 int taglane_window_iflush(taglane_window window, int rank, taglane_request *request);
 
-// Flushes, and waits until every member has. Afterwards all see all earlier puts.
+// Flushes, and waits until every member has. Afterwards all see all earlier puts, and accesses need
+// no epoch unless one is open.
 int taglane_window_fence(taglane_window window);
 
-// Fences, and frees the window. Every member must call it.
+// Ends this rank's locks and access epoch, fences, and frees the window. Every member must call it.
 int taglane_window_close(taglane_window *window);
+
+// Starts `count` accesses to any members, in order. The request `local` completes when all their
+// data may be reused and that of gets is there; if it is NULL, the call waits for that. Unless it
+// is NULL, `remote` completes when all have taken effect at their targets. If one is refused, those
+// before it are completed and the rest are not made.
+int taglane_window_access(taglane_window window,
+                          const taglane_access *accesses,
+                          size_t count,
+                          taglane_request *local,
+                          taglane_request *remote);
+
+// Updates the number at `offset` of a member atomically, and leaves the value that it had in
+// `result`. If that is NULL the call need not wait, and the update has taken effect after a flush.
+// `operand` may be NULL for a read, and `expected` for all but a compare-and-swap. A rank's atomics
+// on one member take effect in the order of its calls.
+int taglane_fetch_and_op(taglane_window window,
+                         int number,
+                         int op,
+                         const void *operand,
+                         const void *expected,
+                         void *result,
+                         int rank,
+                         size_t offset);
+
+// Gives the `TAGLANE_ROUTE_*` of a window's atomics.
+int taglane_window_atomic_route(taglane_window window, int *route);
+
+// Waits for a member's lock, or with `TAGLANE_ANY` for a shared lock on every member. Ranks get it
+// in the order in which they ask. From now until the next fence, each of this rank's accesses needs
+// a lock on its target or `taglane_window_start`.
+int taglane_window_lock(taglane_window window, int rank, int mode);
+
+// Flushes a member and releases its lock. `rank` is as it was for the lock.
+int taglane_window_unlock(taglane_window window, int rank);
+
+// Lets `count` members start their accesses to this rank. It waits for nobody.
+int taglane_window_post(taglane_window window, const int *ranks, size_t count);
+
+// Waits until `count` members have posted for this rank, which may then access them.
+int taglane_window_start(taglane_window window, const int *ranks, size_t count);
+
+// Flushes the members that were started, and tells them that this rank has finished.
+int taglane_window_complete(taglane_window window);
+
+// Waits until every member that was posted for has completed. Afterwards this rank sees all that
+// they did.
+int taglane_window_wait(taglane_window window, int64_t timeout_ns);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -4,9 +4,11 @@
 //! of every `unsafe` function is C's: a pointer that is not null points to what the header says.
 #![allow(unsafe_code, non_camel_case_types)]
 
+mod access;
 mod arguments;
 mod bootstrap;
 mod communicator;
+mod epoch;
 mod error;
 mod exit;
 mod halo;

@@ -25,6 +25,7 @@ pub(crate) struct Rank {
 pub(crate) enum Operation {
     Once(Request<Foreign>),
     Persistent(Persistent<Foreign>),
+    Accesses(Request<Vec<Foreign>>),
     Flush(Request<()>),
     Notification(Persistent<()>),
 }

@@ -53,6 +53,7 @@ impl Operation {
         match self {
             Self::Once(request) => request,
             Self::Persistent(request) => request,
+            Self::Accesses(request) => request,
             Self::Flush(request) => request,
             Self::Notification(request) => request,
         }
@@ -68,7 +69,7 @@ impl Operation {
         Ok(match self {
             Self::Persistent(request) => request.start(),
             Self::Notification(request) => request.start(),
-            Self::Once(_) | Self::Flush(_) => return Err(not_persistent()),
+            Self::Once(_) | Self::Accesses(_) | Self::Flush(_) => return Err(not_persistent()),
         }?)
     }
 
@@ -78,6 +79,7 @@ impl Operation {
         match self {
             Self::Once(request) => request.detach(),
             Self::Persistent(request) => request.detach(),
+            Self::Accesses(request) => request.detach(),
             Self::Flush(request) => request.detach(),
             Self::Notification(request) => request.detach(),
         }

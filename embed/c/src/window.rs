@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use taglane::{Error, Target, Window};
 
 use crate::arguments::{
-    TAGLANE_NO_TAG, duration_of, filter_of, rank_of, required, source_of, storage_of,
+    TAGLANE_NO_TAG, check_array, duration_of, filter_of, rank_of, required, source_of, storage_of,
 };
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_request, taglane_window};
@@ -60,6 +60,61 @@ pub unsafe extern "C" fn taglane_window_open(
                 _ => comm.value.allocate_window(len),
             }?)
         })
+    })
+}
+
+/// Opens a window that has no bytes on this rank but those that it attaches. Every member must call
+/// this or `taglane_window_open`.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_open_dynamic(
+    comm: taglane_comm,
+    window: Option<&mut taglane_window>,
+) -> c_int {
+    call(|objects| {
+        let (out, comm) = (required(window, "window")?, objects.comms.entry(comm.id)?);
+        (objects.windows).add(&mut out.id, comm.owner, || {
+            Ok(comm.value.dynamic_window()?)
+        })
+    })
+}
+
+/// Adds `len` bytes to a dynamic window, and gives the offset by which members reach them. No offset
+/// is ever used twice.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_window_attach(
+    window: taglane_window,
+    memory: *mut c_void,
+    len: usize,
+    offset: Option<&mut usize>,
+) -> c_int {
+    call(|objects| {
+        let (out, window) = (required(offset, "offset")?, objects.windows.get(window.id)?);
+        check_array(memory.cast::<u8>(), len, "memory")?;
+        // SAFETY: the caller keeps to the header.
+        *out = window.attach(required(unsafe { storage_of(memory, len) }, "memory")?)?;
+        Ok(())
+    })
+}
+
+/// Takes back the bytes that were attached at `offset`. It waits until each rank that has ever
+/// accessed them has made a call into the library. Later accesses fail.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_detach(window: taglane_window, offset: usize) -> c_int {
+    call(|objects| Ok(objects.windows.get(window.id)?.detach(offset).map(drop)?))
+}
+
+/// Gives a member's bytes if they are mapped in this process, and otherwise NULL. The library's own
+/// bytes are, on every rank that shares memory with this one.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_memory_of(
+    window: taglane_window,
+    rank: c_int,
+    memory: Option<&mut *mut c_void>,
+) -> c_int {
+    call(|objects| {
+        let start = objects.windows.get(window.id)?.ptr_of(rank_of(rank)?)?;
+        *required(memory, "memory")? = start.unwrap_or_default().cast();
+        Ok(())
     })
 }
 
@@ -241,13 +296,14 @@ pub extern "C" fn taglane_window_iflush(
     })
 }
 
-/// Flushes, and waits until every member has. Afterwards all see all earlier puts.
+/// Flushes, and waits until every member has. Afterwards all see all earlier puts, and accesses need
+/// no epoch unless one is open.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_window_fence(window: taglane_window) -> c_int {
     call(|objects| Ok(objects.windows.get(window.id)?.fence()?))
 }
 
-/// Fences, and frees the window. Every member must call it.
+/// Ends this rank's locks and access epoch, fences, and frees the window. Every member must call it.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_window_close(window: Option<&mut taglane_window>) -> c_int {
     call(|objects| {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The modules with public items, in the header's order.
-const MODULES: [&str; 14] = [
+const MODULES: [&str; 16] = [
     "error",
     "arguments",
     "handles",
@@ -19,6 +19,8 @@ const MODULES: [&str; 14] = [
     "lane",
     "halo",
     "window",
+    "access",
+    "epoch",
 ];
 
 #[test]

@@ -1,0 +1,310 @@
+//! Atomics, layouts at both ends, and groups of accesses to a window.
+
+use std::ffi::{c_int, c_void};
+
+use taglane::raw::{AtomicNumber as Number, Foreign};
+use taglane::{AccessGroup, Atomic, AtomicRoute, Layout, Target};
+
+use crate::arguments::{check_array, const_array, rank_of, required};
+use crate::error::{Result, invalid};
+use crate::handles::{taglane_request, taglane_window};
+use crate::objects::{Operation, call};
+use crate::options::{read, size_given};
+
+/// The types of number that have atomics.
+pub const TAGLANE_NUMBER_INT32: c_int = 5;
+pub const TAGLANE_NUMBER_UINT32: c_int = 6;
+pub const TAGLANE_NUMBER_INT64: c_int = 7;
+pub const TAGLANE_NUMBER_UINT64: c_int = 8;
+pub const TAGLANE_NUMBER_FLOAT: c_int = 9;
+pub const TAGLANE_NUMBER_DOUBLE: c_int = 10;
+
+/// The number stays as it is.
+pub const TAGLANE_ATOMIC_READ: c_int = 1;
+/// It becomes the operand.
+pub const TAGLANE_ATOMIC_SWAP: c_int = 2;
+/// It becomes the operand if it has the same bits as `*expected`.
+pub const TAGLANE_ATOMIC_COMPARE_SWAP: c_int = 3;
+/// It is combined with the operand. Integers wrap round, and floats have no bitwise operations.
+pub const TAGLANE_ATOMIC_ADD: c_int = 4;
+pub const TAGLANE_ATOMIC_MIN: c_int = 5;
+pub const TAGLANE_ATOMIC_MAX: c_int = 6;
+pub const TAGLANE_ATOMIC_AND: c_int = 7;
+pub const TAGLANE_ATOMIC_OR: c_int = 8;
+pub const TAGLANE_ATOMIC_XOR: c_int = 9;
+
+/// A window's atomics are done by the origin's CPU, since every member's bytes are mapped.
+pub const TAGLANE_ROUTE_MAPPED: c_int = 0;
+/// They are done by the network's device.
+pub const TAGLANE_ROUTE_DEVICE: c_int = 1;
+/// Those on bytes that are not mapped are done by the target, during its calls into the library.
+pub const TAGLANE_ROUTE_MESSAGES: c_int = 2;
+
+/// The access writes `data` at the target.
+pub const TAGLANE_ACCESS_PUT: c_int = 0;
+/// It fills `data` from the target.
+pub const TAGLANE_ACCESS_GET: c_int = 1;
+/// It updates each number atomically, with its operand in `data`.
+pub const TAGLANE_ACCESS_ACCUMULATE: c_int = 2;
+/// It does that, and replaces each operand with the value that its number had.
+pub const TAGLANE_ACCESS_GET_ACCUMULATE: c_int = 3;
+
+/// Which bytes, from an address or an offset on, take part in an access. It is strided or listed.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct taglane_layout {
+    pub struct_size: usize,
+    /// Unless it is zero, blocks of this many bytes repeat in each of `count` dimensions.
+    pub block: usize,
+    /// The number of dimensions, or of listed runs.
+    pub count: usize,
+    /// How many blocks each dimension has, the fastest first. Or the bytes in each run.
+    pub lengths: *const usize,
+    /// The bytes from one step of each dimension to the next. Or the offset of each run, which is
+    /// its address if `data` is NULL.
+    pub offsets: *const usize,
+}
+
+/// One access of `taglane_window_access`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct taglane_access {
+    pub struct_size: usize,
+    /// A `TAGLANE_ACCESS_*`.
+    pub kind: c_int,
+    /// The member, and the offset in its bytes.
+    pub rank: c_int,
+    pub offset: usize,
+    /// The local bytes: `len` in one run, or those of `layout` unless that is NULL.
+    pub data: *mut c_void,
+    pub len: usize,
+    pub layout: *const taglane_layout,
+    /// Unless it is NULL, where the bytes of a put or get lie from `offset` on.
+    pub target_layout: *const taglane_layout,
+    /// Unless it is zero, the member is notified with `tag` once the access has taken effect.
+    pub notifies: c_int,
+    pub tag: c_int,
+    /// For an accumulate: a `TAGLANE_NUMBER_*`, a `TAGLANE_ATOMIC_*`, and the one number that a
+    /// compare-and-swap expects.
+    pub number: c_int,
+    pub op: c_int,
+    pub expected: *const c_void,
+}
+
+/// # Safety
+/// Unless it is null, `pointer` must point to such a number.
+#[inline(always)]
+unsafe fn bits_at(pointer: *const c_void, number: Number, name: &str) -> Result<u64> {
+    required((!pointer.is_null()).then_some(()), name)?;
+    // SAFETY: by the caller's contract.
+    Ok(unsafe {
+        match number.size() {
+            4 => pointer.cast::<u32>().read_unaligned().into(),
+            _ => pointer.cast::<u64>().read_unaligned(),
+        }
+    })
+}
+
+/// # Safety
+/// As for [`bits_at`].
+#[inline(always)]
+unsafe fn atomic_of(
+    number: c_int,
+    op: c_int,
+    expected: *const c_void,
+) -> Result<(Number, Atomic<u64>)> {
+    let number = match number {
+        TAGLANE_NUMBER_INT32 => Number::I32,
+        TAGLANE_NUMBER_UINT32 => Number::U32,
+        TAGLANE_NUMBER_INT64 => Number::I64,
+        TAGLANE_NUMBER_UINT64 => Number::U64,
+        TAGLANE_NUMBER_FLOAT => Number::F32,
+        TAGLANE_NUMBER_DOUBLE => Number::F64,
+        _ => return Err(invalid!("there is no type of number {number}")),
+    };
+    let op = match op {
+        TAGLANE_ATOMIC_READ => Atomic::Read,
+        TAGLANE_ATOMIC_SWAP => Atomic::Swap,
+        TAGLANE_ATOMIC_COMPARE_SWAP => {
+            // SAFETY: by the caller's contract.
+            Atomic::CompareSwap(unsafe { bits_at(expected, number, "expected") }?)
+        }
+        TAGLANE_ATOMIC_ADD => Atomic::Add,
+        TAGLANE_ATOMIC_MIN => Atomic::Min,
+        TAGLANE_ATOMIC_MAX => Atomic::Max,
+        TAGLANE_ATOMIC_AND => Atomic::And,
+        TAGLANE_ATOMIC_OR => Atomic::Or,
+        TAGLANE_ATOMIC_XOR => Atomic::Xor,
+        _ => return Err(invalid!("there is no atomic operation {op}")),
+    };
+    Ok((number, op))
+}
+
+/// # Safety
+/// Unless it is null, `given` must point to what the header says.
+unsafe fn layout_of(given: *const taglane_layout) -> Result<Option<Layout<u8>>> {
+    // SAFETY: by the caller's contract.
+    let Some(layout) = unsafe { read(given) }? else {
+        return Ok(None);
+    };
+    // SAFETY: by the caller's contract.
+    let (lengths, offsets) = unsafe {
+        let lengths = const_array(layout.lengths, layout.count, "lengths")?;
+        (
+            lengths,
+            const_array(layout.offsets, layout.count, "offsets")?,
+        )
+    };
+    let pairs = lengths.iter().copied().zip(offsets.iter().copied());
+    Ok(Some(match layout.block {
+        0 if pairs.clone().any(|(len, at)| at.checked_add(len).is_none()) => {
+            return Err(invalid!("the layout is larger than any memory"));
+        }
+        0 => Layout::gathered(pairs.map(|(len, at)| at..at + len))?,
+        block => Layout::nested(0, block, &Vec::from_iter(pairs))?,
+    }))
+}
+
+/// # Safety
+/// The pointers in `access` must be as the header says, and its data valid until it has ended.
+unsafe fn add(group: &mut AccessGroup<'_, u8, Foreign>, access: &taglane_access) -> Result {
+    let mut target = Target::new(rank_of(access.rank)?, access.offset);
+    if access.notifies != 0 {
+        target = target.notify(access.tag);
+    }
+    // SAFETY: by the caller's contract.
+    let (here, there) = unsafe { (layout_of(access.layout)?, layout_of(access.target_layout)?) };
+    let extent = match here {
+        Some(_) => isize::MAX as usize,
+        None => check_array(access.data.cast::<u8>(), access.len, "data").map(|()| access.len)?,
+    };
+    // SAFETY: by the caller's contract.
+    let data = unsafe { Foreign::new(access.data.cast(), extent, here) };
+    match (access.kind, there) {
+        (TAGLANE_ACCESS_PUT, None) => group.put(data, target)?,
+        (TAGLANE_ACCESS_PUT, Some(layout)) => group.put(data, layout.at(target))?,
+        (TAGLANE_ACCESS_GET, None) => group.get(data, target)?,
+        (TAGLANE_ACCESS_GET, Some(layout)) => group.get(data, layout.at(target))?,
+        (kind @ (TAGLANE_ACCESS_ACCUMULATE | TAGLANE_ACCESS_GET_ACCUMULATE), None) => {
+            // SAFETY: by the caller's contract.
+            let (number, op) = unsafe { atomic_of(access.number, access.op, access.expected) }?;
+            let fetches = kind == TAGLANE_ACCESS_GET_ACCUMULATE;
+            group.accumulate_untyped((number, op, fetches), data, target)?;
+        }
+        (TAGLANE_ACCESS_ACCUMULATE | TAGLANE_ACCESS_GET_ACCUMULATE, Some(_)) => {
+            return Err(invalid!("an accumulate takes no `target_layout`"));
+        }
+        (kind, _) => return Err(invalid!("there is no kind of access {kind}")),
+    }
+    Ok(())
+}
+
+/// Starts `count` accesses to any members, in order. The request `local` completes when all their
+/// data may be reused and that of gets is there; if it is NULL, the call waits for that. Unless it
+/// is NULL, `remote` completes when all have taken effect at their targets. If one is refused, those
+/// before it are completed and the rest are not made.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_window_access(
+    window: taglane_window,
+    accesses: *const taglane_access,
+    count: usize,
+    mut local: Option<&mut taglane_request>,
+    mut remote: Option<&mut taglane_request>,
+) -> c_int {
+    call(|objects| {
+        for request in [&mut local, &mut remote].into_iter().flatten() {
+            request.id = 0;
+        }
+        let window = objects.windows.entry(window.id)?;
+        check_array(accesses, count, "accesses")?;
+        let mut group = window.value.group()?;
+        // SAFETY: the caller keeps to the header. The structs lie as far apart as they say.
+        let added = (0..count).try_for_each(|index| unsafe {
+            let access = read(accesses.byte_add(index * size_given(accesses)?))?;
+            add(&mut group, &required(access, "accesses")?)
+        });
+        let (reusable, visible) = group.into_requests();
+        if added.is_err() {
+            // The call's own error is the one to report.
+            let _ = (reusable.wait(), visible.wait());
+            return added;
+        }
+        // Should a handle be refused, the caller's data must be free when the error is returned.
+        let (mut reusable, owner) = (Some(reusable), window.owner);
+        let mut kept = match local {
+            Some(out) => (objects.requests).add(&mut out.id, owner, || {
+                Ok(Operation::Accesses(
+                    reusable.take().expect("it is taken once"),
+                ))
+            }),
+            None => Ok(()),
+        };
+        if let Some(reusable) = reusable {
+            kept = kept
+                .and_then(|()| Ok(reusable.wait().map(drop)?))
+                .inspect_err(|_| drop(reusable.wait()));
+        }
+        match remote {
+            Some(out) if kept.is_ok() => {
+                (objects.requests).add(&mut out.id, owner, || Ok(Operation::Flush(visible)))
+            }
+            _ => kept,
+        }
+    })
+}
+
+/// Updates the number at `offset` of a member atomically, and leaves the value that it had in
+/// `result`. If that is NULL the call need not wait, and the update has taken effect after a flush.
+/// `operand` may be NULL for a read, and `expected` for all but a compare-and-swap. A rank's atomics
+/// on one member take effect in the order of its calls.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_fetch_and_op(
+    window: taglane_window,
+    number: c_int,
+    op: c_int,
+    operand: *const c_void,
+    expected: *const c_void,
+    result: *mut c_void,
+    rank: c_int,
+    offset: usize,
+) -> c_int {
+    call(|objects| {
+        let (window, target) = (
+            objects.windows.get(window.id)?,
+            Target::new(rank_of(rank)?, offset),
+        );
+        let mut value = [0u8; 8];
+        let place = value.as_mut_ptr();
+        // SAFETY: the caller keeps to the header, and the call has finished with `value` when it
+        // returns.
+        unsafe {
+            let (number, op) = atomic_of(number, op, expected)?;
+            if op != Atomic::Read {
+                required((!operand.is_null()).then_some(()), "operand")?;
+                place.copy_from(operand.cast(), number.size());
+            }
+            let values = Foreign::new(place, number.size(), None);
+            window.accumulate_untyped((number, op, !result.is_null()), values, target)?;
+            if !result.is_null() {
+                place.copy_to(result.cast(), number.size());
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Gives the `TAGLANE_ROUTE_*` of a window's atomics.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_window_atomic_route(
+    window: taglane_window,
+    route: Option<&mut c_int>,
+) -> c_int {
+    call(|objects| {
+        *required(route, "route")? = match objects.windows.get(window.id)?.atomic_route() {
+            AtomicRoute::Mapped => TAGLANE_ROUTE_MAPPED,
+            AtomicRoute::Device => TAGLANE_ROUTE_DEVICE,
+            _ => TAGLANE_ROUTE_MESSAGES,
+        };
+        Ok(())
+    })
+}
