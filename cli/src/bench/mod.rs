@@ -8,6 +8,7 @@ mod memory;
 mod messages;
 mod stage;
 mod table;
+mod windows;
 
 use std::io::{BufRead, BufReader};
 use std::process::{ExitCode, Stdio};
@@ -36,7 +37,9 @@ pub struct Args {
 }
 
 fn cases() -> impl Iterator<Item = &'static Case> {
-    [messages::CASES, memory::CASES].into_iter().flatten()
+    [messages::CASES, memory::CASES, windows::CASES]
+        .into_iter()
+        .flatten()
 }
 
 fn select(prefixes: &[String]) -> Result<Vec<&'static Case>> {
