@@ -36,7 +36,7 @@ pub use child::{Isolated, isolated};
 pub use job::{Job, fabric, meet, meet_polling, net, poll_until, sim_engine};
 pub use net::{Net, seeds};
 pub use pattern::{assert_pattern, pattern};
-pub use processes::{Processes, announce};
+pub use processes::{Processes, announce, pause};
 pub use simulation::{simulate, simulate_frozen, simulate_script};
 
 /// Makes a module of tests, one per transport between ranks, of each `fn(&Worker)` that is named.

@@ -1,6 +1,6 @@
 //! A job whose ranks are processes, which a test can kill.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
@@ -26,6 +26,13 @@ pub fn announce(word: &str) {
     println!("{ANNOUNCEMENT}{word}");
 }
 
+/// Announces something, and stays out of the library until the test [resumes](Processes::resume)
+/// this rank.
+pub fn pause(word: &str) {
+    announce(word);
+    assert_eq!(std::io::stdin().read_line(&mut String::new()).unwrap(), 1);
+}
+
 impl Job {
     /// Starts a process for each rank, which joins the job and runs `body`. It gives `None` in a
     /// child that is on its way to a later part of the test. The simulated fabric cannot do this.
@@ -39,7 +46,8 @@ impl Job {
         let mut hub = Hub::new(self.ranks);
         let start = |_| {
             let mut command = command(&[]);
-            command.envs(net.env()).stdout(Stdio::piped());
+            command.envs(net.env());
+            command.stdin(Stdio::piped()).stdout(Stdio::piped());
             let mut child = hub.spawn(command).unwrap();
             let lines = BufReader::new(child.stdout.take().unwrap()).lines();
             let (sender, words) = channel();
@@ -80,6 +88,11 @@ impl Processes {
     #[track_caller]
     pub fn expect(&self, rank: u32, word: &str) {
         assert_eq!(self.hear(rank), word, "from rank {rank}");
+    }
+
+    /// Ends a rank's present or next [`pause`], unless the rank has ended.
+    pub fn resume(&self, rank: u32) {
+        let _ = writeln!(self.ranks[rank as usize].0.stdin.as_ref().unwrap());
     }
 
     /// Sends a rank SIGKILL, and waits until it is gone.

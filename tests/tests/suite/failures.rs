@@ -92,12 +92,13 @@ fn a_sender_is_killed_after_its_first_fragment(net: Net) -> Option<()> {
         let (world, rank, peer) = pair(&worker);
         world.barrier().unwrap();
         if rank == 1 {
+            pause("met");
             let _send = isend(world, 1, 32 << 10, peer, 1);
             wait_to_be_killed();
         }
         // It reads nothing, and so returns no credit, until the sender has stopped.
         let receive = world.irecv(vec![0u8; 32 << 10], Any, Any).unwrap();
-        thread::sleep(100 * BRIEF);
+        pause("posted");
         poll_until(&worker, || worker.counters().posted == 0);
         announce("matched");
         let failure = receive.finish().unwrap_err();
@@ -105,7 +106,11 @@ fn a_sender_is_killed_after_its_first_fragment(net: Net) -> Option<()> {
         assert_gone(Err::<(), _>(failure), 1);
     };
     let mut job = mortal(2).spawn(net, rank)?;
+    job.expect(0, "posted");
+    job.expect(1, "met");
+    job.resume(1);
     job.expect(1, "ready");
+    job.resume(0);
     job.expect(0, "matched");
     job.kill(1);
     job.finish(&[1]);
@@ -139,11 +144,13 @@ fn a_process_exits_before_its_receiver_makes_any_call() {
         if rank == 0 {
             return world.send(&pattern(1, 1000), peer, 1).unwrap();
         }
-        thread::sleep(100 * BRIEF);
+        pause("joined");
         expect(world, 1, 1000, peer, 1);
         assert_gone(world.probe(peer, 1), 0);
     };
-    if let Some(job) = Job::new(2).spawn(Net::named("shm"), rank) {
+    if let Some(mut job) = Job::new(2).spawn(Net::named("shm"), rank) {
+        job.wait(0);
+        job.resume(1);
         job.finish(&[]);
     }
 }
@@ -174,10 +181,11 @@ fn a_fork_disturbs_nothing_and_keeps_no_rank_alive(net: Net) -> Option<()> {
     Some(())
 }
 
-/// Kills rank 1, and the child that it announces only once rank 0 has ended.
+/// Kills rank 1 and resumes rank 0. The child that rank 1 announces lives until rank 0 has ended.
 fn outlive(mut job: Processes) {
     let orphan = job.hear(1).parse().unwrap();
     job.kill(1);
+    job.resume(0);
     let finished = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job.finish(&[1])));
     kill(orphan);
     assert!(finished.is_ok());
@@ -194,7 +202,7 @@ fn a_forked_child_answers_no_first_call(net: Net) -> Option<()> {
             announce(&fork(|| thread::sleep(Duration::from_secs(200))).to_string());
             wait_to_be_killed();
         }
-        thread::sleep(100 * BRIEF);
+        pause("joined");
         assert_gone(world.probe(peer, 1), 1);
     };
     outlive(mortal(2).spawn(net, rank)?);
@@ -407,7 +415,7 @@ fn a_wait_for_any_source_ends_when_unconnected_peers_die(net: Net) -> Option<()>
         if world.rank() != 0 {
             wait_to_be_killed();
         }
-        thread::sleep(100 * BRIEF);
+        pause("joined");
         let gone = |outcome| matches!(outcome, Err(Error::PeerGone { .. }));
         assert!(gone(world.recv(&mut [0u8], Any, 1)) && gone(world.probe(Any, 1)));
     };
@@ -417,6 +425,7 @@ fn a_wait_for_any_source_ends_when_unconnected_peers_die(net: Net) -> Option<()>
     }
     job.kill(1);
     job.kill(2);
+    job.resume(0);
     job.finish(&[1, 2]);
     Some(())
 }
