@@ -40,15 +40,6 @@ pub struct iovec {
     pub iov_base: *mut ::std::os::raw::c_void,
     pub iov_len: usize,
 }
-impl Default for iovec {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub const FI_EOTHER: _bindgen_ty_1 = 256;
 pub const FI_ETOOSMALL: _bindgen_ty_1 = 257;
 pub const FI_EOPBADSTATE: _bindgen_ty_1 = 258;
@@ -153,15 +144,6 @@ pub struct fi_ep_attr {
     pub auth_key_size: usize,
     pub auth_key: *mut u8,
 }
-impl Default for fi_ep_attr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fi_domain_attr {
@@ -193,15 +175,6 @@ pub struct fi_domain_attr {
     pub mr_cnt: usize,
     pub tclass: u32,
 }
-impl Default for fi_domain_attr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fi_fabric_attr {
@@ -210,15 +183,6 @@ pub struct fi_fabric_attr {
     pub prov_name: *mut ::std::os::raw::c_char,
     pub prov_version: u32,
     pub api_version: u32,
-}
-impl Default for fi_fabric_attr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -238,15 +202,6 @@ pub struct fi_info {
     pub domain_attr: *mut fi_domain_attr,
     pub fabric_attr: *mut fi_fabric_attr,
     pub nic: *mut fid_nic,
-}
-impl Default for fi_info {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[repr(align(8))]
@@ -277,24 +232,6 @@ pub struct fi_bus_attr {
 pub union fi_bus_attr__bindgen_ty_1 {
     pub pci: fi_pci_attr,
 }
-impl Default for fi_bus_attr__bindgen_ty_1 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-impl Default for fi_bus_attr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
 #[repr(align(8))]
 #[derive(Debug, Default, Copy, Clone)]
@@ -316,31 +253,9 @@ pub struct fi_ops {
             arg: *mut ::std::os::raw::c_void,
         ) -> ::std::os::raw::c_int,
     >,
-    pub ops_open: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: *mut fid,
-            name: *const ::std::os::raw::c_char,
-            flags: u64,
-            ops: *mut *mut ::std::os::raw::c_void,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub tostr: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: *const fid,
-            buf: *mut ::std::os::raw::c_char,
-            len: usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub ops_set: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: *mut fid,
-            name: *const ::std::os::raw::c_char,
-            flags: u64,
-            ops: *mut ::std::os::raw::c_void,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub ops_open: usize,
+    pub tostr: usize,
+    pub ops_set: usize,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -348,15 +263,6 @@ pub struct fid {
     pub fclass: usize,
     pub context: *mut ::std::os::raw::c_void,
     pub ops: *mut fi_ops,
-}
-impl Default for fid {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -370,29 +276,9 @@ pub struct fi_ops_fabric {
             context: *mut ::std::os::raw::c_void,
         ) -> ::std::os::raw::c_int,
     >,
-    pub passive_ep: ::std::option::Option<
-        unsafe extern "C" fn(
-            fabric: *mut fid_fabric,
-            info: *mut fi_info,
-            pep: *mut *mut fid_pep,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub eq_open: ::std::option::Option<
-        unsafe extern "C" fn(
-            fabric: *mut fid_fabric,
-            attr: *mut fi_eq_attr,
-            eq: *mut *mut fid_eq,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub wait_open: ::std::option::Option<
-        unsafe extern "C" fn(
-            fabric: *mut fid_fabric,
-            attr: *mut fi_wait_attr,
-            waitset: *mut *mut fid_wait,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub passive_ep: usize,
+    pub eq_open: usize,
+    pub wait_open: usize,
     pub trywait: ::std::option::Option<
         unsafe extern "C" fn(
             fabric: *mut fid_fabric,
@@ -400,15 +286,7 @@ pub struct fi_ops_fabric {
             count: ::std::os::raw::c_int,
         ) -> ::std::os::raw::c_int,
     >,
-    pub domain2: ::std::option::Option<
-        unsafe extern "C" fn(
-            fabric: *mut fid_fabric,
-            info: *mut fi_info,
-            dom: *mut *mut fid_domain,
-            flags: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub domain2: usize,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -416,15 +294,6 @@ pub struct fid_fabric {
     pub fid: fid,
     pub ops: *mut fi_ops_fabric,
     pub api_version: u32,
-}
-impl Default for fid_fabric {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -434,15 +303,6 @@ pub struct fid_nic {
     pub bus_attr: *mut fi_bus_attr,
     pub link_attr: *mut fi_link_attr,
     pub prov_attr: *mut ::std::os::raw::c_void,
-}
-impl Default for fid_nic {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 pub const FI_GETFIDFLAG: _bindgen_ty_7 = 0;
 pub const FI_SETFIDFLAG: _bindgen_ty_7 = 1;
@@ -470,15 +330,6 @@ pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
 pub struct fi_context2 {
     pub internal: [*mut ::std::os::raw::c_void; 8usize],
 }
-impl Default for fi_context2 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub const FI_WAIT_NONE: fi_wait_obj = 0;
 pub const FI_WAIT_UNSPEC: fi_wait_obj = 1;
 pub const FI_WAIT_SET: fi_wait_obj = 2;
@@ -489,38 +340,8 @@ pub const FI_WAIT_POLLFD: fi_wait_obj = 6;
 pub type fi_wait_obj = ::std::os::raw::c_uint;
 #[repr(C)]
 #[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_wait_attr {
-    pub _bindgen_opaque_blob: [u64; 2usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct fid_wait {
-    pub _bindgen_opaque_blob: [u64; 4usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_poll_attr {
-    pub _bindgen_opaque_blob: u64,
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_poll {
-    pub _bindgen_opaque_blob: [u64; 4usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_eq_attr {
-    pub _bindgen_opaque_blob: [u64; 4usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_eq {
     pub _bindgen_opaque_blob: [u64; 4usize],
 }
 pub const FI_CQ_FORMAT_UNSPEC: fi_cq_format = 0;
@@ -603,74 +424,20 @@ pub struct fi_ops_cq {
             count: usize,
         ) -> isize,
     >,
-    pub readfrom: ::std::option::Option<
-        unsafe extern "C" fn(
-            cq: *mut fid_cq,
-            buf: *mut ::std::os::raw::c_void,
-            count: usize,
-            src_addr: *mut fi_addr_t,
-        ) -> isize,
-    >,
+    pub readfrom: usize,
     pub readerr: ::std::option::Option<
         unsafe extern "C" fn(cq: *mut fid_cq, buf: *mut fi_cq_err_entry, flags: u64) -> isize,
     >,
-    pub sread: ::std::option::Option<
-        unsafe extern "C" fn(
-            cq: *mut fid_cq,
-            buf: *mut ::std::os::raw::c_void,
-            count: usize,
-            cond: *const ::std::os::raw::c_void,
-            timeout: ::std::os::raw::c_int,
-        ) -> isize,
-    >,
-    pub sreadfrom: ::std::option::Option<
-        unsafe extern "C" fn(
-            cq: *mut fid_cq,
-            buf: *mut ::std::os::raw::c_void,
-            count: usize,
-            src_addr: *mut fi_addr_t,
-            cond: *const ::std::os::raw::c_void,
-            timeout: ::std::os::raw::c_int,
-        ) -> isize,
-    >,
-    pub signal:
-        ::std::option::Option<unsafe extern "C" fn(cq: *mut fid_cq) -> ::std::os::raw::c_int>,
-    pub strerror: ::std::option::Option<
-        unsafe extern "C" fn(
-            cq: *mut fid_cq,
-            prov_errno: ::std::os::raw::c_int,
-            err_data: *const ::std::os::raw::c_void,
-            buf: *mut ::std::os::raw::c_char,
-            len: usize,
-        ) -> *const ::std::os::raw::c_char,
-    >,
+    pub sread: usize,
+    pub sreadfrom: usize,
+    pub signal: usize,
+    pub strerror: usize,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fid_cq {
     pub fid: fid,
     pub ops: *mut fi_ops_cq,
-}
-impl Default for fid_cq {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_cntr_attr {
-    pub _bindgen_opaque_blob: [u64; 3usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_cntr {
-    pub _bindgen_opaque_blob: [u64; 4usize],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -693,17 +460,6 @@ impl Default for fi_av_attr {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_av_set_attr {
-    pub _bindgen_opaque_blob: [u64; 7usize],
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_av_set {
-    _unused: [u8; 0],
-}
-#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_av {
     pub size: usize,
@@ -717,60 +473,12 @@ pub struct fi_ops_av {
             context: *mut ::std::os::raw::c_void,
         ) -> ::std::os::raw::c_int,
     >,
-    pub insertsvc: ::std::option::Option<
-        unsafe extern "C" fn(
-            av: *mut fid_av,
-            node: *const ::std::os::raw::c_char,
-            service: *const ::std::os::raw::c_char,
-            fi_addr: *mut fi_addr_t,
-            flags: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub insertsym: ::std::option::Option<
-        unsafe extern "C" fn(
-            av: *mut fid_av,
-            node: *const ::std::os::raw::c_char,
-            nodecnt: usize,
-            service: *const ::std::os::raw::c_char,
-            svccnt: usize,
-            fi_addr: *mut fi_addr_t,
-            flags: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub remove: ::std::option::Option<
-        unsafe extern "C" fn(
-            av: *mut fid_av,
-            fi_addr: *mut fi_addr_t,
-            count: usize,
-            flags: u64,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub lookup: ::std::option::Option<
-        unsafe extern "C" fn(
-            av: *mut fid_av,
-            fi_addr: fi_addr_t,
-            addr: *mut ::std::os::raw::c_void,
-            addrlen: *mut usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub straddr: ::std::option::Option<
-        unsafe extern "C" fn(
-            av: *mut fid_av,
-            addr: *const ::std::os::raw::c_void,
-            buf: *mut ::std::os::raw::c_char,
-            len: *mut usize,
-        ) -> *const ::std::os::raw::c_char,
-    >,
-    pub av_set: ::std::option::Option<
-        unsafe extern "C" fn(
-            av: *mut fid_av,
-            attr: *mut fi_av_set_attr,
-            av_set: *mut *mut fid_av_set,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub insertsvc: usize,
+    pub insertsym: usize,
+    pub remove: usize,
+    pub lookup: usize,
+    pub straddr: usize,
+    pub av_set: usize,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -778,54 +486,12 @@ pub struct fid_av {
     pub fid: fid,
     pub ops: *mut fi_ops_av,
 }
-impl Default for fid_av {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct fid_mr {
     pub fid: fid,
     pub mem_desc: *mut ::std::os::raw::c_void,
     pub key: u64,
-}
-impl Default for fid_mr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_mr_attr {
-    pub _bindgen_opaque_blob: [u64; 10usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub union fi_mr_attr__bindgen_ty_1 {
-    pub reserved: u64,
-    pub cuda: ::std::os::raw::c_int,
-    pub ze: ::std::os::raw::c_int,
-    pub neuron: ::std::os::raw::c_int,
-    pub synapseai: ::std::os::raw::c_int,
-}
-impl Default for fi_mr_attr__bindgen_ty_1 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 pub const FI_INT8: fi_datatype = 0;
 pub const FI_UINT8: fi_datatype = 1;
@@ -868,24 +534,9 @@ pub const FI_MSWAP: fi_op = 18;
 pub const FI_ATOMIC_OP_LAST: fi_op = 19;
 pub const FI_NOOP: fi_op = 256;
 pub type fi_op = ::std::os::raw::c_uint;
-pub const FI_BARRIER: fi_collective_op = 0;
-pub const FI_BROADCAST: fi_collective_op = 1;
-pub const FI_ALLTOALL: fi_collective_op = 2;
-pub const FI_ALLREDUCE: fi_collective_op = 3;
-pub const FI_ALLGATHER: fi_collective_op = 4;
-pub const FI_REDUCE_SCATTER: fi_collective_op = 5;
-pub const FI_REDUCE: fi_collective_op = 6;
-pub const FI_SCATTER: fi_collective_op = 7;
-pub const FI_GATHER: fi_collective_op = 8;
-pub type fi_collective_op = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_atomic_attr {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_collective_attr {
     _unused: [u8; 0],
 }
 #[repr(C)]
@@ -916,45 +567,11 @@ pub struct fi_ops_domain {
             context: *mut ::std::os::raw::c_void,
         ) -> ::std::os::raw::c_int,
     >,
-    pub scalable_ep: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            info: *mut fi_info,
-            sep: *mut *mut fid_ep,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub cntr_open: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            attr: *mut fi_cntr_attr,
-            cntr: *mut *mut fid_cntr,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub poll_open: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            attr: *mut fi_poll_attr,
-            pollset: *mut *mut fid_poll,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub stx_ctx: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            attr: *mut fi_tx_attr,
-            stx: *mut *mut fid_stx,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub srx_ctx: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            attr: *mut fi_rx_attr,
-            rx_ep: *mut *mut fid_ep,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub scalable_ep: usize,
+    pub cntr_open: usize,
+    pub poll_open: usize,
+    pub stx_ctx: usize,
+    pub srx_ctx: usize,
     pub query_atomic: ::std::option::Option<
         unsafe extern "C" fn(
             domain: *mut fid_domain,
@@ -964,23 +581,8 @@ pub struct fi_ops_domain {
             flags: u64,
         ) -> ::std::os::raw::c_int,
     >,
-    pub query_collective: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            coll: fi_collective_op,
-            attr: *mut fi_collective_attr,
-            flags: u64,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub endpoint2: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            info: *mut fi_info,
-            ep: *mut *mut fid_ep,
-            flags: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub query_collective: usize,
+    pub endpoint2: usize,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -999,27 +601,8 @@ pub struct fi_ops_mr {
             context: *mut ::std::os::raw::c_void,
         ) -> ::std::os::raw::c_int,
     >,
-    pub regv: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: *mut fid,
-            iov: *const iovec,
-            count: usize,
-            access: u64,
-            offset: u64,
-            requested_key: u64,
-            flags: u64,
-            mr: *mut *mut fid_mr,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub regattr: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: *mut fid,
-            attr: *const fi_mr_attr,
-            flags: u64,
-            mr: *mut *mut fid_mr,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub regv: usize,
+    pub regattr: usize,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -1027,15 +610,6 @@ pub struct fid_domain {
     pub fid: fid,
     pub ops: *mut fi_ops_domain,
     pub mr: *mut fi_ops_mr,
-}
-impl Default for fid_domain {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -1047,24 +621,13 @@ pub struct fi_msg {
     pub context: *mut ::std::os::raw::c_void,
     pub data: u64,
 }
-impl Default for fi_msg {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub const FI_OPT_ENDPOINT: _bindgen_ty_19 = 0;
 pub type _bindgen_ty_19 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_ep {
     pub size: usize,
-    pub cancel: ::std::option::Option<
-        unsafe extern "C" fn(fid: fid_t, context: *mut ::std::os::raw::c_void) -> isize,
-    >,
+    pub cancel: usize,
     pub getopt: ::std::option::Option<
         unsafe extern "C" fn(
             fid: fid_t,
@@ -1074,35 +637,11 @@ pub struct fi_ops_ep {
             optlen: *mut usize,
         ) -> ::std::os::raw::c_int,
     >,
-    pub setopt: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: fid_t,
-            level: ::std::os::raw::c_int,
-            optname: ::std::os::raw::c_int,
-            optval: *const ::std::os::raw::c_void,
-            optlen: usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub tx_ctx: ::std::option::Option<
-        unsafe extern "C" fn(
-            sep: *mut fid_ep,
-            index: ::std::os::raw::c_int,
-            attr: *mut fi_tx_attr,
-            tx_ep: *mut *mut fid_ep,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub rx_ctx: ::std::option::Option<
-        unsafe extern "C" fn(
-            sep: *mut fid_ep,
-            index: ::std::os::raw::c_int,
-            attr: *mut fi_rx_attr,
-            rx_ep: *mut *mut fid_ep,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub rx_size_left: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
-    pub tx_size_left: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
+    pub setopt: usize,
+    pub tx_ctx: usize,
+    pub rx_ctx: usize,
+    pub rx_size_left: usize,
+    pub tx_size_left: usize,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -1118,70 +657,16 @@ pub struct fi_ops_msg {
             context: *mut ::std::os::raw::c_void,
         ) -> isize,
     >,
-    pub recvv: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut ::std::os::raw::c_void,
-            count: usize,
-            src_addr: fi_addr_t,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
-    pub recvmsg: ::std::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
-    >,
-    pub send: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            desc: *mut ::std::os::raw::c_void,
-            dest_addr: fi_addr_t,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
-    pub sendv: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut ::std::os::raw::c_void,
-            count: usize,
-            dest_addr: fi_addr_t,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
+    pub recvv: usize,
+    pub recvmsg: usize,
+    pub send: usize,
+    pub sendv: usize,
     pub sendmsg: ::std::option::Option<
         unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
     >,
-    pub inject: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            dest_addr: fi_addr_t,
-        ) -> isize,
-    >,
-    pub senddata: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            desc: *mut ::std::os::raw::c_void,
-            data: u64,
-            dest_addr: fi_addr_t,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
-    pub injectdata: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            data: u64,
-            dest_addr: fi_addr_t,
-        ) -> isize,
-    >,
+    pub inject: usize,
+    pub senddata: usize,
+    pub injectdata: usize,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -1210,33 +695,6 @@ pub struct fid_ep {
     pub atomic: *mut fi_ops_atomic,
     pub collective: *mut fi_ops_collective,
 }
-impl Default for fid_ep {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_pep {
-    pub _bindgen_opaque_blob: [u64; 5usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_stx {
-    pub _bindgen_opaque_blob: [u64; 4usize],
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fid_mc {
-    pub _bindgen_opaque_blob: [u64; 4usize],
-}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_cm {
@@ -1255,50 +713,13 @@ pub struct fi_ops_cm {
             addrlen: *mut usize,
         ) -> ::std::os::raw::c_int,
     >,
-    pub getpeer: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            addr: *mut ::std::os::raw::c_void,
-            addrlen: *mut usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub connect: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            addr: *const ::std::os::raw::c_void,
-            param: *const ::std::os::raw::c_void,
-            paramlen: usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub listen:
-        ::std::option::Option<unsafe extern "C" fn(pep: *mut fid_pep) -> ::std::os::raw::c_int>,
-    pub accept: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            param: *const ::std::os::raw::c_void,
-            paramlen: usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub reject: ::std::option::Option<
-        unsafe extern "C" fn(
-            pep: *mut fid_pep,
-            handle: fid_t,
-            param: *const ::std::os::raw::c_void,
-            paramlen: usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub shutdown: ::std::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, flags: u64) -> ::std::os::raw::c_int,
-    >,
-    pub join: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            addr: *const ::std::os::raw::c_void,
-            flags: u64,
-            mc: *mut *mut fid_mc,
-            context: *mut ::std::os::raw::c_void,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub getpeer: usize,
+    pub connect: usize,
+    pub listen: usize,
+    pub accept: usize,
+    pub reject: usize,
+    pub shutdown: usize,
+    pub join: usize,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -1319,15 +740,6 @@ pub struct fi_msg_rma {
     pub context: *mut ::std::os::raw::c_void,
     pub data: u64,
 }
-impl Default for fi_msg_rma {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_rma {
@@ -1344,80 +756,16 @@ pub struct fi_ops_rma {
             context: *mut ::std::os::raw::c_void,
         ) -> isize,
     >,
-    pub readv: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut ::std::os::raw::c_void,
-            count: usize,
-            src_addr: fi_addr_t,
-            addr: u64,
-            key: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
+    pub readv: usize,
     pub readmsg: ::std::option::Option<
         unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize,
     >,
-    pub write: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            desc: *mut ::std::os::raw::c_void,
-            dest_addr: fi_addr_t,
-            addr: u64,
-            key: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
-    pub writev: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut ::std::os::raw::c_void,
-            count: usize,
-            dest_addr: fi_addr_t,
-            addr: u64,
-            key: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
+    pub write: usize,
+    pub writev: usize,
     pub writemsg: ::std::option::Option<
         unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize,
     >,
-    pub inject: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            dest_addr: fi_addr_t,
-            addr: u64,
-            key: u64,
-        ) -> isize,
-    >,
-    pub writedata: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            desc: *mut ::std::os::raw::c_void,
-            data: u64,
-            dest_addr: fi_addr_t,
-            addr: u64,
-            key: u64,
-            context: *mut ::std::os::raw::c_void,
-        ) -> isize,
-    >,
-    pub injectdata: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::std::os::raw::c_void,
-            len: usize,
-            data: u64,
-            dest_addr: fi_addr_t,
-            addr: u64,
-            key: u64,
-        ) -> isize,
-    >,
+    pub inject: usize,
+    pub writedata: usize,
+    pub injectdata: usize,
 }

@@ -50,7 +50,7 @@ pub fn version_text(version: u32) -> String {
 
 /// Calls a function in one of an object's tables, as the headers' inline functions do:
 /// `fi_writemsg(ep, msg, flags)` is `call!(ep => rma.writemsg(ep, msg, flags))`.
-/// An empty entry gives `-FI_ENOSYS`.
+/// An empty entry gives `-FI_ENOSYS`. Only those that `regenerate.sh` lists can be called.
 ///
 /// It must be used in an `unsafe` block, with an open object that has that table.
 #[macro_export]
