@@ -58,17 +58,7 @@ pub struct ucs_sock_addr {
     pub addr: *const sockaddr,
     pub addrlen: socklen_t,
 }
-impl Default for ucs_sock_addr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub type ucs_sock_addr_t = ucs_sock_addr;
-pub type ucp_tag_recv_info_t = ucp_tag_recv_info;
 pub type ucp_am_recv_param_t = ucp_am_recv_param;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -143,19 +133,11 @@ pub struct ucp_worker {
     _unused: [u8; 0],
 }
 pub type ucp_worker_h = *mut ucp_worker;
-pub type ucp_tag_t = u64;
 pub type ucp_datatype_t = u64;
 pub type ucp_request_init_callback_t =
     ::std::option::Option<unsafe extern "C" fn(request: *mut ::std::os::raw::c_void)>;
 pub type ucp_request_cleanup_callback_t =
     ::std::option::Option<unsafe extern "C" fn(request: *mut ::std::os::raw::c_void)>;
-pub type ucp_send_nbx_callback_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        request: *mut ::std::os::raw::c_void,
-        status: ucs_status_t,
-        user_data: *mut ::std::os::raw::c_void,
-    ),
->;
 pub type ucp_err_handler_cb_t = ::std::option::Option<
     unsafe extern "C" fn(arg: *mut ::std::os::raw::c_void, ep: ucp_ep_h, status: ucs_status_t),
 >;
@@ -165,40 +147,7 @@ pub struct ucp_err_handler {
     pub cb: ucp_err_handler_cb_t,
     pub arg: *mut ::std::os::raw::c_void,
 }
-impl Default for ucp_err_handler {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub type ucp_err_handler_t = ucp_err_handler;
-pub type ucp_stream_recv_nbx_callback_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        request: *mut ::std::os::raw::c_void,
-        status: ucs_status_t,
-        length: usize,
-        user_data: *mut ::std::os::raw::c_void,
-    ),
->;
-pub type ucp_tag_recv_nbx_callback_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        request: *mut ::std::os::raw::c_void,
-        status: ucs_status_t,
-        tag_info: *const ucp_tag_recv_info_t,
-        user_data: *mut ::std::os::raw::c_void,
-    ),
->;
-pub type ucp_am_recv_data_nbx_callback_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        request: *mut ::std::os::raw::c_void,
-        status: ucs_status_t,
-        length: usize,
-        user_data: *mut ::std::os::raw::c_void,
-    ),
->;
 pub type ucp_am_recv_callback_t = ::std::option::Option<
     unsafe extern "C" fn(
         arg: *mut ::std::os::raw::c_void,
@@ -418,22 +367,7 @@ pub struct ucp_mem_map_params {
     pub prot: ::std::os::raw::c_uint,
     pub memory_type: ucs_memory_type_t,
 }
-impl Default for ucp_mem_map_params {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub type ucp_mem_map_params_t = ucp_mem_map_params;
-#[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct ucp_tag_recv_info {
-    pub sender_tag: ucp_tag_t,
-    pub length: usize,
-}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ucp_request_param_t {
@@ -449,36 +383,16 @@ pub struct ucp_request_param_t {
     pub memh: ucp_mem_h,
 }
 #[repr(C)]
+#[repr(align(8))]
 #[derive(Copy, Clone)]
 pub union ucp_request_param_t__bindgen_ty_1 {
-    pub send: ucp_send_nbx_callback_t,
-    pub recv: ucp_tag_recv_nbx_callback_t,
-    pub recv_stream: ucp_stream_recv_nbx_callback_t,
-    pub recv_am: ucp_am_recv_data_nbx_callback_t,
-}
-impl Default for ucp_request_param_t__bindgen_ty_1 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
+    pub _bindgen_opaque_blob: u64,
 }
 #[repr(C)]
+#[repr(align(8))]
 #[derive(Copy, Clone)]
 pub union ucp_request_param_t__bindgen_ty_2 {
-    pub length: *mut usize,
-    pub tag_info: *mut ucp_tag_recv_info_t,
-}
-impl Default for ucp_request_param_t__bindgen_ty_2 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
+    pub _bindgen_opaque_blob: u64,
 }
 impl Default for ucp_request_param_t {
     fn default() -> Self {
@@ -498,15 +412,6 @@ pub struct ucp_am_handler_param {
     pub cb: ucp_am_recv_callback_t,
     pub arg: *mut ::std::os::raw::c_void,
 }
-impl Default for ucp_am_handler_param {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub type ucp_am_handler_param_t = ucp_am_handler_param;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -514,96 +419,78 @@ pub struct ucp_am_recv_param {
     pub recv_attr: u64,
     pub reply_ep: ucp_ep_h,
 }
-impl Default for ucp_am_recv_param {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-extern crate libloading;
-pub struct Ucp {
-    __library: ::libloading::Library,
-    pub ucs_status_string:
-        unsafe extern "C" fn(status: ucs_status_t) -> *const ::std::os::raw::c_char,
-    pub ucp_config_read: unsafe extern "C" fn(
+api! {
+    pub fn ucs_status_string(status: ucs_status_t) -> *const ::std::os::raw::c_char;
+    pub fn ucp_config_read(
         env_prefix: *const ::std::os::raw::c_char,
         filename: *const ::std::os::raw::c_char,
         config_p: *mut *mut ucp_config_t,
-    ) -> ucs_status_t,
-    pub ucp_config_release: unsafe extern "C" fn(config: *mut ucp_config_t),
-    pub ucp_config_modify: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_config_release(config: *mut ucp_config_t);
+    pub fn ucp_config_modify(
         config: *mut ucp_config_t,
         name: *const ::std::os::raw::c_char,
         value: *const ::std::os::raw::c_char,
-    ) -> ucs_status_t,
-    pub ucp_init_version: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_init_version(
         api_major_version: ::std::os::raw::c_uint,
         api_minor_version: ::std::os::raw::c_uint,
         params: *const ucp_params_t,
         config: *const ucp_config_t,
         context_p: *mut ucp_context_h,
-    ) -> ucs_status_t,
-    pub ucp_cleanup: unsafe extern "C" fn(context_p: ucp_context_h),
-    pub ucp_context_print_info: unsafe extern "C" fn(context: ucp_context_h, stream: *mut FILE),
-    pub ucp_worker_create: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_cleanup(context_p: ucp_context_h);
+    pub fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE);
+    pub fn ucp_worker_create(
         context: ucp_context_h,
         params: *const ucp_worker_params_t,
         worker_p: *mut ucp_worker_h,
-    ) -> ucs_status_t,
-    pub ucp_worker_destroy: unsafe extern "C" fn(worker: ucp_worker_h),
-    pub ucp_worker_query:
-        unsafe extern "C" fn(worker: ucp_worker_h, attr: *mut ucp_worker_attr_t) -> ucs_status_t,
-    pub ucp_worker_release_address:
-        unsafe extern "C" fn(worker: ucp_worker_h, address: *mut ucp_address_t),
-    pub ucp_worker_progress: unsafe extern "C" fn(worker: ucp_worker_h) -> ::std::os::raw::c_uint,
-    pub ucp_worker_get_efd:
-        unsafe extern "C" fn(worker: ucp_worker_h, fd: *mut ::std::os::raw::c_int) -> ucs_status_t,
-    pub ucp_worker_arm: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_ep_create: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_worker_destroy(worker: ucp_worker_h);
+    pub fn ucp_worker_query(worker: ucp_worker_h, attr: *mut ucp_worker_attr_t) -> ucs_status_t;
+    pub fn ucp_worker_release_address(worker: ucp_worker_h, address: *mut ucp_address_t);
+    pub fn ucp_worker_progress(worker: ucp_worker_h) -> ::std::os::raw::c_uint;
+    pub fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut ::std::os::raw::c_int)
+    -> ucs_status_t;
+    pub fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t;
+    pub fn ucp_ep_create(
         worker: ucp_worker_h,
         params: *const ucp_ep_params_t,
         ep_p: *mut ucp_ep_h,
-    ) -> ucs_status_t,
-    pub ucp_ep_close_nbx:
-        unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-    pub ucp_ep_print_info: unsafe extern "C" fn(ep: ucp_ep_h, stream: *mut FILE),
-    pub ucp_ep_flush_nbx:
-        unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-    pub ucp_mem_map: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_ep_close_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
+    pub fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE);
+    pub fn ucp_ep_flush_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
+    pub fn ucp_mem_map(
         context: ucp_context_h,
         params: *const ucp_mem_map_params_t,
         memh_p: *mut ucp_mem_h,
-    ) -> ucs_status_t,
-    pub ucp_mem_unmap:
-        unsafe extern "C" fn(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t,
-    pub ucp_mem_query:
-        unsafe extern "C" fn(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t,
-    pub ucp_rkey_pack: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t;
+    pub fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t;
+    pub fn ucp_rkey_pack(
         context: ucp_context_h,
         memh: ucp_mem_h,
         rkey_buffer_p: *mut *mut ::std::os::raw::c_void,
         size_p: *mut usize,
-    ) -> ucs_status_t,
-    pub ucp_rkey_buffer_release: unsafe extern "C" fn(rkey_buffer: *mut ::std::os::raw::c_void),
-    pub ucp_ep_rkey_unpack: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_rkey_buffer_release(rkey_buffer: *mut ::std::os::raw::c_void);
+    pub fn ucp_ep_rkey_unpack(
         ep: ucp_ep_h,
         rkey_buffer: *const ::std::os::raw::c_void,
         rkey_p: *mut ucp_rkey_h,
-    ) -> ucs_status_t,
-    pub ucp_rkey_ptr: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_rkey_ptr(
         rkey: ucp_rkey_h,
         raddr: u64,
         addr_p: *mut *mut ::std::os::raw::c_void,
-    ) -> ucs_status_t,
-    pub ucp_rkey_destroy: unsafe extern "C" fn(rkey: ucp_rkey_h),
-    pub ucp_worker_set_am_recv_handler: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_rkey_destroy(rkey: ucp_rkey_h);
+    pub fn ucp_worker_set_am_recv_handler(
         worker: ucp_worker_h,
         param: *const ucp_am_handler_param_t,
-    ) -> ucs_status_t,
-    pub ucp_am_send_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_t;
+    pub fn ucp_am_send_nbx(
         ep: ucp_ep_h,
         id: ::std::os::raw::c_uint,
         header: *const ::std::os::raw::c_void,
@@ -611,316 +498,23 @@ pub struct Ucp {
         buffer: *const ::std::os::raw::c_void,
         count: usize,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_put_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    pub fn ucp_put_nbx(
         ep: ucp_ep_h,
         buffer: *const ::std::os::raw::c_void,
         count: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_get_nbx: unsafe extern "C" fn(
+    ) -> ucs_status_ptr_t;
+    pub fn ucp_get_nbx(
         ep: ucp_ep_h,
         buffer: *mut ::std::os::raw::c_void,
         count: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
-    pub ucp_request_check_status:
-        unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
-    pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
-}
-impl Ucp {
-    pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
-    where
-        P: AsRef<::std::ffi::OsStr>,
-    {
-        let library = ::libloading::Library::new(path)?;
-        Self::from_library(library)
-    }
-    pub unsafe fn from_library<L>(library: L) -> Result<Self, ::libloading::Error>
-    where
-        L: Into<::libloading::Library>,
-    {
-        let __library = library.into();
-        let ucs_status_string = __library.get(b"ucs_status_string\0").map(|sym| *sym)?;
-        let ucp_config_read = __library.get(b"ucp_config_read\0").map(|sym| *sym)?;
-        let ucp_config_release = __library.get(b"ucp_config_release\0").map(|sym| *sym)?;
-        let ucp_config_modify = __library.get(b"ucp_config_modify\0").map(|sym| *sym)?;
-        let ucp_init_version = __library.get(b"ucp_init_version\0").map(|sym| *sym)?;
-        let ucp_cleanup = __library.get(b"ucp_cleanup\0").map(|sym| *sym)?;
-        let ucp_context_print_info = __library.get(b"ucp_context_print_info\0").map(|sym| *sym)?;
-        let ucp_worker_create = __library.get(b"ucp_worker_create\0").map(|sym| *sym)?;
-        let ucp_worker_destroy = __library.get(b"ucp_worker_destroy\0").map(|sym| *sym)?;
-        let ucp_worker_query = __library.get(b"ucp_worker_query\0").map(|sym| *sym)?;
-        let ucp_worker_release_address = __library
-            .get(b"ucp_worker_release_address\0")
-            .map(|sym| *sym)?;
-        let ucp_worker_progress = __library.get(b"ucp_worker_progress\0").map(|sym| *sym)?;
-        let ucp_worker_get_efd = __library.get(b"ucp_worker_get_efd\0").map(|sym| *sym)?;
-        let ucp_worker_arm = __library.get(b"ucp_worker_arm\0").map(|sym| *sym)?;
-        let ucp_ep_create = __library.get(b"ucp_ep_create\0").map(|sym| *sym)?;
-        let ucp_ep_close_nbx = __library.get(b"ucp_ep_close_nbx\0").map(|sym| *sym)?;
-        let ucp_ep_print_info = __library.get(b"ucp_ep_print_info\0").map(|sym| *sym)?;
-        let ucp_ep_flush_nbx = __library.get(b"ucp_ep_flush_nbx\0").map(|sym| *sym)?;
-        let ucp_mem_map = __library.get(b"ucp_mem_map\0").map(|sym| *sym)?;
-        let ucp_mem_unmap = __library.get(b"ucp_mem_unmap\0").map(|sym| *sym)?;
-        let ucp_mem_query = __library.get(b"ucp_mem_query\0").map(|sym| *sym)?;
-        let ucp_rkey_pack = __library.get(b"ucp_rkey_pack\0").map(|sym| *sym)?;
-        let ucp_rkey_buffer_release = __library
-            .get(b"ucp_rkey_buffer_release\0")
-            .map(|sym| *sym)?;
-        let ucp_ep_rkey_unpack = __library.get(b"ucp_ep_rkey_unpack\0").map(|sym| *sym)?;
-        let ucp_rkey_ptr = __library.get(b"ucp_rkey_ptr\0").map(|sym| *sym)?;
-        let ucp_rkey_destroy = __library.get(b"ucp_rkey_destroy\0").map(|sym| *sym)?;
-        let ucp_worker_set_am_recv_handler = __library
-            .get(b"ucp_worker_set_am_recv_handler\0")
-            .map(|sym| *sym)?;
-        let ucp_am_send_nbx = __library.get(b"ucp_am_send_nbx\0").map(|sym| *sym)?;
-        let ucp_put_nbx = __library.get(b"ucp_put_nbx\0").map(|sym| *sym)?;
-        let ucp_get_nbx = __library.get(b"ucp_get_nbx\0").map(|sym| *sym)?;
-        let ucp_request_check_status = __library
-            .get(b"ucp_request_check_status\0")
-            .map(|sym| *sym)?;
-        let ucp_request_free = __library.get(b"ucp_request_free\0").map(|sym| *sym)?;
-        Ok(Ucp {
-            __library,
-            ucs_status_string,
-            ucp_config_read,
-            ucp_config_release,
-            ucp_config_modify,
-            ucp_init_version,
-            ucp_cleanup,
-            ucp_context_print_info,
-            ucp_worker_create,
-            ucp_worker_destroy,
-            ucp_worker_query,
-            ucp_worker_release_address,
-            ucp_worker_progress,
-            ucp_worker_get_efd,
-            ucp_worker_arm,
-            ucp_ep_create,
-            ucp_ep_close_nbx,
-            ucp_ep_print_info,
-            ucp_ep_flush_nbx,
-            ucp_mem_map,
-            ucp_mem_unmap,
-            ucp_mem_query,
-            ucp_rkey_pack,
-            ucp_rkey_buffer_release,
-            ucp_ep_rkey_unpack,
-            ucp_rkey_ptr,
-            ucp_rkey_destroy,
-            ucp_worker_set_am_recv_handler,
-            ucp_am_send_nbx,
-            ucp_put_nbx,
-            ucp_get_nbx,
-            ucp_request_check_status,
-            ucp_request_free,
-        })
-    }
-    pub unsafe fn ucs_status_string(&self, status: ucs_status_t) -> *const ::std::os::raw::c_char {
-        (self.ucs_status_string)(status)
-    }
-    pub unsafe fn ucp_config_read(
-        &self,
-        env_prefix: *const ::std::os::raw::c_char,
-        filename: *const ::std::os::raw::c_char,
-        config_p: *mut *mut ucp_config_t,
-    ) -> ucs_status_t {
-        (self.ucp_config_read)(env_prefix, filename, config_p)
-    }
-    pub unsafe fn ucp_config_release(&self, config: *mut ucp_config_t) -> () {
-        (self.ucp_config_release)(config)
-    }
-    pub unsafe fn ucp_config_modify(
-        &self,
-        config: *mut ucp_config_t,
-        name: *const ::std::os::raw::c_char,
-        value: *const ::std::os::raw::c_char,
-    ) -> ucs_status_t {
-        (self.ucp_config_modify)(config, name, value)
-    }
-    pub unsafe fn ucp_init_version(
-        &self,
-        api_major_version: ::std::os::raw::c_uint,
-        api_minor_version: ::std::os::raw::c_uint,
-        params: *const ucp_params_t,
-        config: *const ucp_config_t,
-        context_p: *mut ucp_context_h,
-    ) -> ucs_status_t {
-        (self.ucp_init_version)(
-            api_major_version,
-            api_minor_version,
-            params,
-            config,
-            context_p,
-        )
-    }
-    pub unsafe fn ucp_cleanup(&self, context_p: ucp_context_h) -> () {
-        (self.ucp_cleanup)(context_p)
-    }
-    pub unsafe fn ucp_context_print_info(&self, context: ucp_context_h, stream: *mut FILE) -> () {
-        (self.ucp_context_print_info)(context, stream)
-    }
-    pub unsafe fn ucp_worker_create(
-        &self,
-        context: ucp_context_h,
-        params: *const ucp_worker_params_t,
-        worker_p: *mut ucp_worker_h,
-    ) -> ucs_status_t {
-        (self.ucp_worker_create)(context, params, worker_p)
-    }
-    pub unsafe fn ucp_worker_destroy(&self, worker: ucp_worker_h) -> () {
-        (self.ucp_worker_destroy)(worker)
-    }
-    pub unsafe fn ucp_worker_query(
-        &self,
-        worker: ucp_worker_h,
-        attr: *mut ucp_worker_attr_t,
-    ) -> ucs_status_t {
-        (self.ucp_worker_query)(worker, attr)
-    }
-    pub unsafe fn ucp_worker_release_address(
-        &self,
-        worker: ucp_worker_h,
-        address: *mut ucp_address_t,
-    ) -> () {
-        (self.ucp_worker_release_address)(worker, address)
-    }
-    pub unsafe fn ucp_worker_progress(&self, worker: ucp_worker_h) -> ::std::os::raw::c_uint {
-        (self.ucp_worker_progress)(worker)
-    }
-    pub unsafe fn ucp_worker_get_efd(
-        &self,
-        worker: ucp_worker_h,
-        fd: *mut ::std::os::raw::c_int,
-    ) -> ucs_status_t {
-        (self.ucp_worker_get_efd)(worker, fd)
-    }
-    pub unsafe fn ucp_worker_arm(&self, worker: ucp_worker_h) -> ucs_status_t {
-        (self.ucp_worker_arm)(worker)
-    }
-    pub unsafe fn ucp_ep_create(
-        &self,
-        worker: ucp_worker_h,
-        params: *const ucp_ep_params_t,
-        ep_p: *mut ucp_ep_h,
-    ) -> ucs_status_t {
-        (self.ucp_ep_create)(worker, params, ep_p)
-    }
-    pub unsafe fn ucp_ep_close_nbx(
-        &self,
-        ep: ucp_ep_h,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        (self.ucp_ep_close_nbx)(ep, param)
-    }
-    pub unsafe fn ucp_ep_print_info(&self, ep: ucp_ep_h, stream: *mut FILE) -> () {
-        (self.ucp_ep_print_info)(ep, stream)
-    }
-    pub unsafe fn ucp_ep_flush_nbx(
-        &self,
-        ep: ucp_ep_h,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        (self.ucp_ep_flush_nbx)(ep, param)
-    }
-    pub unsafe fn ucp_mem_map(
-        &self,
-        context: ucp_context_h,
-        params: *const ucp_mem_map_params_t,
-        memh_p: *mut ucp_mem_h,
-    ) -> ucs_status_t {
-        (self.ucp_mem_map)(context, params, memh_p)
-    }
-    pub unsafe fn ucp_mem_unmap(&self, context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
-        (self.ucp_mem_unmap)(context, memh)
-    }
-    pub unsafe fn ucp_mem_query(&self, memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
-        (self.ucp_mem_query)(memh, attr)
-    }
-    pub unsafe fn ucp_rkey_pack(
-        &self,
-        context: ucp_context_h,
-        memh: ucp_mem_h,
-        rkey_buffer_p: *mut *mut ::std::os::raw::c_void,
-        size_p: *mut usize,
-    ) -> ucs_status_t {
-        (self.ucp_rkey_pack)(context, memh, rkey_buffer_p, size_p)
-    }
-    pub unsafe fn ucp_rkey_buffer_release(&self, rkey_buffer: *mut ::std::os::raw::c_void) -> () {
-        (self.ucp_rkey_buffer_release)(rkey_buffer)
-    }
-    pub unsafe fn ucp_ep_rkey_unpack(
-        &self,
-        ep: ucp_ep_h,
-        rkey_buffer: *const ::std::os::raw::c_void,
-        rkey_p: *mut ucp_rkey_h,
-    ) -> ucs_status_t {
-        (self.ucp_ep_rkey_unpack)(ep, rkey_buffer, rkey_p)
-    }
-    pub unsafe fn ucp_rkey_ptr(
-        &self,
-        rkey: ucp_rkey_h,
-        raddr: u64,
-        addr_p: *mut *mut ::std::os::raw::c_void,
-    ) -> ucs_status_t {
-        (self.ucp_rkey_ptr)(rkey, raddr, addr_p)
-    }
-    pub unsafe fn ucp_rkey_destroy(&self, rkey: ucp_rkey_h) -> () {
-        (self.ucp_rkey_destroy)(rkey)
-    }
-    pub unsafe fn ucp_worker_set_am_recv_handler(
-        &self,
-        worker: ucp_worker_h,
-        param: *const ucp_am_handler_param_t,
-    ) -> ucs_status_t {
-        (self.ucp_worker_set_am_recv_handler)(worker, param)
-    }
-    pub unsafe fn ucp_am_send_nbx(
-        &self,
-        ep: ucp_ep_h,
-        id: ::std::os::raw::c_uint,
-        header: *const ::std::os::raw::c_void,
-        header_length: usize,
-        buffer: *const ::std::os::raw::c_void,
-        count: usize,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        (self.ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, param)
-    }
-    pub unsafe fn ucp_put_nbx(
-        &self,
-        ep: ucp_ep_h,
-        buffer: *const ::std::os::raw::c_void,
-        count: usize,
-        remote_addr: u64,
-        rkey: ucp_rkey_h,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        (self.ucp_put_nbx)(ep, buffer, count, remote_addr, rkey, param)
-    }
-    pub unsafe fn ucp_get_nbx(
-        &self,
-        ep: ucp_ep_h,
-        buffer: *mut ::std::os::raw::c_void,
-        count: usize,
-        remote_addr: u64,
-        rkey: ucp_rkey_h,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        (self.ucp_get_nbx)(ep, buffer, count, remote_addr, rkey, param)
-    }
-    pub unsafe fn ucp_request_check_status(
-        &self,
-        request: *mut ::std::os::raw::c_void,
-    ) -> ucs_status_t {
-        (self.ucp_request_check_status)(request)
-    }
-    pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) -> () {
-        (self.ucp_request_free)(request)
-    }
+    ) -> ucs_status_ptr_t;
+    pub fn ucp_request_check_status(request: *mut ::std::os::raw::c_void) -> ucs_status_t;
+    pub fn ucp_request_free(request: *mut ::std::os::raw::c_void);
 }
