@@ -16,6 +16,7 @@ use std::time::Duration;
 use clap::builder::PossibleValuesParser;
 use taglane::Settings;
 use taglane::bootstrap::{Bootstrap, Launched};
+use taglane::raw::warn;
 use taglane_transports::{DRIVERS, Driver};
 
 use crate::run::Job;
@@ -111,7 +112,7 @@ fn start_job(args: &Args, driver: &Driver, report: &mut Report) -> io::Result<()
     for line in lines.map_while(Result::ok) {
         match serde_json::from_str(&line) {
             Ok(event) => report.record(event),
-            Err(_) => crate::complain(format_args!("{}: {line}", driver.name)),
+            Err(_) => warn(format_args!("{}: {line}", driver.name)),
         }
     }
     let status = job.wait()?;

@@ -6,8 +6,8 @@ use std::process::{Command, ExitCode, Stdio};
 
 use serde_json::{Value, json};
 use taglane::Settings;
-use taglane::raw::LIMITS;
-use taglane_transports::{Bulk, Config, DRIVERS, Driver, LOOPBACK, Span};
+use taglane::raw::{LIMITS, warn};
+use taglane_transports::{Bulk, DRIVERS, Driver, LOOPBACK, Span};
 
 /// Marks the result of a trial, since a vendor library may print on standard output too.
 const MARKER: &str = "taglane-trial:";
@@ -89,17 +89,14 @@ fn isolated_trial(driver: &Driver) -> io::Result<Value> {
         match line.strip_prefix(MARKER) {
             Some(json) => found = Some(serde_json::from_str(json)?),
             None if line.is_empty() => {}
-            None => crate::complain(format_args!("{}: {line}", driver.name)),
+            None => warn(format_args!("{}: {line}", driver.name)),
         }
     }
     found.ok_or_else(|| io::Error::other(format!("opening it crashed ({})", output.status)))
 }
 
 fn trial(driver: &Driver, settings: &Settings) -> Value {
-    let mut config = Config::new(0, 2);
-    config.peer_timeout = settings.peer_timeout;
-    config.options = settings.driver_options.clone();
-    let transport = match (driver.open)(&config) {
+    let transport = match (driver.open)(&settings.transport_config(0, 2)) {
         Ok(transport) => transport,
         Err(error) => return unusable(error),
     };

@@ -11,8 +11,9 @@ mod trace;
 use std::process::ExitCode;
 
 use clap::Parser;
+use taglane::raw::warn;
 
-use outcome::{Outcome, complain};
+use outcome::Outcome;
 
 /// Tagged point-to-point messaging over shared memory and RDMA.
 #[derive(Debug, Parser)]
@@ -42,7 +43,7 @@ fn main() -> ExitCode {
         Command::Trace(args) => trace::main(&args),
     };
     outcome.unwrap_or_else(|error| {
-        complain(error);
+        warn(error);
         ExitCode::FAILURE
     })
 }

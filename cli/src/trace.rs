@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde_json::Value;
+use taglane::raw::warn;
 
 /// The arguments of `taglane trace`.
 #[derive(Debug, clap::Args)]
@@ -41,7 +42,7 @@ pub fn main(args: &Args) -> crate::Outcome {
             Ok(events) => events,
             // A rank that died early is no reason to hide the others.
             Err(cause) => {
-                crate::complain(format_args!("left out {}", about(&file, cause)));
+                warn(format_args!("left out {}", about(&file, cause)));
                 continue;
             }
         };

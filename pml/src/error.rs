@@ -187,7 +187,7 @@ impl std::fmt::Debug for SettingsError {
 }
 
 /// Prints a line for a failure that has no caller to go to. A closed stderr is no reason to panic.
-pub(crate) fn warn(message: std::fmt::Arguments<'_>) {
+pub fn warn(message: impl std::fmt::Display) {
     print(&format!("taglane: {message}\n"));
 }
 

@@ -93,6 +93,7 @@ pub mod raw {
     pub use crate::engine::threads::{Locked, ThreadWait};
     pub use crate::engine::wait::{Idle, Interest};
     pub use crate::engine::{Engine, MessageId};
+    pub use crate::error::warn;
     pub use crate::limits::LIMITS;
     pub use crate::messages::request::start_handles;
     pub use crate::worker::{join, worker};

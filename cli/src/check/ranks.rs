@@ -7,6 +7,7 @@ use std::{fs, io, thread};
 
 use taglane::Settings;
 use taglane::bootstrap::Bootstrap;
+use taglane::raw::warn;
 use taglane_transports::conformance::{CHECKS, Job, Verdict};
 use taglane_transports::{Config, Driver};
 
@@ -61,7 +62,7 @@ fn watchdog(rank: u32, limit: Duration) -> io::Result<Sender<()>> {
     thread::Builder::new().spawn(move || {
         let end = std::iter::repeat_with(|| pulses.recv_timeout(limit)).find_map(Result::err);
         if end == Some(RecvTimeoutError::Timeout) {
-            crate::complain(format_args!("rank {rank} has been stuck for {limit:?}"));
+            warn(format_args!("rank {rank} has been stuck for {limit:?}"));
             // SAFETY: it has no precondition. `exit` would run the stuck library's handlers, which
             // may wait for the same lock.
             unsafe { libc::_exit(1) };
@@ -103,10 +104,7 @@ impl Rank<'_> {
     }
 
     fn config(&self) -> Config {
-        let mut config = Config::new(self.bootstrap.rank(), self.bootstrap.size());
-        config.peer_timeout = self.plan.settings.peer_timeout;
-        config.options = self.plan.settings.driver_options.clone();
-        config
+        (self.plan.settings).transport_config(self.bootstrap.rank(), self.bootstrap.size())
     }
 
     /// Gives this rank's value if every rank has one, and otherwise the lowest rank's error.

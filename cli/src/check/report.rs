@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use serde_json::{Value, json};
+use taglane::raw::warn;
 use taglane_transports::conformance::{Speed, Verdict};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -161,7 +162,7 @@ impl Report {
             Style::Relay | Style::Silent => return,
         };
         self.print(&last);
-        self.faults().into_iter().for_each(crate::complain);
+        self.faults().into_iter().for_each(warn);
     }
 
     /// The other ranks depend on this one, so it carries on when nobody is reading.

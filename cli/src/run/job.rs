@@ -5,6 +5,7 @@ use std::io;
 use std::process::Command;
 use std::time::Duration;
 
+use taglane::raw::warn;
 use taglane_tag::Rank;
 
 use super::group_signals::GroupSignals;
@@ -72,7 +73,7 @@ fn launch(mut command: Command) -> io::Result<u8> {
     loop {
         if let Some(status) = supervisor.try_wait()? {
             if status.code().is_none() {
-                crate::complain(format_args!("the supervisor {}", os::describe(status)));
+                warn(format_args!("the supervisor {}", os::describe(status)));
                 drop(group_signals);
                 os::kill_children(&inherited);
             }

@@ -180,14 +180,10 @@ pub(super) fn adopt_orphans() -> io::Result<()> {
 /// Kills and reaps every child but the `spared`, and so in turn the orphans that those leave.
 pub(super) fn kill_children(spared: &[u32]) {
     loop {
-        let doomed: Vec<u32> = children().filter(|pid| !spared.contains(pid)).collect();
+        let doomed = children().filter(|pid| !spared.contains(pid));
+        let mut killed = Vec::from_iter(doomed.filter_map(|pid| Pid::from_raw(pid as i32)));
         // One that has changed its user cannot be killed, and must not be waited for.
-        let pids = doomed
-            .into_iter()
-            .filter_map(|pid| Pid::from_raw(pid as i32));
-        let killed: Vec<Pid> = pids
-            .filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok())
-            .collect();
+        killed.retain(|&pid| process::kill_process(pid, Signal::KILL).is_ok());
         if killed.is_empty() {
             return;
         }
@@ -246,21 +242,15 @@ pub(super) fn allow_only(cpus: &[usize]) -> io::Result<()> {
     checked(unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) })
 }
 
-pub(super) enum Reaped {
-    Child(u32, ExitStatus),
-    NoneYet,
-    NoChildren,
-}
-
-pub(super) fn reap() -> Reaped {
-    match process::wait(WaitOptions::NOHANG) {
-        Ok(Some((pid, status))) => Reaped::Child(
-            pid.as_raw_nonzero().get() as u32,
+/// A child that has exited, if any has. It is an error if there are no children.
+pub(super) fn reap() -> io::Result<Option<(u32, ExitStatus)>> {
+    let exited = process::wait(WaitOptions::NOHANG)?;
+    Ok(exited.map(|(pid, status)| {
+        (
+            pid.as_raw_pid() as u32,
             ExitStatus::from_raw(status.as_raw()),
-        ),
-        Ok(None) => Reaped::NoneYet,
-        Err(_) => Reaped::NoChildren,
-    }
+        )
+    }))
 }
 
 /// The children of this process, adopted ones included. Not every kernel has the `children` file.

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use taglane::bootstrap::Hub;
+use taglane::raw::warn;
 
-use super::os::{self, Reaped, Signals};
+use super::os::{self, Signals};
 use super::{Job, bind};
-use crate::complain;
 
 /// How long the others get to end by themselves, once a rank has failed or all have exited: enough
 /// to print an error of their own, or for a `tee` to write its last lines.
@@ -88,7 +88,7 @@ impl Supervisor<'_> {
                     self.ranks.insert(child.id(), rank)
                 }
                 Err(error) => {
-                    complain(format_args!(
+                    warn(format_args!(
                         "cannot start {program:?} as rank {rank}: {error}"
                     ));
                     // The codes that a shell gives.
@@ -105,9 +105,9 @@ impl Supervisor<'_> {
     fn reap(&mut self) -> bool {
         loop {
             match os::reap() {
-                Reaped::Child(pid, status) => self.handle_exit(pid, status),
-                Reaped::NoneYet => return true,
-                Reaped::NoChildren => return false,
+                Ok(Some((pid, status))) => self.handle_exit(pid, status),
+                Ok(None) => return true,
+                Err(_) => return false,
             }
         }
     }
@@ -120,7 +120,7 @@ impl Supervisor<'_> {
         self.hub.exited(rank);
         let failed = !status.success() && !told;
         if failed {
-            complain(format_args!("rank {rank} {}", os::describe(status)));
+            warn(format_args!("rank {rank} {}", os::describe(status)));
             // A crashed rank can take longer to exit than a peer takes to notice and give up, so
             // a death by signal is taken for the cause even if it is seen second.
             if self.code == 0 || (self.code < 128 && status.signal().is_some()) {
@@ -147,8 +147,8 @@ impl Supervisor<'_> {
         let untold = self.ranks.keys().filter(|pid| !self.told.contains(pid));
         match untold.count() {
             0 => {}
-            1 => complain("ending the rank that is still running"),
-            count => complain(format_args!(
+            1 => warn("ending the rank that is still running"),
+            count => warn(format_args!(
                 "ending the {count} ranks that are still running"
             )),
         }

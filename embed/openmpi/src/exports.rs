@@ -3,10 +3,10 @@
 
 use std::io::Write;
 
-use taglane::raw::{Context, Id, Members, MessageId};
+use taglane::raw::{Context, Id, Members, MessageId, warn};
 use taglane::{Error, Result};
 
-use crate::host::{Host, complain};
+use crate::host::Host;
 use crate::operation::{Operation, Outcome, SendMode, collect, destination, source};
 use crate::rank::{Rank, State};
 use crate::tags;
@@ -22,7 +22,7 @@ extern "C" fn tl_open(
 ) -> Option<Box<Rank>> {
     host.guard(|| {
         Rank::open(*host, rank, size, networks, threaded)
-            .map_err(|error| complain(format_args!("rank {rank} cannot start: {error}")))
+            .map_err(|error| warn(format_args!("rank {rank} cannot start: {error}")))
             .map(Box::new)
             .ok()
     })

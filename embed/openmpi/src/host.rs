@@ -2,9 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::io::Write;
 
-use taglane::raw::{Bytes, Directory, Packer, Space};
+use taglane::raw::{Bytes, Directory, Packer, Space, warn};
 use taglane::{Error, Result};
 
 /// `struct tl_host`. None of these calls back into this crate.
@@ -32,7 +31,7 @@ impl Host {
 
     #[cold]
     fn give_up(&self) -> ! {
-        complain("an internal error has stopped the engine; please report the message above");
+        warn("an internal error has stopped the engine; please report the message above");
         (self.abort)();
         std::process::abort()
     }
@@ -68,9 +67,4 @@ impl Packer for Host {
         // SAFETY: the callback's contract is this method's.
         unsafe { (self.unpack)(base.cast(), offset, from.as_ptr(), from.len()) }
     }
-}
-
-/// Prints a line in one write, so that those of different ranks do not mix.
-pub fn complain(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("taglane: {message}\n").as_bytes());
 }

@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use taglane::raw::{Endpoint, Engine, Locked};
+use taglane::raw::{Endpoint, Engine, Locked, warn};
 use taglane::{Error, Result, Settings};
 
-use crate::host::{Host, complain};
+use crate::host::Host;
 
 /// How long the launcher gets to notice that a rank has died. It needs milliseconds; the limit is
 /// for a peer that is lost but alive, of which the launcher knows nothing.
@@ -44,7 +44,7 @@ impl State {
     pub fn report(&mut self, error: Error) {
         let lost = matches!(error, Error::PeerGone { .. } | Error::Unreachable { .. });
         if self.reported.as_ref() != Some(&error) {
-            complain(format_args!("rank {}: {error}", self.engine.rank()));
+            warn(format_args!("rank {}: {error}", self.engine.rank()));
             self.reported = Some(error);
         }
         if lost && std::mem::take(&mut self.defers_to_launcher) {

@@ -7,6 +7,8 @@ mod values;
 use std::ffi::OsStr;
 use std::sync::Once;
 
+use taglane_transports::Config;
+
 use crate::bootstrap::LAUNCH_VARIABLES;
 use crate::error::{SettingsError, warn};
 use table::Entry;
@@ -59,6 +61,15 @@ impl Settings {
     /// Every setting, the transports' included, with the value that it has here.
     pub fn list(&self) -> Vec<Setting> {
         Entry::all().map(|entry| entry.describe(self)).collect()
+    }
+
+    /// What these settings tell the transports of one rank.
+    #[doc(hidden)]
+    pub fn transport_config(&self, rank: u32, size: u32) -> Config {
+        let mut config = Config::new(rank, size);
+        config.peer_timeout = self.peer_timeout;
+        config.options = self.driver_options.clone();
+        config
     }
 
     /// Holds values that were set in code to the rules for variables.

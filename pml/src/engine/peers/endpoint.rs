@@ -34,7 +34,7 @@ impl Endpoint {
             return Err(Error::NoSuchRank { rank, size });
         }
         Rank::new(size - 1)?;
-        let mut config = Config::new(rank, size);
+        let mut config = settings.transport_config(rank, size);
         let ring = |unset| {
             settings
                 .ring_size
@@ -43,8 +43,6 @@ impl Endpoint {
         };
         let mapped_inbox = ring(Geometry::QUIET);
         config.inbox_bytes = ring(Geometry::new(MIDDLING_RING));
-        config.peer_timeout = settings.peer_timeout;
-        config.options = settings.driver_options.clone();
         let mut endpoint = Self {
             settings,
             devices: Vec::new(),
