@@ -253,19 +253,8 @@ impl Reporter<'_> {
         }
     }
 
-    /// The whole report, given the probes and the other waits that have been noted.
-    pub fn report<'a>(
-        &self,
-        probes: impl Iterator<Item = (Pattern, Peer)>,
-        notes: impl Iterator<Item = &'a str>,
-    ) -> String {
-        let mut text = String::new();
-        // Writing to a string cannot fail.
-        let _ = self.write_report(&mut text, probes, notes);
-        text
-    }
-
-    fn write_report<'a>(
+    /// Writes the whole report, given the probes and the other waits that have been noted.
+    pub fn write_report<'a>(
         &self,
         text: &mut String,
         probes: impl Iterator<Item = (Pattern, Peer)>,

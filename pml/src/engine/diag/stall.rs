@@ -21,9 +21,9 @@ pub struct Stall {
     /// How many more notes are taken before the next tick.
     listening: u8,
     ticks: u32,
-    /// The messages sent and matched, the transfers open and the accesses ended, when they last
+    /// The messages matched and sent, the transfers open and the accesses ended, when they last
     /// changed.
-    moved: (u64, u64, usize, u64),
+    moved: ((u64, u64), usize, u64),
     /// When they did.
     since: Option<(Duration, u32)>,
     reported: bool,
@@ -83,7 +83,10 @@ impl Stall {
     }
 
     pub fn report(&self, core: &Core) -> String {
-        Reporter(core).report(self.probes(), self.notes.iter().map(|note| &note.0[..]))
+        let (mut text, notes) = (String::new(), self.notes.iter().map(|note| &note.0[..]));
+        // Writing to a string cannot fail.
+        let _ = Reporter(core).write_report(&mut text, self.probes(), notes);
+        text
     }
 
     /// Counts a tick. Prints the report, once, when nothing has moved for as long as the settings
@@ -94,14 +97,7 @@ impl Stall {
             return;
         };
         self.listening = SHOWN as u8;
-        let traffic = Reporter(core).counters().total();
-        let matched = (traffic.received_messages).wrapping_sub(parts.matcher.waiting() as u64);
-        let moved = (
-            traffic.sent_messages(),
-            matched,
-            parts.handshakes.len(),
-            core.rma.retired(),
-        );
+        let moved = (parts.moved(), parts.handshakes.len(), core.rma.retired());
         let requests =
             parts.matcher.posted().len() + parts.handshakes.len() + parts.peers.backlogged().len();
         let waits = requests + self.notes.len() + self.probes.iter().flatten().count() != 0;

@@ -56,7 +56,7 @@ impl Serial {
 pub struct Time(u64);
 
 impl Time {
-    fn now() -> Self {
+    pub fn now() -> Self {
         Self(taglane_sys::clock::now().as_nanos() as u64)
     }
 }
@@ -118,10 +118,6 @@ impl Trace {
         if self.buffer.len() >= BUFFER {
             self.flush();
         }
-    }
-
-    pub fn now() -> Time {
-        Time::now()
     }
 
     /// Begins the bar of a request, with its peer or any, and its tag and communicator.

@@ -186,15 +186,7 @@ fn awaited(parts: &Parts, probes: impl Iterator<Item = (Context, Peer)>) -> (BTr
 /// Grows the budget of a rank that waits and holds messages back, if nothing has moved for long
 /// enough. Gives the number of an inquiry, if one should be made.
 fn watch(parts: &mut Parts, now: Duration, is_direct: bool) -> Option<u64> {
-    let traffic = parts.peers.traffic();
-    let sent = traffic
-        .iter()
-        .map(|(_, traffic)| traffic.sent_messages())
-        .sum();
-    let moved = (
-        parts.matcher.arrivals() - parts.matcher.waiting() as u64,
-        sent,
-    );
+    let moved = parts.moved();
     let (standstill, budget) = (&mut parts.standstill, parts.matcher.budget_mut());
     if standstill.since.is_none_or(|(before, _)| before != moved) {
         (standstill.since, standstill.is_proven) = (Some((moved, now)), false);

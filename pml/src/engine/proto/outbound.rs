@@ -8,7 +8,7 @@ use taglane_transports::Peer;
 use super::handshakes::Step;
 use super::parts::Parts;
 use super::rendezvous;
-use crate::engine::diag::trace::Trace;
+use crate::engine::diag::trace::Time;
 use crate::engine::matching::INLINE;
 use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{Header, Kind, Terms};
@@ -171,7 +171,7 @@ fn write_traced_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usiz
         link.traffic().sent_messages() + u64::from(in_pieces)
     };
     let (role, len) = (parts.requests[id].role(), parts.requests[id].buffer().len());
-    let (before, start) = (begun(parts.peers.link(peer), false), Trace::now());
+    let (before, start) = (begun(parts.peers.link(peer), false), Time::now());
     let finished = write_send(parts, peer, id, written);
     let count = begun(parts.peers.link(peer), finished);
     if let (true, Role::Send(envelope, _), Some(trace)) =

@@ -4,6 +4,7 @@ use taglane_transports::Peer;
 
 use super::handshakes::Handshakes;
 use super::standstill::Standstill;
+use crate::engine::diag::counters::Traffic;
 use crate::engine::diag::trace::Trace;
 use crate::engine::matching::{Matcher, Payload};
 use crate::engine::peers::{Directory, Endpoint, Peers};
@@ -37,6 +38,16 @@ impl Parts {
             handshakes,
             standstill: Standstill::default(),
         })
+    }
+
+    /// How many messages have been matched, and how many sent. While neither changes, none moves.
+    pub fn moved(&self) -> (u64, u64) {
+        let mut total = Traffic::default();
+        for (_, traffic) in self.peers.traffic() {
+            total.add(traffic);
+        }
+        let matched = (total.received_messages).wrapping_sub(self.matcher.waiting() as u64);
+        (matched, total.sent_messages())
     }
 
     /// Gives a peer back the room of all that has been read, and says whether it must hold back.
