@@ -69,19 +69,6 @@ impl Communicator {
         Borrowed(self.local(), id).wait().map(drop)
     }
 
-    /// Starts a send, and gives its request unless it has completed with none.
-    #[inline(always)]
-    pub(crate) fn start_send(
-        &self,
-        mode: Mode,
-        buffer: &Buffer,
-        to: u32,
-        tag: Tag,
-    ) -> Result<Option<Id>> {
-        let mut engine = self.local().engine();
-        engine.send(self.context(), to, tag, buffer, mode)
-    }
-
     /// Receives a message into the start of `buffer`. One that is too long is
     /// [`Error::Truncated`](crate::Error::Truncated).
     #[inline]

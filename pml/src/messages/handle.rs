@@ -18,30 +18,18 @@ pub struct Handle {
     pub(crate) seen: Cell<Seen>,
 }
 
-/// What the caller has seen of a request's last run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Seen(u8);
-
-impl Seen {
-    pub const NOTHING: Self = Self(0);
-    /// A test or wait has reported it.
-    pub const OUTCOME: Self = Self(1);
-    /// Its buffer has been lent, so its message is spent and may have been overwritten.
-    pub const BUFFER: Self = Self(2);
-    /// It is a persistent request that has had no run.
-    pub const UNSTARTED: Self = Self(4);
-    /// As `UNSTARTED`, for a receive.
-    pub const UNSTARTED_RECEIVE: Self = Self(4 | 8);
-
-    #[inline(always)]
-    pub const fn and(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-
-    /// Whether it has any part of `other`.
-    #[inline(always)]
-    pub fn has(self, other: Self) -> bool {
-        self.0 & other.0 != 0
+bitflags::bitflags! {
+    /// What the caller has seen of a request's last run.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Seen: u8 {
+        /// A test or wait has reported it.
+        const OUTCOME = 1;
+        /// Its buffer has been lent, so its message is spent and may have been overwritten.
+        const BUFFER = 2;
+        /// It is a persistent request that has had no run.
+        const UNSTARTED = 4;
+        /// As `UNSTARTED`, for a receive.
+        const UNSTARTED_RECEIVE = 4 | 8;
     }
 }
 
@@ -51,7 +39,7 @@ impl Handle {
         Self {
             communicator: communicator.clone(),
             id,
-            seen: Cell::new(Seen::NOTHING),
+            seen: Cell::new(Seen::empty()),
         }
     }
 
@@ -63,7 +51,7 @@ impl Handle {
     /// Adds to what the caller has seen, and gives what it had seen before.
     #[inline(always)]
     pub(crate) fn see(&self, more: Seen) -> Seen {
-        self.seen.replace(self.seen.get().and(more))
+        self.seen.replace(self.seen.get() | more)
     }
 
     /// The outcome of a request that is not active.

@@ -106,7 +106,7 @@ impl<B: 'static> Drop for Owned<B> {
     #[inline]
     fn drop(&mut self) {
         if self.handle.id.is_some() {
-            self.release(self.handle.seen.get() != Seen::NOTHING);
+            self.release(!self.handle.seen.get().is_empty());
         }
     }
 }
@@ -222,8 +222,6 @@ pub struct Persistent<B: 'static>(Owned<B>);
 
 has_handle!([B] Persistent<B>, 0.handle);
 
-const UNSTARTED_AND_AWAITED: Seen = Seen::UNSTARTED_RECEIVE.and(Seen::OUTCOME).and(Seen::BUFFER);
-
 #[cold]
 fn never_started() -> Error {
     Error::Invalid("this persistent receive was waited for, but has never been started".into())
@@ -248,7 +246,7 @@ impl<B> Persistent<B> {
             return Err(Error::Stale);
         };
         self.communicator.local().engine().start(id)?;
-        self.seen.set(Seen::NOTHING);
+        self.seen.set(Seen::empty());
         Ok(())
     }
 
@@ -260,7 +258,7 @@ impl<B> Persistent<B> {
         B: Deref<Target = [T]>,
     {
         let held = self.0.idle_buffer()?;
-        if self.see(Seen::BUFFER).and(Seen::BUFFER) == UNSTARTED_AND_AWAITED {
+        if (self.see(Seen::BUFFER)).contains(Seen::UNSTARTED_RECEIVE | Seen::OUTCOME) {
             return Err(never_started());
         }
         // SAFETY: it is initialised and idle, and no start can happen while `self` is borrowed.
@@ -322,7 +320,7 @@ pub unsafe fn start_handles<'a>(handles: impl Iterator<Item = &'a Handle> + Clon
     engine.start_all(all.clone(), all, |(), started| {
         _ = started.map_err(|error| outcome = Err(error))
     });
-    outcome.inspect(|()| handles.for_each(|handle| handle.seen.set(Seen::NOTHING)))
+    outcome.inspect(|()| handles.for_each(|handle| handle.seen.set(Seen::empty())))
 }
 
 impl Communicator {
@@ -348,8 +346,9 @@ impl Communicator {
     ) -> Result<Request<B>, Failure<B>> {
         Request::new(self, data, |data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
-            let buffer = unsafe { data.memory().buffer() }?;
-            self.start_send(mode, &buffer, to, tag.tag()?)
+            let (buffer, tag) = (unsafe { data.memory().buffer() }?, tag.tag()?);
+            let mut engine = self.local().engine();
+            engine.send(self.context(), to, tag, &buffer, mode)
         })
     }
 

@@ -59,7 +59,7 @@ impl Drop for Scoped<'_> {
     #[inline]
     fn drop(&mut self) {
         // The caller has seen its outcome, so the scope must not report it again.
-        if let (true, Some(id)) = (self.seen.get().has(Seen::OUTCOME), self.id) {
+        if let (true, Some(id)) = (self.seen.get().contains(Seen::OUTCOME), self.id) {
             self.communicator.local().engine().free(id);
         }
     }
@@ -87,11 +87,10 @@ impl<'scope> Scope<'scope, '_> {
         tag: impl SendTag,
     ) -> Result<Scoped<'scope>> {
         // SAFETY: `data` is borrowed for the scope, which outlasts its requests.
-        let buffer = unsafe { data.memory().buffer() }?;
-        Ok(self.adopt(
-            self.communicator
-                .start_send(mode, &buffer, to, tag.tag()?)?,
-        ))
+        let (buffer, tag) = (unsafe { data.memory().buffer() }?, tag.tag()?);
+        let (local, context) = (self.communicator.local(), self.communicator.context());
+        let id = local.engine().send(context, to, tag, &buffer, mode)?;
+        Ok(self.adopt(id))
     }
 
     /// Starts a receive.

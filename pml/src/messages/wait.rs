@@ -58,7 +58,7 @@ fn some(
     for (index, request) in requests.iter().map(AsRef::as_ref).enumerate() {
         if request.is_active_in(engine) {
             active = true;
-        } else if !request.seen.get().has(Seen::OUTCOME.and(Seen::UNSTARTED)) {
+        } else if !(request.seen.get()).intersects(Seen::OUTCOME | Seen::UNSTARTED) {
             request.see(Seen::OUTCOME);
             found(index);
             count += 1;

@@ -216,23 +216,24 @@ impl Requests {
     }
 
     /// Has a send use a copy of its bytes from now on, and a receive drop what is still to come.
-    #[allow(unsafe_code)]
     pub fn stop_using_buffer(&mut self, id: Id) -> Result<()> {
-        let request = &mut self.table[id];
+        let request = &self.table[id];
         let len = usize::from(request.is_send()) * request.buffer.len();
         let mut copy = self.copies.take(len)?;
         copy.resize(len, 0);
         if len != 0 {
             request.buffer.read(0, copy.as_mut_slice().into());
         }
-        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
-        request.buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), len) };
-        self.keep_copy(id, copy);
+        self.use_copy(id, copy);
         Ok(())
     }
 
-    fn keep_copy(&mut self, id: Id, copy: Vec<u8>) {
+    /// Makes `copy` a request's buffer.
+    #[allow(unsafe_code)]
+    fn use_copy(&mut self, id: Id, mut copy: Vec<u8>) {
         let request = &mut self.table[id];
+        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
+        request.buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), copy.len()) };
         request.rare = request.rare.take().or_else(|| self.spare.pop());
         request.rare().copy = copy;
     }
@@ -510,15 +511,12 @@ impl Requests {
     }
 
     /// Makes a requeued receive with a buffer of its own, for a message that no receive wants yet.
-    #[allow(unsafe_code)]
     pub fn create_requeued(&mut self, peer: Peer, message: Match) -> Result<Id> {
         let mut copy = self.copies.take(message.len)?;
         copy.resize(message.len, 0);
-        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
-        let buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), message.len) };
         let flags = Flags::ACTIVE | Flags::REQUEUED | Flags::DETACHED;
-        let id = self.create(flags, peer, Role::Other, buffer)?;
-        self.keep_copy(id, copy);
+        let id = self.create(flags, peer, Role::Other, Buffer::EMPTY)?;
+        self.use_copy(id, copy);
         self.note_match(id, message);
         Ok(id)
     }
