@@ -78,6 +78,20 @@ impl Key {
     }
 }
 
+/// Allocates in a rank's file, and gives the offset and what `map` makes of it. If that fails, the
+/// memory is given back.
+pub fn allocate<M>(
+    file: &File,
+    header: &Header,
+    layout: &Layout,
+    len: usize,
+    map: impl FnOnce(u64) -> Result<M>,
+) -> Result<(u64, M)> {
+    let offset = header.allocate(file, layout, len)?;
+    let give_back = |_: &Error| punch(file, offset, len.next_multiple_of(layout.page));
+    Ok((offset, map(offset).inspect_err(give_back)?))
+}
+
 pub struct Regions {
     rank: Peer,
     file: Arc<File>,
@@ -111,9 +125,8 @@ impl Regions {
         if len == 0 {
             return Err(Error::Invalid("a region cannot be empty".into()));
         }
-        let offset = header.allocate(&self.file, &self.layout, len)?;
-        let view = (self.views.map(self.rank, &self.file, offset, len))
-            .inspect_err(|_| punch(&self.file, offset, len.next_multiple_of(self.layout.page)))?;
+        let map = |offset| self.views.map(self.rank, &self.file, offset, len);
+        let (offset, view) = allocate(&self.file, header, &self.layout, len, map)?;
         let base = view.base().as_ptr();
         let id = self.own.insert((offset, view)) as u64;
         Ok(Region { id, base, len })
