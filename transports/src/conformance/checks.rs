@@ -4,7 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use super::rank::{AllGather, Open, Rank};
+use super::signals::{Form, never_torn};
 use super::speed::{self, Speed};
+use super::transfers::{Verb, allocated, registered};
 use super::verdict::{Step, Stop, Verdict};
 use super::{contact, endings, refusals, signals, sizes, started, transfers};
 use crate::Config;
@@ -81,22 +83,22 @@ pub const CHECKS: &[Check] = &[
     check("greetings", contact::greetings),
     check("inboxes", contact::inboxes),
     check("doorbells", contact::doorbells),
-    check("put", transfers::put),
-    check("get", transfers::get),
+    check("put", |rank| allocated(rank, Verb::Put)),
+    check("get", |rank| allocated(rank, Verb::Get)),
     check("largest-transfer", transfers::largest),
     check("long-transfer", sizes::long_transfer),
     check("shared-lines", sizes::shared_lines),
-    check("signal-separate", signals::separate),
-    check("signal-trailing", signals::trailing),
-    check("signal-only", signals::alone),
+    check("signal-separate", |rank| never_torn(rank, Form::Separate)),
+    check("signal-trailing", |rank| never_torn(rank, Form::Trailing)),
+    check("signal-only", |rank| never_torn(rank, Form::Alone)),
     check("signal-sizes", sizes::signalled),
     check("signal-unattended", signals::unattended),
     check("signal-started", started::signals_need_no_later_call),
     check("source-reuse", signals::source_reuse),
     check("flood", signals::flood),
     check("flush", signals::flush),
-    check("registered-put", transfers::registered_put),
-    check("registered-get", transfers::registered_get),
+    check("registered-put", |rank| registered(rank, Verb::Put)),
+    check("registered-get", |rank| registered(rank, Verb::Get)),
     check("read-only", transfers::read_only),
     check("overlap", transfers::overlap),
     check("address-reuse", transfers::address_reuse),

@@ -88,19 +88,13 @@ pub fn greetings(rank: &mut Rank) -> Step {
     if rank.me != 0 {
         greet(rank, 0)?;
         hear(rank, 0)?;
-        return rank.wait("an answer through the key", |_| Ok(buffer.load(0) == 7));
+        return rank.await_word("an answer through the key", buffer, 0, 7);
     }
     (1..rank.size).try_for_each(|peer| hear(rank, peer))?;
     for peer in 1..rank.size {
         greet(rank, peer)?;
-        let remote = during(
-            "import",
-            rank.transport().import(peer, &notes[peer as usize][32..]),
-        )?;
-        let op = crate::Op {
-            peer,
-            ..rank.op(None)
-        };
+        let remote = rank.import(peer, &notes[peer as usize][32..])?;
+        let op = rank.op_to(peer);
         rank.post_as(op, Post::Signal(None, signal(remote, 0, 7)))?;
     }
     Ok(())
@@ -147,16 +141,13 @@ pub fn inboxes(rank: &mut Rank) -> Step {
                 Pattern::Data(peer as usize),
                 "an inbox written before connect",
             )?;
-            let op = crate::Op {
-                peer,
-                ..rank.op(None)
-            };
+            let op = rank.op_to(peer);
             let transfer = source.with(0, remote, 8, 40);
             rank.post_as(op, Post::Signal(Some(transfer), signal(remote, 0, 7)))?;
         }
     }
     let Some(local) = mine else { return Ok(()) };
-    rank.wait("a signal in the inbox", |_| Ok(local.load(0) == 7))?;
+    rank.await_word("a signal in the inbox", local, 0, 7)?;
     local.expect(8, 40, Pattern::Data(99), "a put to an inbox")
 }
 

@@ -7,7 +7,7 @@ use super::buffer::{LINE, Pattern, signal};
 use super::contact::open_inboxes;
 use super::rank::{Post, Rank};
 use super::verdict::{Step, Stop, during, ensure, skip_if};
-use crate::{Error, Op, Peer, Protection};
+use crate::{Error, Peer, Protection};
 
 /// Short enough for a check to outlast it.
 const PEER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub fn silent_peer(rank: &mut Rank) -> Step {
     if !accepted {
         rank.post_as(op, post)?;
     }
-    rank.wait("a signal after the silence", |_| Ok(target.load(LEN) == 1))?;
+    rank.await_word("a signal after the silence", target, LEN, 1)?;
     target.expect(0, LEN, Pattern::Data(1), "bytes behind their signal")
 }
 
@@ -132,10 +132,7 @@ pub fn peer_left(rank: &mut Rank) -> Step {
             Post::Get(transfer),
             Post::Flush,
         ] {
-            let op = Op {
-                peer: 0,
-                ..rank.op(None)
-            };
+            let op = rank.op_to(0);
             let _any_answer = rank.insist(op, post)?;
             rank.drain()?;
         }
@@ -145,9 +142,7 @@ pub fn peer_left(rank: &mut Rank) -> Step {
         rank.post(send(2))?;
     }
     if rank.previous != 0 {
-        rank.wait("a signal between the remaining ranks", |_| {
-            Ok(target.load(LEN) == 2)
-        })?;
+        rank.await_word("a signal between the remaining ranks", target, LEN, 2)?;
     }
     rank.linger(Duration::from_millis(20))
 }

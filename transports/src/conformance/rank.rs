@@ -202,15 +202,16 @@ impl<'a> Rank<'a> {
         Ok(key.split_off(1))
     }
 
+    pub fn import(&mut self, owner: Peer, key: &[u8]) -> Step<Remote> {
+        during("import", self.transport().import(owner, key))
+    }
+
     /// Offers a buffer to everybody and imports the one of `owner`, which is as long. Whatever any
     /// rank wrote to its buffer before is in place when this returns.
     pub fn share_with(&mut self, buffer: Buffer, owner: Peer) -> Step<Remote> {
         let key = self.export(buffer)?;
         let keys = self.gather(&key)?;
-        let remote = during(
-            "import",
-            self.transport().import(owner, &keys[owner as usize]),
-        )?;
+        let remote = self.import(owner, &keys[owner as usize])?;
         ensure!(
             remote.len == buffer.0.len,
             "{} bytes were imported as {}",
@@ -232,6 +233,12 @@ impl<'a> Rank<'a> {
             token: self.next_token,
             rail,
         }
+    }
+
+    /// The same for any peer, on the transport's choice of rail.
+    pub fn op_to(&mut self, peer: Peer) -> Op {
+        let op = self.op(None);
+        Op { peer, ..op }
     }
 
     /// Posts once.
@@ -304,6 +311,11 @@ impl<'a> Rank<'a> {
         self.repeat(what, |rank| {
             Ok(holds(rank)? || rank.progress().and_then(|()| holds(rank))?)
         })
+    }
+
+    /// Drives the transport until a word of a buffer has a value.
+    pub fn await_word(&mut self, what: &str, buffer: Buffer, offset: usize, value: u64) -> Step {
+        self.wait(what, |_| Ok(buffer.load(offset) == value))
     }
 
     /// Drives the transport for a while, looking for dead peers as a waiting caller does.

@@ -26,7 +26,7 @@ fn still_works(rank: &mut Rank) -> Step {
     let word = rank.allocate(LINE)?;
     let remote = rank.share(word)?;
     rank.post(Post::Signal(None, signal(remote, 0, 1)))?;
-    rank.wait("a signal after bad input", |_| Ok(word.load(0) == 1))
+    rank.await_word("a signal after bad input", word, 0, 1)
 }
 
 pub fn addresses(rank: &mut Rank) -> Step {

@@ -12,7 +12,7 @@ fn value(index: usize) -> u64 {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Form {
+pub enum Form {
     Separate,
     Trailing,
     Alone,
@@ -20,7 +20,7 @@ enum Form {
 
 /// Sends rounds of signals on every rail into the same slots, and looks at each slot's bytes the
 /// moment that its word changes.
-fn never_torn(rank: &mut Rank, form: Form) -> Step {
+pub fn never_torn(rank: &mut Rank, form: Form) -> Step {
     const LENS: [usize; 11] = [1, 8, 24, 56, 57, 120, 248, 1000, 4088, 20_000, 70_001];
     let limits = rank.start()?;
     let rails = rails(&limits);
@@ -108,18 +108,6 @@ fn never_torn(rank: &mut Rank, form: Form) -> Step {
     Ok(())
 }
 
-pub fn separate(rank: &mut Rank) -> Step {
-    never_torn(rank, Form::Separate)
-}
-
-pub fn trailing(rank: &mut Rank) -> Step {
-    never_torn(rank, Form::Trailing)
-}
-
-pub fn alone(rank: &mut Rank) -> Step {
-    never_torn(rank, Form::Alone)
-}
-
 /// Once a `put_signal` is complete, its word lands although its sender makes no more calls.
 pub fn unattended(rank: &mut Rank) -> Step {
     skip_if(rank.size == 1, "it takes two ranks")?;
@@ -136,9 +124,7 @@ pub fn unattended(rank: &mut Rank) -> Step {
             continue;
         }
         if rank.me == 1 {
-            rank.wait("the word of a completed put_signal", |_| {
-                Ok(target.load(0) == round)
-            })?;
+            rank.await_word("the word of a completed put_signal", target, 0, round)?;
             target.expect(LINE, len, Pattern::Data(len), "bytes behind their signal")?;
         }
         rank.barrier()?;
@@ -281,9 +267,7 @@ pub fn flush(rank: &mut Rank) -> Step {
             Ok(!rank.books.pending.contains_key(&flush.token))
         })?;
         rank.post(Post::Signal(None, signal(remote_words, 0, round as u64)))?;
-        rank.wait("the signal after a flush", |_| {
-            Ok(words.load(0) == round as u64)
-        })?;
+        rank.await_word("the signal after a flush", words, 0, round as u64)?;
         let signalled = (1..PUTS)
             .step_by(2)
             .all(|index| words.load((index + 2) * LINE) == round as u64);

@@ -26,9 +26,7 @@ pub fn signalled(rank: &mut Rank) -> Step {
         source.fill_samples(0, len, Pattern::Data(len));
         let transfer = source.with(0, remote, at + LINE, len);
         rank.post(Post::Signal(Some(transfer), signal(remote, at, 1)))?;
-        rank.wait(&format!("the signal of {len} bytes"), |_| {
-            Ok(target.load(at) == 1)
-        })?;
+        rank.await_word(&format!("the signal of {len} bytes"), target, at, 1)?;
         target.expect_samples(
             at + LINE,
             len,
@@ -49,7 +47,7 @@ pub fn long_transfer(rank: &mut Rank) -> Step {
     local.fill_samples(0, len, data(rank.me));
     let transfer = local.with(0, remote, LINE, len);
     rank.post(Post::Signal(Some(transfer), signal(remote, 0, 1)))?;
-    rank.wait("the signal of a long put", |_| Ok(shared.load(0) == 1))?;
+    rank.await_word("the signal of a long put", shared, 0, 1)?;
     shared.expect_samples(LINE, len, data(rank.previous), "bytes behind their signal")?;
     rank.flush_all()?;
     local.fill_samples(0, len, Pattern::Guard);

@@ -139,10 +139,7 @@ pub fn measure(rank: &mut Rank) -> Step<Speed> {
         source,
         target,
         remote: rank.share_with(target, peer)?,
-        op: Op {
-            peer,
-            ..rank.op(None)
-        },
+        op: rank.op_to(peer),
     };
     let mut mine = Vec::new();
     if rank.me == 0 {

@@ -101,7 +101,7 @@ fn all_shapes(limits: &Capabilities) -> Vec<Case> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Verb {
+pub enum Verb {
     Put,
     Get,
 }
@@ -169,14 +169,9 @@ fn batch(rank: &mut Rank, verb: Verb, local: Kind, remote: Kind, cases: &[Case])
     Ok(())
 }
 
-pub fn put(rank: &mut Rank) -> Step {
+pub fn allocated(rank: &mut Rank, verb: Verb) -> Step {
     let cases = all_shapes(&rank.start()?);
-    batch(rank, Verb::Put, Kind::Allocated, Kind::Allocated, &cases)
-}
-
-pub fn get(rank: &mut Rank) -> Step {
-    let cases = all_shapes(&rank.start()?);
-    batch(rank, Verb::Get, Kind::Allocated, Kind::Allocated, &cases)
+    batch(rank, verb, Kind::Allocated, Kind::Allocated, &cases)
 }
 
 pub fn largest(rank: &mut Rank) -> Step {
@@ -210,21 +205,13 @@ fn unless_denied(rank: &mut Rank, body: impl FnOnce(&mut Rank, Capabilities) -> 
     Err(Stop::Skipped(why))
 }
 
-fn registered(rank: &mut Rank, verb: Verb) -> Step {
+pub fn registered(rank: &mut Rank, verb: Verb) -> Step {
     unless_denied(rank, |rank, limits| {
         let cases = all_shapes(&limits);
         batch(rank, verb, Kind::Registered, Kind::Allocated, &cases[..200])?;
         batch(rank, verb, Kind::Allocated, Kind::Registered, &cases[..200])?;
         batch(rank, verb, Kind::Registered, Kind::Registered, &cases)
     })
-}
-
-pub fn registered_put(rank: &mut Rank) -> Step {
-    registered(rank, Verb::Put)
-}
-
-pub fn registered_get(rank: &mut Rank) -> Step {
-    registered(rank, Verb::Get)
 }
 
 const LEN: usize = 4000;
@@ -330,9 +317,7 @@ pub fn early_forget(rank: &mut Rank) -> Step {
     // This may take the forgotten handle's place.
     rank.share(local)?;
     rank.drain()?;
-    rank.wait("a signal posted before forget", |_| {
-        Ok(shared.load(8192) == 1)
-    })?;
+    rank.await_word("a signal posted before forget", shared, 8192, 1)?;
     shared.expect(0, LEN, Pattern::Data(1), "a put posted before forget")?;
     local.expect(4096, LEN, Pattern::Data(2), "a get posted before forget")
 }

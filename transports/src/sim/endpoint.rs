@@ -38,19 +38,13 @@ fn link(node: &mut Node, peer: Peer, flag: u8) -> Result<&mut Link> {
 impl Fabric {
     /// Opens a rank. Each can be opened once.
     pub fn open(&self, config: &Config) -> Result<Box<dyn Transport>> {
-        let (Config { rank, size, .. }, ranks) = (config, self.size);
-        if *size != ranks || *rank >= ranks {
+        let (rank, size, ranks) = (config.rank, config.size, self.size);
+        if size != ranks || rank >= ranks {
             return Err(Error::Unavailable(format!(
                 "a fabric of {ranks} has no rank {rank} of {size}"
             )));
         }
-        Ok(Box::new(Endpoint::open(self.clone(), *rank)?))
-    }
-}
-
-impl Endpoint {
-    fn open(fabric: Fabric, rank: Peer) -> Result<Self> {
-        let mut network = fabric.lock();
+        let mut network = self.lock();
         let capabilities = Capabilities {
             mapped: false,
             ..network.settings.capabilities
@@ -63,16 +57,17 @@ impl Endpoint {
             )));
         }
         node.is_open = true;
-        node.links = vec![Link::default(); fabric.size as usize];
-        drop(network);
-        Ok(Self {
-            fabric,
+        node.links = vec![Link::default(); ranks as usize];
+        Ok(Box::new(Endpoint {
+            fabric: self.clone(),
             rank,
             capabilities,
             wakes,
-        })
+        }))
     }
+}
 
+impl Endpoint {
     /// The number that names a rank of this fabric in its keys.
     fn owner(&self, rank: Peer) -> u64 {
         self.fabric.seed.rotate_left(32) ^ u64::from(rank)

@@ -141,13 +141,10 @@ impl Network {
         }
         let is_unattended =
             self.settings.capabilities.unattended_gets && matches!(packet.content, Content::Get(_));
-        let node = self.node(if is_unattended {
-            packet.origin
-        } else {
-            packet.target
-        });
-        node.incoming.push(packet);
-        node.wake();
+        match is_unattended {
+            true => self.node(packet.origin).receive(packet),
+            false => self.node(packet.target).receive(packet),
+        }
     }
 
     pub fn complete(&mut self, origin: Peer, token: Token, result: Result<()>) {
@@ -357,9 +354,7 @@ impl Network {
         let link = self.node(rank).links.get_mut(peer as usize);
         if link.is_some_and(|link| link.has(watched) && link.set(Link::ENDING)) {
             let notice = self.packet(peer, rank, None, Content::Gone(error));
-            let node = self.node(rank);
-            node.incoming.push(notice);
-            node.wake();
+            self.node(rank).receive(notice);
         }
     }
 
@@ -379,9 +374,7 @@ impl Network {
         let mut lost = Vec::new();
         for packet in mem::take(&mut self.node(rank).outgoing) {
             if is_orderly && survives(&packet) && self.end_of(packet.target).is_none() {
-                let target = self.node(packet.target);
-                target.incoming.push(packet);
-                target.wake();
+                self.node(packet.target).receive(packet);
             } else {
                 lost.push(packet);
             }

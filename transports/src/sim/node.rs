@@ -106,6 +106,11 @@ impl Node {
         self.has_news || !self.outgoing.is_empty() || !self.incoming.is_empty()
     }
 
+    pub fn receive(&mut self, packet: Packet) {
+        self.incoming.push(packet);
+        self.wake();
+    }
+
     pub fn wake(&mut self) {
         self.has_news = true;
         if let (true, Some(alarm)) = (self.is_armed, &mut self.alarm) {
