@@ -37,25 +37,25 @@ pub fn is_dumpable() -> bool {
     process::dumpable_behavior() == Ok(DumpableBehavior::Dumpable)
 }
 
+fn pid_of(number: u32) -> Option<Pid> {
+    Pid::from_raw(number.try_into().ok()?)
+}
+
 /// Whether it is certain that no process has this id.
 pub fn is_vacant(pid: u32) -> bool {
-    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
-    pid.is_none_or(|pid| process::test_kill_process(pid) == Err(Errno::SRCH))
+    pid_of(pid).is_none_or(|pid| process::test_kill_process(pid) == Err(Errno::SRCH))
 }
 
 /// A descriptor that becomes readable when the process that now has this id has ended.
 pub fn watch(pid: u32) -> io::Result<OwnedFd> {
-    let pid = i32::try_from(pid)
-        .ok()
-        .and_then(Pid::from_raw)
-        .ok_or(Errno::SRCH)?;
+    let pid = pid_of(pid).ok_or(Errno::SRCH)?;
     Ok(process::pidfd_open(pid, PidfdFlags::empty())?)
 }
 
 /// Where Yama lets only a process's ancestors read its memory, lets `pid` and its descendants too.
 /// It replaces any earlier such grant.
 pub fn admit_readers(pid: u32) {
-    if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
+    if let Some(pid) = pid_of(pid) {
         // Without Yama it fails, and nothing is needed.
         let _ = process::set_ptracer(PTracer::ProcessID(pid));
     }

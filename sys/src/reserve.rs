@@ -101,10 +101,7 @@ impl Drop for Loan {
 impl<T> Brief<T> {
     /// The value for good, unless it holds a spare's place.
     pub fn keep(self) -> Option<T> {
-        if self.loan.is_none() {
-            return Some(self.value);
-        }
-        None
+        self.loan.is_none().then_some(self.value)
     }
 }
 

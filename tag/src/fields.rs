@@ -114,9 +114,3 @@ impl fmt::Display for Rank {
         self.0.fmt(f)
     }
 }
-
-impl fmt::Display for Context {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}

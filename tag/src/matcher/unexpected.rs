@@ -184,24 +184,15 @@ impl<T> Unexpected<T> {
 
     #[cold]
     fn index_and_search(&mut self, pattern: Pattern) -> Option<u32> {
-        self.extend(pattern);
-        let index = &self.indexes[pattern.kind()];
+        let index = &mut self.indexes[pattern.kind()];
+        // If there is no memory to bring the index up to date, the rest of the list is walked.
+        let extended = index.extend(&self.list, under(pattern.mask), |_, _| ());
+        self.in_use |= u8::from(extended.is_ok()) << pattern.kind();
         let leader = index.leader(&self.list, under(pattern.mask), pattern);
         leader.or_else(|| {
             let mut rest = self.list.after(index.last());
             rest.find_map(|(slot, tag)| pattern.matches(tag).then_some(slot))
         })
-    }
-
-    /// Brings the index for this pattern's mask up to date, if memory allows.
-    fn extend(&mut self, pattern: Pattern) {
-        let index = &mut self.indexes[pattern.kind()];
-        if index
-            .extend(&self.list, under(pattern.mask), |_, _| ())
-            .is_ok()
-        {
-            self.in_use |= 1 << pattern.kind();
-        }
     }
 }
 
