@@ -491,7 +491,7 @@ impl Engine {
     #[inline(always)]
     pub fn start_all<T: Copy>(
         &mut self,
-        sends: impl Iterator<Item = (Id, T)>,
+        sends: impl Iterator<Item = (Id, T)> + Clone,
         receives: impl Iterator<Item = (Id, T)>,
         ended: impl FnMut(T, Result<()>),
     ) {

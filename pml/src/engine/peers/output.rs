@@ -98,26 +98,25 @@ impl Peers {
     }
 
     /// As [`send_direct`](Self::send_direct), for a send that is started together with others.
-    /// With `more`, the next one goes to the same peer, and they may share one signal: the receiver
-    /// then fetches all their lines at once.
+    /// If `more` says that the next goes to the same peer, they share one signal, and the receiver
+    /// fetches all their lines at once. The caller must [publish](Self::publish_group) the last group.
     #[inline(always)]
     pub fn send_grouped(
         &mut self,
         peer: Peer,
         envelope: Envelope,
         buffer: &Buffer,
-        more: bool,
+        more: impl FnOnce() -> bool,
     ) -> bool {
         let continues = self.grouped == Some(peer);
-        let joins = continues || more && self.grouped.is_none();
-        if joins
+        if !continues {
+            self.publish_group();
+        }
+        if (continues || more())
             && let Some(link) = self.find_mut(peer)
             && link.add_to_group(continues, envelope, buffer)
         {
             self.grouped = Some(peer);
-            if !more {
-                self.publish_group();
-            }
             return true;
         }
         self.send_alone(peer, envelope, *buffer)
@@ -137,9 +136,7 @@ impl Peers {
             let link = self.link(peer);
             link.writer().publish_batch();
             link.update_direct();
-            if link.writer().needs_doorbell() {
-                self.notify(peer);
-            }
+            self.notify_if_idle(peer);
         }
     }
 }

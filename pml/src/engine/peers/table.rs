@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use taglane_transports::{Closed, Error as DeviceError, Peer};
 
-use super::address::Directory;
+use super::address::{Addresses, Directory};
 use super::channel::{Geometry, Reader, Writer};
 use super::device::Device;
 use super::endpoint::Endpoint;
@@ -276,16 +276,24 @@ impl Peers {
 
     /// Opens the networks if some rank cannot be reached without them, and gives the new address.
     pub fn open_networks_if_needed(&mut self) -> Option<Vec<u8>> {
-        let (rank, is_chosen) = (self.rank(), self.endpoint.settings().transports.is_some());
-        let mut others = (0..self.size()).filter(|&peer| peer != rank && !is_chosen);
-        let is_apart = |peer| {
-            (self.directory.address(peer))
-                .is_ok_and(|address| !self.endpoint.shares_host(peer, &address))
-        };
-        others.any(is_apart).then(|| {
-            self.endpoint.open_networks();
-            self.endpoint.address()
-        })
+        if self.endpoint.settings().transports.is_some() {
+            return None;
+        }
+        let (rank, mut all) = (self.rank(), Vec::new());
+        for peer in 0..self.size() {
+            match self.directory.address(peer) {
+                Ok(address) if peer != rank && !self.endpoint.shares_host(peer, &address) => {
+                    self.endpoint.open_networks();
+                    return Some(self.endpoint.address());
+                }
+                found => all.extend(found),
+            }
+        }
+        // Asking the launcher again would take longer than the rest of a connection.
+        if all.len() == self.size() as usize {
+            self.directory = Box::new(Addresses::new(&all));
+        }
+        None
     }
 
     /// Connects to a peer that has called first. False if that cannot be done.

@@ -80,20 +80,35 @@ fn try_repost(parts: &mut Parts, id: Id) -> bool {
 #[inline(always)]
 pub fn start_all<T: Copy>(
     parts: &mut Parts,
-    mut sends: impl Iterator<Item = (Id, T)>,
+    mut sends: impl Iterator<Item = (Id, T)> + Clone,
     receives: impl Iterator<Item = (Id, T)>,
     mut ended: impl FnMut(T, Result<()>),
 ) {
-    let mut next = next_send(&parts.requests, &mut sends);
-    while let Some((send, peer)) = next {
-        next = next_send(&parts.requests, &mut sends);
-        start_send(
-            parts,
-            send,
-            matches!(next, Some((_, to)) if to == peer),
-            &mut ended,
-        );
+    while let Some((id, owner)) = sends.next() {
+        let requests = &parts.requests;
+        let Some(request) = requests.get(id) else {
+            continue;
+        };
+        let (Role::Send(envelope, mode), peer) = (request.role(), request.peer()) else {
+            continue;
+        };
+        let more = || next_peer(requests, sends.clone()) == Some(peer);
+        // The fast path records nothing in the request, which looks the same after a run that ends
+        // at once as it did before.
+        if matches!(mode, Mode::Standard | Mode::Ready)
+            && request.is_ready()
+            && (parts.peers).send_grouped(peer, envelope, &request.buffer(), more)
+        {
+            ended(owner, Ok(()));
+            continue;
+        }
+        let more = more();
+        parts.peers.publish_group();
+        if let Err(error) = start(parts, id, more) {
+            ended(owner, Err(error));
+        }
     }
+    parts.peers.publish_group();
     for (id, owner) in receives {
         if !try_repost(parts, id)
             && !parts.requests.get(id).is_some_and(Request::is_send)
@@ -104,37 +119,11 @@ pub fn start_all<T: Copy>(
     }
 }
 
+/// The peer of the first send in a list.
 #[inline(always)]
-fn next_send<T>(
-    requests: &Requests,
-    all: impl Iterator<Item = (Id, T)>,
-) -> Option<((Id, T), Peer)> {
-    for (id, owner) in all {
-        if let Some(request) = requests.get(id).filter(|request| request.is_send()) {
-            return Some(((id, owner), request.peer()));
-        }
-    }
-    None
-}
-
-/// With `more`, the next send goes to the same peer. The fast path records nothing in the request,
-/// which looks the same after a run that ends at once as it did before.
-#[inline(always)]
-fn start_send<T>(
-    parts: &mut Parts,
-    (id, owner): (Id, T),
-    more: bool,
-    ended: &mut impl FnMut(T, Result<()>),
-) {
-    let request = &parts.requests[id];
-    if let Role::Send(envelope, Mode::Standard | Mode::Ready) = request.role()
-        && request.is_ready()
-        && (parts.peers).send_grouped(request.peer(), envelope, &request.buffer(), more)
-    {
-        return ended(owner, Ok(()));
-    }
-    parts.peers.publish_group();
-    if let Err(error) = start(parts, id, more) {
-        ended(owner, Err(error));
-    }
+fn next_peer<T>(requests: &Requests, all: impl Iterator<Item = (Id, T)>) -> Option<Peer> {
+    let mut requests = all.filter_map(|(id, _)| requests.get(id));
+    requests
+        .find(|request| request.is_send())
+        .map(Request::peer)
 }
