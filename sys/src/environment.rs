@@ -30,6 +30,11 @@ impl Environment {
         });
         install([entries(), unset.map(|entry| entry.as_ptr()).collect()].concat());
     }
+
+    /// Leaves the changes in place.
+    pub fn keep(mut self) {
+        self.0 = entries();
+    }
 }
 
 impl Drop for Environment {

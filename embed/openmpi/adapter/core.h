@@ -81,6 +81,9 @@ struct tl_rank *tl_open(const struct tl_host *, uint32_t rank, uint32_t size, bo
 /* For a rank that was opened with no networks, once all have published. If some rank cannot share
  * memory with it, it opens them and publishes again. False if that failed. */
 bool tl_open_networks_if_needed(struct tl_rank *);
+/* Adds NAME=value, which it keeps, unless the name is set. Open MPI's event thread calls getenv
+ * during MPI_Init, and setenv could free the list that it is reading. */
+void tl_add_to_environment(const char *entry);
 /* Delivers what it can. Operations that are left are never handed back. */
 void tl_close(struct tl_rank *);
 

@@ -44,7 +44,9 @@ static void allow_osc_pt2pt(void) {
         char *kept = calloc(strlen(selection) + 1, 1);
         for (char **name = names; kept && name && *name; name++)
             if (strcmp(*name, "pt2pt") != 0) strcat(strcat(kept, *kept ? "," : "^"), *name);
-        if (kept && strcmp(kept, selection) != 0) setenv("OMPI_MCA_osc", kept, 0);
+        char *entry;
+        if (kept && strcmp(kept, selection) != 0 && asprintf(&entry, "OMPI_MCA_osc=%s", kept) >= 0)
+            tl_add_to_environment(entry);
         free(kept);
         opal_argv_free(names);
     }

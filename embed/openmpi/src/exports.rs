@@ -1,16 +1,28 @@
 //! The functions of `adapter/core.h`, which documents them.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, c_char};
 use std::io::Write;
 
 use taglane::raw::{Context, Id, Members, MessageId, warn};
 use taglane::{Error, Result};
+use taglane_sys::environment::Environment;
 
 use crate::host::Host;
 use crate::operation::{Operation, Outcome, SendMode, collect, destination, source};
 use crate::rank::{Rank, State};
 use crate::tags;
 use crate::wait::Wait;
+
+/// # Safety
+/// `entry` must be a string that is never freed or changed.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_add_to_environment(entry: *const c_char) {
+    let environment = Environment::save();
+    // SAFETY: by the contract.
+    environment.add_defaults(&[unsafe { CStr::from_ptr(entry) }]);
+    environment.keep();
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn tl_open(

@@ -330,6 +330,12 @@ def one_export():
     assert symbols == ["mca_pml_taglane_component"], symbols
 
 
+def no_setenv() -> None:
+    """These calls race with getenv in Open MPI's own threads, which then crash."""
+    imports = execute(["nm", "--dynamic", "--undefined-only", COMPONENT])[1]
+    assert " getenv" in imports and not re.search(r" (set|unset|put|clear)env", imports), imports
+
+
 ADAPT = [*NO_BTL, "--mca", "coll_adapt_priority", "100"]
 UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
 TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
@@ -403,6 +409,7 @@ TESTS = {
     "other-versions": other_versions,
     "other-layouts": other_layouts,
     "one-export": one_export,
+    "no-setenv": no_setenv,
 }
 
 
