@@ -93,6 +93,12 @@ fn a_flood_throttles_only_its_sender(worker: &Worker) {
             2 => world.send(&pattern(stamp, 100), 0, 2).unwrap(),
             _ => {}
         }
+        // A rank that ran far ahead of its receiver would be a flood itself.
+        match (world.rank(), stamp % 40) {
+            (0, 39) => world.send(&NOTHING, 2, 3).unwrap(),
+            (2, 39) => _ = expect(world, 0, 0, 0, 3),
+            _ => {}
+        }
     }
     assert_eq!(rendezvous_messages(worker) != 0, world.rank() == 1);
     drain(worker, 0..1000);
