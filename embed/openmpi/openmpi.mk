@@ -43,7 +43,7 @@ $(OPENMPI_CASES): $(wildcard embed/openmpi/tests/*.[ch])
 	@mkdir -p $(@D)
 	$(MPICC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -o $@ $(filter %.c,$^) -ldl
 
-# ONLY="PREFIX..." chooses some of the tests.
+# ONLY="PREFIX..." chooses some of the tests. The command's build is that of `test-rust`.
 test-openmpi: openmpi models $(OPENMPI_CASES)
-	$(CARGO) build --locked -p taglane-cli
+	$(CARGO) build --locked --workspace --bins --examples
 	python3 embed/openmpi/tests/run.py $(CARGO_TARGET_DIR)/debug/taglane $(ONLY)
