@@ -76,8 +76,15 @@ fn flood(worker: &Worker, each: u32, budget: usize, constant: usize) {
         return assert_ne!(worker.counters().total().rendezvous_messages, 0);
     }
     let mut next = vec![0; world.size() as usize];
+    // A message that its sender holds back is charged up to a KiB less than one that has arrived.
+    let all_are_throttled = || {
+        let counters = worker.counters();
+        let spared = (counters.unexpected * (128 + 1024)).saturating_sub(counters.unexpected_bytes);
+        spared > (world.size() as usize - 2) * 1024
+    };
     let heap = heap_use(|| {
         poll_until(worker, || worker.counters().unexpected_bytes > budget);
+        poll_until(worker, all_are_throttled);
         assert_eq!(world.probe_timeout(Any, 2, 30 * BRIEF), Err(Error::Timeout));
         for _ in 0..each * (world.size() - 1) {
             let from = world.recv(&mut message, Any, 1).unwrap().source() as usize;
