@@ -4,6 +4,7 @@ use std::collections::TryReserveError;
 
 use taglane_request::Status;
 use taglane_tag::RangeError;
+use taglane_transports::Failure;
 
 /// The result of a call into the library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -57,8 +58,10 @@ pub enum Error {
     PeerGone {
         /// Its rank in the whole job.
         rank: u32,
-        /// What happened to it.
+        /// What happened to it, for people.
         cause: String,
+        /// The same, for code to match on.
+        departure: Departure,
     },
     /// The peer has closed its end of a lane, halo plan or window, or has freed the communicator
     /// of a collective call. What it sent has been delivered.
@@ -138,6 +141,33 @@ pub enum Error {
     Closed,
 }
 
+/// How a rank came to be [gone](Error::PeerGone).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Departure {
+    /// It closed or dropped its worker in good order.
+    Closed,
+    /// A panic dropped its worker.
+    Panicked,
+    /// Its C program exited with a status other than zero, and had left its worker open.
+    Failed,
+    /// It closed its worker in one of those three ways, and has not been able to say which. That
+    /// happens while it is still closing, and on a network if it left sends undelivered.
+    Unknown,
+    /// It died, broke the protocol or cannot be reached. On a network, so does a rank that had
+    /// closed before this one first connected to it.
+    Lost,
+}
+
+impl Departure {
+    /// The one that has a number on the wire.
+    pub(crate) fn from_number(number: u64) -> Self {
+        let all = [Self::Closed, Self::Panicked, Self::Failed, Self::Unknown];
+        let found = all.into_iter().find(|&it| it as u64 == number);
+        found.unwrap_or(Self::Lost)
+    }
+}
+
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         std::fmt::Display::fmt(self, f)
@@ -150,17 +180,58 @@ impl Error {
         Self::Exhausted(cause.to_string())
     }
 
-    /// What a transport's error about a peer means to the user.
+    fn gone(rank: u32, departure: Departure, cause: impl ToString) -> Self {
+        Self::PeerGone {
+            rank,
+            cause: cause.to_string(),
+            departure,
+        }
+    }
+
+    /// The error for a peer that has died or been given up.
+    pub(crate) fn lost(rank: u32, cause: impl ToString) -> Self {
+        Self::gone(rank, Departure::Lost, cause)
+    }
+
+    /// The error for a peer that has closed its worker, and said why.
+    pub(crate) fn left(rank: u32, failure: Option<Failure>) -> Self {
+        match failure {
+            None => Self::gone(rank, Departure::Closed, taglane_transports::Error::Left),
+            Some(why @ Failure::Panic) => Self::gone(rank, Departure::Panicked, why),
+            Some(why @ Failure::Exit) => Self::gone(rank, Departure::Failed, why),
+        }
+    }
+
+    /// The same for one that has not said why.
+    pub(crate) fn left_unexplained(rank: u32) -> Self {
+        Self::gone(rank, Departure::Unknown, taglane_transports::Error::Left)
+    }
+
+    /// Whether it says that a peer has closed its worker, for whatever reason.
+    pub(crate) fn is_close(&self) -> bool {
+        matches!(self, Self::PeerGone { departure, .. } if *departure != Departure::Lost)
+    }
+
+    /// Whether it says that a peer has closed its worker in good order.
+    pub(crate) fn is_orderly_close(&self) -> bool {
+        matches!(self, Self::PeerGone { departure, .. } if *departure == Departure::Closed)
+    }
+
+    /// What a transport's error about a peer means to the user. Only a mapped transport tells a
+    /// close in good order from any other.
     #[cold]
     pub(crate) fn from_transport(
-        name: &'static str,
+        (name, is_mapped): (&'static str, bool),
         rank: u32,
         error: taglane_transports::Error,
     ) -> Self {
-        use taglane_transports::Error::{Exhausted, Failed, Left};
+        use taglane_transports::Error::{Exhausted, Failed, Left, Quit};
         let cause = error.to_string();
         match error {
-            Left | Failed(_) => Self::PeerGone { rank, cause },
+            Left if is_mapped => Self::left(rank, None),
+            Left => Self::left_unexplained(rank),
+            Quit(failure) => Self::left(rank, Some(failure)),
+            Failed(_) => Self::lost(rank, cause),
             Exhausted(_) => Self::Exhausted(format!("{name}: {cause}")),
             _ => Self::Transport { name, cause },
         }

@@ -56,7 +56,7 @@ pub use buffers::layout::{Gather, Layout, Scatter, View};
 pub use buffers::storage::Storage;
 pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
-pub use error::{Error, Result, SettingsError};
+pub use error::{Departure, Error, Result, SettingsError};
 pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
 pub use lane::{Lane, LaneBuilder, LaneStorage};
 pub use messages::handle::Handle;

@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicU64;
 
 use taglane_sys::memory::Mapping;
 
-use crate::{Error, Protection, Region, Remote, Result};
+use crate::{Error, Failure, Protection, Region, Remote, Result};
 
 /// A rank's number in the whole job.
 pub type Peer = u32;
@@ -420,6 +420,10 @@ pub trait Transport: Send {
 
     /// Says that the caller is awake again, so that peers need not pay to wake it.
     fn disarm(&mut self) {}
+
+    /// Has peers learn of this rank's close as [`Error::Quit`]. A [mapped](Capabilities::mapped)
+    /// transport must, since it also tells peers that never connected. Any other may ignore it.
+    fn set_failure(&mut self, _failure: Failure) {}
 
     /// Says goodbye to peers and ends all access to registered memory, in bounded time. The
     /// passing of time proves nothing, so the answer is [`Closed::InUse`] unless the end is known.

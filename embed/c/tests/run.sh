@@ -73,6 +73,7 @@ expect 0 "$passed" taglane run -n 2 -- ./cases-static an_exit_delivers_queued_se
 for cases in ./cases ./cases-static; do
     expect 0 "$passed" taglane run -n 2 -- $cases an_exit_delivers_a_send_from_the_frame_that_calls_it
 done
+expect 7 "$passed" taglane run -n 3 --keep-going -- ./cases a_failing_exit_ends_a_collective_call
 expect 0 'with a transfer or window on its stack' ./cases an_exit_leaves_an_ended_stack_alone
 expect 7 'exited with code 7' taglane run -n 1 -- ./cases an_exit_inside_a_call_is_safe
 expect 7 'exited with code 7' taglane run -n 1 -- ./cases an_exit_on_another_thread_is_safe

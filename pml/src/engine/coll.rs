@@ -7,7 +7,7 @@
 //!
 //! - A rank whose call fails tells the ranks that wait for it in any round, and so do they.
 //! - A wait that lasts sends a `QUERY`, which is answered whenever its target becomes absent.
-//! - A member has died, and the awaited rank stays silent, as one that makes no calls does.
+//! - A member has died or failed, and the awaited rank stays silent, as one that makes no calls does.
 
 use std::collections::HashMap;
 
@@ -17,11 +17,11 @@ use taglane_transports::Peer;
 
 use super::matching::Members;
 use super::peers::channel::wire::{Violation, take_words};
-use super::peers::{Faults, TICK, left_error};
+use super::peers::{Faults, TICK};
 use super::proto::{Parts, receive};
 use super::requests::ANY_PEER;
 use super::rma::{ABSENT, QUERY, Rma, RmaState};
-use crate::error::{Error, Result};
+use crate::error::{Departure, Error, Result};
 
 /// A wait sends its query after this many ticks, so that a call in good health never does.
 const TICKS_TO_QUERY: u32 = 2;
@@ -32,6 +32,9 @@ const TICKS_AFTER_DEATH: u32 = 10;
 
 /// The most bytes of an error's text that travel with it. Every ring has room for them.
 const LONGEST_CAUSE: usize = 400;
+
+/// The kinds of error in an `ABSENT` packet from this on are a rank's departures.
+const GONE: u64 = 4;
 
 /// The lowest tags are the library's own. Collective calls use the very lowest.
 pub const LIBRARY_TAGS: i32 = 1024;
@@ -234,7 +237,7 @@ impl Coll<'_> {
             // A member that has left may have done so only because another died.
             let members = self.members(context).iter();
             let gone = members.filter_map(|peer| Some((peer, self.faults().gone(peer)?)));
-            let first = gone.min_by_key(|&(peer, error)| *error == left_error(peer));
+            let first = gone.min_by_key(|(_, error)| error.is_orderly_close());
             let failure = first.map(|(peer, error)| self.blame(context, peer, error.clone()));
             self.state.group(context).failure = failure;
         }
@@ -320,7 +323,7 @@ impl Coll<'_> {
         if self.faults().count() == wait.ignored.len() {
             return Ok(());
         }
-        let death = |peer| self.faults().death(peer);
+        let death = |peer| self.faults().untimely_end(peer);
         let mut concerned = members.iter().filter(|peer| !wait.ignored.contains(peer));
         match concerned.find_map(death) {
             Some(error) if waited >= *wait.death_seen.get_or_insert(waited) + TICKS_AFTER_DEATH => {
@@ -340,8 +343,16 @@ impl Coll<'_> {
     fn queue_absent(&mut self, context: Context, to: Peer, epoch: u16, error: &Error) {
         let own = self.parts.peers.rank();
         let (kind, rank, mut cause) = match error.clone() {
-            Error::PeerGone { rank, cause } => (0, rank, cause),
-            Error::Unreachable { rank, .. } => (0, rank, format!("rank {own} cannot reach it")),
+            Error::PeerGone {
+                rank,
+                cause,
+                departure,
+            } => (GONE + departure as u64, rank, cause),
+            Error::Unreachable { rank, .. } => (
+                GONE + Departure::Lost as u64,
+                rank,
+                format!("rank {own} cannot reach it"),
+            ),
             Error::PeerClosed { rank } => (1, rank, String::new()),
             Error::Mismatch { rank, what } => (2, if rank == to { own } else { rank }, what),
             Error::Exhausted(cause) if cause.starts_with(ANOTHER_MEMBER) => (3, own, cause),
@@ -360,7 +371,11 @@ impl Coll<'_> {
         payload.first(LONGEST_CAUSE).append_to(&mut text);
         let (rank, cause) = (rank as u32, String::from_utf8_lossy(&text).into_owned());
         let error = match kind {
-            0 => Error::PeerGone { rank, cause },
+            GONE.. => Error::PeerGone {
+                rank,
+                cause,
+                departure: Departure::from_number(kind - GONE),
+            },
             1 => Error::PeerClosed { rank },
             2 => Error::Mismatch { rank, what: cause },
             _ => Error::Exhausted(cause),

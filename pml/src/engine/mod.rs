@@ -48,7 +48,7 @@ use std::time::{Duration, Instant};
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_sys::event::Poller;
 use taglane_tag::{Context, Tag};
-use taglane_transports::{Capabilities, Peer};
+use taglane_transports::{Capabilities, Failure, Peer};
 
 use self::coll::Coll;
 use self::diag::counters::{Counters, Traffic};
@@ -96,8 +96,8 @@ pub struct Engine {
     has_slept: bool,
     /// How many polls have found something.
     activity: u64,
-    /// How long [`close`](Self::close) waits with nothing delivered.
-    linger: Duration,
+    /// Why the rank is going to close, unless that is in good order.
+    failure: Option<Failure>,
     /// The process that made the engine.
     process: u32,
 }
@@ -107,7 +107,7 @@ impl Engine {
     pub fn new(endpoint: Endpoint, directory: Box<dyn Directory>) -> Result<Self> {
         Ok(Self {
             backoff: BackOff::new(endpoint.settings().spin),
-            linger: endpoint.settings().linger,
+            failure: None,
             core: Core::new(Parts::new(endpoint, directory)?),
             timers: Timers::default(),
             alarms: Alarms::default(),
@@ -906,17 +906,21 @@ impl Engine {
         if self.settings().stall_report.is_some() {
             Reporter(&self.core).print_unreceived();
         }
+        let linger = match self.failure {
+            Some(_) => self.settings().linger.min(TICK),
+            None => self.settings().linger,
+        };
         self.core.begin_close();
         let (mut idle, mut outstanding) = (Idle::default(), usize::MAX);
         loop {
             let busy = self.advance();
-            if self.core.say_goodbyes() || idle.is_late() {
+            if self.core.say_goodbyes(self.failure) || idle.is_late() {
                 break;
             }
             // Only progress on what this rank owes renews the wait; a flood from a peer does not.
             if self.core.outstanding() < outstanding {
                 outstanding = self.core.outstanding();
-                idle = Idle::until(Instant::now().checked_add(self.linger));
+                idle = Idle::until(Instant::now().checked_add(linger));
             } else if busy {
                 idle.reset();
             } else {
@@ -938,10 +942,11 @@ impl Engine {
         self.core.parts.requests.is_closed()
     }
 
-    /// Makes [`close`](Self::close) give up almost at once on a peer that takes nothing. A rank
-    /// that is ending by a panic must not keep its job waiting.
-    pub(crate) fn shorten_linger(&mut self) {
-        self.linger = self.linger.min(TICK);
+    /// Has [`close`](Self::close) tell the peers that this rank has failed, and give up almost at
+    /// once on one that takes nothing. Such a rank must not keep its job waiting.
+    pub(crate) fn set_failure(&mut self, failure: Failure) {
+        self.failure = Some(failure);
+        self.core.parts.peers.set_failure(failure);
     }
 
     /// Whether closing could touch memory that starts in a range: that of a lane, halo plan or

@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::JoinHandle;
 
+use taglane_transports::Failure;
+
 use super::shared::SharedCommunicator;
 use super::waking::spawn_without_signals;
 use crate::engine::wait::Interest;
@@ -92,7 +94,7 @@ impl ProgressThread {
         if std::thread::panicking() {
             // A thread that has ended needs no hurrying.
             let _ = calls.send(Box::new(|worker| {
-                worker.world().local().engine().shorten_linger()
+                worker.world().local().engine().set_failure(Failure::Panic)
             }));
         }
         drop(calls);

@@ -4,6 +4,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use taglane_tag::Context;
+use taglane_transports::Failure;
 
 use super::communicator::Communicator;
 use super::join::join;
@@ -90,7 +91,7 @@ impl Worker {
             ));
         }
         if failed {
-            engine.shorten_linger();
+            engine.set_failure(Failure::Exit);
         }
         drop(engine);
         self.close_or_warn();
@@ -111,7 +112,7 @@ impl Drop for Worker {
             return;
         }
         if std::thread::panicking() {
-            local.engine().shorten_linger();
+            local.engine().set_failure(Failure::Panic);
         }
         self.close_or_warn();
     }

@@ -38,7 +38,7 @@ fn no_write_of_a_peer_overlaps_what_a_rank_does_after_closing() {
                 .departure()
                 .while_open(1, || memory::write(buffer, 1))
         });
-        header.departure().close();
+        header.departure().close(0);
         spin(|| (!header.departure().is_written_by(1)).then_some(()));
         memory::write(buffer, 2);
         peer.join().unwrap();
@@ -55,12 +55,12 @@ fn whoever_sees_either_kind_of_goodbye_sees_the_last_message() {
         );
         let leaver = thread::spawn(move || {
             memory::write(message, 1);
-            theirs[0].departure().record_goodbye(1);
-            theirs[1].departure().close();
+            theirs[0].departure().record_goodbye(1, 2);
+            theirs[1].departure().close(2);
         });
-        let has_left =
-            || headers[0].departure().has_goodbye(1) || headers[1].departure().is_closed();
-        spin(|| has_left().then_some(()));
+        let [own, theirs] = [0, 1].map(|rank| headers[rank].departure());
+        assert_eq!(spin(|| own.goodbye(1).or_else(|| theirs.reason())), 2);
+        assert!(!own.has_goodbye(0));
         assert_eq!(memory::read(message), 1);
         leaver.join().unwrap();
     });

@@ -3,7 +3,9 @@
 //! A rank that has returned waits in `meet`, which makes no call into the library, so a member
 //! that still needed it would hang the test.
 
-use taglane::{Any, Communicator, Error, Grid, NULL_RANK, Target, Worker};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use taglane::{Any, Communicator, Error, Grid, Mode, NULL_RANK, Target, Worker};
 use taglane_tests::{
     Net, announce, fabric, meet, meet_polling, on_every_transport, on_transports, poll_until,
 };
@@ -167,6 +169,48 @@ fn a_death_ends_the_building_of_a_plan(net: Net) {
     });
 }
 
+/// Rank 3 panics. Rank 1 stays out of the call, and rank 0 waits for it first. Rank 2 asks how
+/// rank 3 left. On shared memory the ranks have not even connected.
+fn a_panic_ends_a_call_that_a_survivor_never_makes(net: Net) {
+    let rank = |worker: Worker| {
+        let world = worker.world();
+        if net.transport != "shm" {
+            world.barrier().unwrap();
+            // Rank 3 panics only when it owes nobody anything.
+            match world.rank() {
+                3 => (0..3).for_each(|rank| _ = world.recv(&mut [0u8], rank, 1).unwrap()),
+                _ => world.send_in(Mode::Synchronous, &[0u8], 3, 1).unwrap(),
+            }
+        }
+        announce("ready");
+        let outcome = match world.rank() {
+            0 => world.barrier(),
+            1 => idle(),
+            2 => world.recv(&mut [0u8], 3, 0).map(drop),
+            _ => {
+                let fail = move || {
+                    let _worker = worker;
+                    resume_unwind(Box::new("on purpose"))
+                };
+                let _ = catch_unwind(AssertUnwindSafe(fail));
+                idle()
+            }
+        };
+        match outcome {
+            Err(Error::PeerGone {
+                rank, departure, ..
+            }) => announce(&format!("{rank} {departure:?}")),
+            outcome => announce(&format!("{outcome:?}")),
+        }
+        idle()
+    };
+    if let Some(ranks) = job(4).spawn(net, rank) {
+        (0..4).for_each(|rank| ranks.expect(rank, "ready"));
+        ranks.expect(0, "3 Panicked");
+        ranks.expect(2, "3 Panicked");
+    }
+}
+
 macro_rules! between_processes {
     ($($name:ident)+) => {$(
         mod $name {
@@ -185,6 +229,7 @@ between_processes!(
     a_death_ends_a_loop_of_calls
     a_death_ends_a_call_that_a_survivor_never_makes
     a_death_ends_the_building_of_a_plan
+    a_panic_ends_a_call_that_a_survivor_never_makes
 );
 
 /// Rank 2 learns of the death from a receive, and never enters the barrier. Rank 1 waits for it.

@@ -4,7 +4,8 @@
 
 use super::atomic::{AtomicU64, Ordering, fence};
 
-/// Some words of a rank's header. The bitmaps have a bit for each rank.
+/// Some words of a rank's header. `writers` has a bit for each rank, and `goodbyes` two. A goodbye
+/// is stored as one more than its reason, which is 0, 1 or 2.
 #[derive(Clone, Copy)]
 pub struct Departure<'a> {
     pub closed: &'a AtomicU64,
@@ -13,25 +14,37 @@ pub struct Departure<'a> {
 }
 
 impl Departure<'_> {
-    /// Publishes all that the owner ever wrote to `is_closed`.
-    pub fn close(self) {
-        self.closed.store(1, Ordering::Release);
+    /// Publishes all that the owner ever wrote to `reason`.
+    pub fn close(self, reason: u64) {
+        self.closed.store(1 + reason, Ordering::Release);
         // Pairs with the fence in `while_open`.
         fence(Ordering::SeqCst);
     }
 
-    pub fn is_closed(self) -> bool {
-        self.closed.load(Ordering::Acquire) != 0
+    /// Why the owner has closed, if it has.
+    pub fn reason(self) -> Option<u64> {
+        self.closed.load(Ordering::Acquire).checked_sub(1)
     }
 
-    /// Records that `peer` closed in good order, for an owner that never mapped its closed flag
-    /// and now cannot. Publishes all that the peer ever wrote to `has_goodbye`.
-    pub fn record_goodbye(self, peer: u32) {
-        self.goodbyes[peer as usize / 64].fetch_or(1 << (peer % 64), Ordering::Release);
+    pub fn is_closed(self) -> bool {
+        self.reason().is_some()
+    }
+
+    /// Records that `peer` has closed, for an owner that never mapped its closed flag
+    /// and now cannot. Publishes all that the peer ever wrote to `goodbye`.
+    pub fn record_goodbye(self, peer: u32, reason: u64) {
+        let bits = (1 + reason) << (peer % 32 * 2);
+        self.goodbyes[peer as usize / 32].fetch_or(bits, Ordering::Release);
+    }
+
+    /// Why `peer` has closed, if that has been recorded.
+    pub fn goodbye(self, peer: u32) -> Option<u64> {
+        let word = self.goodbyes[peer as usize / 32].load(Ordering::Acquire);
+        (word >> (peer % 32 * 2) & 3).checked_sub(1)
     }
 
     pub fn has_goodbye(self, peer: u32) -> bool {
-        self.goodbyes[peer as usize / 64].load(Ordering::Acquire) & 1 << (peer % 64) != 0
+        self.goodbye(peer).is_some()
     }
 
     /// Runs a write by `peer` to the owner's private memory, unless the owner has closed. Either

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! hello    recipient's token, sender's address, sender's file
-//! goodbye  recipient's token, sender's address
+//! goodbye  recipient's token, sender's address, a byte for the reason unless it is good order
 //! wake-up  nothing
 //! ```
 //!
@@ -25,17 +25,24 @@ use taglane_sys::socket::{Connection, Listener};
 use taglane_sys::{Errno, is_shortage};
 
 use super::address::{ADDRESS_BYTES, Address, Locator};
+use crate::Failure;
 
 /// One look takes at most this many connections, so that strangers cannot hold a rank in it. It is
 /// as many as the kernel queues by default.
 const MOST_AT_ONCE: usize = 4096;
 
-/// A note's sender, and its file if the note is a hello.
-pub struct Note(pub Address, Brief<(usize, Option<File>)>);
+const REASON_AT: usize = 8 + ADDRESS_BYTES;
+
+/// A note's sender, its file if the note is a hello, and its reason if it is a goodbye.
+pub struct Note(pub Address, Brief<(usize, Option<File>)>, u8);
 
 impl Note {
     pub fn file(&self) -> Option<&File> {
         self.1.1.as_ref()
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        Failure::from_number(self.2.into())
     }
 
     /// The file for good, unless descriptors are short.
@@ -112,24 +119,31 @@ fn read_note(connection: &Connection, token: u64) -> io::Result<Option<Note>> {
     if user != credentials().0 {
         return Ok(None);
     }
-    let mut bytes = [0; 8 + ADDRESS_BYTES];
+    let mut bytes = [0; REASON_AT + 1];
     let received = reserve::open(|| connection.peek(&mut bytes))?;
-    let address = bytes[..received.0].strip_prefix(&token.to_le_bytes());
+    let address = bytes[..received.0.min(REASON_AT)].strip_prefix(&token.to_le_bytes());
     let address = address.and_then(|address| Address::decode(address).ok());
     let address = address.filter(|address| address.locator.process.pid == pid);
-    Ok(address.map(|address| Note(address, received)))
+    Ok(address.map(|address| Note(address, received, bytes[REASON_AT])))
 }
 
-/// Queues a hello at a peer, or without a file a goodbye. The error is `ConnectionRefused` if the
-/// peer no longer listens.
-pub fn send(from: &Address, to: &Locator, file: Option<&File>) -> io::Result<()> {
+/// Queues a hello at a peer. The error is `ConnectionRefused` if the peer no longer listens.
+pub fn send_hello(from: &Address, to: &Locator, file: &File) -> io::Result<()> {
+    send(from, to, Some(file), &[])
+}
+
+pub fn send_goodbye(from: &Address, to: &Locator, failure: Option<Failure>) -> io::Result<()> {
+    send(from, to, None, failure.map(|it| it as u8).as_slice())
+}
+
+fn send(from: &Address, to: &Locator, file: Option<&File>, reason: &[u8]) -> io::Result<()> {
     let connection = reserve::open(|| Connection::to(to.socket))?;
     match connection.peer()? {
         // A name is free for anyone to take once its owner has gone.
         (pid, _) if pid != to.process.pid => Err(Errno::CONNREFUSED.into()),
         (_, user) if user != credentials().0 => Err(io::Error::other("it belongs to another user")),
         _ => connection.send(
-            &[&to.token.to_le_bytes(), &from.encode()[..]].concat(),
+            &[&to.token.to_le_bytes(), &from.encode()[..], reason].concat(),
             file,
         ),
     }

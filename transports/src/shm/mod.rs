@@ -44,8 +44,8 @@ use self::regions::{Backing, Key, Regions};
 use self::segment::{Header, Layout};
 use self::views::View;
 use crate::{
-    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Op, Outcome, Peer,
-    Protection, Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
+    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Failure, Op, Outcome,
+    Peer, Protection, Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
 };
 
 const CMA: DriverOption = DriverOption {
@@ -75,6 +75,8 @@ struct Shm {
     cma: bool,
     /// It is there until the transport closes.
     token_page: Option<TokenPage>,
+    /// Why it is going to close, unless that is in good order.
+    failure: Option<Failure>,
     _reserve: reserve::Claim,
     peers: Peers,
     regions: Regions,
@@ -127,6 +129,7 @@ impl Shm {
             line_size,
             cma,
             token_page: Some(token_page),
+            failure: None,
             _reserve: reserve::Claim::stake(),
             regions: Regions::new(config.rank, Arc::clone(&own.file), layout),
             peers: Peers::new(own, mailbox, config.size),
@@ -213,7 +216,10 @@ impl Shm {
             match header.departure().while_open(own.address.rank, write) {
                 Some(Ok(moved)) => done += moved,
                 Some(Err(error)) => return self.explain(peer, &error),
-                None => return Err(Error::Left),
+                None => {
+                    let failure = header.departure().reason().and_then(Failure::from_number);
+                    return Err(failure.map_or(Error::Left, Error::Quit));
+                }
             }
         }
         Ok(())
@@ -432,12 +438,16 @@ impl Transport for Shm {
         self.peers.disarm();
     }
 
+    fn set_failure(&mut self, failure: Failure) {
+        self.failure = Some(failure);
+    }
+
     fn close(&mut self) -> Closed {
         if !is_owner(&self.peers.own.address) {
             return Closed::Released;
         }
         if self.token_page.is_some() {
-            self.peers.leave();
+            self.peers.leave(self.failure);
             self.token_page = None;
         }
         self.peers.end_writes()

@@ -13,12 +13,13 @@ use super::ration::Rationed;
 use super::segment::{self, Header, Layout};
 use super::wake::Waker;
 use super::{handover, os};
-use crate::{Error, Peer, Region, Remote, Result};
+use crate::{Error, Failure, Peer, Region, Remote, Result};
 
 /// How a peer ended.
 #[derive(Clone, Copy)]
 pub enum End {
-    Left,
+    /// It closed, in good order or not.
+    Left(Option<Failure>),
     Died,
     Abandoned,
     /// It lives, but the file that it handed over could not be mapped.
@@ -91,7 +92,7 @@ impl Known {
     pub fn check_present(&self) -> Result<()> {
         let Some(end) = self.end else { return Ok(()) };
         let what = match end {
-            End::Left => return Err(Error::Left),
+            End::Left(failure) => return Err(failure.map_or(Error::Left, Error::Quit)),
             End::Died => "has died",
             End::Abandoned => "ran another program or closed its shared memory",
             End::Unmapped => "passed shared memory that this rank could not map",
@@ -127,9 +128,11 @@ impl Known {
         self.route == Route::Socket && self.header().is_none() && !self.reported
     }
 
-    pub fn has_left(&self, own: &Header) -> bool {
-        own.departure().has_goodbye(self.rank)
-            || self.header().is_some_and(|it| it.departure().is_closed())
+    /// How it has closed, if it has said so.
+    pub fn goodbye(&self, own: &Header) -> Option<End> {
+        let recorded = own.departure().goodbye(self.rank);
+        let reason = recorded.or_else(|| self.header()?.departure().reason())?;
+        Some(End::Left(Failure::from_number(reason)))
     }
 
     /// Whether one system call gives a reason to call [`find_end`](Self::find_end).
@@ -153,14 +156,13 @@ impl Known {
             },
         };
         // The flags are read second: a peer sets them before it closes its file or exits.
-        match fate {
-            _ if self.has_left(own) => Some(End::Left),
+        self.goodbye(own).or(match fate {
             None | Some(Fate::Holds(_) | Fate::Unknown(_)) => None,
             Some(Fate::Dead) => Some(End::Died),
             Some(Fate::Closed) if self.header().is_some() => Some(End::Abandoned),
             // It closed before it had heard of this rank.
-            Some(Fate::Closed) => Some(End::Left),
-        }
+            Some(Fate::Closed) => Some(End::Left(None)),
+        })
     }
 
     /// Runs `work` on its header, which is mapped for the occasion if need be.

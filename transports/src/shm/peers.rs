@@ -19,7 +19,7 @@ use super::ration::Ration;
 use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
 use crate::common::peers::{PeerTable, not_connected};
-use crate::{Closed, Error, Event, Peer, Readiness, Result};
+use crate::{Closed, Error, Event, Failure, Peer, Readiness, Result};
 
 /// Each call of `check` looks at this many peers in `/proc`, in turn. That finds what no descriptor
 /// tells: the end of a peer that was never used, and one that has run another program. More would
@@ -210,7 +210,7 @@ impl Peers {
     fn say_hello(&mut self, peer: Peer) -> io::Result<()> {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
         let locator = self.known[peer].locator;
-        match handover::send(&self.own.address, &locator, Some(&self.own.file)) {
+        match handover::send_hello(&self.own.address, &locator, &self.own.file) {
             Err(error) if is_shortage(&error) => self.retry_later(peer, Retry::Hello),
             Err(e) if matches!(e.kind(), ConnectionRefused | ConnectionReset | BrokenPipe) => {
                 self.examine(peer)
@@ -250,7 +250,8 @@ impl Peers {
             return;
         }
         if note.file().is_none() {
-            self.own.header.departure().record_goodbye(peer);
+            let reason = Failure::number(note.failure());
+            self.own.header.departure().record_goodbye(peer, reason);
             return self.notify_self();
         }
         if !self.known[peer].may_say_hello() {
@@ -379,7 +380,7 @@ impl Peers {
                 None => known.link.is_some() && known.locator.process != own && known.looks_gone(),
             };
             match known.end {
-                None if has_turn || known.has_left(&self.own.header) || looks_gone() => {
+                None if has_turn || known.goodbye(&self.own.header).is_some() || looks_gone() => {
                     self.examine(known.rank)
                 }
                 Some(_) if !known.reported => self.notify_self(),
@@ -432,9 +433,7 @@ impl Peers {
     fn mark_ends(&mut self) -> bool {
         let mut unheard = false;
         for (_, known) in self.known.iter_mut() {
-            if known.end.is_none() && known.has_left(&self.own.header) {
-                known.end = Some(End::Left);
-            }
+            known.end = known.end.or_else(|| known.goodbye(&self.own.header));
             unheard |= known.end.is_some() && known.may_say_hello();
         }
         let complete = !unheard || self.read_mail();
@@ -444,9 +443,7 @@ impl Peers {
             .iter_mut()
             .filter(|(_, known)| unheard && !known.reported)
         {
-            if known.end.is_some() && known.has_left(&self.own.header) {
-                known.end = Some(End::Left);
-            }
+            known.end = (known.end).map(|end| known.goodbye(&self.own.header).unwrap_or(end));
         }
         complete
     }
@@ -473,8 +470,9 @@ impl Peers {
     }
 
     /// Tells every peer that this rank has closed. One that cannot be told finds out by `check`.
-    pub fn leave(&mut self) {
-        self.own.header.departure().close();
+    pub fn leave(&mut self, failure: Option<Failure>) {
+        let reason = Failure::number(failure);
+        self.own.header.departure().close(reason);
         // A hello carries this rank's messages, so it is sent however long a full queue takes.
         self.catch_up();
         let is_hello = |&(_, retry): &(Peer, Retry)| retry == Retry::Hello;
@@ -493,13 +491,15 @@ impl Peers {
                 continue;
             }
             let record_goodbye = |header: &Header| {
-                header.departure().record_goodbye(address.rank);
+                header.departure().record_goodbye(address.rank, reason);
                 header.doorbell().raise(ATTENTION).then(|| header.pipe())
             };
             match (known.with_header(layout, record_goodbye), known.route) {
                 (Some(Some(_)), _) if known.link.is_some() => _ = known.wake(),
                 (Some(Some(pipe)), _) => _ = Waker::default().wake(&known.locator, pipe),
-                (None, Route::Socket) => _ = handover::send(address, &known.locator, None),
+                (None, Route::Socket) => {
+                    _ = handover::send_goodbye(address, &known.locator, failure)
+                }
                 _ => {}
             }
         }

@@ -9,7 +9,7 @@
 //!    384  owner         closed flag
 //!    448  anyone        how much has been allocated
 //!    512  owner, target range of the owner's latest kernel write to a peer
-//!    640  peers         three bitmaps by rank: doorbells, goodbyes, kernel writes under way
+//!    640  peers         bitmaps by rank: doorbells, kernel writes under way, goodbyes (two bits)
 //!  pages  each peer     an inbox for each rank, backed when either end connects
 //!  pages  anyone        regions and larger rings, at offsets that are never reused
 //! ```
@@ -70,7 +70,7 @@ impl Layout {
             ..
         } = *config;
         let bitmap_words = (size as usize).div_ceil(64).next_multiple_of(LINE);
-        let header_bytes = ((BITMAPS + 3 * bitmap_words) * 8).next_multiple_of(page);
+        let header_bytes = ((BITMAPS + 4 * bitmap_words) * 8).next_multiple_of(page);
         let layout = || {
             let inbox_stride = inbox_bytes.checked_next_multiple_of(page)? as u64;
             let heap = inbox_stride
@@ -197,13 +197,13 @@ impl Header {
     }
 
     pub fn departure(&self) -> Departure<'_> {
-        let bitmap = |index| {
-            &self.mapping.words()[BITMAPS + index * self.bitmap_words..][..self.bitmap_words]
-        };
+        let words = self.bitmap_words;
+        let (writers, goodbyes) =
+            self.mapping.words()[BITMAPS + words..][..3 * words].split_at(words);
         Departure {
             closed: self.word(CLOSED),
-            goodbyes: bitmap(1),
-            writers: bitmap(2),
+            goodbyes,
+            writers,
         }
     }
 
@@ -313,7 +313,7 @@ mod tests {
                 let (header, stride) = (layout.header_bytes, layout.inbox_stride as usize);
                 assert!(header.is_multiple_of(page) && stride.is_multiple_of(page));
                 assert!(64 * layout.bitmap_words >= size as usize);
-                assert!(header >= 8 * (BITMAPS + 3 * layout.bitmap_words));
+                assert!(header >= 8 * (BITMAPS + 4 * layout.bitmap_words));
                 assert!((inbox_bytes..inbox_bytes + page).contains(&stride));
                 assert_eq!(layout.heap as usize, header + size as usize * stride);
             }

@@ -60,6 +60,16 @@ SCRIPT(an_exit_delivers_a_send_from_the_frame_that_calls_it) {
     FAILS(taglane_recv(world, NULL, 0, 1, 3, NULL, NULL), PEER_GONE, "shut down");
 }
 
+// Rank 0 waits for rank 1, which stays out of the barrier until rank 0 has left it. Three ranks.
+SCRIPT(a_failing_exit_ends_a_collective_call) {
+    taglane_comm pair;
+    join(NULL);
+    OK(taglane_comm_split(world, rank / 2, 0, &pair));
+    if (rank == 2) exit(7);
+    if (rank == 0) FAILS(taglane_comm_barrier(world), PEER_GONE, "2 is gone: it exited with a fail");
+    OK(taglane_comm_barrier(pair));
+}
+
 SCRIPT(an_exit_leaves_an_ended_stack_alone) {
     unsigned char bytes[LARGE] = {0};
     taglane_request request;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use taglane_request::Id;
 use taglane_tag::{Queue, Ticket};
-use taglane_transports::{Peer, Token};
+use taglane_transports::{Failure, Peer, Token};
 
 use super::channel::wire::FinStatus;
 use crate::error::{Error, Result};
@@ -18,7 +18,7 @@ pub enum Control {
     Fin(u64, FinStatus),
     Cancel(Id),
     Waits(Peer, u64),
-    Goodbye,
+    Goodbye(Option<Failure>),
 }
 
 /// Each queue is oldest first.
@@ -44,7 +44,7 @@ impl Backlog {
     pub fn owes(&self) -> bool {
         self.sends.len() | self.streams.len() != 0
             || (self.controls.iter())
-                .any(|&control| !matches!(control, Control::Goodbye | Control::Waits(..)))
+                .any(|&control| !matches!(control, Control::Goodbye(_) | Control::Waits(..)))
     }
 
     pub fn control(&self) -> Option<Control> {

@@ -90,7 +90,15 @@ impl Device {
     }
 
     pub fn error(&self, peer: Peer, error: taglane_transports::Error) -> Error {
-        Error::from_transport(self.transport.name(), peer, error)
+        Error::from_transport((self.name(), self.capabilities.mapped), peer, error)
+    }
+
+    /// The same for an error that ends the link, whatever its kind.
+    pub fn fatal_error(&self, peer: Peer, error: taglane_transports::Error) -> Error {
+        match self.error(peer, error.clone()) {
+            gone @ Error::PeerGone { .. } => gone,
+            _ => Error::lost(peer, error),
+        }
     }
 
     /// Registers a contiguous buffer. With `None` its bytes must be copied instead.

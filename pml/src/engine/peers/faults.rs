@@ -6,12 +6,6 @@ use taglane_transports::Peer;
 
 use crate::error::Error;
 
-/// The error for a peer that has shut down in good order.
-pub fn left_error(rank: Peer) -> Error {
-    let cause = taglane_transports::Error::Left.to_string();
-    Error::PeerGone { rank, cause }
-}
-
 /// How far a failure has come. It only ever goes on to a later severity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Severity {
@@ -60,9 +54,14 @@ impl Faults {
         self.cause_at(peer, Severity::Gone)
     }
 
-    /// As [`gone`](Self::gone), unless it has shut down in good order.
+    /// As [`gone`](Self::gone), unless it has closed its worker.
     pub fn death(&self, peer: Peer) -> Option<&Error> {
-        self.gone(peer).filter(|&cause| *cause != left_error(peer))
+        self.gone(peer).filter(|cause| !cause.is_close())
+    }
+
+    /// As [`gone`](Self::gone), unless it is known to have closed its worker in good order.
+    pub fn untimely_end(&self, peer: Peer) -> Option<&Error> {
+        self.gone(peer).filter(|cause| !cause.is_orderly_close())
     }
 
     /// Whether nothing more can land from a peer.

@@ -25,7 +25,7 @@ pub use address::{Addresses, Directory};
 pub use backlog::Control;
 pub use device::Imported;
 pub use endpoint::Endpoint;
-pub use faults::{Faults, left_error};
+pub use faults::Faults;
 pub use link::{Goodbye, Link, Partial, Sink};
 pub use operations::{Owner, Work};
 pub use polling::{NAP, TICK};

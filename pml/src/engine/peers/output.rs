@@ -3,7 +3,7 @@
 
 use taglane_request::{Buffer, Id, Space};
 use taglane_tag::{Envelope, Ticket};
-use taglane_transports::{Error as DeviceError, Peer, Token};
+use taglane_transports::{Error as DeviceError, Failure, Peer, Token};
 
 use super::backlog::Control;
 use super::channel::wire::Header;
@@ -239,10 +239,10 @@ impl Peers {
     }
 
     /// Says that nothing follows, if the way to the peer has ever opened.
-    pub fn queue_goodbye(&mut self, peer: Peer) {
+    pub fn queue_goodbye(&mut self, peer: Peer, failure: Option<Failure>) {
         self.link(peer).set_goodbye(Goodbye::Said);
         if self.link(peer).is_open() {
-            self.queue_control(peer, Control::Goodbye);
+            self.queue_control(peer, Control::Goodbye(failure));
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use taglane_transports::{Closed, Error as DeviceError, Peer};
+use taglane_transports::{Closed, Error as DeviceError, Failure, Peer};
 
 use super::address::{Addresses, Directory};
 use super::channel::{Geometry, Reader, Writer};
@@ -172,6 +172,13 @@ impl Peers {
         is_short && (link.staging()).is_some_and(|staging| staging.admit_early_copy(len + overhead))
     }
 
+    /// Has the devices tell their peers that this rank closes because it has failed.
+    pub fn set_failure(&mut self, failure: Failure) {
+        for device in self.endpoint.devices_mut() {
+            device.transport().set_failure(failure);
+        }
+    }
+
     /// Closes and drops the devices. If one may still write to registered memory, it is kept and
     /// its reason is given.
     pub fn close_devices(&mut self) -> Option<String> {
@@ -313,8 +320,8 @@ impl Peers {
         let device = &mut self.endpoint.devices_mut()[link.device()];
         match link.staging().filter(|staging| !staging.is_greeted()) {
             _ if key == NO_INBOX => {
-                let cause = "it could not connect, for want of memory or registrations".into();
-                self.fail(peer, Error::PeerGone { rank: peer, cause });
+                let cause = "it could not connect, for want of memory or registrations";
+                self.fail(peer, Error::lost(peer, cause));
             }
             None => self.reject(peer, "it greeted twice"),
             Some(staging) => match device.transport().import(peer, key) {
@@ -375,16 +382,13 @@ impl Peers {
     #[cold]
     pub fn reject(&mut self, rank: Peer, why: &str) {
         let cause = format!("it broke the protocol: {why}");
-        self.give_up(rank, Error::PeerGone { rank, cause });
+        self.give_up(rank, Error::lost(rank, cause));
     }
 
     /// Notes that an operation on a peer failed, and gives the error for its owner.
     #[cold]
     pub fn break_link(&mut self, rank: Peer, cause: DeviceError) -> Error {
-        let error = Error::PeerGone {
-            rank,
-            cause: cause.to_string(),
-        };
+        let error = self.device(rank).fatal_error(rank, cause);
         self.faults.record(rank, Severity::Broken, error.clone());
         self.link(rank).writer().shut();
         self.faults.failure(rank).map_or(error, Error::clone)

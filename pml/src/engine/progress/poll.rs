@@ -214,10 +214,7 @@ impl Core {
         if peer < peers.size() && peers.find(peer).is_none_or(|link| link.device() == device) {
             let error = match cause {
                 DeviceError::Exhausted(_) => peers.device_at(device).error(peer, cause),
-                _ => Error::PeerGone {
-                    rank: peer,
-                    cause: cause.to_string(),
-                },
+                _ => peers.device_at(device).fatal_error(peer, cause),
             };
             self.read_all(peer);
             self.parts.peers.fail_quiesced(peer, error);
@@ -229,8 +226,8 @@ impl Core {
         let link = self.parts.peers.link(rank);
         if !link.is_closed() && link.reader().is_aborted() {
             self.read_all(rank);
-            let cause = "it gave up on this rank after an error".into();
-            self.parts.peers.fail(rank, Error::PeerGone { rank, cause });
+            let cause = "it gave up on this rank after an error";
+            self.parts.peers.fail(rank, Error::lost(rank, cause));
         }
     }
 

@@ -1,6 +1,6 @@
 //! Shutting down: deliver what is queued, and then say goodbye to each peer.
 
-use taglane_transports::Peer;
+use taglane_transports::{Failure, Peer};
 
 use super::poll::Core;
 use crate::engine::peers::{Goodbye, Link, Owner, Work};
@@ -22,15 +22,15 @@ impl Core {
     }
 
     /// Says goodbye to each peer with which nothing is left to do. True once that is all of them.
-    pub fn say_goodbyes(&mut self) -> bool {
+    pub fn say_goodbyes(&mut self, failure: Option<Failure>) -> bool {
         let mut done = true;
         for index in 0..self.parts.peers.connected().len() {
-            done &= self.say_goodbye(self.parts.peers.connected()[index]);
+            done &= self.say_goodbye(self.parts.peers.connected()[index], failure);
         }
         done
     }
 
-    fn say_goodbye(&mut self, peer: Peer) -> bool {
+    fn say_goodbye(&mut self, peer: Peer, failure: Option<Failure>) -> bool {
         let link = self.parts.peers.link(peer);
         if !link.is_closed() {
             if link.backlog().owes() || link.has_handshakes() || self.rma.owes(peer) {
@@ -40,7 +40,7 @@ impl Core {
             let flushes =
                 !link.is_mapped() && link.is_open() && link.traffic().sent_messages() != 0;
             if !link.has_said_goodbye() {
-                self.parts.peers.queue_goodbye(peer);
+                self.parts.peers.queue_goodbye(peer, failure);
                 outbound::write_backlog(&mut self.parts, peer);
                 if flushes {
                     self.parts.peers.link(peer).set_goodbye(Goodbye::Flushing);

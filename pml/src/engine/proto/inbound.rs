@@ -2,7 +2,7 @@
 
 use taglane_request::{Bytes, Flags, Id};
 use taglane_tag::Envelope;
-use taglane_transports::Peer;
+use taglane_transports::{Failure, Peer};
 
 use super::flow;
 use super::parts::Parts;
@@ -13,7 +13,7 @@ use crate::engine::matching::{Body, FORGERY, INLINE, Matcher, Message};
 use crate::engine::peers::channel::wire::{
     FinStatus, Kind, MessageHead, Packet, Raw, Terms, Violation, WholeMessages,
 };
-use crate::engine::peers::{Partial, Sink, left_error};
+use crate::engine::peers::{Partial, Sink};
 use crate::engine::requests::{Match, Requests};
 use crate::error::Error;
 
@@ -149,7 +149,9 @@ fn handle_packet(
         Packet::Rma(verb, bytes) => upper(parts, peer, verb, bytes)?,
         Packet::Waits(origin, number) => flow::handle_waits(parts, peer, origin, number),
         Packet::Park => parts.peers.handle_park(peer),
-        Packet::Goodbye => parts.peers.fail(peer, left_error(peer)),
+        Packet::Goodbye(why) => {
+            (parts.peers).fail(peer, Error::left(peer, Failure::from_number(why)))
+        }
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use taglane_request::{Buffer, Flags, Id};
-use taglane_transports::Peer;
+use taglane_transports::{Failure, Peer};
 
 use super::handshakes::Step;
 use super::parts::Parts;
@@ -64,7 +64,7 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
         Control::Fin(send_handshake, status) => (Kind::Fin, send_handshake, &[status as u64]),
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
         Control::Waits(origin, number) => (Kind::Waits, origin.into(), &[number]),
-        Control::Goodbye => (Kind::Goodbye, 0, &[]),
+        Control::Goodbye(failure) => (Kind::Goodbye, Failure::number(failure), &[]),
     };
     parts
         .peers

@@ -23,7 +23,7 @@ use super::handshakes::{Handshake, Step};
 use super::parts::Parts;
 use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{FinStatus, Header, Kind, Terms, Violation};
-use crate::engine::peers::{Control, Owner, Peers, Work, left_error};
+use crate::engine::peers::{Control, Owner, Peers, Work};
 use crate::engine::requests::State;
 use crate::error::Error;
 
@@ -261,7 +261,7 @@ pub(super) fn handle_fin(
     match status {
         FinStatus::Delivered => parts.requests.complete(request),
         _ if cancelling => parts.requests.complete_cancelled(request),
-        _ => parts.requests.fail(request, left_error(peer)),
+        _ => parts.requests.fail(request, Error::left_unexplained(peer)),
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use super::receive::{check_any_source, deliver, discard};
 use super::rendezvous;
 use crate::engine::matching::{Body, Message};
 use crate::engine::peers::channel::wire::FinStatus;
-use crate::engine::peers::{Control, Sink, left_error};
+use crate::engine::peers::{Control, Sink};
 use crate::engine::requests::{ANY_PEER, State};
 use crate::error::{Error, Result};
 
@@ -97,10 +97,8 @@ pub fn release_buffer(parts: &mut Parts, id: Id) -> bool {
         return parts.requests.free(id);
     }
     if is_send {
-        let cause = "this rank gave it up after a panic, to get a buffer back".into();
-        parts
-            .peers
-            .give_up(peer, Error::PeerGone { rank: peer, cause });
+        let cause = "this rank gave it up after a panic, to get a buffer back";
+        parts.peers.give_up(peer, Error::lost(peer, cause));
     }
     false
 }
@@ -176,8 +174,8 @@ pub fn fail_peer(parts: &mut Parts, peer: Peer, error: &Error) {
     let open = open.filter(|(_, open)| open.peer == peer && !open.is_in_device());
     for (id, step) in open.map(|(id, open)| (id, open.step)).collect::<Vec<_>>() {
         let request = rendezvous::close(parts, id);
-        // A peer that leaves in good order has answered every message that it matched.
-        let is_unmatched = step == Step::AwaitingMatch && *error == left_error(peer);
+        // A peer that closes its worker has answered every message that it matched.
+        let is_unmatched = step == Step::AwaitingMatch && error.is_close();
         match is_unmatched && parts.requests[request].is(Flags::CANCELLING) {
             true => parts.requests.complete_cancelled(request),
             false => parts.requests.fail(request, error.clone()),

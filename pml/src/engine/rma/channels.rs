@@ -20,7 +20,7 @@ use taglane_transports::Peer;
 
 use super::state::{Channel, Closing, RemoteOffer, Rma, Stage};
 use super::types::{Access, Name, Offer, Purpose, RemoteEnd, RemoteMemory};
-use crate::engine::peers::{Imported, left_error};
+use crate::engine::peers::Imported;
 use crate::error::{Error, Result};
 
 // Opening.
@@ -262,7 +262,7 @@ impl Rma<'_> {
     }
 
     fn has_peer_left(&self, peer: Peer) -> bool {
-        (self.parts.peers.faults().gone(peer)).is_some_and(|why| *why == left_error(peer))
+        (self.parts.peers.faults().gone(peer)).is_some_and(Error::is_close)
     }
 
     /// Ends what waits for a peer that is gone.

@@ -14,7 +14,7 @@ use taglane_request::Bytes;
 use taglane_tag::{Envelope, PackedTag};
 
 /// Raised with every change to packets, rings or addresses. Ranks that differ refuse each other.
-pub const WIRE_VERSION: u32 = 3;
+pub const WIRE_VERSION: u32 = 4;
 
 /// The bytes before a packet's payload.
 pub const HEADER_BYTES: usize = 16;
@@ -51,7 +51,7 @@ pub enum Kind {
     Cancel,
     /// The sender will use the doorbell before it sends again, so its ring need not be polled.
     Park,
-    /// The sender has shut down, and nothing follows.
+    /// The sender has shut down, and nothing follows. The number of its failure, or zero.
     Goodbye,
     /// Several packets that travelled in one put, each padded to 8 bytes.
     Batch,
@@ -269,7 +269,7 @@ pub enum Packet<'a> {
     Cancel(u64),
     Waits(u64, u64),
     Park,
-    Goodbye,
+    Goodbye(u64),
     Rma(u64, Bytes<'a>),
 }
 
@@ -314,7 +314,7 @@ impl<'a> Packet<'a> {
             h if h.is(Kind::Rma) => Self::Rma(argument, payload),
             h if h.is(Kind::Waits) => Self::Waits(argument, word()?),
             h if h.is(Kind::Park) => Self::Park,
-            h if h.is(Kind::Goodbye) => Self::Goodbye,
+            h if h.is(Kind::Goodbye) => Self::Goodbye(argument),
             _ => return Err(Violation("a packet is of an unknown kind")),
         })
     }
