@@ -141,48 +141,40 @@ fn pair(cookie: u32, flags: u32) -> (End, End) {
     (a, b)
 }
 
+/// Puts the value `round`, which no earlier round had, waits for the last word, and says whether
+/// that showed before the others. With a sync flag, the flag is the last word.
+fn tears((a, b): &(End, End), kind: u32, round: &mut u64) -> bool {
+    *round += 1;
+    a.fill(*round);
+    let descriptor = a.to(b, kind);
+    if kind == POST_FMA_PUT_W_SYNCFLAG {
+        descriptor.length = LEN - 8;
+        (descriptor.sync_flag_addr, descriptor.sync_flag_value) = (b.base + LEN - 8, *round);
+    }
+    assert_eq!(a.post(descriptor), RC_SUCCESS);
+    wait_until("the last word", || {
+        b.memory[WORDS - 1].load(Ordering::Acquire) == *round
+    });
+    let torn = !b.holds(*round);
+    assert_eq!(a.complete(), RC_SUCCESS);
+    assert!(b.holds(*round));
+    torn
+}
+
 #[test]
 fn polling_the_last_word_sees_a_torn_payload_and_polling_a_sync_flag_never() {
-    let ((a, b), mut round) = (pair(1, MEM_STRICT_PI_ORDERING), 0);
-    let mut tears = |kind| {
-        round += 1;
-        a.fill(round);
-        let descriptor = a.to(&b, kind);
-        if kind == POST_FMA_PUT_W_SYNCFLAG {
-            descriptor.length = LEN - 8;
-            (descriptor.sync_flag_addr, descriptor.sync_flag_value) = (b.base + LEN - 8, round);
-        }
-        assert_eq!(a.post(descriptor), RC_SUCCESS);
-        wait_until("the last word", || {
-            b.memory[WORDS - 1].load(Ordering::Acquire) == round
-        });
-        let torn = !b.holds(round);
-        assert_eq!(a.complete(), RC_SUCCESS);
-        assert!(b.holds(round));
-        torn
-    };
+    let (ends, mut round) = (pair(1, MEM_STRICT_PI_ORDERING), 0);
     for kind in [POST_FMA_PUT, POST_RDMA_PUT].repeat(5) {
-        wait_until("a torn payload", || tears(kind));
+        wait_until("a torn payload", || tears(&ends, kind, &mut round));
     }
-    assert!(!(0..500).any(|_| tears(POST_FMA_PUT_W_SYNCFLAG)));
+    assert!(!(0..500).any(|_| tears(&ends, POST_FMA_PUT_W_SYNCFLAG, &mut round)));
 }
 
 #[test]
 fn in_relaxed_memory_a_sync_flag_may_pass_its_bytes() {
-    let ((a, b), mut round) = (pair(1, MEM_RELAXED_PI_ORDERING), 0);
+    let (ends, mut round) = (pair(1, MEM_RELAXED_PI_ORDERING), 0);
     wait_until("an early flag", || {
-        round += 1;
-        a.fill(round);
-        let descriptor = a.to(&b, POST_FMA_PUT_W_SYNCFLAG);
-        descriptor.length = LEN - 8;
-        (descriptor.sync_flag_addr, descriptor.sync_flag_value) = (b.base + LEN - 8, round);
-        assert_eq!(a.post(descriptor), RC_SUCCESS);
-        wait_until("the flag", || {
-            b.memory[WORDS - 1].load(Ordering::Acquire) == round
-        });
-        let is_early = !b.holds(round);
-        assert_eq!(a.complete(), RC_SUCCESS);
-        is_early
+        tears(&ends, POST_FMA_PUT_W_SYNCFLAG, &mut round)
     });
 }
 
