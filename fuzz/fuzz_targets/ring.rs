@@ -19,7 +19,7 @@ use taglane_transports::{Config, Event, Op, Outcome, Region, Remote, Signal, Tra
 // if these fall behind.
 const RING: usize = 16 << 10;
 const SLOTS: usize = RING / 256;
-const SLOTS_AT: usize = 512;
+const SLOTS_AT: usize = 768;
 const DATA_AT: usize = SLOTS_AT + 64 * SLOTS;
 const EAGER: u64 = 1;
 const BATCH: u64 = 12;

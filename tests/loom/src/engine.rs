@@ -31,7 +31,7 @@ struct End {
 
 fn allocate(geometry: Geometry) -> *mut u8 {
     let before_data = geometry.inbox_bytes() - geometry.data_bytes();
-    let words = (0..512).step_by(8).chain((512..before_data).step_by(64));
+    let words = (0..768).step_by(8).chain((768..before_data).step_by(64));
     memory::allocate(geometry.inbox_bytes(), words)
 }
 

@@ -8,7 +8,7 @@ use taglane_transports::{Transport, driver};
 use crate::support::*;
 
 /// The layout of an inbox with a ring of 16 KiB, and the sequence number of its first slot.
-const SLOTS_AT: usize = 512;
+const SLOTS_AT: usize = 768;
 const SLOTS: usize = 64;
 const FIRST_SEQUENCE: u64 = 0xff01;
 

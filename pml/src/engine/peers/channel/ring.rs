@@ -2,12 +2,15 @@
 //!
 //! ```text
 //! 0     polling flag     written by the reader; see `word::Polling`
-//! 128   credit           written by the reader, where the ring is mapped; then its count of packets
-//! 256   credit words     written by the peer, where it is not: 24 for the opposite ring
-//! 448   flags            written by the peer: it has aborted, revoked its keys, or awaits a credit
-//! 512   slots            64 bytes each: header, argument, up to 48 bytes of payload
+//! 256   credit           written by the reader, where the ring is mapped; then its count of packets
+//! 512   credit words     written by the peer, where it is not: 24 for the opposite ring
+//! 704   flags            written by the peer: it has aborted, revoked its keys, or awaits a credit
+//! 768   slots            64 bytes each: header, argument, up to 48 bytes of payload
 //! ...   data ring        longer payloads, each starting on a line
 //! ```
+//!
+//! The first three parts are 256 bytes apart on every processor, since the two ends may have
+//! different ones. So no credit disturbs the line of the polling flag, which every send reads.
 //!
 //! A slot's header is its signal. No payload is ever stored over a header, so old bytes cannot
 //! be taken for one, and the owner never writes a line that the peer or a device writes.
@@ -23,11 +26,13 @@
 use super::wire::{HEADER_BYTES, STAMP_BYTES};
 
 pub(super) const LINE: usize = 64;
-pub(super) const CREDIT_AT: usize = 128;
+/// The widest line of any processor or device.
+const PART: usize = 256;
+pub(super) const CREDIT_AT: usize = PART;
 /// Where in its home the reader of a mapped link says how many packets it has read, in all rings.
 pub(super) const COUNT_AT: usize = CREDIT_AT + 8;
-pub(super) const CREDITS_AT: usize = 256;
-const SLOTS_AT: usize = 512;
+pub(super) const CREDITS_AT: usize = 2 * PART;
+const SLOTS_AT: usize = 3 * PART;
 pub(super) const INLINE_BYTES: usize = LINE - HEADER_BYTES;
 
 /// Each credit returns a quarter of the slots or of the data ring, so at most eight are unread, and
@@ -46,6 +51,9 @@ pub(super) const REVOKED_AT: usize = ABORT_AT + 8;
 
 /// Where in its home the writer of a mapped link says that a credit must wake it.
 pub(super) const WAITING_AT: usize = REVOKED_AT + 8;
+
+const _: () = assert!(PART >= taglane_sys::cache::PADDING && WAITING_AT + 8 <= SLOTS_AT);
+const _: () = assert!(Geometry::QUIET.inbox_bytes() <= 4096);
 
 /// The sizes of a ring. Both are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,11 +98,11 @@ impl Geometry {
         self.slots as usize
     }
 
-    pub fn data_bytes(self) -> usize {
+    pub const fn data_bytes(self) -> usize {
         self.data as usize
     }
 
-    pub fn inbox_bytes(self) -> usize {
+    pub const fn inbox_bytes(self) -> usize {
         self.data_at() + self.data_bytes()
     }
 
@@ -106,7 +114,7 @@ impl Geometry {
         }
     }
 
-    pub(super) fn data_at(self) -> usize {
+    pub(super) const fn data_at(self) -> usize {
         SLOTS_AT + self.slots as usize * LINE
     }
 
