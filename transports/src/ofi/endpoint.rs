@@ -143,17 +143,28 @@ impl Endpoint {
             check("fi_ep_bind", sys::fi_bind(id, this.queue.cast(), both))?;
             check("fi_enable", sys::fi_control(id, sys::FI_ENABLE, none))?;
         }
-        let endpoint = this.endpoint;
-        this.profile.obey(|option| {
-            let (mut limit, mut len) = (0_usize, size_of::<usize>());
-            let (level, room) = (sys::FI_OPT_ENDPOINT as c_int, (&raw mut limit).cast());
-            // SAFETY: the endpoint is open, and each of these options is one `size_t`.
-            let code = unsafe {
-                call!(endpoint => ops.getopt(endpoint.cast(), level, option, room, &mut len))
-            };
-            if code == 0 { limit } else { usize::MAX }
-        })?;
+        let mut profile = this.profile.clone();
+        // SAFETY: the limits are each a `size_t`, and the option of `efa` is a `bool`.
+        unsafe {
+            profile.obey(|name| this.option(name).unwrap_or(usize::MAX))?;
+            profile.nic_reads |=
+                profile.is_efa() && this.option(sys::FI_OPT_EFA_EMULATED_READ) == Some(0_u8);
+        }
+        this.profile = profile;
         Ok(this)
+    }
+
+    /// An option of the open endpoint, if its provider has it.
+    ///
+    /// # Safety
+    /// `T` must be an integer of the option's size.
+    unsafe fn option<T: Default>(&self, name: c_int) -> Option<T> {
+        let (endpoint, mut value, mut len) = (self.endpoint, T::default(), size_of::<T>());
+        let (level, room) = (sys::FI_OPT_ENDPOINT as c_int, (&raw mut value).cast());
+        // SAFETY: the endpoint is open, and `room` has `len` bytes.
+        let code =
+            unsafe { call!(endpoint => ops.getopt(endpoint.cast(), level, name, room, &mut len)) };
+        (code == 0).then_some(value)
     }
 
     /// Opens the completion queue, with a descriptor to sleep on if the provider has one.

@@ -87,6 +87,8 @@ pub(super) struct Profile {
     avoids_puts: bool,
     /// A peer's own process carries out our reads, even after we have closed.
     pub cross_memory: bool,
+    /// A read is served by the target's NIC, and so needs no call there.
+    pub nic_reads: bool,
     pub inject_size: usize,
     pub max_transfer: usize,
     /// The completion level after which an operation lands with no more calls of ours.
@@ -161,6 +163,10 @@ impl Profile {
     /// Whether it goes through the kernel's sockets.
     pub fn uses_sockets(&self) -> bool {
         matches!(core(&self.name), "tcp" | "net" | "sockets" | "udp")
+    }
+
+    pub fn is_efa(&self) -> bool {
+        core(&self.name) == "efa"
     }
 
     pub fn is_shm(&self) -> bool {
@@ -305,6 +311,8 @@ fn profile(entry: Entry, order: Order, library: Loaded, packs: bool) -> Profile 
         packs,
         avoids_puts: order == Order::Pull && !entry.confirms_delivery(),
         cross_memory: shm && library.cross_memory,
+        // PSM, opx and rxd answer a read in software. `efa` may, and its open endpoint says so.
+        nic_reads: matches!(core(&name), "verbs" | "cxi" | "gni") && !name.contains("rxd"),
         inject_size: transmit.inject_size,
         // Several providers claim no limit and count in 32 bits inside.
         max_transfer: largest.min(1 << 30),

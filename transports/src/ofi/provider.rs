@@ -252,8 +252,7 @@ impl Provider for Ofi {
             inline_size: profile.inject_size.min(profile.frame - HEADER),
             eager_limit: EAGER_LIMIT,
             unattended_limit: profile.unattended_limit(),
-            // The shm provider serves a read from its target's queue.
-            unattended_gets: !(profile.uses_sockets() || profile.is_shm()),
+            unattended_gets: profile.nic_reads,
             medium: if profile.uses_sockets() {
                 Medium::Sockets
             } else {

@@ -5,12 +5,13 @@
  * opx     ignores the hints for order and delivery, and holds long writes until the next poll.
  * liar    holds them too, but claims send-after-write order.
  * efa     has no such order, and fails a message that is longer than its endpoint's option says.
+ *         Its second NIC emulates reads.
  * others  only lack that order, as cxi and psm3 do.
  */
 #include "wrap.h"
 
 enum { HELD_FROM = 4096, MOST_HELD = 1024, LONGEST_MESSAGE = 5000, LONGEST_RMA = 1 << 20 };
-enum { OPT_MAX_MSG_SIZE = 12, OPT_MAX_RMA_SIZE = 14 };
+enum { OPT_MAX_MSG_SIZE = 12, OPT_MAX_RMA_SIZE = 14, OPT_EFA_EMULATED_READ = -(0xefa << 16) + 1 };
 
 /* What the tests read: the interface asked for, and counts of calls. */
 struct {
@@ -30,6 +31,7 @@ static char *real_provider, *real_interface;
 /* One rank's writes that wait for a poll. It is the context of its domain, queue and endpoint. */
 struct rank {
     struct fid_ep *ep;
+    int nic;
     size_t first, end;
     struct held {
         struct fi_msg_rma message;
@@ -87,6 +89,11 @@ static ssize_t poll_queue(struct fid_cq *cq, void *room, size_t len) {
 }
 
 static int get_option(struct fid *ep, int level, int name, void *value, size_t *len) {
+    if (is("efa") && name == OPT_EFA_EMULATED_READ) {
+        REQUIRE(level == FI_OPT_ENDPOINT && *len == sizeof(_Bool));
+        *(_Bool *)value = ((struct rank *)ep->context)->nic == 1;
+        return 0;
+    }
     if (!is("efa") || (name != OPT_MAX_MSG_SIZE && name != OPT_MAX_RMA_SIZE))
         return real_endpoint->getopt(ep, level, name, value, len);
     REQUIRE(level == FI_OPT_ENDPOINT && *len == sizeof(size_t));
@@ -126,8 +133,10 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
 
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain,
                        void *context) {
+    struct rank *rank = calloc(1, sizeof *rank);
+    rank->nic = strcmp(info->domain_attr->name, "nic1") == 0;
     rename_to(&info->domain_attr->name, real_interface);
-    REQUIRE(!context && real_fabric->domain(fabric, info, domain, calloc(1, sizeof(struct rank))) == 0);
+    REQUIRE(!context && real_fabric->domain(fabric, info, domain, rank) == 0);
     WRAP((*domain)->ops, domain, our_domain.cq_open = open_cq, our_domain.endpoint = open_endpoint);
     WRAP((*domain)->mr, mr, our_mr.reg = reg);
     return 0;

@@ -72,6 +72,16 @@ impl Fabric {
         );
     }
 
+    /// What a rank on each NIC says of its gets.
+    fn unattended_gets(&self) -> [bool; 2] {
+        [0, 1].map(|rank| {
+            open(&self.config(rank))
+                .unwrap()
+                .capabilities()
+                .unattended_gets
+        })
+    }
+
     fn facts(&self) -> Facts {
         // SAFETY: the wrapper is loaded, the symbol has this layout, and only this thread uses it.
         unsafe {
@@ -89,6 +99,7 @@ fn a_provider_that_ignores_hints_is_not_trusted_with_order() {
     Fabric::with("opx", |fabric| {
         fabric.assert_passes();
         assert_eq!(fabric.facts().writes, 0);
+        assert_eq!(fabric.unattended_gets(), [false; 2]);
         for way in ["ordered", "delivered"] {
             let mut config = fabric.config(0);
             config
@@ -113,6 +124,7 @@ fn an_endpoints_own_limits_are_obeyed() {
     Fabric::with("efa", |fabric| {
         fabric.assert_passes();
         assert_eq!(fabric.facts().version, 1 << 16 | 18);
+        assert_eq!(fabric.unattended_gets(), [true, false]);
     });
 }
 
@@ -183,6 +195,7 @@ fn messages_and_short_transfers_pin_no_memory() {
 #[test]
 fn ranks_spread_over_equally_near_nics_and_count_as_a_fabric() {
     Fabric::with("cxi", |fabric| {
+        assert_eq!(fabric.unattended_gets(), [true; 2]);
         for (rank, nic) in [(0, "nic0"), (1, "nic1"), (2, "nic0")] {
             let transport = open(&fabric.config(rank)).unwrap();
             assert!(transport.describe().contains(&format!("cxi on {nic},")));
@@ -199,5 +212,6 @@ fn ranks_spread_over_equally_near_nics_and_count_as_a_fabric() {
 fn nobody_sleeps_on_psms_descriptor() {
     Fabric::with("psm3", |fabric| {
         assert_eq!(open(&fabric.config(0)).unwrap().descriptor(), None);
+        assert_eq!(fabric.unattended_gets(), [false; 2]);
     });
 }

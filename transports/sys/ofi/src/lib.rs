@@ -38,6 +38,10 @@ pub const FI_OPT_INJECT_MSG_SIZE: c_int = 16;
 /// The longest write that may have it.
 pub const FI_OPT_INJECT_RMA_SIZE: c_int = 18;
 
+/// Whether an `efa` endpoint's reads are packets that the target's process answers. It is a `bool`,
+/// which came with 1.18.
+pub const FI_OPT_EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
+
 /// Packs a release number, as `FI_VERSION` does.
 pub const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor
