@@ -82,6 +82,8 @@ impl Capabilities {
 pub enum Medium {
     /// Shared memory, or a NIC that is driven without the kernel.
     Direct,
+    /// Such a NIC's datagrams. It has no puts or gets, so both ends copy every byte.
+    Datagrams,
     /// The kernel's sockets.
     Sockets,
 }

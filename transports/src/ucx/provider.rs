@@ -138,18 +138,18 @@ impl Provider for Ucx {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let (eager_limit, medium) = match self.devices.has(Family::Rdma) {
-            true => (RDMA_EAGER_LIMIT, Medium::Direct),
-            false => (TCP_EAGER_LIMIT, Medium::Sockets),
-        };
+        let medium = self.devices.medium();
         Capabilities {
-            eager_limit,
+            eager_limit: match medium {
+                Medium::Direct => RDMA_EAGER_LIMIT,
+                Medium::Datagrams | Medium::Sockets => TCP_EAGER_LIMIT,
+            },
             // A queue in shared memory holds only a few pieces.
             unattended_limit: match self.devices.has(Family::Shared) && medium == Medium::Sockets {
                 true => self.worker.segment,
                 false => Plan::COPY_LIMIT,
             },
-            unattended_gets: medium == Medium::Direct,
+            unattended_gets: medium == Medium::Direct && self.writes != Writes::Message,
             medium,
             ..Capabilities::PLAIN
         }

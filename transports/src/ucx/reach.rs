@@ -1,8 +1,8 @@
 //! Which ranks UCX can join. It cannot be asked without connecting, so each rank says where it is.
 
 use super::settings::{Devices, Family};
-use crate::Result;
 use crate::common::wire::{identify_host, malformed, push_words, split_words};
+use crate::{Medium, Result};
 
 /// Where a rank is, and which families of devices it has.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ impl Site {
             families: bit(Self::SHARED, devices.has(Family::Shared))
                 | bit(Self::TCP, devices.has(Family::Tcp))
                 | bit(Self::EXTERNAL_TCP, devices.has_external_tcp())
-                | bit(Self::RDMA, devices.has(Family::Rdma)),
+                | bit(Self::RDMA, devices.medium() != Medium::Sockets),
             memory: identify_host(&["/proc/thread-self/ns/ipc"]),
             loopback: identify_host(&["/proc/thread-self/ns/net"]),
         }

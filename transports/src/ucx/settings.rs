@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::library::Library;
-use crate::DriverOption;
+use crate::{DriverOption, Medium};
 
 pub(super) const WRITES: DriverOption = DriverOption {
     name: "TAGLANE_UCX_WRITES",
@@ -33,7 +33,7 @@ pub(super) enum Family {
     Tcp,
     Shared,
     Rdma,
-    /// An endpoint on an RDMA device's unreliable datagrams, which have no puts.
+    /// An RDMA device's unreliable datagrams, which have no puts.
     Datagram,
 }
 
@@ -45,6 +45,7 @@ impl Family {
         match transport {
             "tcp" => Some(Self::Tcp),
             "sysv" | "posix" | "xpmem" => Some(Self::Shared),
+            "ud_verbs" | "ud_mlx5" => Some(Self::Datagram),
             _ if local.iter().any(|name| transport.starts_with(name)) => None,
             _ => Some(Self::Rdma),
         }
@@ -54,10 +55,7 @@ impl Family {
     pub fn of_endpoint(info: &str) -> Option<Self> {
         let mut lanes = info.lines().filter_map(|line| line.split_once("lane["));
         let (_, lane) = lanes.find(|(_, lane)| lane.split(' ').any(|word| word == "am"))?;
-        match lane.split(':').nth(2)? {
-            resource if resource.starts_with("ud") => Some(Self::Datagram),
-            resource => Self::of(resource),
-        }
+        Self::of(lane.split(':').nth(2)?)
     }
 }
 
@@ -80,6 +78,15 @@ impl Devices {
 
     pub fn has(&self, family: Family) -> bool {
         self.families.contains(&family)
+    }
+
+    /// The best that any of its devices offers between hosts.
+    pub fn medium(&self) -> Medium {
+        match (self.has(Family::Rdma), self.has(Family::Datagram)) {
+            (true, _) => Medium::Direct,
+            (false, true) => Medium::Datagrams,
+            (false, false) => Medium::Sockets,
+        }
     }
 
     /// Whether TCP has an interface that leads out of this network namespace.
@@ -189,7 +196,7 @@ pub(super) fn tuned(library: &Library, devices: &Devices, peer_timeout: Duration
         // `sockets` limits the time of each attempt. TCP_SYN_CNT would too, but breaks UCX 1.13.
         set("TCP_", "CONN_NB", "y".into());
         set("TCP_", "MAX_CONN_RETRIES", "2".into());
-        if !devices.has(Family::Rdma) {
+        if devices.medium() == Medium::Sockets {
             // A copied send completes while its tail may still wait in UCX for our next call. A
             // zero-copy one completes only when the kernel has all of it.
             set("", "ZCOPY_THRESH", "1".into());
@@ -211,6 +218,18 @@ mod tests {
         );
         assert!(devices.has(Family::Tcp) && !devices.has_external_tcp());
         assert!(!devices.has(Family::Rdma) && !devices.has(Family::Shared));
+    }
+
+    #[test]
+    fn datagrams_alone_rank_between_rdma_and_sockets() {
+        let medium = |names: &[&str]| {
+            let line = |name| format!("#   resource 0  :  md 0  dev 0  flags -- {name}\n");
+            Devices::parse(&names.iter().map(line).collect::<String>()).medium()
+        };
+        let names = ["tcp/eth0", "ud_verbs/efa_0:1", "rc_mlx5/mlx5_0:1"];
+        let media = [1, 2, 3].map(|count| medium(&names[..count]));
+        assert_eq!(media, [Medium::Sockets, Medium::Datagrams, Medium::Direct]);
+        assert!(media.is_sorted_by(|worse, better| worse > better));
     }
 
     #[test]

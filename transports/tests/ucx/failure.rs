@@ -1,12 +1,12 @@
 //! Peers that die, vanish, stall or leave.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, process};
 
 use taglane_transports::{Error, Event};
 
 use crate::harness::*;
+use crate::wires;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -65,13 +65,6 @@ fn a_killed_peer_completes_every_token() {
     isolated(EVERY_ROUTE, || killed(true));
 }
 
-fn ip(commands: &[&str]) {
-    for words in commands {
-        let status = Command::new("ip").args(words.split(' ')).status();
-        assert!(status.expect("iproute2 is needed").success(), "ip {words}");
-    }
-}
-
 /// Two network namespaces of the test's own, joined by a veth pair whose far end goes down.
 #[test]
 fn a_cut_link_is_reported_whether_idle_or_busy() {
@@ -83,64 +76,28 @@ fn a_cut_link_is_reported_whether_idle_or_busy() {
         veth(&[&[("BUSY", "")], AS_RDMA].concat().leak()[..]),
     ];
     let environments = environments.each_ref().map(Vec::as_slice);
-    isolated_behind(
-        &["unshare", "--map-root-user", "--net", "--mount"],
-        &environments,
-        || {
-            if let Some(mut socket) = as_peer() {
-                resume(&mut socket);
-                pause(&mut socket);
-                ip(&["address add 192.0.2.2/24 dev wire", "link set wire up"]);
-                show_interface();
-                resume(&mut socket);
-                let _rank = Rank::join(1, TIMEOUT, &mut socket);
-                resume(&mut socket);
-                pause(&mut socket);
-                ip(&["link set wire down"]);
-                resume(&mut socket);
-                pause(&mut socket);
-                process::exit(0);
-            }
-            let (mut child, mut socket) = spawn_peer(&["unshare", "--net", "--mount"]);
-            pause(&mut socket);
-            let pair = format!(
-                "link add wire type veth peer name wire netns {}",
-                child.id()
-            );
-            ip(&[
-                &pair,
-                "address add 192.0.2.1/24 dev wire",
-                "link set wire up",
-            ]);
+    isolated_behind(wires::WRAPPER, &environments, || {
+        if let Some(mut socket) = as_peer() {
+            wires::accept(&["wire"], &mut socket);
+            let _rank = Rank::join(1, TIMEOUT, &mut socket);
             resume(&mut socket);
             pause(&mut socket);
-            show_interface();
-            let mut rank = Rank::join(0, TIMEOUT, &mut socket);
-            rank.serve_until_resumed(&mut socket);
+            wires::ip("link set wire down");
             resume(&mut socket);
             pause(&mut socket);
-            if env::var_os("BUSY").is_some() {
-                pile_up(&mut rank);
-            }
-            expect_failure(&mut rank);
-            resume(&mut socket);
-            child.wait().unwrap();
-        },
-    );
-}
-
-/// Makes the interface visible to UCX, which looks in `/sys` and only for those that are up.
-fn show_interface() {
-    let mounted = Command::new("mount")
-        .args(["-t", "sysfs", "sysfs", "/sys"])
-        .status();
-    assert!(mounted.unwrap().success());
-    wait_until("the link to come up", || {
-        let shown = Command::new("ip")
-            .args(["link", "show", "wire"])
-            .output()
-            .unwrap();
-        String::from_utf8_lossy(&shown.stdout).contains("state UP")
+            process::exit(0);
+        }
+        let (mut child, mut socket) = wires::spawn_host(&["wire"]);
+        let mut rank = Rank::join(0, TIMEOUT, &mut socket);
+        rank.serve_until_resumed(&mut socket);
+        resume(&mut socket);
+        pause(&mut socket);
+        if env::var_os("BUSY").is_some() {
+            pile_up(&mut rank);
+        }
+        expect_failure(&mut rank);
+        resume(&mut socket);
+        child.wait().unwrap();
     });
 }
 
@@ -233,14 +190,7 @@ fn connecting_to_a_peer_that_is_gone_reports_it() {
 fn leaving_while_the_peer_is_still_putting_harms_neither() {
     isolated(&[TCP_PUT, AS_RDMA, SM_PUT], || {
         for _ in 0..20 {
-            let [mut a, mut b] = Rank::pair();
-            // UCX logs an error if the peer leaves before the first put has set its route up.
-            wait_until("a post", || b.put_signal(4096, 1, 0) == Ok(true));
-            wait_until("the first put", || {
-                a.progress();
-                b.progress();
-                a.word() == 1 && b.completed() == b.pending
-            });
+            let [a, mut b] = Rank::pair();
             let transport = a.transport;
             let closer = std::thread::spawn(move || drop(transport));
             wait_until("the peer to leave", || {

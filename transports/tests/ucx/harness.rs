@@ -54,6 +54,16 @@ fn again(wrapper: &[&str], role: &str) -> Command {
     command
 }
 
+/// Whether UCX has logged a line that it should have had no cause to.
+///
+/// One race in UCX is beyond any caller. A rank that waits for its peer's goodbye still sends
+/// keep-alives. If the peer reads one after it has closed its endpoint, UCX connects again to say
+/// so, and on shared memory logs two errors if the rank has gone by then.
+fn is_complaint(line: &str) -> bool {
+    let late_keepalive = ["shmat(shmid=", "mm ep failed to connect"];
+    line.contains(" UCX  ") && !late_keepalive.iter().any(|text| line.contains(text))
+}
+
 /// Runs `body` in a new process for each environment, and checks that UCX had no complaints.
 pub fn isolated(environments: &[Env], body: impl FnOnce()) {
     isolated_behind(&[], environments, body);
@@ -80,7 +90,8 @@ pub fn isolated_behind(wrapper: &[&str], environments: &[Env], body: impl FnOnce
         let output = child.wait_with_output().unwrap();
         let text = [output.stdout, output.stderr].concat();
         let text = String::from_utf8_lossy(&text);
-        if !output.status.success() || !text.contains("1 passed") || text.contains(" UCX  ") {
+        if !output.status.success() || !text.contains("1 passed") || text.lines().any(is_complaint)
+        {
             failures += &format!("{environment:?}: {}\n{text}\n", output.status);
         } else {
             print!("{environment:?}: {text}");

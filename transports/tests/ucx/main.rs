@@ -10,3 +10,4 @@ mod stand_in;
 #[path = "../support/threads.rs"]
 mod threads;
 mod traffic;
+mod wires;

@@ -1,9 +1,12 @@
 //! What the route of an RDMA device costs in calls of the library, as `stand_in.c` counts them.
 
+use std::time::Duration;
+
 use taglane_transports::{Medium, Outcome, Protection, Transfer};
 
 use crate::harness::*;
 use crate::stand_in::STAND_IN;
+use crate::wires;
 
 /// The route that `auto` takes.
 const RDMA: Env = &[AS_RDMA[0], AS_RDMA[2], AS_RDMA[3]];
@@ -166,5 +169,49 @@ fn tcp_counts_as_sockets() {
             open(&config(0, 2)).unwrap().capabilities().medium,
             Medium::Sockets
         );
+    });
+}
+
+/// One setting gives rails to puts and gets. TCP has only puts of its own, so those show that it
+/// holds. `make test-new-ucx` runs this on a UCX that has rails.
+#[test]
+fn long_transfers_take_two_rails_where_ucx_can() {
+    const WIRES: [&str; 2] = ["rail0", "rail1"];
+    const TIMEOUT: Duration = Duration::from_secs(60);
+    let devices = ("UCX_NET_DEVICES", "rail0,rail1");
+    let environment = [TCP[0], AS_RDMA[3], devices, ("TAGLANE_TEST_RAILS", "")];
+    let byte = |at: usize| (at % 251) as u8;
+    isolated_behind(wires::WRAPPER, &[&environment], || {
+        if let Some(mut socket) = as_peer() {
+            wires::accept(&WIRES, &mut socket);
+            let mut rank = Rank::join(1, TIMEOUT, &mut socket);
+            (rank.bytes().iter_mut().zip(0..)).for_each(|(place, at)| *place = byte(at));
+            resume(&mut socket);
+            return rank.run_until("the other to leave", |rank| rank.gone().is_some());
+        }
+        let (mut child, mut socket) = wires::spawn_host(&WIRES);
+        let mut rank = Rank::join(0, TIMEOUT, &mut socket);
+        rank.serve_until_resumed(&mut socket);
+        take_counts();
+        assert!(rank.get(LEN - 8, 0).unwrap());
+        rank.run_until("the get", |rank| rank.completed() == rank.pending);
+        assert!(rank.bytes().iter().copied().eq((0..LEN - 8).map(byte)));
+        let before = WIRES.map(wires::sent);
+        // SAFETY: both regions last as long as the transport, and the source stays as it is.
+        let outcome = unsafe { rank.transport.put(rank.op(1), rank.transfer(LEN - 8)) };
+        rank.pending += usize::from(outcome.unwrap() == Outcome::Pending);
+        assert!(rank.flush(2).unwrap());
+        rank.run_until("the put", |rank| rank.completed() == rank.pending);
+        let counts = take_counts();
+        assert_eq!((counts.gets, counts.puts), (1, 1));
+
+        // It reads "UCX 1.13.1 on ...". The protocols that use rails are the default from 1.16.
+        let description = rank.transport.describe();
+        let minor: u32 = description.split('.').nth(1).unwrap().parse().unwrap();
+        let sent = [0, 1].map(|rail| wires::sent(WIRES[rail]) - before[rail]);
+        let used = sent.iter().filter(|&&bytes| bytes > LEN / 4).count();
+        assert_eq!(used, 1 + usize::from(minor >= 16), "{sent:?}");
+        drop(rank);
+        assert!(child.wait().unwrap().success());
     });
 }

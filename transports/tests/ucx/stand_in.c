@@ -54,13 +54,25 @@ static const char *setting(const char *name, const char *value) {
     return name;
 }
 
+/*
+ * UCX gives rails to an endpoint that reports failures only if its device can invalidate memory,
+ * as mlx5 can and TCP cannot. With TAGLANE_TEST_RAILS, endpoints therefore report none.
+ */
+static const ucp_ep_params_t *endpoint(const ucp_ep_params_t *params, ucp_ep_params_t *copy) {
+    *copy = *params;
+    if (getenv("TAGLANE_TEST_RAILS"))
+        copy->err_mode = UCP_ERR_HANDLING_MODE_NONE;
+    return copy;
+}
+
 PASS(ucs_status_t, ucp_config_modify, others, (ucp_config_t *config, const char *name, const char *value),
      (config, setting(name, value), value))
 PASS(ucs_status_t, ucp_worker_create, others,
      (ucp_context_h context, const ucp_worker_params_t *params, ucp_worker_h *worker),
      (context, params, worker))
 PASS(ucs_status_t, ucp_ep_create, others,
-     (ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep), (worker, params, ep))
+     (ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep),
+     (worker, endpoint(params, &(ucp_ep_params_t){0}), ep))
 PASS(ucs_status_t, ucp_ep_rkey_unpack, others, (ucp_ep_h ep, const void *packed, ucp_rkey_h *key),
      (ep, packed, key))
 PASS(unsigned, ucp_worker_progress, others, (ucp_worker_h worker), (worker))
