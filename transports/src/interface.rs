@@ -37,6 +37,8 @@ pub struct Capabilities {
     pub inline_size: usize,
     /// The unit in which the device writes memory: a power of two from 64 to 256.
     pub line_size: usize,
+    /// The longest key that [`Transport::export`] gives; at most [`MAX_KEY`].
+    pub max_key: usize,
     /// How many NICs a [`Rail`] can choose from; at least 1.
     pub rails: u8,
     /// Whether [`Transport::inboxes`] gives memory and every allocated region imports as mapped.
@@ -52,6 +54,9 @@ pub struct Capabilities {
     /// by its sender, unless a queue is full. That holds if its signal is
     /// [verified](Signal::verified) and lies in the same region. With zero it may hold for none.
     pub unattended_limit: usize,
+    /// Whether a signal that is neither verified nor trailing waits for its sender's next call, even
+    /// within that limit. Elsewhere a receiver's check gains nothing.
+    pub prefers_verified: bool,
     /// Whether a get of registered memory needs no call by its target, where the system allows it.
     pub unattended_gets: bool,
     /// What carries its bytes.
@@ -65,6 +70,7 @@ impl Capabilities {
         max_transfer: 1 << 30,
         inline_size: 0,
         line_size: 64,
+        max_key: MAX_KEY,
         rails: 1,
         mapped: false,
         // A put would need a flush, which is one more round trip.
@@ -72,6 +78,7 @@ impl Capabilities {
         get_alignment: 1,
         eager_limit: 0,
         unattended_limit: usize::MAX,
+        prefers_verified: false,
         unattended_gets: true,
         medium: Medium::Direct,
     };

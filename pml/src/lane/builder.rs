@@ -152,6 +152,7 @@ impl<T: Pod> LaneBuilder<T> {
             identity,
             stride: 0,
             word_stride: 0,
+            stamp_line: 0,
         };
         let (communicator, number) = (&self.communicator, self.number);
         let (to, from) = (self.sending, self.receiving);

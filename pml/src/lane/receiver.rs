@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use taglane_tag::Tag;
 use taglane_transports::Rail;
 
-use super::slots::{Cursor, Parameters, Watchdog};
+use super::slots::{Cursor, Parameters, Watchdog, stamp};
 use crate::engine::Engine;
 use crate::engine::diag::report::Awaited;
 use crate::engine::peers::channel::word::Word;
@@ -44,7 +44,12 @@ impl<T: Pod> Receiver<T> {
     ) -> Result<Self> {
         let (local, peer) = (communicator.local(), peer_of(communicator, from)?);
         let device = local.engine().connect(peer)?;
-        let parameters = parameters.spaced(storage.is_none().then_some(device.line_size));
+        let parameters = parameters
+            .stamped(
+                device.prefers_verified && storage.is_none(),
+                device.line_size,
+            )
+            .spaced(storage.is_none().then_some(device.line_size));
         let bytes = parameters.word_stride * parameters.depth;
         let (slots, words) = match storage {
             None => (Block::allocate(local, [peer], bytes)?, None),
@@ -84,6 +89,7 @@ impl<T: Pod> Receiver<T> {
             let why = "its lane has too few credit words";
             return Err(self.end.reject(why));
         }
+        self.parameters.agree_on_stamps(&theirs);
         self.credits = remote.words.mapped().unwrap_or(ptr::null_mut());
         self.rail = self.parameters.rail_to(&theirs);
         self.remote = Some(theirs.identity);
@@ -117,8 +123,9 @@ impl<T: Pod> Receiver<T> {
         // The word comes first, so that what was published before the end is still delivered.
         let watchdog = Watchdog(self.word().read());
         match self.next.lap.wrapping_sub(watchdog.lap()) {
-            0 => Some(Ok(watchdog)),
-            1 => {
+            0 if self.is_whole(watchdog) => Some(Ok(watchdog)),
+            // If the stamp never comes, its put has failed, and the sender breaks the link.
+            0 | 1 => {
                 if self.is_users {
                     let (count, depth) = (self.next.count, self.parameters.depth);
                     engine.note_wait(Awaited::Slot(self.end.channel, count, depth));
@@ -132,6 +139,16 @@ impl<T: Pod> Receiver<T> {
                 })))
             }
         }
+    }
+
+    /// Whether the bytes that a watchdog of this lap announces have landed.
+    #[inline]
+    fn is_whole(&self, watchdog: Watchdog) -> bool {
+        self.parameters.stamp_at(watchdog.len()).is_none_or(|at| {
+            let at = self.next.slot * self.parameters.stride + at;
+            // SAFETY: the word is aligned, and lies in a library slot that is not lent.
+            unsafe { Word::at(self.slots.region.base, at) }.read() == stamp(self.next.count)
+        })
     }
 
     /// Lends the next slot, whose watchdog this is.

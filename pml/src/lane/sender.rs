@@ -8,13 +8,20 @@ use taglane_request::Buffer;
 use taglane_tag::Tag;
 use taglane_transports::Rail;
 
-use super::slots::{CREDIT_MASK, Cursor, Parameters, Watchdog};
+use super::slots::{CREDIT_MASK, Cursor, Parameters, Watchdog, stamp};
 use crate::engine::Engine;
 use crate::engine::diag::report::Awaited;
 use crate::engine::peers::channel::word::Word;
 use crate::engine::rma::{Access, AccessNumber, Offer, Purpose, RemoteEnd, Signal};
 use crate::remote::{Block, End, peer_of};
 use crate::{Communicator, Error, Result, Storage};
+
+#[derive(Clone, Copy, Default)]
+struct Put {
+    number: AccessNumber,
+    /// Where in the slot its stamp is, and the word that the user had left there.
+    covered: Option<(usize, u64)>,
+}
 
 pub(super) struct Sender<T: Pod> {
     pub end: End,
@@ -40,7 +47,7 @@ pub(super) struct Sender<T: Pod> {
     /// The slots that puts read, unless the receiver's are filled in place.
     pub source: Option<Block<T>>,
     /// The last put from each slot.
-    puts: Vec<AccessNumber>,
+    puts: Vec<Put>,
     /// Whether a slot is laid out to travel with its watchdog in one put.
     trails: bool,
     line: usize,
@@ -55,6 +62,9 @@ impl<T: Pod> Sender<T> {
         storage: Option<Storage<T>>,
     ) -> Result<Self> {
         let (local, peer) = (communicator.local(), peer_of(communicator, to)?);
+        let device = local.engine().connect(peer)?;
+        let wants_stamps = device.prefers_verified && storage.is_none();
+        let parameters = parameters.stamped(wants_stamps, device.line_size);
         let credits = Block::allocate(local, [peer], 8 * parameters.depth)?;
         let offer = Offer {
             purpose: Purpose::Sending(number),
@@ -63,7 +73,6 @@ impl<T: Pod> Sender<T> {
             words: Some(credits.region),
         };
         let end = End::open(communicator, to, tag, offer)?;
-        let device = local.engine().connect(peer)?;
         Ok(Self {
             end,
             parameters,
@@ -91,7 +100,10 @@ impl<T: Pod> Sender<T> {
         let (local, peer) = (&self.end.local, self.end.peer);
         let theirs = Parameters::of(remote);
         self.parameters.agree(&theirs, peer)?;
-        if !theirs.fits(remote) {
+        self.parameters.agree_on_stamps(&theirs);
+        let stride = self.parameters.library_stride(self.line);
+        let fits_stamps = self.parameters.stamp_line == 0 || theirs.stride == stride;
+        if !(theirs.fits(remote) && fits_stamps) {
             let why = "its lane's slots are outside its memory";
             return Err(self.end.reject(why));
         }
@@ -105,13 +117,13 @@ impl<T: Pod> Sender<T> {
             let source = match self.source.take() {
                 Some(source) => source,
                 None => {
-                    self.stride = (self.parameters.capacity + 8).next_multiple_of(self.line);
+                    self.stride = stride;
                     self.trails = !remote.foreign && self.stride == theirs.stride;
                     Block::allocate(local, [peer], self.stride * self.parameters.depth)?
                 }
             };
             self.slots = self.source.insert(source).region.base;
-            self.puts = vec![AccessNumber::default(); self.parameters.depth];
+            self.puts = vec![Put::default(); self.parameters.depth];
         }
         self.rail = self.parameters.rail_to(&theirs);
         (self.parameters.stride, self.parameters.word_stride) = (theirs.stride, theirs.word_stride);
@@ -163,8 +175,16 @@ impl<T: Pod> Sender<T> {
                 }
             }
         }
-        let put = self.puts.get(self.next.slot);
-        (put.is_none_or(|&put| engine.rma().has_retired(self.end.peer, put))).then_some(Ok(()))
+        if let Some(put) = self.puts.get_mut(self.next.slot) {
+            if !engine.rma().has_retired(self.end.peer, put.number) {
+                return None;
+            }
+            if let Some((at, word)) = put.covered.take() {
+                // SAFETY: the word is in the library's slot, which no put is reading any more.
+                unsafe { Word::at(self.slots, self.next.slot * self.stride + at) }.publish(word);
+            }
+        }
+        Some(Ok(()))
     }
 
     /// Takes in a credit that rode on a watchdog. Only its low bits did, and it may be of any age,
@@ -223,8 +243,15 @@ impl<T: Pod> Sender<T> {
     #[inline(never)]
     fn put(&mut self, slot: usize, mut signal: Signal, mut len: usize) -> Result<()> {
         let start = self.slots.wrapping_add(slot * self.stride);
-        // No order holds within a line, so the watchdog trails only from a line of its own.
-        if self.trails && len > 0 && len.next_multiple_of(self.line) + self.line == self.stride {
+        let trails = self.trails && self.parameters.can_trail(len, self.line);
+        if let Some(at) = self.parameters.stamp_at(len) {
+            // SAFETY: the library's slot has room for this aligned word, and no put is reading it.
+            let word = unsafe { Word::at(start, at) };
+            self.puts[slot].covered = Some((at, word.read()));
+            word.publish(stamp(self.next.count - 1));
+            (len, signal.verified) = (at + 8, true);
+        }
+        if trails {
             (len, signal.trailing) = (self.stride - 8, true);
             // SAFETY: the library's slot ends with this word, and no put is reading it.
             unsafe { Word::at(start, len) }.publish(signal.value);
@@ -238,13 +265,13 @@ impl<T: Pod> Sender<T> {
             ..Access::put(buffer, region, slot * self.parameters.stride)
         };
         let number = self.end.access(&put)?;
-        self.puts[slot] = number.unwrap_or_default();
+        self.puts[slot].number = number.unwrap_or_default();
         Ok(())
     }
 
     /// Whether every published message is on its way with no more help from this rank.
     pub fn is_drained(&self, engine: &mut Engine) -> bool {
-        (self.puts.iter()).all(|&put| engine.rma().has_retired(self.end.peer, put))
+        (self.puts.iter()).all(|put| engine.rma().has_retired(self.end.peer, put.number))
     }
 
     #[cold]

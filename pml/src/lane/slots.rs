@@ -13,6 +13,10 @@
 //! before may travel with it in one put. The receiver compares `lap` with the one it expects.
 //! Credits keep the sender within one lap, so the count may wrap. A credit is the number of
 //! messages released so far.
+//!
+//! Some devices deliver a watchdog although the put before it has failed, unless the sender waits in
+//! between. There a message between library slots is followed by a stamp, in the last line of its
+//! put, and counts as arrived only once the stamp has.
 
 use crate::engine::rma::{RemoteEnd, WIDEST_LINE};
 
@@ -74,6 +78,11 @@ impl Cursor {
     }
 }
 
+/// The stamp of the message that `count` came before. No other message of its lane has the same.
+pub(super) fn stamp(count: u64) -> u64 {
+    (count + 1).wrapping_mul(0xd6e8_feb8_6659_fd93)
+}
+
 /// What one end of a lane says about itself.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Parameters {
@@ -86,13 +95,49 @@ pub(super) struct Parameters {
     /// At a receiver, the distance between slots and between watchdogs.
     pub stride: usize,
     pub word_stride: usize,
+    /// The device's line if this end wants stamps, and otherwise zero. They are used if both ends
+    /// say the same.
+    pub stamp_line: usize,
 }
 
 impl Parameters {
+    /// Asks for stamps if `wanted`, on a device with lines of this size.
+    pub fn stamped(self, wanted: bool, line: usize) -> Self {
+        let stamp_line = if wanted { line } else { 0 };
+        Self { stamp_line, ..self }
+    }
+
+    /// Gives up stamps unless the other end has asked for the same.
+    pub fn agree_on_stamps(&mut self, theirs: &Self) {
+        *self = self.stamped(self.stamp_line == theirs.stamp_line, self.stamp_line);
+    }
+
+    /// The distance between library slots, each with room for its watchdog and any stamp.
+    pub fn library_stride(&self, line: usize) -> usize {
+        let words = if self.stamp_line == 0 { 8 } else { 16 };
+        (self.capacity + words).next_multiple_of(line)
+    }
+
+    /// Whether a message of `len` bytes ends in the line before its watchdog's, in a library slot.
+    /// No order holds within a line, so only then can the two travel in one put.
+    pub fn can_trail(&self, len: usize, line: usize) -> bool {
+        len > 0 && len.next_multiple_of(line) + line == self.stride
+    }
+
+    /// Where in its slot a message of `len` bytes has its stamp, if it has one.
+    #[inline]
+    pub fn stamp_at(&self, len: usize) -> Option<usize> {
+        let has_one = self.stamp_line != 0 && (1..=self.capacity).contains(&len);
+        has_one.then(|| match self.can_trail(len, self.stamp_line) {
+            true => self.stride - 16,
+            false => len.next_multiple_of(8),
+        })
+    }
+
     /// Lays out a receiver's slots, which are the caller's if `line` is `None`.
     pub fn spaced(self, line: Option<usize>) -> Self {
         let (stride, word_stride) = match line {
-            Some(line) => [(self.capacity + 8).next_multiple_of(line); 2].into(),
+            Some(line) => [self.library_stride(line); 2].into(),
             None => (self.capacity, WIDEST_LINE),
         };
         Self {
@@ -107,15 +152,25 @@ impl Parameters {
         (slot + 1) * self.word_stride - 8
     }
 
-    pub fn encode(&self) -> [u64; 6] {
+    pub fn encode(&self) -> [u64; 7] {
         let rail = self.rail.map_or(u64::MAX, u64::from);
         let sizes = [self.capacity, self.depth, self.stride, self.word_stride];
         let [capacity, depth, stride, word_stride] = sizes.map(|size| size as u64);
-        [capacity, depth, rail, self.identity, stride, word_stride]
+        let (identity, line) = (self.identity, self.stamp_line as u64);
+        [capacity, depth, rail, identity, stride, word_stride, line]
     }
 
     pub fn of(remote: &RemoteEnd) -> Self {
-        let [capacity, depth, rail, identity, stride, word_stride, ..] = remote.parameters;
+        let [
+            capacity,
+            depth,
+            rail,
+            identity,
+            stride,
+            word_stride,
+            line,
+            ..,
+        ] = remote.parameters;
         Self {
             capacity: capacity as usize,
             depth: depth as usize,
@@ -123,6 +178,7 @@ impl Parameters {
             identity,
             stride: stride as usize,
             word_stride: word_stride as usize,
+            stamp_line: line as usize,
         }
     }
 

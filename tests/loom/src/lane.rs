@@ -23,6 +23,7 @@ fn lane(depth: usize) -> (Sender<u8>, Receiver<u8>) {
         identity: 0,
         stride: 0,
         word_stride: 0,
+        stamp_line: 0,
     };
     let (communicator, name) = (Communicator::default(), (0, Tag::default(), 0));
     let mut sender = Sender::open(&communicator, name, parameters, None).unwrap();

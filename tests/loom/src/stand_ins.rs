@@ -80,6 +80,7 @@ pub mod engine {
         pub offset: usize,
         pub value: u64,
         pub trailing: bool,
+        pub verified: bool,
     }
 
     impl Signal {
@@ -88,6 +89,7 @@ pub mod engine {
                 offset,
                 value,
                 trailing: false,
+                verified: false,
             }
         }
     }
@@ -111,6 +113,7 @@ pub mod engine {
     pub struct Capabilities {
         pub mapped: bool,
         pub line_size: usize,
+        pub prefers_verified: bool,
     }
 
     pub enum Awaited {
@@ -124,6 +127,7 @@ pub mod engine {
             Ok(Capabilities {
                 mapped: true,
                 line_size: 64,
+                prefers_verified: false,
             })
         }
 

@@ -82,6 +82,59 @@ fn a_put_that_fails_on_the_utofu_model_delivers_no_old_message() {
     }
 }
 
+#[test]
+fn lane_slots_arrive_while_their_sender_computes_on_the_utofu_model() {
+    on_utofu(Job::new(2), ("BUSY", 0), |worker| {
+        let (world, rank, other) = pair(worker);
+        for capacity in [8, 248, 1000, 4096] {
+            let lane = world.lane::<u8>(1, capacity).depth(1).to(other).from(other);
+            let mut lane = lane.open().unwrap();
+            lane.connect().unwrap();
+            let bytes = pattern(1, capacity);
+            for len in [capacity, 1, capacity / 2, capacity - 1, capacity] {
+                // A slot keeps its bytes from one message to the next, even those under a stamp.
+                let slot = lane.acquire().unwrap();
+                if len == capacity {
+                    slot.copy_from_slice(&bytes);
+                }
+                assert_eq!(slot, bytes);
+                meet_polling(worker);
+                if rank == 0 {
+                    lane.publish(len).unwrap();
+                } else {
+                    assert_eq!(lane.receive().unwrap(), &bytes[..len]);
+                    lane.release().unwrap();
+                }
+                meet();
+            }
+            meet_polling(worker);
+        }
+    });
+}
+
+#[test]
+fn a_put_that_fails_on_the_utofu_model_delivers_no_old_slot() {
+    // A slot takes three commands: its bytes, its watchdog and its credit.
+    for command in 200..204 {
+        on_utofu(Job::new(2), ("FAIL_AT", command), |worker| {
+            let (world, rank, other) = pair(worker);
+            let lane = world.lane::<u8>(1, 4096).depth(1).to(other).from(other);
+            let mut lane = lane.open().unwrap();
+            let exchange = |stamp| {
+                if rank == 0 {
+                    lane.acquire()?[..1000].copy_from_slice(&pattern(stamp, 1000));
+                    return lane.publish(1000);
+                }
+                assert_pattern(lane.receive()?, stamp);
+                lane.release()
+            };
+            assert_gone((0..1000).try_for_each(exchange), other);
+            // It fails if the put that was lost was a slot's.
+            let _ = lane.close();
+        });
+    }
+}
+
 /// The transport that rank 0 takes to rank 1, when both have UCX on TCP and this libfabric provider.
 fn chosen_beside_ucx_on_tcp(provider: &str) -> &'static str {
     let mut settings = Settings::default();

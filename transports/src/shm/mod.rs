@@ -276,6 +276,7 @@ impl Transport for Shm {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             line_size: self.line_size,
+            max_key: regions::KEY_BYTES,
             mapped: true,
             bulk: Bulk::Copy,
             eager_limit: EAGER_LIMIT,

@@ -12,6 +12,9 @@ use crate::common::regions::{Imports, check_range};
 use crate::common::wire::{push_words, words};
 use crate::{Error, Peer, Protection, Region, Remote, Result};
 
+/// A key is four words: the token, the flags, the start and the length.
+pub const KEY_BYTES: usize = 32;
+
 // A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
 const READ_ONLY: u64 = u64::MAX;
 const READ_WRITE: u64 = u64::MAX - 1;

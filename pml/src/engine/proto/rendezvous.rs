@@ -17,7 +17,7 @@ use std::time::Duration;
 use taglane_request::{Buffer, Bytes, Flags, Id};
 use taglane_tag::Envelope;
 use taglane_transports::Error::{Denied, Exhausted, Failed};
-use taglane_transports::{Bulk, MAX_KEY, Peer, Protection, Region, Transfer};
+use taglane_transports::{Bulk, Peer, Protection, Region, Transfer};
 
 use super::handshakes::{Handshake, Step};
 use super::parts::Parts;
@@ -109,21 +109,13 @@ fn write_keyed(
 ) {
     let region = key.and_then(|protection| region(parts, id, protection));
     let (peer, key) = (parts.handshakes.table[id].peer, &mut parts.handshakes.key);
-    let room = key_room(&mut parts.peers, peer);
-    parts.peers.device(peer).export(region, room, key);
+    let device = parts.peers.device(peer);
+    device.export(region, device.capabilities().max_key, key);
     parts.peers.write_words(peer, head, argument, &words, key);
 }
 
-/// The longest key that an RTS or a CTS carries. That of mapped memory fits the packet's slot.
-fn key_room(peers: &mut Peers, peer: Peer) -> usize {
-    match peers.link(peer).rings() {
-        Some(_) => 32,
-        None => MAX_KEY,
-    }
-}
-
 fn has_room_for_keyed(peers: &mut Peers, peer: Peer, keyed: bool) -> bool {
-    let len = 16 + usize::from(keyed) * key_room(peers, peer);
+    let len = 16 + usize::from(keyed) * peers.device(peer).capabilities().max_key;
     peers.make_room(peer, len, 0, Reach::Reserve)
 }
 

@@ -240,7 +240,7 @@ impl Rma<'_> {
                 offset: signal.offset,
                 value: signal.value,
                 trailing: signal.trailing,
-                verified: false,
+                verified: signal.verified,
             }),
         };
         if buffer.is_empty() {

@@ -133,16 +133,18 @@ pub struct Signal {
     pub value: u64,
     /// As [`taglane_transports::Signal::trailing`].
     pub trailing: bool,
+    /// As [`taglane_transports::Signal::verified`].
+    pub verified: bool,
 }
 
 impl Signal {
     #[inline]
     pub fn new(offset: usize, value: u64) -> Self {
-        let trailing = false;
         Self {
             offset,
             value,
-            trailing,
+            trailing: false,
+            verified: false,
         }
     }
 }

@@ -174,6 +174,7 @@ impl Device for Utofu {
                 Signalling::Confirmed => 0,
                 _ => self.limits.piece.min(2 * STRIPE - 1),
             },
+            prefers_verified: self.signalling != Signalling::Confirmed,
             ..Capabilities::PLAIN
         }
     }
