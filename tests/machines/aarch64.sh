@@ -1,16 +1,13 @@
 #!/bin/bash
 # Builds for aarch64, and runs the core suites and the uTofu model on qemu's A64FX:
-# aarch64.sh TARGET_DIRECTORY
+# aarch64.sh CONDA_PREFIX TARGET_DIRECTORY
 #
 # qemu keeps its host's memory order, so this says nothing of weak ordering. The loom models do.
 set -euo pipefail
 
 target=aarch64-unknown-linux-gnu
-if [ ! -d "$(rustc --print target-libdir --target $target)" ]; then
-    rustup target add $target
-fi
-
-export CARGO_TARGET_DIR=$1/aarch64 CARGO_PROFILE_DEV_DEBUG=false
+export PATH=$1/bin:$PATH RUSTC=$1/bin/rustc CARGO_TARGET_DIR=$2
+export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64
 # Tests that run themselves again put this in front, since the kernel cannot start their program.
@@ -19,7 +16,7 @@ export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_CPU=a64fx
 
 # One selection of packages serves every run, so that one build does.
 run() {
-    timeout 900 "${CARGO:-cargo}" test --locked --target $target --no-fail-fast \
+    timeout 900 cargo test --locked --target $target --no-fail-fast \
         -p taglane-sys -p taglane-transports -p taglane-model-core -p taglane-tests "$@"
 }
 

@@ -1,25 +1,17 @@
 #!/bin/bash
 # Links the command and the C library against glibc 2.17, and runs the command on that glibc:
-# old-glibc.sh TARGET_DIRECTORY
+# old-glibc.sh CONDA_PREFIX TARGET_DIRECTORY
 set -euo pipefail
 
-folder=$(realpath -m "$1")/old-glibc
+tools=$1 folder=$2
 target=x86_64-unknown-linux-gnu
-sysroot=$folder/conda/x86_64-conda-linux-gnu/sysroot
-
-if [ ! -d "$sysroot" ]; then
-    if ! command -v micromamba >/dev/null; then
-        echo "This test needs micromamba, to install conda-forge's glibc 2.17." >&2
-        exit 1
-    fi
-    micromamba create -y -q -p "$folder/conda" -c conda-forge sysroot_linux-64=2.17 libgcc
-fi
+sysroot=$tools/x86_64-conda-linux-gnu/sysroot
 
 # The first line is all that a build for an old system needs. The rest makes a missing symbol an
 # error in a shared library too, and has the command load the old glibc on this system.
-links=(--sysroot="$sysroot" -B"$sysroot/usr/lib64" -L"$sysroot/lib64" -L"$folder/conda/lib")
+links=(--sysroot="$sysroot" -B"$sysroot/usr/lib64" -L"$sysroot/lib64" -L"$tools/lib")
 links+=("-Wl,-z,defs" "-Wl,--dynamic-linker,$sysroot/lib64/ld-linux-x86-64.so.2")
-links+=("-Wl,--disable-new-dtags,-rpath,$sysroot/lib64:$folder/conda/lib")
+links+=("-Wl,--disable-new-dtags,-rpath,$sysroot/lib64:$tools/lib")
 
 # Naming the target keeps the flags off build scripts.
 RUSTFLAGS="${links[*]/#/-Clink-arg=}" CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false \
