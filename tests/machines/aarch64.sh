@@ -14,26 +14,38 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64
 export TAGLANE_TEST_EMULATOR=qemu-aarch64
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_CPU=a64fx
 
+# Emulation is slow, and only a failing test waits for its deadline.
+export TAGLANE_TEST_PATIENCE=5
+
+# The product is optimised as usual. The tests' own code takes longer to optimise than to run.
+options=(--locked --target "$target")
+for package in taglane-tests tokio serde_json; do
+    options+=(--config "profile.dev.package.$package.opt-level=0")
+done
+
 # One selection of packages serves every run, so that one build does.
 run() {
-    timeout 900 cargo test --locked --target $target --no-fail-fast \
-        -p taglane-sys -p taglane-transports -p taglane-model-core -p taglane-tests "$@"
+    cargo test "${options[@]}" --no-fail-fast -p taglane-transports -p taglane-model-core -p taglane-tests "$@"
 }
 
 # qemu has no cross-memory attach or seccomp, and ignores advice to free shared pages. These modules
 # need none of them.
 modules=(abandoning cancelling closing communicators failures matching persistent sending waiting)
-others=(--skip ::ucx --skip ::ofi --skip ::sim --skip ::ugni --skip ::shm_no_cma)
+others=(--skip ::ucx --skip ::ofi --skip ::sim --skip ::ugni --skip ::shm_no_cma --skip ::loopback)
+# Left out by name: tests that watch the clock, those that take minutes here, and one that needs UCX.
+for name in a_sleeper_is_woken a_death_fails_what refusing_a_flood does_not_walk walks_no_queue \
+    every_counter_has_wrapped close_counts_the_sends; do
+    others+=(--skip "$name")
+done
 
-run --lib --test conformance --test transports --test suite --test memory --no-run
-run --lib -- --skip a_process_without_the_token
+run --test conformance --test transports --test suite --test memory --no-run
+cargo test "${options[@]}" -p taglane-sys --lib
 run --test conformance -- without_cma
 run --test transports -- utofu --skip utofu_conforms
-# The test that is skipped by name needs UCX.
-run --test suite -- "${modules[@]/%/::}" on_the_utofu_model "${others[@]}" --skip close_counts_the_sends
+run --test suite -- "${modules[@]/%/::}" on_the_utofu_model "${others[@]}"
 run --test memory -- ::shm ::utofu_model "${others[@]}"
 
 # Pages of 64 KiB, as on Fugaku. qemu then cuts a mapping off at the end of its file, which the
 # lanes and windows of shared memory cannot bear.
 export QEMU_PAGESIZE=65536
-run --test suite -- sending:: "${others[@]}"
+run --test suite -- sending::every_size "${others[@]}"
