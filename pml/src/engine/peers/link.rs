@@ -8,6 +8,7 @@ use super::channel::wire::{Header, Kind, MessageHead, Violation};
 use super::channel::{Geometry, Reach, Reader, Writer};
 use super::rings::Rings;
 use super::staging::Staging;
+use super::stillness::Stillness;
 use crate::engine::diag::counters::Traffic;
 use crate::engine::diag::trace::Serial;
 use crate::engine::matching::Payload;
@@ -76,8 +77,8 @@ struct Limits {
 pub(super) struct Listing {
     pub polled: bool,
     pub backlogged: bool,
-    /// The reader's position at the last sweep, and for how many sweeps it has stood there.
-    pub idle: (u32, u8),
+    /// Of the reader, in sweeps.
+    pub idle: Stillness,
     /// The writer's position when the peer's hint word was last told of new messages.
     pub hinted_at: u32,
 }

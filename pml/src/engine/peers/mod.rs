@@ -17,6 +17,7 @@ mod polling;
 mod rings;
 mod sizing;
 mod staging;
+mod stillness;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -80,7 +80,7 @@ impl Peers {
     /// Polls a peer's ring from now on.
     pub fn start_polling(&mut self, peer: Peer) {
         let link = self.links.of(peer);
-        link.listing().idle.1 = 0;
+        link.listing().idle.limit(0);
         if link.is_mapped() && !self.polled.armed {
             link.reader().polling().set(true);
         }
@@ -99,17 +99,20 @@ impl Peers {
         self.polled.peers.retain(|&peer| {
             few || {
                 let link = self.links.of(peer);
-                let (position, (before, sweeps)) = (link.reader().position(), link.listing().idle);
-                let moved = position != before || link.has_arrival();
-                let sweeps = if moved { 0 } else { sweeps.saturating_add(1) };
+                let position = link.reader().position();
+                let mut sweeps = link.listing().idle.look(position);
+                if link.has_arrival() {
+                    sweeps = 0;
+                    link.listing().idle.limit(0);
+                }
                 let stays = match link.staging() {
-                    Some(staging) => moved || !staging.has_peer_parked(position),
+                    Some(staging) => sweeps == 0 || !staging.has_peer_parked(position),
                     None => {
                         link.reader().polling().set(sweeps < 2 && !armed);
                         sweeps < 3
                     }
                 } && !link.is_closed();
-                (link.listing().idle, link.listing().polled) = ((position, sweeps), stays);
+                link.listing().polled = stays;
                 stays
             }
         });
@@ -209,8 +212,9 @@ impl Peers {
             if link.is_mapped() {
                 link.reader().polling().set(polling);
                 // A sweep must clear the flag again, and wait, before it drops this ring.
-                let sweeps = &mut link.listing().idle.1;
-                *sweeps = if polling { (*sweeps).min(1) } else { *sweeps };
+                if polling {
+                    link.listing().idle.limit(1);
+                }
             }
         }
     }

@@ -6,6 +6,7 @@ use taglane_request::Id;
 use taglane_sys::memory::Mapping;
 
 use super::channel::{Position, Writer};
+use super::stillness::Stillness;
 
 /// When a deferred send completes.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +30,8 @@ pub struct Rings {
     pub(super) laps: u8,
     /// The budget or the transport has refused it a ring, so it does not ask before the next tick.
     pub(super) refused: bool,
-    /// The writer's position at the last tick, and for how many ticks it has stood there.
-    pub(super) idle: (u32, u8),
+    /// Of the writer, in ticks.
+    pub(super) idle: Stillness,
     /// For how many ticks it has had a ring that overflowed.
     pub(super) overflowed: u8,
     /// Sends that were written past the window. Each completes when the reader

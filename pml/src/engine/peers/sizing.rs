@@ -220,7 +220,8 @@ impl Peers {
         let rings = link.rings().expect("only such a link is moved");
         rings.behind = left.inbox_bytes() + if had_reader { 0 } else { rings.behind };
         rings.note_left(left.slots());
-        (rings.laps, rings.idle.1, rings.overflowed) = (0, 0, u8::from(!opens));
+        (rings.laps, rings.overflowed) = (0, u8::from(!opens));
+        rings.idle.limit(0);
         if opens {
             rings.granted = to.map_or(0, Geometry::data_bytes);
         }
@@ -241,12 +242,8 @@ impl Peers {
         let link = self.links.of(peer);
         let (position, is_closed) = (link.writer().position(), link.is_closed());
         let Some(rings) = link.rings() else { return };
-        let ticks = if rings.idle.0 == position {
-            rings.idle.1.saturating_add(1)
-        } else {
-            0
-        };
-        (rings.laps, rings.refused, rings.idle) = (0, false, (position, ticks));
+        let ticks = rings.idle.look(position);
+        (rings.laps, rings.refused) = (0, false);
         rings.overflowed = rings.overflowed.saturating_add(rings.overflowed.min(1));
         if is_closed {
             let inbound = rings.inbound.take();

@@ -10,6 +10,7 @@ use taglane_request::Id;
 use taglane_transports::{Region, Remote, Signal, Transfer};
 
 use super::channel::Frame;
+use super::stillness::Stillness;
 
 /// The most memory for copies of sends to one peer that is still connecting. More would let a
 /// sender run further ahead of a late peer; past it, sends wait as they do for a full ring.
@@ -52,8 +53,8 @@ pub struct Staging {
     unsealed: usize,
     batches: VecDeque<Batch>,
     phase: Phase,
-    /// The writer's position at the last tick, and for how many ticks it has stood there.
-    idle: (u32, u8),
+    /// Of the writer, in ticks.
+    idle: Stillness,
     /// This rank has promised a doorbell before it sends again.
     parked: bool,
     /// The reader's position just after the peer made that promise.
@@ -72,7 +73,7 @@ impl Staging {
                 copied: 0,
                 awaited: false,
             },
-            idle: (0, 0),
+            idle: Stillness::default(),
             parked: false,
             peer_parked_at: None,
         }
@@ -182,13 +183,7 @@ impl Staging {
 
     /// Counts a tick, and says whether the writer has stood at `position` for long enough to park.
     pub(super) fn is_due_to_park(&mut self, position: u32) -> bool {
-        let ticks = if position == self.idle.0 {
-            self.idle.1.saturating_add(1)
-        } else {
-            0
-        };
-        self.idle = (position, ticks);
-        ticks >= TICKS_TO_PARK && !self.parked
+        self.idle.look(position) >= TICKS_TO_PARK && !self.parked
     }
 
     /// Sets whether this rank has parked, and gives whether it had.
