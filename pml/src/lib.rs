@@ -57,7 +57,7 @@ pub use buffers::storage::Storage;
 pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
 pub use engine::rma::LockMode;
-pub use error::{Error, Result, SettingsError};
+pub use error::{Departure, Error, Result, SettingsError};
 pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
 pub use lane::{Lane, LaneBuilder, LaneStorage};
 pub use messages::handle::Handle;
@@ -98,6 +98,7 @@ pub mod raw {
     pub use crate::engine::threads::{Locked, ThreadWait};
     pub use crate::engine::wait::{Idle, Interest};
     pub use crate::engine::{Engine, MessageId};
+    pub use crate::error::warn;
     pub use crate::limits::LIMITS;
     pub use crate::messages::request::start_handles;
     pub use crate::worker::{join, worker};

@@ -17,7 +17,7 @@ use std::sync::atomic::AtomicU64;
 use taglane_sys::memory::Mapping;
 
 use crate::memory::check_range;
-use crate::{Atomic, Atomics, Error, Protection, Region, Remote, Result};
+use crate::{Atomic, Atomics, Error, Failure, Protection, Region, Remote, Result};
 
 /// A rank's number in the whole job.
 pub type Peer = u32;
@@ -38,6 +38,8 @@ pub struct Capabilities {
     pub inline_size: usize,
     /// The unit in which the device writes memory: a power of two from 64 to 256.
     pub line_size: usize,
+    /// The longest key that [`Transport::export`] gives; at most [`MAX_KEY`].
+    pub max_key: usize,
     /// How many NICs a [`Rail`] can choose from; at least 1.
     pub rails: u8,
     /// Whether [`Transport::inboxes`] gives memory and every allocated region imports as mapped.
@@ -53,6 +55,9 @@ pub struct Capabilities {
     /// by its sender, unless a queue is full. That holds if its signal is
     /// [verified](Signal::verified) and lies in the same region. With zero it may hold for none.
     pub unattended_limit: usize,
+    /// Whether a signal that is neither verified nor trailing waits for its sender's next call, even
+    /// within that limit. Elsewhere a receiver's check gains nothing.
+    pub prefers_verified: bool,
     /// Whether a get of registered memory needs no call by its target, where the system allows it.
     pub unattended_gets: bool,
     /// What carries its bytes.
@@ -69,6 +74,7 @@ impl Capabilities {
         max_transfer: 1 << 30,
         inline_size: 0,
         line_size: 64,
+        max_key: MAX_KEY,
         rails: 1,
         mapped: false,
         // A put would need a flush, which is one more round trip.
@@ -76,6 +82,7 @@ impl Capabilities {
         get_alignment: 1,
         eager_limit: 0,
         unattended_limit: usize::MAX,
+        prefers_verified: false,
         unattended_gets: true,
         medium: Medium::Direct,
         atomics: Atomics::NONE,
@@ -87,6 +94,8 @@ impl Capabilities {
 pub enum Medium {
     /// Shared memory, or a NIC that is driven without the kernel.
     Direct,
+    /// Such a NIC's datagrams. It has no puts or gets, so both ends copy every byte.
+    Datagrams,
     /// The kernel's sockets.
     Sockets,
 }
@@ -431,6 +440,10 @@ pub trait Transport: Send {
 
     /// Says that the caller is awake again, so that peers need not pay to wake it.
     fn disarm(&mut self) {}
+
+    /// Has peers learn of this rank's close as [`Error::Quit`]. A [mapped](Capabilities::mapped)
+    /// transport must, since it also tells peers that never connected. Any other may ignore it.
+    fn set_failure(&mut self, _failure: Failure) {}
 
     /// Says goodbye to peers and ends all access to registered memory, in bounded time. The
     /// passing of time proves nothing, so the answer is [`Closed::InUse`] unless the end is known.

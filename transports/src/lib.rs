@@ -24,7 +24,7 @@ mod ucx;
 
 pub use atomic::{Atomic, AtomicOp, Atomics, Width};
 pub use driver::{Config, Driver, DriverOption, Span};
-pub use error::{Error, Result};
+pub use error::{Error, Failure, Result};
 pub use interface::{
     Bulk, Capabilities, Closed, Event, MAX_KEY, Medium, Op, Outcome, Peer, Rail, Readiness, Signal,
     Token, Transfer, Transport,

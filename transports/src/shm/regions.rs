@@ -12,6 +12,9 @@ use crate::common::regions::{Imports, check_range};
 use crate::common::wire::{push_words, words};
 use crate::{Error, Peer, Protection, Region, Remote, Result};
 
+/// A key is four words: the token, the flags, the start and the length.
+pub const KEY_BYTES: usize = 32;
+
 // A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
 const READ_ONLY: u64 = u64::MAX;
 const READ_WRITE: u64 = u64::MAX - 1;
@@ -78,6 +81,20 @@ impl Key {
     }
 }
 
+/// Allocates in a rank's file, and gives the offset and what `map` makes of it. If that fails, the
+/// memory is given back.
+pub fn allocate<M>(
+    file: &File,
+    header: &Header,
+    layout: &Layout,
+    len: usize,
+    map: impl FnOnce(u64) -> Result<M>,
+) -> Result<(u64, M)> {
+    let offset = header.allocate(file, layout, len)?;
+    let give_back = |_: &Error| punch(file, offset, len.next_multiple_of(layout.page));
+    Ok((offset, map(offset).inspect_err(give_back)?))
+}
+
 pub struct Regions {
     rank: Peer,
     file: Arc<File>,
@@ -111,9 +128,8 @@ impl Regions {
         if len == 0 {
             return Err(Error::Invalid("a region cannot be empty".into()));
         }
-        let offset = header.allocate(&self.file, &self.layout, len)?;
-        let view = (self.views.map(self.rank, &self.file, offset, len))
-            .inspect_err(|_| punch(&self.file, offset, len.next_multiple_of(self.layout.page)))?;
+        let map = |offset| self.views.map(self.rank, &self.file, offset, len);
+        let (offset, view) = allocate(&self.file, header, &self.layout, len, map)?;
         let base = view.base().as_ptr();
         let id = self.own.insert((offset, view)) as u64;
         Ok(Region { id, base, len })

@@ -18,6 +18,7 @@ mod polling;
 mod rings;
 mod sizing;
 mod staging;
+mod stillness;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -26,7 +27,7 @@ pub use address::{Addresses, Directory};
 pub use backlog::Control;
 pub use device::Imported;
 pub use endpoint::Endpoint;
-pub use faults::{Faults, left_error};
+pub use faults::Faults;
 pub use link::{Goodbye, Link, Partial, Sink};
 pub use operations::{AtomicPost, Owner, Work};
 pub use polling::{NAP, TICK};

@@ -3,7 +3,7 @@
 
 use taglane_request::{Buffer, Id, Space};
 use taglane_tag::{Envelope, Ticket};
-use taglane_transports::{Error as DeviceError, Peer, Token};
+use taglane_transports::{Error as DeviceError, Failure, Peer, Token};
 
 use super::backlog::Control;
 use super::channel::wire::Header;
@@ -98,26 +98,25 @@ impl Peers {
     }
 
     /// As [`send_direct`](Self::send_direct), for a send that is started together with others.
-    /// With `more`, the next one goes to the same peer, and they may share one signal: the receiver
-    /// then fetches all their lines at once.
+    /// If `more` says that the next goes to the same peer, they share one signal, and the receiver
+    /// fetches all their lines at once. The caller must [publish](Self::publish_group) the last group.
     #[inline(always)]
     pub fn send_grouped(
         &mut self,
         peer: Peer,
         envelope: Envelope,
         buffer: &Buffer,
-        more: bool,
+        more: impl FnOnce() -> bool,
     ) -> bool {
         let continues = self.grouped == Some(peer);
-        let joins = continues || more && self.grouped.is_none();
-        if joins
+        if !continues {
+            self.publish_group();
+        }
+        if (continues || more())
             && let Some(link) = self.find_mut(peer)
             && link.add_to_group(continues, envelope, buffer)
         {
             self.grouped = Some(peer);
-            if !more {
-                self.publish_group();
-            }
             return true;
         }
         self.send_alone(peer, envelope, *buffer)
@@ -137,9 +136,7 @@ impl Peers {
             let link = self.link(peer);
             link.writer().publish_batch();
             link.update_direct();
-            if link.writer().needs_doorbell() {
-                self.notify(peer);
-            }
+            self.notify_if_idle(peer);
         }
     }
 }
@@ -242,10 +239,10 @@ impl Peers {
     }
 
     /// Says that nothing follows, if the way to the peer has ever opened.
-    pub fn queue_goodbye(&mut self, peer: Peer) {
+    pub fn queue_goodbye(&mut self, peer: Peer, failure: Option<Failure>) {
         self.link(peer).set_goodbye(Goodbye::Said);
         if self.link(peer).is_open() {
-            self.queue_control(peer, Control::Goodbye);
+            self.queue_control(peer, Control::Goodbye(failure));
         }
     }
 

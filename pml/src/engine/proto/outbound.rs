@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use taglane_request::{Buffer, Flags, Id};
-use taglane_transports::Peer;
+use taglane_transports::{Failure, Peer};
 
 use super::handshakes::Step;
 use super::parts::Parts;
 use super::rendezvous;
-use crate::engine::diag::trace::Trace;
+use crate::engine::diag::trace::Time;
 use crate::engine::matching::INLINE;
 use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{Header, Kind, Terms};
@@ -64,7 +64,7 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
         Control::Fin(send_handshake, status) => (Kind::Fin, send_handshake, &[status as u64]),
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
         Control::Waits(origin, number) => (Kind::Waits, origin.into(), &[number]),
-        Control::Goodbye => (Kind::Goodbye, 0, &[]),
+        Control::Goodbye(failure) => (Kind::Goodbye, Failure::number(failure), &[]),
     };
     parts
         .peers
@@ -171,7 +171,7 @@ fn write_traced_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usiz
         link.traffic().sent_messages() + u64::from(in_pieces)
     };
     let (role, len) = (parts.requests[id].role(), parts.requests[id].buffer().len());
-    let (before, start) = (begun(parts.peers.link(peer), false), Trace::now());
+    let (before, start) = (begun(parts.peers.link(peer), false), Time::now());
     let finished = write_send(parts, peer, id, written);
     let count = begun(parts.peers.link(peer), finished);
     if let (true, Role::Send(envelope, _), Some(trace)) =

@@ -38,6 +38,10 @@ pub const FI_OPT_INJECT_MSG_SIZE: c_int = 16;
 /// The longest write that may have it.
 pub const FI_OPT_INJECT_RMA_SIZE: c_int = 18;
 
+/// Whether an `efa` endpoint's reads are packets that the target's process answers. It is a `bool`,
+/// which came with 1.18.
+pub const FI_OPT_EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
+
 /// Packs a release number, as `FI_VERSION` does.
 pub const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor
@@ -50,7 +54,7 @@ pub fn version_text(version: u32) -> String {
 
 /// Calls a function in one of an object's tables, as the headers' inline functions do:
 /// `fi_writemsg(ep, msg, flags)` is `call!(ep => rma.writemsg(ep, msg, flags))`.
-/// An empty entry gives `-FI_ENOSYS`.
+/// An empty entry gives `-FI_ENOSYS`. Only those that `regenerate.sh` lists can be called.
 ///
 /// It must be used in an `unsafe` block, with an open object that has that table.
 #[macro_export]
