@@ -273,20 +273,19 @@ pub unsafe extern "C" fn taglane_fetch_and_op(
             objects.windows.get(window.id)?,
             Target::new(rank_of(rank)?, offset),
         );
-        let mut value = [0u8; 8];
-        let place = value.as_mut_ptr();
-        // SAFETY: the caller keeps to the header, and the call has finished with `value` when it
-        // returns.
+        // SAFETY: the caller keeps to the header.
         unsafe {
             let (number, op) = atomic_of(number, op, expected)?;
-            if op != Atomic::Read {
-                required((!operand.is_null()).then_some(()), "operand")?;
-                place.copy_from(operand.cast(), number.size());
-            }
-            let values = Foreign::new(place, number.size(), None);
-            window.accumulate_untyped((number, op, !result.is_null()), values, target)?;
-            if !result.is_null() {
-                place.copy_to(result.cast(), number.size());
+            let operand = match op {
+                Atomic::Read => 0,
+                _ => bits_at(operand, number, "operand")?,
+            };
+            let old =
+                window.fetch_and_op_untyped((number, op, !result.is_null()), operand, target)?;
+            match number.size() {
+                _ if result.is_null() => {}
+                4 => result.cast::<u32>().write_unaligned(old as u32),
+                _ => result.cast::<u64>().write_unaligned(old),
             }
         }
         Ok(())

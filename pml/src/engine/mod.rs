@@ -60,7 +60,7 @@ use self::peers::{Directory, Endpoint, NAP, TICK};
 use self::progress::{Core, Timers};
 use self::proto::{Parts, flow, persistent, receive, send, withdraw};
 use self::requests::{Completion, Extent, Mode, State};
-use self::rma::{Access, AccessNumber, Form, Rma};
+use self::rma::{Access, AccessNumber, Form, Rma, Update};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
 use crate::error::{Error, Result, print, warn};
 use crate::settings::Settings;
@@ -630,10 +630,24 @@ impl Engine {
         form: Form<'_>,
     ) -> Result<Option<AccessNumber>> {
         self.progress_if_due();
-        let number = self.with_rma(|rma| rma.start(id, access, form))?;
+        let started = self.core.rma().start(id, access, form);
+        self.finish();
+        let number = started?;
         let traffic = self.traffic(self.core.rma.identify(id).0);
         traffic.count_access(access.is_get, access.buffer.len());
         Ok(number)
+    }
+
+    /// The fast path of that, for an atomic on one mapped element. Gives what the element held.
+    #[inline(always)]
+    pub(crate) fn try_fetch_and_op(
+        &mut self,
+        (id, offset): (Id, usize),
+        update: Update,
+        operand: u64,
+    ) -> Option<u64> {
+        self.progress_if_due();
+        (self.core.rma()).try_fetch_and_op(id, offset, update, operand)
     }
 
     pub(crate) fn close_channel(&mut self, id: Id) {

@@ -103,6 +103,18 @@ impl<T: Pod> Window<T> {
         self.route
     }
 
+    /// The fast path of an atomic on one mapped element. With `None` nothing was done.
+    #[inline(always)]
+    fn try_fetch_and_op(&self, update: Update, operand: u64, at: Target) -> Option<u64> {
+        let member = self.members.get(at.rank as usize)?;
+        if at.tag.is_some() || member.mapped.is_none() || !self.epochs.admit(member) {
+            return None;
+        }
+        self.count_read();
+        let element = (member.end.channel, at.offset.checked_mul(size_of::<T>())?);
+        (self.communicator.local().engine()).try_fetch_and_op(element, update, operand)
+    }
+
     #[inline(always)]
     pub(super) fn prepare_atomic<'a, D: ElementsOf<T> + ?Sized>(
         &self,
@@ -112,12 +124,10 @@ impl<T: Pod> Window<T> {
     ) -> Result<Prepared<'a>> {
         // Other ranks' atomics may be waiting for this one, whose own never wait on mapped memory.
         self.count_read();
-        let prepared = self.prepare(buffer, data, target)?;
-        Ok(Prepared {
-            is_instant: prepared.is_instant && self.route != AtomicRoute::Device,
-            form: Form::Atomic(update),
-            ..prepared
-        })
+        let mut prepared = self.prepare(buffer, data, target)?;
+        prepared.is_instant &= self.route != AtomicRoute::Device;
+        prepared.form = Form::Atomic(update);
+        Ok(prepared)
     }
 
     /// Does an atomic on borrowed memory, and returns when that is free again.
@@ -147,6 +157,17 @@ impl<T: AtomicElement> Window<T> {
     /// each other, and not with puts, gets, reads or writes.
     #[inline(always)]
     pub fn fetch_and_op(&self, op: Atomic<T>, operand: T, at: Target) -> Result<T> {
+        let (update, mut value) = (op.update()?, [operand]);
+        let bytes = bytemuck::cast_slice_mut(&mut value);
+        let Some(old) = self.try_fetch_and_op(update, T::NUMBER.read(bytes), at) else {
+            return self.fetch_by_access(op, operand, at);
+        };
+        T::NUMBER.write(old, bytes);
+        Ok(value[0])
+    }
+
+    #[inline(never)]
+    fn fetch_by_access(&self, op: Atomic<T>, operand: T, at: Target) -> Result<T> {
         let mut value = [operand];
         self.get_accumulate(op, &mut value, at)?;
         Ok(value[0])
@@ -168,7 +189,7 @@ impl<T: AtomicElement> Window<T> {
 
     /// As [`accumulate`](Self::accumulate), and replaces each operand in `values` with the value
     /// that its element had.
-    #[inline(always)]
+    #[inline]
     pub fn get_accumulate(
         &self,
         op: Atomic<T>,
@@ -231,9 +252,23 @@ impl Window<u8> {
         Ok(atomic)
     }
 
-    /// `accumulate` or `get_accumulate`, for the C library.
+    /// `fetch_and_op`, or an `accumulate` of one number, for the C library.
     #[doc(hidden)]
-    pub fn accumulate_untyped(&self, op: UntypedAtomic, values: Foreign, at: Target) -> Result<()> {
-        self.run_atomic(self.prepare_untyped(op, &values, &at)?)
+    #[inline]
+    pub fn fetch_and_op_untyped(&self, op: UntypedAtomic, operand: u64, at: Target) -> Result<u64> {
+        let (number, atomic, fetches) = op;
+        let update = atomic.on(number, |bits| bits)?;
+        if let Some(old) = fetches
+            .then(|| self.try_fetch_and_op(update, operand, at))
+            .flatten()
+        {
+            return Ok(old);
+        }
+        let value = &mut [0; 8][..number.size()];
+        number.write(operand, value);
+        // SAFETY: the value is borrowed until it has been copied, or its access has ended.
+        let values = unsafe { Foreign::new(value.as_mut_ptr(), value.len(), None) };
+        self.run_atomic(self.prepare_untyped(op, &values, &at)?)?;
+        Ok(number.read(value))
     }
 }

@@ -94,8 +94,23 @@ impl<T: Pod> Window<T> {
         Ok(())
     }
 
+    /// The fast path of [`release`](Self::release). False means that nothing was done.
+    #[inline(always)]
+    fn try_release(&self, member: &Member) -> bool {
+        let Some(mode) = member.lock.get().filter(|_| !member.needs_wide_flush.get()) else {
+            return false;
+        };
+        let (local, own) = (self.communicator.local(), self.communicator.rank());
+        let is_free = (local.engine().rma()).try_unlock(member.end.channel, mode, own);
+        if is_free {
+            member.lock.set(None);
+            self.epochs.locks.set(self.epochs.locks.get() - 1);
+        }
+        is_free
+    }
+
     /// Flushes some members, and releases those of their locks that this rank holds.
-    #[inline]
+    #[inline(never)]
     pub(super) fn release(&self, members: &[Member]) -> Result<()> {
         let (local, own) = (self.communicator.local(), self.communicator.rank());
         let mut outcome = self.flush_members(members, patience());
@@ -131,6 +146,7 @@ impl<T: Pod> Window<T> {
             (None, false) => Err(misuse(format_args!("has not locked all members"))),
             (Some(_), true) => Err(misuse(format_args!("must unlock all members at once"))),
             (Some(rank), false) => match self.member(rank)? {
+                member if self.try_release(member) => Ok(()),
                 member if member.lock.get().is_some() => self.release(std::slice::from_ref(member)),
                 _ => Err(misuse(format_args!(
                     "does not hold the lock of rank {rank}"

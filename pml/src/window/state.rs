@@ -83,6 +83,12 @@ pub(super) struct Epochs {
 }
 
 impl Epochs {
+    /// Whether this rank may access a member now.
+    #[inline(always)]
+    pub fn admit(&self, member: &Member) -> bool {
+        !self.are_required.get() || member.lock.get().is_some() || member.is_started.get()
+    }
+
     /// A fence opens the window to every access again, unless it lies inside an epoch.
     pub fn note_fence(&self) {
         (self.are_required).set(self.locks.get() != 0 || self.access.borrow().is_some());

@@ -85,9 +85,7 @@ impl<T: Pod> Window<T> {
             )));
         } else if let Some(runs) = runs.filter(|runs| runs.len() != len) {
             return Err(unequal_layouts(len, runs));
-        } else if self.epochs.are_required.get()
-            && !(member.lock.get().is_some() || member.is_started.get())
-        {
+        } else if !self.epochs.admit(member) {
             return Err(outside_epoch(target.rank));
         }
         let offset = target.offset.saturating_mul(size_of::<T>());

@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use taglane::{HaloMethod, Target};
+use taglane::{Atomic, HaloMethod, LockMode, Target};
 use taglane_tests::{meet_polling, on_transports};
 
 use crate::halo::small_plan;
@@ -40,7 +40,13 @@ on_transports!([shm shm_no_cma] job(2) => loops_allocate_nothing = |worker| {
     let mut lanes = [lane(), lane().receive_storage(vec![0; 16])].map(|l| l.open().unwrap());
     let window = world.allocate_window::<u8>(8).unwrap();
     let mut arrival = window.notification(peer, 0, 1).unwrap();
+    let counters = [world.allocate_window(1), world.register_window(vec![0u64])].map(Result::unwrap);
     let mut step = || {
+        for counter in &counters {
+            let _lock = counter.lock(peer, LockMode::Exclusive).unwrap();
+            counter.fetch_and_op(Atomic::Add, 1, Target::new(peer, 0)).unwrap();
+            counter.accumulate(Atomic::Add, &[1], Target::new(peer, 0)).unwrap();
+        }
         plans.iter_mut().for_each(|plan| plan.exchange(..).unwrap());
         for lane in &mut lanes {
             lane.acquire().unwrap();

@@ -30,7 +30,7 @@ fn a_counter_comes_out_exact(worker: &Worker, draws: u64) -> AtomicRoute {
         let number = (window.fetch_and_op(Atomic::Add, 1, Target::new(1, 0))).unwrap();
         let mark = Target::new(1, 2 + number as usize);
         window.accumulate(Atomic::Add, &[1], mark).unwrap();
-        // No device but libfabric's has this, so it is a loop of compare-and-swap there.
+        // Many devices lack this, so it is a loop of compare-and-swap there.
         (window.accumulate(Atomic::Max, &[number], Target::new(1, 1))).unwrap();
     }
     window.fence().unwrap();
@@ -44,9 +44,20 @@ fn a_counter_comes_out_exact(worker: &Worker, draws: u64) -> AtomicRoute {
 }
 
 on_transports!([sim ucx_tcp ucx_as_rdma ofi_tcp utofu_model ugni_model]
-    job(8).with_seeds(3).with_hosts(2) =>
+    job(8).with_seeds(4).with_hosts(2) =>
     eight_ranks_on_two_hosts_count_exactly = |worker| {
-        assert_ne!(a_counter_comes_out_exact(worker, 25), AtomicRoute::Mapped);
+        let route = a_counter_comes_out_exact(worker, 25);
+        assert_ne!(route, AtomicRoute::Mapped);
+        if let Some(fabric) = fabric().map(|fabric| fabric.settings()) {
+            let is_able = fabric.capabilities.atomics.is_universal() && !fabric.deny_registered;
+            assert!(fabric.registration_limit < 8 || is_able == (route == AtomicRoute::Device));
+        }
+    }
+);
+
+on_transports!([sim] job(2).with_seeds(3).with(|settings| settings.device_atomics = false) =>
+    a_setting_turns_the_devices_atomics_off = |worker| {
+        assert_eq!(a_counter_comes_out_exact(worker, 5), AtomicRoute::Messages);
     }
 );
 
@@ -207,6 +218,47 @@ fn only_attached_regions_are_reached(worker: &Worker) {
     window.close().unwrap();
 }
 
+/// The others add to a region until they are refused. Each addition that was accepted has landed.
+fn a_detach_may_race_with_accesses(worker: &Worker) {
+    let (world, (rank, ..)) = (worker.world(), ring(worker));
+    let window = world.dynamic_window::<u64>().unwrap();
+    let (offset, mut count) = (window.attach(vec![0; 3]).unwrap(), [0]);
+    world.barrier().unwrap();
+    if rank == 0 {
+        let load = |at| window.fetch_and_op(Atomic::Read, 0, Target::new(0, offset + at));
+        poll_until(worker, || load(1) != Ok(0) && load(2) != Ok(0));
+        let counts = window.detach(offset).unwrap().into_vec();
+        for origin in 1..3 {
+            world.recv(&mut count, origin, 0).unwrap();
+            assert_eq!(count[0], counts[origin as usize]);
+        }
+    } else {
+        let add = || window.accumulate(Atomic::Add, &[1], Target::new(0, offset + rank as usize));
+        poll_until(worker, || add().map(|()| count[0] += 1).is_err());
+        assert_error(add(), "has attached");
+        world.send(&count, 0, 0).unwrap();
+    }
+    window.close().unwrap();
+}
+
+/// A flag that follows its data with no flush is never seen first.
+fn one_ranks_atomics_keep_their_order(worker: &Worker) {
+    let (_, _, right) = ring(worker);
+    let window = worker.world().allocate_window::<u64>(41).unwrap();
+    for _ in 0..5 {
+        (window.accumulate(Atomic::Add, &[1; 40], Target::new(right, 1))).unwrap();
+        (window.accumulate(Atomic::Add, &[1], Target::new(right, 0))).unwrap();
+    }
+    let (own, mut flag, mut data) = (worker.world().rank(), 0, [0; 40]);
+    while flag < 5 {
+        flag = (window.fetch_and_op(Atomic::Read, 0, Target::new(own, 0))).unwrap();
+        (window.get_accumulate(Atomic::Read, &mut data, Target::new(own, 1))).unwrap();
+        assert!(data.iter().all(|&value| value >= flag));
+        std::thread::yield_now();
+    }
+    window.close().unwrap();
+}
+
 fn a_holder_that_drops_the_window_fails_its_waiters(worker: &Worker, window: Window<u64>) {
     if ring(worker).0 == 1 {
         forget(window.lock(0, Shared).unwrap());
@@ -226,7 +278,9 @@ fn all_of_them(worker: &Worker) {
     a_counter_comes_out_exact(worker, 20);
     hash_table::count_keys(world, 24).unwrap();
     a_groups_remote_request_covers_every_target(worker);
+    one_ranks_atomics_keep_their_order(worker);
     only_attached_regions_are_reached(worker);
+    a_detach_may_race_with_accesses(worker);
     for window in [world.register_window(vec![0; 8]), world.allocate_window(8)] {
         let window = window.unwrap();
         assert_error(

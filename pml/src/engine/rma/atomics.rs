@@ -113,7 +113,34 @@ impl Rma<'_> {
         self.route_update(id, access, update, Area::Data)
     }
 
-    /// The same for a range that is known to be aligned and to lie inside an area.
+    /// The fast path of that, for one element that the CPU can reach. It counts the traffic too.
+    #[inline(always)]
+    pub fn try_fetch_and_op(
+        &mut self,
+        id: Id,
+        offset: usize,
+        update: Update,
+        operand: u64,
+    ) -> Option<u64> {
+        let (channel, size) = (self.state.channels.get(id)?, update.number.size());
+        let (data, link) = (
+            &channel.remote.as_ref()?.data,
+            self.parts.peers.find_mut(channel.peer)?,
+        );
+        let element = data.mapped()?.wrapping_add(offset);
+        let is_inside =
+            offset.checked_add(size)? <= data.len && element.addr().is_multiple_of(size);
+        let is_broken =
+            channel.closing.received || link.is_closed() || self.parts.requests.is_closed();
+        if !is_inside || is_broken || channel.atomics.device.is_some() {
+            return None;
+        }
+        link.traffic().count_access(true, size);
+        // SAFETY: it is aligned and inside the mapping, which lasts as long as the channel.
+        Some(unsafe { update.apply(element, operand) })
+    }
+
+    /// As [`accumulate`](Self::accumulate), for a range that is known to be aligned and to lie inside an area.
     pub(super) fn update(
         &mut self,
         id: Id,

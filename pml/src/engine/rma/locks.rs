@@ -10,6 +10,7 @@ use taglane_request::{Buffer, Id};
 use taglane_sys::clock::now;
 use taglane_transports::Peer;
 
+use super::order;
 use super::state::{Acquisition, Area, Rma};
 use super::ticket::{LockMode, READ_RETURNED, Step, read_claim, writers_ahead};
 use super::types::{Access, AccessNumber};
@@ -24,6 +25,14 @@ const PAUSE_PER_WRITER: Duration = Duration::from_micros(2);
 /// this long. A longer pause would save little CPU, and leave a free lock idle for longer.
 const LONGEST_PAUSE: Duration = Duration::from_millis(16);
 
+/// # Safety
+/// `lock` must be a mapped lock that has the step's word.
+#[inline(always)]
+unsafe fn apply(lock: *mut u8, step: Step) -> u64 {
+    // SAFETY: by the caller's contract.
+    unsafe { step.update.apply(lock.add(step.offset), step.operand) }
+}
+
 impl Rma<'_> {
     /// Asks for the lock at the far end of a window's channel, as `member` of that window. Gives a
     /// request unless this rank has the lock already.
@@ -35,7 +44,13 @@ impl Rma<'_> {
             return self.begin_acquisition(id, mode, steps.map(|step| step.operand), &steps);
         };
         // SAFETY: the lock is mapped, aligned, and has a word for each member.
-        let words = steps.map(|s| unsafe { s.update.apply(lock.add(s.offset), s.operand) });
+        let words = unsafe {
+            [
+                apply(lock, steps[0]),
+                apply(lock, steps[1]),
+                apply(lock, steps[2]),
+            ]
+        };
         match mode.admits(words[1], words[2]) {
             true => Ok(None),
             false => self.begin_acquisition(id, mode, words, &[]),
@@ -51,12 +66,30 @@ impl Rma<'_> {
         for mut step in mode.release(member) {
             match lock {
                 // SAFETY: as in `lock`.
-                Some(lock) => _ = unsafe { step.update.apply(lock.add(step.offset), step.operand) },
+                Some(lock) => _ = unsafe { apply(lock, step) },
                 // SAFETY: an operand that fetches nothing is copied.
                 None => _ = unsafe { self.start_step(id, step, &raw mut step.operand, false) }?,
             }
         }
         Ok(lock.is_some())
+    }
+
+    /// The fast path of a flush and then [`unlock`](Self::unlock), for a mapped lock whose channel
+    /// has nothing under way. False means that nothing was done.
+    #[inline(always)]
+    pub fn try_unlock(&mut self, id: Id, mode: LockMode, member: u32) -> bool {
+        let flow = &self.state.channels[id].flow;
+        let is_quiet = flow.pending == 0 && !flow.unflushed && flow.failure.is_none();
+        let Some(lock) =
+            (self.mapped_lock(id)).filter(|_| is_quiet && self.check_channel(id).is_ok())
+        else {
+            return false;
+        };
+        order::flush();
+        let [give_back, unclaim] = mode.release(member);
+        // SAFETY: as in `lock`.
+        let _ = unsafe { [apply(lock, give_back), apply(lock, unclaim)] };
+        true
     }
 
     /// Where the lock of a channel's remote end is, if the CPU can reach it and may.
