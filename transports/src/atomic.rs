@@ -1,4 +1,7 @@
 //! Atomic operations on a peer's memory, and the sets of them that devices have.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
 
 use crate::memory::check_range;
 use crate::{Error, Remote, Result};
@@ -129,6 +132,34 @@ pub struct Atomic {
 }
 
 impl Atomic {
+    /// What it leaves in place of `old`.
+    pub fn result(&self, old: u64) -> u64 {
+        let (operand, mask) = (self.operand, self.width.mask());
+        // Flipping the sign bit puts signed integers in the order of unsigned ones.
+        let sign = mask ^ mask >> 1;
+        match self.op {
+            AtomicOp::Swap => operand,
+            AtomicOp::CompareSwap if old == self.compare => operand,
+            AtomicOp::Read | AtomicOp::CompareSwap => old,
+            AtomicOp::Add => old.wrapping_add(operand) & mask,
+            AtomicOp::And => old & operand,
+            AtomicOp::Or => old | operand,
+            AtomicOp::Xor => old ^ operand,
+            AtomicOp::SignedMin => (old ^ sign).min(operand ^ sign) ^ sign,
+            AtomicOp::SignedMax => (old ^ sign).max(operand ^ sign) ^ sign,
+            AtomicOp::UnsignedMin => old.min(operand),
+            AtomicOp::UnsignedMax => old.max(operand),
+        }
+    }
+
+    /// The same for a device that has no atomic read, where that is an addition of zero.
+    pub(crate) fn without_read(mut self) -> Self {
+        if self.op == AtomicOp::Read {
+            (self.op, self.operand) = (AtomicOp::Add, 0);
+        }
+        self
+    }
+
     /// Checks that it is one of `offered`, that its integer is aligned and lies inside its region,
     /// and that its arguments fit its width.
     pub fn check(&self, offered: Atomics) -> Result<()> {
@@ -143,5 +174,23 @@ impl Atomic {
             return check_range("atomic", offset, bytes, self.remote.len);
         };
         Err(Error::Invalid(fault))
+    }
+}
+
+/// Where the caller wants an atomic's old value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Old(pub NonNull<u64>);
+
+// SAFETY: the caller lends the word to its transport, on whichever thread that is.
+unsafe impl Send for Old {}
+
+impl Old {
+    /// Delivers what a device has given, of which only the low `width` is sure to mean anything.
+    ///
+    /// # Safety
+    /// The atomic must not have been reported complete.
+    pub unsafe fn write(self, width: Width, value: u64) {
+        // SAFETY: the caller of `Transport::atomic` keeps the word valid until then.
+        unsafe { self.0.write(value & width.mask()) };
     }
 }

@@ -389,12 +389,13 @@ pub trait Transport: Send {
 
     /// Applies one of [`Capabilities::atomics`] to an integer of a peer's. Completion means that it
     /// has taken effect there, and that the integer's former value is in `old`. That is plain
-    /// memory, which the transport writes with the CPU, inside this call or `progress`.
+    /// memory, which the transport writes with the CPU, inside one of its calls.
     ///
     /// It is atomic with respect to this method on any rank, and to nothing else: not to puts, gets
     /// or the owner's CPU. So a transport that has atomics also reaches and connects its own rank
     /// and the others of its host, and [`Op::rail`] is ignored, since two NICs are not atomic with
-    /// each other. Operations in flight take effect in any order, and a flush does not cover them.
+    /// each other. Operations in flight take effect in any order, and a flush need not cover them.
+    /// It is [`Error::Denied`] if the device cannot reach that region, although puts may.
     ///
     /// # Safety
     /// The handle must be live, and `old` must stay valid and otherwise unused until completion.

@@ -24,6 +24,9 @@ fn loopback() {
         "largest-transfer",
         "signal-unattended",
         "signal-started",
+        "atomics",
+        "atomics-registered",
+        "atomics-contended",
         "silent-peer",
         "peer-left",
         "late-connect",
@@ -35,7 +38,13 @@ fn loopback() {
 fn shm_between_threads() {
     expect(
         &run_on_threads(driver("shm").unwrap(), 3, &[]),
-        &["greetings", "largest-transfer"],
+        &[
+            "greetings",
+            "largest-transfer",
+            "atomics",
+            "atomics-registered",
+            "atomics-contended",
+        ],
     );
 }
 
@@ -50,6 +59,9 @@ fn shm_between_threads_without_cma() {
         "read-only",
         "overlap",
         "address-reuse",
+        "atomics",
+        "atomics-registered",
+        "atomics-contended",
     ];
     expect(&report, &skipped);
 }

@@ -121,7 +121,7 @@ impl Buffer {
         Ok(())
     }
 
-    fn word(&self, offset: usize) -> &AtomicU64 {
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
         let word = self.at(offset, 8).cast::<u64>();
         assert!(word.is_aligned(), "a signal word is not aligned");
         // SAFETY: the word is aligned and inside the mapped buffer.

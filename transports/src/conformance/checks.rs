@@ -8,7 +8,7 @@ use super::signals::{Form, never_torn};
 use super::speed::{self, Speed};
 use super::transfers::{Verb, allocated, registered};
 use super::verdict::{Step, Stop, Verdict};
-use super::{contact, endings, refusals, signals, sizes, started, transfers};
+use super::{atomics, contact, endings, refusals, signals, sizes, started, transfers};
 use crate::Config;
 
 /// One rank's part in a run of the checks.
@@ -103,6 +103,9 @@ pub const CHECKS: &[Check] = &[
     check("overlap", transfers::overlap),
     check("address-reuse", transfers::address_reuse),
     check("early-forget", transfers::early_forget),
+    check("atomics", atomics::allocated),
+    check("atomics-registered", atomics::registered),
+    check("atomics-contended", atomics::contended),
     check("junk-addresses", refusals::addresses),
     check("junk-keys", refusals::keys),
     check("out-of-range", refusals::ranges),

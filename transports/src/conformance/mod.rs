@@ -4,6 +4,7 @@
 //! [`Verdict`]. A check opens a transport of its own, has a deadline on every wait, and reports a
 //! failure rather than panicking.
 
+mod atomics;
 mod books;
 mod buffer;
 mod checks;

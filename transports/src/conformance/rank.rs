@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::ptr::NonNull;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::books::Books;
 use super::buffer::Buffer;
 use super::verdict::{Step, during, ensure};
 use crate::{
-    Capabilities, Config, MAX_KEY, Op, Outcome, Pages, Peer, Protection, Rail, Region, Remote,
+    Atomic, Capabilities, Config, Op, Outcome, Pages, Peer, Protection, Rail, Region, Remote,
     Result, Signal, Token, Transfer, Transport,
 };
 
@@ -25,6 +26,8 @@ pub enum Post {
     Put(Transfer),
     Get(Transfer),
     Signal(Option<Transfer>, Signal),
+    /// The old value goes to memory from [`Rank::pages`].
+    Atomic(Atomic, NonNull<u64>),
     Flush,
 }
 
@@ -195,7 +198,7 @@ impl<'a> Rank<'a> {
         during("export", self.transport().export(buffer.0, &mut key))?;
         ensure!(key.first() == Some(&0x5a), "export did not append");
         ensure!(
-            key.len() - 1 <= MAX_KEY,
+            key.len() - 1 <= self.transport().capabilities().max_key,
             "a key has {} bytes",
             key.len() - 1
         );
@@ -250,6 +253,7 @@ impl<'a> Rank<'a> {
                 Post::Put(transfer) => transport.put(op, transfer),
                 Post::Get(transfer) => transport.get(op, transfer),
                 Post::Signal(transfer, signal) => transport.put_signal(op, transfer, signal),
+                Post::Atomic(atomic, old) => transport.atomic(op, atomic, old),
                 Post::Flush => transport.flush(op.peer, op.token),
             }
         }?;
@@ -274,6 +278,7 @@ impl<'a> Rank<'a> {
             Post::Put(_) => "put",
             Post::Get(_) => "get",
             Post::Signal(..) => "put_signal",
+            Post::Atomic(..) => "atomic",
             Post::Flush => "flush",
         };
         during(call, self.insist(op, post)?).map(drop)

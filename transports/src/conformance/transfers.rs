@@ -184,7 +184,7 @@ pub fn largest(rank: &mut Rank) -> Step {
 
 /// Runs a check of registered memory, which the system may deny so long as the peer stays good.
 /// The body must never wait for another rank's operations except at a meeting.
-fn unless_denied(rank: &mut Rank, body: impl FnOnce(&mut Rank, Capabilities) -> Step) -> Step {
+pub fn unless_denied(rank: &mut Rank, body: impl FnOnce(&mut Rank, Capabilities) -> Step) -> Step {
     let limits = rank.start()?;
     let word = rank.allocate(LINE)?;
     let remote = rank.share(word)?;

@@ -1,7 +1,7 @@
 //! What a back end supplies: registration, one command at a time, and completions.
 #![allow(unsafe_code)]
 
-use crate::{Capabilities, Peer, Protection, Rail, Result};
+use crate::{AtomicOp, Capabilities, Peer, Protection, Rail, Result, Width};
 
 /// The most words in a device's key.
 pub(crate) const KEY_WORDS: usize = 12;
@@ -27,7 +27,15 @@ pub(crate) struct Bytes<'a> {
     pub len: usize,
 }
 
-/// The word that follows the bytes.
+/// How an atomic applies a [`Word`], whose value is then its operand. It is never a read.
+#[derive(Clone, Copy)]
+pub(crate) struct Update {
+    pub width: Width,
+    pub op: AtomicOp,
+    pub compare: u64,
+}
+
+/// The word that follows the bytes, or the integer of an atomic, which has no bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Word<'a> {
     pub remote: Target<'a>,
@@ -36,6 +44,7 @@ pub(crate) struct Word<'a> {
     pub trailing: bool,
     /// As [`Signal::verified`](crate::Signal::verified).
     pub verified: bool,
+    pub update: Option<Update>,
 }
 
 /// What is left of an operation. The parts are posted in the order bytes, word, doorbell.
@@ -89,6 +98,8 @@ impl Step {
 pub(crate) enum Completion {
     /// A command of this task has taken effect at its destination, or has failed.
     Finished(u64, Result<()>),
+    /// This task's atomic has found this value. Its [`Finished`](Self::Finished) follows.
+    Fetched(u64, u64),
     /// The mailboxes of ranks `first`, `first + step` and so on may have changed.
     Mail { first: Peer, step: usize },
 }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::device::{Completion, Device, Handle};
+use super::device::{Completion, Device, Handle, Update};
 use super::mailbox::{Control, Mail, Outbox};
 use super::regions::Locals;
+use crate::atomic::Old;
 use crate::common::flush::Flushes;
 use crate::common::peers::PeerTable;
 use crate::common::regions::{Imports, Location, Table};
@@ -21,7 +22,7 @@ pub(super) enum Owner {
     Abandoned,
 }
 
-/// One put, signal or get, from its post until all its commands have finished.
+/// One put, signal, get or atomic, from its post until all its commands have finished.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Task {
     pub peer: Peer,
@@ -36,6 +37,8 @@ pub(super) struct Task {
     pub signal: Option<((Handle, usize), u64)>,
     pub trailing: bool,
     pub verified: bool,
+    /// What makes the signal an atomic.
+    pub atomic: Option<(Update, Old)>,
     /// The target has yet to be sent a notice.
     pub doorbell: bool,
     /// Its number among the writes that flushes wait for.

@@ -4,10 +4,11 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
-use super::device::{Bytes, Device, Step, Target, Word, Work};
+use super::device::{Bytes, Device, Step, Target, Update, Word, Work};
 use super::state::{Nic, Owner, Task};
+use crate::atomic::Old;
 use crate::common::regions::Location;
-use crate::{Event, Op, Outcome, Peer, Protection, Result, Signal, Token, Transfer};
+use crate::{Atomic, Event, Op, Outcome, Peer, Protection, Result, Signal, Token, Transfer};
 
 impl<D: Device> Nic<D> {
     /// Checks and starts an operation of the caller's.
@@ -39,12 +40,47 @@ impl<D: Device> Nic<D> {
             task.verified = signal.verified;
             task.trailing = signal.trailing && signal.trails(transfer, self.capabilities.line_size);
         }
-        let link = self.links.connected(op.peer)?;
+        // SAFETY: the caller's promise is the one that `admit` needs.
+        unsafe { self.admit(task) }
+    }
+
+    /// Checks and starts an atomic. It has no rail, so all atomics on a rank's memory meet at one NIC.
+    ///
+    /// # Safety
+    /// As for [`Transport::atomic`](crate::Transport::atomic).
+    pub(super) unsafe fn submit_atomic(
+        &mut self,
+        op: Op,
+        atomic: Atomic,
+        old: Old,
+    ) -> Result<Outcome> {
+        atomic.check(self.capabilities.atomics)?;
+        let mut task = Task::new(op.peer, Owner::Caller(op.token));
+        let Atomic {
+            remote,
+            offset,
+            width,
+            op,
+            operand,
+            compare,
+        } = atomic.without_read();
+        task.signal = Some(((*self.imports.of(task.peer, remote)?, offset), operand));
+        task.atomic = Some((Update { width, op, compare }, old));
+        // SAFETY: it has no local range.
+        unsafe { self.admit(task) }
+    }
+
+    /// Starts a task of the caller's, unless its link has failed or is backed up.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    unsafe fn admit(&mut self, task: Task) -> Result<Outcome> {
+        let link = self.links.connected(task.peer)?;
         link.verdict(true)?;
         link.watch.unused = Duration::ZERO;
         // If the peer has left since the last poll, its keys may name another's memory by now.
-        self.read_mailbox(op.peer);
-        let link = &self.links[op.peer];
+        self.read_mailbox(task.peer);
+        let link = &self.links[task.peer];
         // SAFETY: the caller's promise is the one that `start` needs.
         if link.failure.is_none() && link.queued == 0 && unsafe { self.start(task) } {
             Ok(Outcome::Pending)
@@ -113,6 +149,7 @@ impl<D: Device> Nic<D> {
                     value: *value,
                     trailing: task.trailing,
                     verified: task.verified,
+                    update: task.atomic.map(|(update, _)| update),
                 }),
                 doorbell: (task.doorbell)
                     .then(|| target(&link.outbox.remote, self.mail.layout.sink())),
@@ -170,6 +207,14 @@ impl<D: Device> Nic<D> {
         }
     }
 
+    pub(super) fn handle_fetched(&mut self, id: u64, value: u64) {
+        let task = &self.tasks[id];
+        if let (Owner::Caller(_), Some((update, old))) = (task.owner, task.atomic) {
+            // SAFETY: a task that still has its caller has not been reported.
+            unsafe { old.write(update.width, value) };
+        }
+    }
+
     pub(super) fn handle_finished(&mut self, id: u64, result: Result<()>) {
         let task = &mut self.tasks[id];
         let (peer, queued) = (task.peer, task.queued);
@@ -196,8 +241,8 @@ impl<D: Device> Nic<D> {
         }
     }
 
-    /// Fails a silent peer's puts without waiting for the device. A get could still land, so only
-    /// the device can end it.
+    /// Fails a silent peer's puts and atomics without waiting for the device. A get could still land,
+    /// so only the device can end it.
     pub(super) fn abandon(&mut self, peer: Peer) {
         self.retry_backlog();
         let silent = self.tasks.iter().filter(|(_, task)| {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
@@ -12,12 +13,13 @@ use super::failure::DRAIN;
 use super::mailbox::{Layout, Mail, Outbox, STAMP};
 use super::regions::Locals;
 use super::state::{Link, Nic};
+use crate::atomic::Old;
 use crate::common::peers::PeerTable;
 use crate::common::regions::{Key, Table};
 use crate::common::wire::{digest, malformed, push_words, seal, unseal};
 use crate::{
-    Capabilities, Closed, Config, Error, Event, Op, Outcome, Peer, Protection, Region, Remote,
-    Result, Signal, Token, Transfer, Transport,
+    Atomic, Capabilities, Closed, Config, Error, Event, Op, Outcome, Peer, Protection, Region,
+    Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 fn all_words(bytes: &[u8]) -> impl Iterator<Item = u64> {
@@ -106,6 +108,7 @@ impl<D: Device> Nic<D> {
             for completion in found.drain(..) {
                 match completion {
                     Completion::Finished(task, result) => self.handle_finished(task, result),
+                    Completion::Fetched(task, value) => self.handle_fetched(task, value),
                     Completion::Mail { first, step } => (first..self.mail.layout.ranks)
                         .step_by(step)
                         .for_each(|peer| self.read_mailbox(peer)),
@@ -267,6 +270,11 @@ impl<D: Device> Transport for Nic<D> {
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         // SAFETY: the caller keeps the handles live and leaves the destination alone.
         unsafe { self.submit(op, true, Some(transfer), None) }
+    }
+
+    unsafe fn atomic(&mut self, op: Op, atomic: Atomic, old: NonNull<u64>) -> Result<Outcome> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.submit_atomic(op, atomic, Old(old)) }
     }
 
     fn flush(&mut self, peer: Peer, token: Token) -> Result<Outcome> {

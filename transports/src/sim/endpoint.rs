@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::ptr::NonNull;
 
 use taglane_sys::event::Flag;
 
@@ -9,10 +10,11 @@ use super::fabric::Fabric;
 use super::network::Network;
 use super::node::{Content, Link, Movement, Node};
 use crate::Protection::{Read, ReadWrite};
+use crate::atomic::Old;
 use crate::common::regions::{Key, Location, Origin};
 use crate::{
-    Capabilities, Closed, Config, Error, Event, Op, Outcome, Pages, Peer, Protection, Readiness,
-    Region, Remote, Result, Signal, Token, Transfer, Transport,
+    Atomic, Capabilities, Closed, Config, Error, Event, Op, Outcome, Pages, Peer, Protection,
+    Readiness, Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 pub struct Endpoint {
@@ -333,6 +335,15 @@ impl Transport for Endpoint {
             [ReadWrite, Read],
         )?;
         self.post(&mut network, op, Content::Get(get), is_registered)
+    }
+
+    unsafe fn atomic(&mut self, op: Op, atomic: Atomic, old: NonNull<u64>) -> Result<Outcome> {
+        atomic.check(self.capabilities.atomics)?;
+        let mut network = self.fabric.lock();
+        let key = *network.node(self.rank).imports.of(op.peer, atomic.remote)?;
+        let at = key.check(atomic.offset, atomic.width.bytes(), ReadWrite)?;
+        let content = Content::Atomic(at, atomic, Old(old));
+        self.post(&mut network, op, content, key.origin != Origin::Allocated)
     }
 
     fn flush(&mut self, peer: Peer, token: Token) -> Result<Outcome> {

@@ -12,9 +12,10 @@ use fastrand::Rng;
 
 use super::node::{Content, Link, Movement, Node, Packet};
 use super::settings::Settings;
+use crate::atomic::Old;
 use crate::common::peers::PeerTable;
 use crate::common::regions::Location;
-use crate::{Error, Event, Peer, Protection, Result, Token};
+use crate::{Atomic, Error, Event, Peer, Protection, Result, Token};
 
 /// What is on a fabric now, and what has happened on it, over all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -139,8 +140,8 @@ impl Network {
         if let Some(error) = self.obstacle(packet.origin, packet.target) {
             return self.retire(packet, Err(error));
         }
-        let is_unattended =
-            self.settings.capabilities.unattended_gets && matches!(packet.content, Content::Get(_));
+        let is_unattended = self.settings.capabilities.unattended_gets
+            && matches!(packet.content, Content::Get(_) | Content::Atomic(..));
         match is_unattended {
             true => self.node(packet.origin).receive(packet),
             false => self.node(packet.target).receive(packet),
@@ -168,7 +169,7 @@ impl Network {
         let node = self.node(origin);
         if let Some(link) = node.links.get_mut(target as usize) {
             match content {
-                Content::Put(_) | Content::Get(_) | Content::Flush => {
+                Content::Put(_) | Content::Get(_) | Content::Atomic(..) | Content::Flush => {
                     link.queued -= 1;
                     node.wake();
                 }
@@ -259,6 +260,9 @@ impl Network {
         let Packet { origin, target, .. } = *packet;
         let event = match &mut packet.content {
             Content::Get(get) => return self.land_get(origin, target, get),
+            &mut Content::Atomic(at, atomic, old) => {
+                return self.land_atomic(target, at, atomic, old);
+            }
             Content::Flush => return Ok(true),
             Content::Put(put) => {
                 let landed = self.land_put(origin, target, put)?;
@@ -331,6 +335,29 @@ impl Network {
         Ok(get.left.is_empty())
     }
 
+    /// It is a read and then a write, so it is not atomic with the target's CPU.
+    fn land_atomic(
+        &mut self,
+        target: Peer,
+        at: Location,
+        atomic: Atomic,
+        old: Old,
+    ) -> Result<bool> {
+        let (len, mut bytes) = (atomic.width.bytes(), [0; 8]);
+        let place = self.address(target, at, &(0..len), Protection::ReadWrite)?;
+        if !place.addr().is_multiple_of(len) {
+            return Err(Error::Invalid("an atomic's address is not aligned".into()));
+        }
+        // SAFETY: the integer is in a live, writable region, and its packet has not been retired.
+        unsafe {
+            ptr::copy(place, bytes.as_mut_ptr(), len);
+            let found = u64::from_le_bytes(bytes);
+            ptr::copy(atomic.result(found).to_le_bytes().as_ptr(), place, len);
+            old.write(atomic.width, found);
+        }
+        Ok(true)
+    }
+
     fn address(
         &mut self,
         rank: Peer,
@@ -368,7 +395,7 @@ impl Network {
         // Only what the contract has promised still arrives: completed signals, and control messages.
         let survives = |packet: &Packet| match &packet.content {
             Content::Put(put) => packet.token.is_none() && put.signal.is_some(),
-            Content::Get(_) | Content::Flush => false,
+            Content::Get(_) | Content::Atomic(..) | Content::Flush => false,
             Content::Greeting(_) | Content::Doorbell | Content::Gone(_) => true,
         };
         let mut lost = Vec::new();

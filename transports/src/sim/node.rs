@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use taglane_sys::event::Flag;
 
+use crate::atomic::Old;
 use crate::common::regions::{Imports, Key, Location, Regions};
-use crate::{Error, Event, Pages, Peer, Protection, Result, Token};
+use crate::{Atomic, Error, Event, Pages, Peer, Protection, Result, Token};
 
 /// The bytes and signal of a put, or the bytes of a get.
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub struct Movement {
 pub enum Content {
     Put(Movement),
     Get(Movement),
+    Atomic(Location, Atomic, Old),
     Flush,
     Greeting(Vec<u8>),
     Doorbell,

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::{Bulk, Capabilities, Medium};
+use crate::{AtomicOp, Atomics, Bulk, Capabilities, Medium};
 
 /// A fabric's capabilities and faults. Chances are in percent.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,7 +10,8 @@ use crate::{Bulk, Capabilities, Medium};
 pub struct Settings {
     /// What ranks report when they open. `mapped` is ignored: the fabric never is. With any
     /// `unattended_limit` but zero, which is what is drawn, nothing waits for its origin's calls.
-    /// `unattended_gets` is never drawn, and suits only a job in which no rank is killed.
+    /// `unattended_gets` is never drawn, and suits only a job in which no rank is killed. It
+    /// holds for atomics too.
     pub capabilities: Capabilities,
     /// The most calls of `progress` that an operation sits out before each of its steps.
     pub max_delay: u8,
@@ -61,7 +62,7 @@ impl Settings {
 
     /// The choices span the real devices, and the least that the contract allows.
     pub(super) fn draw(rng: &mut Rng) -> Self {
-        Self {
+        let mut settings = Self {
             capabilities: Capabilities {
                 max_transfer: pick(rng, &[4096, 10_001, 64 << 10, (1 << 20) - 1, 4 << 20]),
                 inline_size: pick(rng, &[0, 32, 220]),
@@ -76,7 +77,7 @@ impl Settings {
                 prefers_verified: true,
                 unattended_gets: false,
                 medium: Medium::Direct,
-                atomics: crate::Atomics::NONE,
+                atomics: Atomics::NONE,
             },
             max_delay: pick(rng, &[1, 2, 4, 8]),
             tear_chance: pick(rng, &[25, 50, 90]),
@@ -93,7 +94,18 @@ impl Settings {
             watch_unconnected: false,
             wakes: rng.u8(..4) != 0,
             unfinished_closes: 0,
-        }
+        };
+        let atomics = pick(
+            rng,
+            &[
+                &[][..],
+                &[AtomicOp::CompareSwap],
+                &AtomicOp::ALL[..7],
+                &AtomicOp::ALL,
+            ],
+        );
+        settings.capabilities.atomics = Atomics::matching(|_, op| atomics.contains(&op));
+        settings
     }
 }
 

@@ -31,11 +31,63 @@ pub enum Local {
     Unregistered(usize),
     /// A put from registered memory.
     Source(Place),
-    /// A get into registered memory.
+    /// A get, or an atomic's old value, into registered memory.
     Destination(Place),
+    /// An atomic's old value, of which [`Port::finished`] is told.
+    Fetched(u64),
 }
 
-/// A put or a get.
+/// What an atomic makes of an integer and its operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Change {
+    Swap,
+    CompareSwap,
+    Add,
+    And,
+    Or,
+    Xor,
+    SignedMin,
+    SignedMax,
+}
+
+/// An atomic on an integer of its command's length, which is 4 or 8.
+#[derive(Clone, Copy, Debug)]
+pub struct Update {
+    /// What it does.
+    pub change: Change,
+    /// What it swaps in, or combines with the integer.
+    pub operand: u64,
+    /// What [`Change::CompareSwap`] expects.
+    pub compare: u64,
+}
+
+impl Change {
+    pub(crate) const ALL: [Self; 8] = {
+        use Change::*;
+        [Swap, CompareSwap, Add, And, Or, Xor, SignedMin, SignedMax]
+    };
+}
+
+impl Update {
+    /// The value that replaces `old`. Only its low `len` bytes count.
+    pub(crate) fn apply(self, old: u64, len: usize) -> u64 {
+        let signed = |value: u64| (value << (64 - 8 * len)) as i64;
+        let chosen = |is_replaced| if is_replaced { self.operand } else { old };
+        match self.change {
+            Change::Swap => self.operand,
+            Change::CompareSwap => chosen(signed(old) == signed(self.compare)),
+            Change::Add => old.wrapping_add(self.operand),
+            Change::And => old & self.operand,
+            Change::Or => old | self.operand,
+            Change::Xor => old ^ self.operand,
+            Change::SignedMin => chosen(signed(self.operand) < signed(old)),
+            Change::SignedMax => chosen(signed(self.operand) > signed(old)),
+        }
+    }
+}
+
+/// A put, a get or an atomic.
 #[derive(Debug)]
 pub struct Command {
     /// The port that posts it.
@@ -50,6 +102,8 @@ pub struct Command {
     pub remote: Place,
     /// How many bytes.
     pub len: usize,
+    /// What it does to the remote bytes, if it is an atomic.
+    pub update: Option<Update>,
     /// Where in the remote region to write a word after the bytes, and the word.
     pub flag: Option<(u64, u64)>,
     /// It lands after the earlier commands of its ports and path, and its last line lands last.
@@ -61,9 +115,9 @@ pub struct Command {
 }
 
 impl Command {
-    /// Whether it is a get.
+    /// Whether it brings bytes back, as a get or an atomic does.
     pub fn is_get(&self) -> bool {
-        matches!(self.local, Local::Destination(_))
+        matches!(self.local, Local::Destination(_) | Local::Fetched(_))
     }
 }
 

@@ -282,6 +282,7 @@ impl<P: Port> Fabric<P> {
                 Ok(at)
             }
             Local::Unregistered(_) => Err(Fault::Unregistered),
+            Local::Fetched(_) => Ok(0),
             Local::Source(at) => self.resolve(command.port, at, command.len, false),
             Local::Destination(at) => self.resolve(command.port, at, command.len, true),
         };
@@ -308,11 +309,14 @@ impl<P: Port> Fabric<P> {
             flag_value: command.flag.map_or(0, |flag| flag.1),
             notice: command.notice.unwrap_or(0),
             port: command.target.port,
-            kind: if command.is_get() {
-                wire::GET
-            } else {
-                wire::PUT
+            kind: match (command.update, command.is_get()) {
+                (Some(_), _) => wire::ATOMIC,
+                (None, true) => wire::GET,
+                (None, false) => wire::PUT,
             },
+            change: command.update.map_or(0, |update| update.change as u8),
+            operand: command.update.map_or(0, |update| update.operand),
+            compare: command.update.map_or(0, |update| update.compare),
             path: command.path,
             ordered: command.ordered.into(),
             has_flag: command.flag.is_some().into(),
@@ -364,9 +368,15 @@ impl<P: Port> Fabric<P> {
     }
 
     fn finish(&mut self, id: u64, mut result: Result<(), Fault>, bytes: &[u8]) {
-        let Some((_, command)) = self.flying.remove(&id) else {
+        let Some((_, mut command)) = self.flying.remove(&id) else {
             return;
         };
+        if let Local::Fetched(value) = &mut command.local {
+            // Nothing is known of the high half of a 32-bit result.
+            let mut word = [0xa5; 8];
+            word[..bytes.len()].copy_from_slice(bytes);
+            *value = u64::from_le_bytes(word);
+        }
         let Some(state) = self.ports.get_mut(&command.port) else {
             return;
         };

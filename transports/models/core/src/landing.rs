@@ -6,7 +6,30 @@ use std::collections::HashSet;
 use crate::arrival::Arrival;
 use crate::memory::{self, Shuffle};
 use crate::wire::{self, Header};
-use crate::{Fabric, Fault, Place, Port};
+use crate::{Change, Fabric, Fault, Place, Port, Update};
+
+/// Carries out an atomic, and gives the old value's bytes. It is a read and then a write, so it is
+/// atomic among the commands of this node, and not with the CPU.
+///
+/// # Safety
+/// The command's range must be mapped and writable at `address`.
+unsafe fn update(header: &Header, address: usize) -> Result<[u8; 8], Fault> {
+    let (len, mut old) = (header.len as usize, Vec::new());
+    let change = Change::ALL.get(usize::from(header.change));
+    let is_valid = matches!(len, 4 | 8) && address.is_multiple_of(len);
+    let update = Update {
+        change: *change.filter(|_| is_valid).ok_or(Fault::Range)?,
+        operand: header.operand,
+        compare: header.compare,
+    };
+    // SAFETY: the caller vouches for the range.
+    unsafe { memory::read(address, len, &mut old) };
+    let old = std::array::from_fn(|at| old.get(at).copied().unwrap_or(0));
+    let new = update.apply(u64::from_le_bytes(old), len).to_le_bytes();
+    // SAFETY: as above.
+    unsafe { memory::write_line(address, &new[..len]) };
+    Ok(old)
+}
 
 impl<P: Port> Fabric<P> {
     pub(crate) fn arrive(&mut self, wire: u64, header: Header, payload: Vec<u8>) {
@@ -54,10 +77,22 @@ impl<P: Port> Fabric<P> {
         let header = arrival.header;
         let (get, len) = (header.kind == wire::GET, header.len as usize);
         let state = self.ports.get_mut(&header.port).ok_or(Fault::Peer)?;
-        Fault::from_code(header.fault)?;
+        // A transient error may be the loss of an answer, so an atomic takes effect before it.
+        let is_atomic = header.kind == wire::ATOMIC;
+        let injected = Fault::from_code(header.fault);
+        if !(is_atomic && injected == Err(Fault::Transient)) {
+            injected?;
+        }
         // The region is looked up at every step, since it may have been deregistered meanwhile.
         let region = state.regions.reach(header.remote, len, !get)?;
         let address = region.resolve(header.remote.at, len, !get)?;
+        if is_atomic {
+            // SAFETY: the range was just found in a writable region.
+            let old = unsafe { update(&header, address) }?;
+            injected?;
+            self.answer(arrival, 0, (&raw const old).expose_provenance(), len);
+            return Ok(true);
+        }
         let place = |at| Place {
             at,
             ..header.remote
@@ -117,7 +152,8 @@ impl<P: Port> Fabric<P> {
         Ok(true)
     }
 
-    /// Answers a command, with the `len` bytes at `address` that `advance` found for a get.
+    /// Answers a command, with the `len` bytes at `address` that `advance` found for a get
+    /// or an atomic.
     fn answer(&mut self, arrival: &Arrival, fault: u8, address: usize, len: usize) {
         let header = Header {
             kind: wire::ANSWER,
@@ -126,7 +162,7 @@ impl<P: Port> Fabric<P> {
             ..arrival.header
         };
         if let Some(wire) = self.wires.get_mut(&arrival.wire) {
-            // SAFETY: the range is empty, or was found in a region under the lock still held.
+            // SAFETY: the range is empty, is the caller's, or was found in a region under the lock.
             wire.push(&header, |bytes| unsafe {
                 memory::read(address, len, bytes)
             });

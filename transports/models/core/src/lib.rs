@@ -18,7 +18,7 @@ mod node;
 mod settings;
 mod wire;
 
-pub use command::{Address, Command, Fault, Local, Place, Port};
+pub use command::{Address, Change, Command, Fault, Local, Place, Port, Update};
 pub use fabric::Fabric;
 pub use memory::{Region, can_pin};
 pub use node::{Counter, Model, Queue};

@@ -15,6 +15,7 @@ use crate::{Address, Place};
 pub(crate) const PUT: u8 = 0;
 pub(crate) const GET: u8 = 1;
 pub(crate) const ANSWER: u8 = 2;
+pub(crate) const ATOMIC: u8 = 3;
 
 /// The head of a packet. `payload` bytes follow it.
 #[repr(C)]
@@ -27,6 +28,8 @@ pub(crate) struct Header {
     pub payload: u64,
     pub flag_at: u64,
     pub flag_value: u64,
+    pub operand: u64,
+    pub compare: u64,
     pub notice: u64,
     pub port: u32,
     pub kind: u8,
@@ -36,7 +39,8 @@ pub(crate) struct Header {
     pub has_notice: u8,
     /// In an answer, its outcome. In a command, a fault to answer it with.
     pub fault: u8,
-    pub padding: [u8; 6],
+    pub change: u8,
+    pub padding: [u8; 5],
 }
 
 const HEADER: usize = size_of::<Header>();

@@ -81,6 +81,7 @@ pub enum Object {
 pub struct State {
     /// The only cookie that may attach, if there is one.
     pub cookie: Option<u64>,
+    pub is_gemini: bool,
     pub posts: usize,
     pub events: usize,
     objects: RwLock<HashMap<usize, Object>>,
@@ -144,6 +145,7 @@ pub fn device() -> Result<&'static Device, Code> {
         let settings = Settings::read(crate::PREFIX, 4000)?;
         let state = State {
             cookie: Some(settings.number("COOKIE", u64::MAX)?).filter(|&n| n != u64::MAX),
+            is_gemini: settings.number("GEMINI", 0)? != 0,
             posts: settings.number("POSTS", 96)? as usize,
             events: settings.number("EVENTS", u64::MAX)? as usize,
             objects: RwLock::default(),

@@ -74,6 +74,11 @@ export! {
         Ok(())
     }
 
+    fn GNI_GetDeviceType(device, kind: *mut u32) {
+        *out(kind)? = if device.is_gemini { 0 } else { DEVICE_ARIES };
+        Ok(())
+    }
+
     fn GNI_CdmAttach(device, cdm: Handle, id: u32, address: *mut u32, nic: *mut Handle) {
         let (address, nic) = (out(address)?, out(nic)?);
         let Some(Object::Cdm(domain, _)) = device.object(cdm) else {

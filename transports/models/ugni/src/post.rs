@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use model_core::{Command, Local, Place};
+use model_core::{Change, Command, Local, Place, Update};
 use ugni_sys::*;
 
 use crate::device::{Device, Domain, Outcome, Transaction, lock, require};
@@ -13,11 +13,11 @@ const DELIVERY_MODES: u16 = 0x1ff;
 /// The BTE modes that a user may set.
 const RDMA_MODES: u16 = RDMAMODE_FENCE | 4;
 
-/// Checks a descriptor, and says whether it is a get.
+/// Checks a descriptor, and says whether it brings bytes back.
 fn check(descriptor: &PostDescriptor, bte: bool, domain: Domain) -> Result<bool, Code> {
     let get = match (bte, descriptor.kind) {
         (true, POST_RDMA_PUT) | (false, POST_FMA_PUT | POST_FMA_PUT_W_SYNCFLAG) => false,
-        (true, POST_RDMA_GET) | (false, POST_FMA_GET) => true,
+        (true, POST_RDMA_GET) | (false, POST_FMA_GET | POST_AMO) => true,
         _ => return Err(RC_INVALID_PARAM),
     };
     let (events, len) = (descriptor.cq_mode, descriptor.length);
@@ -39,6 +39,41 @@ fn check(descriptor: &PostDescriptor, bte: bool, domain: Domain) -> Result<bool,
     let aligned = descriptor.sync_flag_addr.is_multiple_of(8);
     require(!flagged || aligned, RC_ALIGNMENT_ERROR)?;
     Ok(get)
+}
+
+/// Checks the rest of an atomic's descriptor. Only the fetching commands of Aries are known.
+fn update(device: &Device, descriptor: &PostDescriptor) -> Result<Update, Code> {
+    let changes = [
+        (ATOMIC2_FAND, Change::And),
+        (ATOMIC2_FOR, Change::Or),
+        (ATOMIC2_FXOR, Change::Xor),
+        (ATOMIC2_FSWAP, Change::Swap),
+        (ATOMIC2_FCSWAP, Change::CompareSwap),
+        (ATOMIC2_FIMIN, Change::SignedMin),
+        (ATOMIC2_FIMAX, Change::SignedMax),
+        (ATOMIC2_FIADD, Change::Add),
+    ];
+    let given = (descriptor.amo_cmd, descriptor.length);
+    let is_given = |&(long, _): &(u32, _)| [(long, 8), (atomic2_short(long), 4)].contains(&given);
+    let found = changes.into_iter().find(is_given);
+    let (_, change) = found
+        .filter(|_| !device.is_gemini)
+        .ok_or(RC_INVALID_PARAM)?;
+    let addresses = descriptor.local_addr | descriptor.remote_addr;
+    require(
+        addresses.is_multiple_of(descriptor.length),
+        RC_ALIGNMENT_ERROR,
+    )?;
+    let (first, second) = (descriptor.first_operand, descriptor.second_operand);
+    Ok(Update {
+        change,
+        operand: if change == Change::CompareSwap {
+            second
+        } else {
+            first
+        },
+        compare: first,
+    })
 }
 
 /// # Safety
@@ -70,6 +105,9 @@ pub unsafe fn post(
         },
         remote: place(descriptor.remote_mem_hndl, descriptor.remote_addr),
         len: descriptor.length as usize,
+        update: (descriptor.kind == POST_AMO)
+            .then(|| update(device, descriptor))
+            .transpose()?,
         flag: (descriptor.kind == POST_FMA_PUT_W_SYNCFLAG).then_some(flag),
         ordered: false,
         notice: (events & CQMODE_REMOTE_EVENT != 0).then(|| endpoint.remote_data.load(Relaxed)),
@@ -102,7 +140,7 @@ pub unsafe fn post(
         drop(transactions);
         let (engine, verb) = (
             ["fma", "bte"][usize::from(bte)],
-            ["put", "get"][usize::from(get)],
+            ["put", "get", "atomic"][usize::from(get) + usize::from(command.update.is_some())],
         );
         fabric.trace(|| format!("{engine}: {verb} {}", command.len));
         // SAFETY: the caller keeps an unregistered source mapped.

@@ -45,8 +45,8 @@ impl State {
         Ok(Self {
             tnis: ids.collect::<Result<_, _>>().map_err(wrong)?,
             caps: OnesidedCaps {
-                flags: 0,
-                armw_ops: 0,
+                flags: CAP_FLAG_ARMW,
+                armw_ops: settings.number("ARMW_OPS", 0x3f)? as c_ulong,
                 num_cmp_ids: 8,
                 num_reserved_stags: 256,
                 cache_line_size: size("LINE", 256)?.max(8).next_power_of_two(),
@@ -180,14 +180,16 @@ impl Port for Vcq {
             Err(Fault::Broken | Fault::Transient) => ERR_MRQ_OTHER,
         };
         let end = |place| stadd(place).wrapping_add(command.len as u64);
-        let (notice_type, lcl_stadd) = match command.local {
-            Local::Destination(place) => (MRQ_TYPE_LCL_GET, end(place)),
-            _ => (MRQ_TYPE_LCL_PUT, 0),
+        let (notice_type, lcl_stadd, rmt_value) = match command.local {
+            Local::Destination(place) => (MRQ_TYPE_LCL_GET, end(place), 0),
+            Local::Fetched(value) => (MRQ_TYPE_LCL_ARMW, 0, value),
+            _ => (MRQ_TYPE_LCL_PUT, 0, 0),
         };
         let notice = MrqNotice {
             notice_type,
             vcq_id: vcq_id(command.target, NO_PATH),
             edata,
+            rmt_value,
             lcl_stadd,
             rmt_stadd: end(command.remote),
             ..MrqNotice::default()

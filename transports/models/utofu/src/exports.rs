@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use model_core::{Address, Command, Fabric, Local, Region, can_pin};
+use model_core::{Address, Change, Command, Fabric, Local, Region, Update, can_pin};
 use utofu_sys::*;
 
 use crate::device::{
@@ -134,7 +134,7 @@ export! {
         edata: u64, flags: c_ulong, cbdata: *mut c_void
     ) {
         let local = Local::Source(place(local));
-        post(device, vcq, target, local, remote, len, (edata, flags, cbdata))
+        post(device, vcq, target, (local, None), remote, len, (edata, flags, cbdata))
     }
 
     fn utofu_get(
@@ -142,7 +142,7 @@ export! {
         edata: u64, flags: c_ulong, cbdata: *mut c_void
     ) {
         let local = Local::Destination(place(local));
-        post(device, vcq, target, local, remote, len, (edata, flags, cbdata))
+        post(device, vcq, target, (local, None), remote, len, (edata, flags, cbdata))
     }
 
     fn utofu_put_piggyback(
@@ -152,7 +152,7 @@ export! {
         require(len <= device.caps.max_piggyback_size, ERR_INVALID_SIZE)?;
         require(!bytes.is_null(), ERR_INVALID_POINTER)?;
         let local = Local::Inline(std::slice::from_raw_parts(bytes.cast(), len).to_vec());
-        post(device, vcq, target, local, remote, len, (edata, flags, cbdata))
+        post(device, vcq, target, (local, None), remote, len, (edata, flags, cbdata))
     }
 
     fn utofu_put_piggyback8(
@@ -160,7 +160,39 @@ export! {
         edata: u64, flags: c_ulong, cbdata: *mut c_void
     ) {
         let local = Local::Inline(value.to_le_bytes().get(..len).ok_or(ERR_INVALID_SIZE)?.to_vec());
-        post(device, vcq, target, local, remote, len, (edata, flags, cbdata))
+        post(device, vcq, target, (local, None), remote, len, (edata, flags, cbdata))
+    }
+
+    fn utofu_armw4(
+        device, vcq: VcqHdl, target: VcqId, op: c_int, operand: u32, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void
+    ) {
+        let local = atomic(device, Some(op), operand.into(), 0)?;
+        post(device, vcq, target, local, remote, 4, (edata, flags, cbdata))
+    }
+
+    fn utofu_armw8(
+        device, vcq: VcqHdl, target: VcqId, op: c_int, operand: u64, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void
+    ) {
+        let local = atomic(device, Some(op), operand, 0)?;
+        post(device, vcq, target, local, remote, 8, (edata, flags, cbdata))
+    }
+
+    fn utofu_cswap4(
+        device, vcq: VcqHdl, target: VcqId, old: u32, new: u32, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void
+    ) {
+        let local = atomic(device, None, new.into(), old.into())?;
+        post(device, vcq, target, local, remote, 4, (edata, flags, cbdata))
+    }
+
+    fn utofu_cswap8(
+        device, vcq: VcqHdl, target: VcqId, old: u64, new: u64, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void
+    ) {
+        let local = atomic(device, None, new, old)?;
+        post(device, vcq, target, local, remote, 8, (edata, flags, cbdata))
     }
 
     fn utofu_poll_tcq(device, vcq: VcqHdl, flags: c_ulong, cbdata: *mut *mut c_void) {
@@ -225,11 +257,37 @@ fn create_vcq(device: &'static Device, tni: TniId, flags: c_ulong, vcq: &mut Vcq
     Ok(())
 }
 
+/// The origin's side of a command, and its atomic if it is one.
+type Kind = (Local, Option<Update>);
+
+/// With no `op` it is a compare-and-swap.
+fn atomic(device: &Device, op: Option<c_int>, operand: u64, compare: u64) -> Result<Kind, c_int> {
+    let change = match op {
+        None => Change::CompareSwap,
+        Some(ARMW_OP_SWAP) => Change::Swap,
+        Some(ARMW_OP_ADD) => Change::Add,
+        Some(ARMW_OP_XOR) => Change::Xor,
+        Some(ARMW_OP_AND) => Change::And,
+        Some(ARMW_OP_OR) => Change::Or,
+        Some(_) => return Err(ERR_INVALID_OP),
+    };
+    require(
+        device.caps.armw_ops >> op.unwrap_or(0) & 1 != 0,
+        ERR_INVALID_OP,
+    )?;
+    let update = Update {
+        change,
+        operand,
+        compare,
+    };
+    Ok((Local::Fetched(0), Some(update)))
+}
+
 fn post(
     device: &Device,
     vcq: VcqHdl,
     target: VcqId,
-    local: Local,
+    (local, update): Kind,
     remote: Stadd,
     len: usize,
     (edata, flags, cbdata): (u64, c_ulong, *mut c_void),
@@ -239,6 +297,10 @@ fn post(
     require(path != NO_PATH, ERR_INVALID_PATH)?;
     require(flags & !POST_FLAGS == 0, ERR_INVALID_FLAGS)?;
     require(len <= device.caps.max_putget_size, ERR_INVALID_SIZE)?;
+    require(
+        update.is_none() || remote.is_multiple_of(len as u64),
+        ERR_INVALID_STADD,
+    )?;
     require(edata <= 0xff, ERR_INVALID_EDATA)?;
     let notify = flags & FLAG_REMOTE_MRQ_NOTICE != 0 || device.unasked_notices;
     let command = Command {
@@ -248,6 +310,7 @@ fn post(
         local,
         remote: place(remote),
         len,
+        update,
         flag: None,
         ordered: flags & FLAG_STRONG_ORDER != 0,
         notice: notify.then_some(edata),
@@ -268,6 +331,7 @@ fn describe(command: &Command, tni: TniId, flags: c_ulong) -> String {
     let kind = match command.local {
         Local::Inline(_) => "piggyback",
         Local::Destination(_) => "get",
+        Local::Fetched(_) => "atomic",
         _ => "put",
     };
     let named = |flag, name| if flags & flag != 0 { name } else { "" };

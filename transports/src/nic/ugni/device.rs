@@ -10,7 +10,7 @@ use super::domain::{Domain, check, failure};
 use super::posts::{BOUNCE_BYTES, Endpoint, Posts, SLOTS};
 use super::{plan, quota};
 use crate::nic::device::{self, Completion, Device, Purpose, Step, Work};
-use crate::{Capabilities, Config, Error, Peer, Protection, Result};
+use crate::{Atomics, Capabilities, Config, Error, Peer, Protection, Result};
 
 /// Entries in the queue of doorbells. An overrun costs only a scan of all mailboxes.
 const DOORBELLS: u32 = 4096;
@@ -24,6 +24,8 @@ pub(super) struct Ugni {
     posts: Posts,
     credentials: Credentials,
     quota: usize,
+    /// Gemini has no atomics of 32 bits, and other commands for the rest.
+    is_aries: bool,
     rank: Peer,
     library: String,
 }
@@ -50,7 +52,11 @@ impl Ugni {
         let bounce_handle =
             unsafe { domain.register(posts.bounce(0), BOUNCE_BYTES, ptr::null_mut(), WRITABLE) };
         posts.bounce_handle = bounce_handle.map_err(unavailable)?;
+        let mut kind = 0;
+        // SAFETY: `kind` is a valid place for the result.
+        let code = api.get_device_type.map(|get| unsafe { get(&mut kind) });
         Ok(Self {
+            is_aries: (code, kind) == (Some(sys::RC_SUCCESS), sys::DEVICE_ARIES),
             domain,
             posts,
             credentials,
@@ -122,6 +128,7 @@ impl Device for Ugni {
             max_transfer: 1 << 40,
             inline_size: plan::FMA,
             get_alignment: 4,
+            atomics: Atomics::matching(|_, op| self.is_aries && plan::atomic_command(op).is_some()),
             eager_limit: plan::FMA,
             unattended_limit: plan::FMA_SIGNALLED,
             ..Capabilities::PLAIN

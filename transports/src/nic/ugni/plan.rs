@@ -2,7 +2,8 @@
 
 use ugni_sys::{self as sys, MemHandle, PostDescriptor};
 
-use crate::nic::device::{Bytes, Target, Work};
+use crate::nic::device::{Bytes, Target, Update, Word, Work};
+use crate::{AtomicOp, Width};
 
 /// The longest transfer that the CPU drives. libfabric's GNI provider changes to the BTE here.
 pub(super) const FMA: usize = 8 << 10;
@@ -24,6 +25,8 @@ pub(super) enum Local {
     Word(u64),
     /// In bounce memory. The caller's bytes start `skip` bytes in, and belong at `target`.
     Bounce { skip: usize, target: *mut u8 },
+    /// In the cell that its slot has for an atomic's old value.
+    Cell,
 }
 
 /// One transaction, and how much of the operation it takes.
@@ -72,6 +75,15 @@ fn direct(kind: u32, bytes: Bytes<'_>, len: usize) -> Plan {
 /// The next transaction, or none while the word has to wait for the bytes to arrive.
 pub(super) fn next(work: &Work<'_>) -> Option<Plan> {
     let mut plan = match (work.bytes, work.word) {
+        (
+            None,
+            Some(
+                word @ Word {
+                    update: Some(update),
+                    ..
+                },
+            ),
+        ) => return atomic(word, update),
         (Some(bytes), _) if work.get => return Some(get(bytes)),
         // A sync flag is addressed through its put's memory handle.
         (Some(bytes), Some(word))
@@ -96,6 +108,41 @@ pub(super) fn next(work: &Work<'_>) -> Option<Plan> {
     if plan.doorbell {
         plan.descriptor.cq_mode |= sys::CQMODE_REMOTE_EVENT;
     }
+    Some(plan)
+}
+
+/// Aries' command for an operation on 64 bits, if it has one.
+pub(super) fn atomic_command(op: AtomicOp) -> Option<u32> {
+    match op {
+        AtomicOp::Swap => Some(sys::ATOMIC2_FSWAP),
+        AtomicOp::CompareSwap => Some(sys::ATOMIC2_FCSWAP),
+        AtomicOp::Add | AtomicOp::Read => Some(sys::ATOMIC2_FIADD),
+        AtomicOp::And => Some(sys::ATOMIC2_FAND),
+        AtomicOp::Or => Some(sys::ATOMIC2_FOR),
+        AtomicOp::Xor => Some(sys::ATOMIC2_FXOR),
+        AtomicOp::SignedMin => Some(sys::ATOMIC2_FIMIN),
+        AtomicOp::SignedMax => Some(sys::ATOMIC2_FIMAX),
+        AtomicOp::UnsignedMin | AtomicOp::UnsignedMax => None,
+    }
+}
+
+fn atomic(word: Word<'_>, update: Update) -> Option<Plan> {
+    let mut plan = plan(
+        sys::POST_AMO,
+        word.remote,
+        Local::Cell,
+        update.width.bytes(),
+    );
+    let (command, descriptor) = (atomic_command(update.op)?, &mut plan.descriptor);
+    descriptor.amo_cmd = match update.width {
+        Width::Bits32 => sys::atomic2_short(command),
+        Width::Bits64 => command,
+    };
+    (descriptor.first_operand, descriptor.second_operand) = match update.op {
+        AtomicOp::CompareSwap => (update.compare, word.value),
+        _ => (word.value, 0),
+    };
+    (plan.len, plan.word) = (0, true);
     Some(plan)
 }
 

@@ -1,4 +1,4 @@
-//! Descriptors in flight, and the bounce memory of unaligned gets.
+//! Descriptors in flight, and the bounce memory of unaligned gets and of atomics.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -18,7 +18,9 @@ const PEER_SLOTS: usize = 128;
 /// Pieces of bounce memory, in all and for one peer. More would pin more for a rare case.
 const BOUNCES: usize = 16;
 const PEER_BOUNCES: usize = 4;
-pub(super) const BOUNCE_BYTES: usize = BOUNCES * BOUNCE;
+/// After those pieces, each slot has a line for an atomic's old value.
+const CELL: usize = 64;
+pub(super) const BOUNCE_BYTES: usize = BOUNCES * BOUNCE + SLOTS * CELL;
 /// How often a transaction is sent again after errors that the library calls recoverable, as in
 /// libfabric's GNI provider. More would put off the report of a link that stays bad.
 const RETRIES: u8 = 5;
@@ -56,6 +58,7 @@ struct Flight {
     task: u64,
     endpoint: usize,
     bounced: Option<Bounced>,
+    is_atomic: bool,
     retries: u8,
 }
 
@@ -88,6 +91,10 @@ impl Posts {
 
     pub fn bounce(&self, index: usize) -> *mut u8 {
         self.bounces.base().wrapping_add(index * BOUNCE)
+    }
+
+    fn cell(&self, slot: usize) -> *mut u64 {
+        self.bounce(BOUNCES).wrapping_add(slot * CELL).cast()
     }
 
     fn pinned(&self, slot: usize) -> *mut Pinned {
@@ -148,6 +155,10 @@ impl Posts {
                 let offset = std::mem::offset_of!(Pinned, word);
                 descriptor.local_addr = (pinned.expose_provenance() + offset) as u64;
             }
+            Local::Cell => {
+                descriptor.local_addr = self.cell(slot).addr() as u64;
+                descriptor.local_mem_hndl = self.bounce_handle;
+            }
             Local::Bounce { skip, target } => {
                 let free = self.free_bounces.last();
                 let Some(&bounce) = free.filter(|_| state.bounces < PEER_BOUNCES) else {
@@ -185,6 +196,7 @@ impl Posts {
             task,
             endpoint,
             bounced,
+            is_atomic: matches!(plan.local, Local::Cell),
             retries: 0,
         });
         Ok(Step::of(true, plan.len, plan.word, plan.doorbell))
@@ -229,7 +241,9 @@ impl Posts {
         // SAFETY: `recoverable` is a valid place for the result.
         let code = unsafe { (domain.api.cq_error_recoverable)(entry, &mut recoverable) };
         let is_due = |flight: &&mut Flight| {
-            code == sys::RC_SUCCESS && recoverable != 0 && flight.retries < RETRIES
+            // An atomic may have taken effect before the error, and must not do so twice.
+            let may_repeat = !flight.is_atomic && flight.retries < RETRIES;
+            code == sys::RC_SUCCESS && recoverable != 0 && may_repeat
         };
         let Some(flight) = self.flights[slot].as_mut().filter(is_due) else {
             return false;
@@ -275,6 +289,12 @@ impl Posts {
                 let source = self.bounce(bounced.bounce).add(bounced.skip);
                 source.copy_to_nonoverlapping(bounced.target, bounced.len);
             }
+        }
+        if flight.is_atomic && result.is_ok() {
+            fence(Ordering::Acquire);
+            // SAFETY: the cell is aligned and inside its mapping, and the device has finished with it.
+            let value = unsafe { self.cell(slot).read_volatile() };
+            found.push(Completion::Fetched(flight.task, value));
         }
         found.push(Completion::Finished(flight.task, result));
     }

@@ -8,7 +8,7 @@ use utofu_sys::{self as sys, Api, OnesidedCaps, TniId};
 use super::post::{Limits, Link, Poster, STRIPE, Signalling};
 use super::vcq::{Vcq, failure};
 use crate::nic::device::{Completion, Device, Handle, KEY_WORDS, Purpose, Step, Work};
-use crate::{Bulk, Capabilities, Config, DriverOption, Error, Peer, Protection, Result};
+use crate::{Atomics, Bulk, Capabilities, Config, DriverOption, Error, Peer, Protection, Result};
 
 pub(super) const RAILS: DriverOption = DriverOption {
     name: "TAGLANE_UTOFU_RAILS",
@@ -93,6 +93,7 @@ impl Utofu {
             piece: MAX_PIECE,
             piggyback: usize::MAX,
             line: 64,
+            armw_ops: !0,
         };
         let (mut vcqs, mut cause) = (Vec::new(), "the library lists no TNI".to_owned());
         for tni in tnis {
@@ -107,6 +108,8 @@ impl Utofu {
                     vcqs.push(vcq);
                     limits.piece = limits.piece.min(1 << caps.max_putget_size.ilog2());
                     limits.piggyback = limits.piggyback.min(caps.max_piggyback_size);
+                    let has_atomics = caps.flags & sys::CAP_FLAG_ARMW != 0;
+                    limits.armw_ops &= if has_atomics { caps.armw_ops } else { 0 };
                     let line = caps.cache_line_size;
                     limits.line = limits.line.max(line.min(256).next_power_of_two());
                     if signalling == Signalling::Trailing && !matches!(line, 64 | 128 | 256) {
@@ -164,6 +167,7 @@ impl Device for Utofu {
             max_transfer: 1 << 40,
             inline_size: self.limits.piggyback,
             line_size: self.limits.line,
+            atomics: Atomics::matching(|_, op| self.limits.has_atomic(op)),
             rails: self.vcqs.len() as u8,
             // A put is a one-way trip from an engine that streams, where a get asks for each piece.
             bulk: Bulk::Put,

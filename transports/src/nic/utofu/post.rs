@@ -1,13 +1,13 @@
 //! Turns what is left of an operation into its next command.
 #![allow(unsafe_code)]
 
-use std::ffi::c_ulong;
+use std::ffi::{c_int, c_ulong};
 
 use utofu_sys::{self as sys, Api, Stadd, VcqId};
 
-use super::vcq::{Origin, Vcq};
-use crate::nic::device::{Bytes, Step, Target, Work};
-use crate::{Peer, Result};
+use super::vcq::{Origin, Tail, Vcq};
+use crate::nic::device::{Bytes, Step, Target, Update, Word, Work};
+use crate::{AtomicOp, Peer, Result, Width};
 
 /// The shortest stripe. A link takes 10 microseconds over it, which pays for the round trip that
 /// a signal then has to wait for.
@@ -36,6 +36,29 @@ pub(super) struct Limits {
     pub piece: usize,
     pub piggyback: usize,
     pub line: usize,
+    /// As [`sys::OnesidedCaps::armw_ops`].
+    pub armw_ops: c_ulong,
+}
+
+impl Limits {
+    pub fn has_atomic(&self, op: AtomicOp) -> bool {
+        let bit = match op {
+            AtomicOp::CompareSwap => sys::CAP_ARMW_OP_CSWAP,
+            op => armw_op(op).map_or(0, |code| 1 << code),
+        };
+        self.armw_ops & bit != 0
+    }
+}
+
+fn armw_op(op: AtomicOp) -> Option<c_int> {
+    match op {
+        AtomicOp::Swap => Some(sys::ARMW_OP_SWAP),
+        AtomicOp::Add | AtomicOp::Read => Some(sys::ARMW_OP_ADD),
+        AtomicOp::Xor => Some(sys::ARMW_OP_XOR),
+        AtomicOp::And => Some(sys::ARMW_OP_AND),
+        AtomicOp::Or => Some(sys::ARMW_OP_OR),
+        _ => None,
+    }
 }
 
 #[derive(Default)]
@@ -112,6 +135,13 @@ impl Poster<'_> {
             return Ok(Step::of(posted, len, word, false));
         }
 
+        if let Some(word) = work.word
+            && let Some(update) = word.update
+        {
+            let posted = self.post_atomic(link, work.task, route, word, update)?;
+            return Ok(Step::of(posted, 0, true, false));
+        }
+
         let (place, value, doorbell) = match (work.word, work.doorbell) {
             // The receiver's check covers only the last command.
             (Some(word), _)
@@ -139,6 +169,54 @@ impl Poster<'_> {
             unsafe { (api.put_piggyback)(handle, target, source, remote, 8, edata, flags, cbdata) }
         })?;
         Ok(Step::of(posted, 0, !doorbell, doorbell))
+    }
+
+    fn post_atomic(
+        &mut self,
+        link: &Link,
+        task: u64,
+        route: Route,
+        word: Word<'_>,
+        update: Update,
+    ) -> Result<bool> {
+        let origin = Origin {
+            task,
+            account: link.account,
+            doorbell: false,
+        };
+        let (api, vcq) = (&self.api, &mut self.vcqs[route.local]);
+        let (from, to, at) = (
+            vcq.handle,
+            link.vcqs[route.remote],
+            stadd(word.remote, route.remote),
+        );
+        let (old, new) = (update.compare, word.value);
+        vcq.post(
+            origin,
+            |Tail {
+                 edata,
+                 flags,
+                 cbdata,
+             }| {
+                // SAFETY: the queue is open, and no local memory is named.
+                unsafe {
+                    match (armw_op(update.op), update.width) {
+                        (Some(op), Width::Bits32) => {
+                            (api.armw4)(from, to, op, new as u32, at, edata, flags, cbdata)
+                        }
+                        (Some(op), Width::Bits64) => {
+                            (api.armw8)(from, to, op, new, at, edata, flags, cbdata)
+                        }
+                        (None, Width::Bits32) => {
+                            (api.cswap4)(from, to, old as u32, new as u32, at, edata, flags, cbdata)
+                        }
+                        (None, Width::Bits64) => {
+                            (api.cswap8)(from, to, old, new, at, edata, flags, cbdata)
+                        }
+                    }
+                }
+            },
+        )
     }
 
     /// # Safety

@@ -198,7 +198,13 @@ impl Vcq {
                     let (first, step) = (slot.into(), SLOTS);
                     found.push(Completion::Mail { first, step });
                 }
-                (sys::MRQ_TYPE_LCL_PUT | sys::MRQ_TYPE_LCL_GET, Some(command)) => {
+                (
+                    kind @ (sys::MRQ_TYPE_LCL_PUT | sys::MRQ_TYPE_LCL_GET | sys::MRQ_TYPE_LCL_ARMW),
+                    Some(command),
+                ) => {
+                    if kind == sys::MRQ_TYPE_LCL_ARMW && code == sys::SUCCESS {
+                        found.push(Completion::Fetched(command.origin.task, notice.rmt_value));
+                    }
                     // After an error the device may still be reading the rest of the source.
                     if code == sys::SUCCESS || command.left {
                         self.finish(slot, code, found);

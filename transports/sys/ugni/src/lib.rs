@@ -61,6 +61,33 @@ pub const POST_FMA_PUT: u32 = 3;
 pub const POST_FMA_PUT_W_SYNCFLAG: u32 = 4;
 /// An FMA get.
 pub const POST_FMA_GET: u32 = 5;
+/// An atomic, which the CPU drives.
+pub const POST_AMO: u32 = 6;
+
+/// Aries' fetching and of 64 bits. These commands drop their `GNI_FMA_` prefix.
+pub const ATOMIC2_FAND: u32 = 0x41;
+/// Its or.
+pub const ATOMIC2_FOR: u32 = 0x43;
+/// Its exclusive or.
+pub const ATOMIC2_FXOR: u32 = 0x45;
+/// Its swap.
+pub const ATOMIC2_FSWAP: u32 = 0x47;
+/// Its compare-and-swap, which expects the first operand and stores the second.
+pub const ATOMIC2_FCSWAP: u32 = 0x4b;
+/// Its signed minimum.
+pub const ATOMIC2_FIMIN: u32 = 0x51;
+/// Its signed maximum.
+pub const ATOMIC2_FIMAX: u32 = 0x53;
+/// Its addition.
+pub const ATOMIC2_FIADD: u32 = 0x55;
+
+/// The 32-bit form of one of those commands, which the header names with `_S`.
+pub const fn atomic2_short(command: u32) -> u32 {
+    0x200 | command & !1
+}
+
+/// From `GNI_GetDeviceType`: the NIC is an Aries, and not a Gemini.
+pub const DEVICE_ARIES: u32 = 1;
 
 /// An event once the BTE has finished with local memory.
 pub const CQMODE_LOCAL_EVENT: u16 = 1;
@@ -129,8 +156,14 @@ pub struct PostDescriptor {
     pub sync_flag_value: u64,
     /// Where that word goes.
     pub sync_flag_addr: u64,
-    /// The operands of atomics, queue writes and collectives, which taglane does not use.
-    pub unused: [u64; 6],
+    /// One of the `ATOMIC2_` commands.
+    pub amo_cmd: u32,
+    /// An atomic's operand.
+    pub first_operand: u64,
+    /// Its second, if it has two.
+    pub second_operand: u64,
+    /// The operands of queue writes and collectives, which taglane does not use.
+    pub unused: [u64; 3],
 }
 
 const _: () = {
@@ -148,6 +181,8 @@ const _: () = {
     assert!(offset_of!(PostDescriptor, src_cq_hndl) == 112);
     assert!(offset_of!(PostDescriptor, sync_flag_value) == 120);
     assert!(offset_of!(PostDescriptor, sync_flag_addr) == 128);
+    assert!(offset_of!(PostDescriptor, amo_cmd) == 136);
+    assert!(offset_of!(PostDescriptor, second_operand) == 152);
 };
 
 macro_rules! api {
@@ -160,6 +195,8 @@ macro_rules! api {
             pub $name: unsafe extern "C" fn($($argument: $type),*) -> $result,)*
             /// `GNI_GetPtag`, which early revisions lack.
             pub get_ptag: Option<unsafe extern "C" fn(device: u32, cookie: u32, *mut u8) -> Code>,
+            /// `GNI_GetDeviceType`, which those may lack too.
+            pub get_device_type: Option<unsafe extern "C" fn(*mut u32) -> Code>,
         }
 
         impl Api {
@@ -175,6 +212,7 @@ macro_rules! api {
                     let api = Self {
                         $($name: *library.get(stringify!($symbol).as_bytes())?,)*
                         get_ptag: library.get(b"GNI_GetPtag").ok().map(|function| *function),
+                        get_device_type: library.get(b"GNI_GetDeviceType").ok().map(|f| *f),
                     };
                     library.into_raw();
                     Ok(api)

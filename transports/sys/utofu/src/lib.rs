@@ -47,6 +47,24 @@ pub const MRQ_TYPE_RMT_PUT: u8 = 1;
 pub const MRQ_TYPE_LCL_GET: u8 = 2;
 /// A get that this queue served.
 pub const MRQ_TYPE_RMT_GET: u8 = 3;
+/// An atomic that this queue issued.
+pub const MRQ_TYPE_LCL_ARMW: u8 = 4;
+
+/// In [`OnesidedCaps::flags`]: the TNI has atomics.
+pub const CAP_FLAG_ARMW: c_ulong = 1 << 1;
+/// In [`OnesidedCaps::armw_ops`]: `cswap4` and `cswap8`. Each `ARMW_OP_` has the bit of its number.
+pub const CAP_ARMW_OP_CSWAP: c_ulong = 1;
+
+/// The operand replaces the value.
+pub const ARMW_OP_SWAP: c_int = 1;
+/// Unsigned addition.
+pub const ARMW_OP_ADD: c_int = 2;
+/// Bitwise exclusive or.
+pub const ARMW_OP_XOR: c_int = 3;
+/// Bitwise and.
+pub const ARMW_OP_AND: c_int = 4;
+/// Bitwise or.
+pub const ARMW_OP_OR: c_int = 5;
 
 macro_rules! codes {
     ($($name:ident = $value:literal,)*) => {
@@ -172,6 +190,7 @@ const _: () = {
     assert!(size_of::<MrqNotice>() == 64);
     assert!(offset_of!(MrqNotice, vcq_id) == 8);
     assert!(offset_of!(MrqNotice, edata) == 16);
+    assert!(offset_of!(MrqNotice, rmt_value) == 24);
     assert!(offset_of!(MrqNotice, lcl_stadd) == 32);
     assert!(offset_of!(MrqNotice, rmt_stadd) == 40);
 };
@@ -222,6 +241,14 @@ api! {
     put_piggyback(vcq: VcqHdl, target: VcqId, bytes: *mut c_void, remote: Stadd, len: usize,
         edata: u64, flags: c_ulong, cbdata: *mut c_void);
     get(vcq: VcqHdl, target: VcqId, local: Stadd, remote: Stadd, len: usize,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void);
+    armw4(vcq: VcqHdl, target: VcqId, op: c_int, operand: u32, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void);
+    armw8(vcq: VcqHdl, target: VcqId, op: c_int, operand: u64, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void);
+    cswap4(vcq: VcqHdl, target: VcqId, old: u32, new: u32, remote: Stadd,
+        edata: u64, flags: c_ulong, cbdata: *mut c_void);
+    cswap8(vcq: VcqHdl, target: VcqId, old: u64, new: u64, remote: Stadd,
         edata: u64, flags: c_ulong, cbdata: *mut c_void);
     poll_tcq(vcq: VcqHdl, flags: c_ulong, cbdata: *mut *mut c_void);
     poll_mrq(vcq: VcqHdl, flags: c_ulong, notice: *mut MrqNotice);

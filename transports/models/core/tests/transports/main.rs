@@ -1,6 +1,7 @@
 //! The uTofu and uGNI transports, each run through its C interface over its model.
 #![allow(unsafe_code)]
 
+mod atomics;
 mod conformance;
 mod failures;
 mod hardware;
