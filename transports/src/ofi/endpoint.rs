@@ -199,7 +199,7 @@ impl Endpoint {
         }
     }
 
-    fn posted(&self, what: &str, code: isize) -> Result<Outcome> {
+    pub fn posted(&self, what: &str, code: isize) -> Result<Outcome> {
         match code {
             0 => Ok(Outcome::Pending),
             // Its queue is full, or it is still connecting.
@@ -412,6 +412,11 @@ impl Endpoint {
             AGAIN => Some(false),
             _ => None,
         }
+    }
+
+    /// The endpoint itself, which is null once it has closed.
+    pub fn handle(&self) -> *mut sys::fid_ep {
+        self.endpoint
     }
 
     pub fn is_open(&self) -> bool {

@@ -141,6 +141,10 @@ impl<'a> Entry<'a> {
             && transmit.iov_limit.min(transmit.rma_iov_limit) > 0
     }
 
+    pub fn has_atomics(self) -> bool {
+        self.0.caps & u64::from(sys::FI_ATOMIC) != 0
+    }
+
     /// Whether a message lands after the writes before it.
     pub fn is_ordered(self) -> bool {
         let Attributes {
@@ -167,13 +171,18 @@ unsafe fn text(name: *const c_char) -> String {
 
 /// Makes libfabric start its providers, by a query that none of them answers.
 pub(super) fn start(api: &Library) {
-    if let Ok(hints) = hints(api, Some("none"), false) {
+    if let Ok(hints) = hints(api, Some("none"), false, false) {
         hints.query();
     }
 }
 
 /// Asks for send-after-write order if `ordered`, and otherwise for confirmed delivery.
-pub(super) fn hints(api: &Library, provider: Option<&str>, ordered: bool) -> Result<Info> {
+pub(super) fn hints(
+    api: &Library,
+    provider: Option<&str>,
+    ordered: bool,
+    atomics: bool,
+) -> Result<Info> {
     let provider = provider.map(CString::new).transpose();
     let provider =
         provider.map_err(|_| Error::Unavailable("the provider's name holds a NUL".into()))?;
@@ -183,7 +192,10 @@ pub(super) fn hints(api: &Library, provider: Option<&str>, ordered: bool) -> Res
     unsafe {
         let hints = &mut *info.as_ptr();
         let (transmit, domain) = (&mut *hints.tx_attr, &mut *hints.domain_attr);
-        (hints.caps, hints.mode) = (CAPS, MODES);
+        (hints.caps, hints.mode) = (
+            CAPS | (u64::from(atomics) * u64::from(sys::FI_ATOMIC)),
+            MODES,
+        );
         (*hints.ep_attr).type_ = sys::FI_EP_RDM;
         domain.threading = sys::FI_THREAD_DOMAIN;
         domain.resource_mgmt = sys::FI_RM_ENABLED;

@@ -4,6 +4,7 @@
 //! peer is also watched through its kernel: see [`lifeline`].
 
 mod address;
+mod atomics;
 mod endpoint;
 mod info;
 mod library;
@@ -16,7 +17,7 @@ mod provider;
 mod segment;
 mod slots;
 
-use self::profile::{DOMAIN, PROVIDER, SIGNAL, WATCH};
+use self::profile::{ATOMICS, DOMAIN, PROVIDER, SIGNAL, WATCH};
 use self::provider::Ofi;
 use crate::common::messaging::{Provider, Session};
 use crate::{Driver, Span};
@@ -24,7 +25,7 @@ use crate::{Driver, Span};
 pub(crate) const DRIVER: Driver = Driver {
     name: Ofi::NAME,
     span: Span::Network,
-    options: &[library::LIB, PROVIDER, DOMAIN, SIGNAL, WATCH],
+    options: &[library::LIB, PROVIDER, DOMAIN, SIGNAL, WATCH, ATOMICS],
     open: |config| {
         Ok(Box::new(Session::open(config, |cookie| {
             Ofi::open(config, cookie)

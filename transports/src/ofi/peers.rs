@@ -114,6 +114,9 @@ impl Peers {
         profile: &Profile,
         may_wait: bool,
     ) -> Result<()> {
+        if peer == self.rank {
+            return Ok(());
+        }
         let endpoint = address
             .socket(profile)
             .filter(|_| self.listener.is_some() && address.port != 0);

@@ -32,6 +32,12 @@ pub(super) const WATCH: DriverOption = DriverOption {
     help: "How dead peers are found: through their kernels where possible, or only by probes",
 };
 
+pub(super) const ATOMICS: DriverOption = DriverOption {
+    name: "TAGLANE_OFI_ATOMICS",
+    choices: &["auto", "provider"],
+    help: "Which atomics are offered to windows: only a NIC's, or also those that a provider emulates",
+};
+
 /// How many operations one peer may have in the provider. More would keep a long pipe fuller, and
 /// a stalled peer would hold more than the 1 to 4 MiB of frames that it does.
 pub(super) const WINDOW: usize = 64;
@@ -89,6 +95,8 @@ pub(super) struct Profile {
     pub cross_memory: bool,
     /// A read is served by the target's NIC, and so needs no call there.
     pub nic_reads: bool,
+    /// The endpoint is opened with atomics.
+    pub has_atomics: bool,
     pub inject_size: usize,
     pub max_transfer: usize,
     /// The completion level after which an operation lands with no more calls of ours.
@@ -188,6 +196,19 @@ fn is_tcp(name: &str) -> bool {
 
 /// Finds the provider that the settings ask for, or else the best.
 pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)> {
+    // Asking for atomics changes what libfabric lists, and costs rxm its order. So the provider is
+    // chosen without them, and is then asked again if it has a NIC that does them.
+    let (info, plain) = search(library, config, false)?;
+    let is_forced = config.choose(&ATOMICS, &[false, true])? && !plain.is_shm();
+    let is_wanted = is_forced || matches!(core(&plain.name), "cxi" | "gni");
+    let is_same = |(_, other): &(_, Profile)| {
+        (core(&other.name), &other.domain) == (core(&plain.name), &plain.domain)
+    };
+    let again = is_wanted.then(|| search(library, config, true).ok());
+    Ok(again.flatten().filter(is_same).unwrap_or((info, plain)))
+}
+
+fn search(library: Loaded, config: &Config, atomics: bool) -> Result<(Info, Profile)> {
     let api = &library.api;
     let setting = |option| config.option(option).filter(|value| !value.is_empty());
     let (provider, domain) = (setting(&PROVIDER), setting(&DOMAIN));
@@ -198,10 +219,11 @@ pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)
         (named || !LAST_RESORTS.contains(&core(&entry.provider())))
             && domain.is_none_or(|domain| domain == entry.domain())
             && entry.is_usable()
+            && (entry.has_atomics() || !atomics)
     };
 
     let query = |ordered, wanted: bool| match wanted {
-        true => Ok(hints(api, provider, ordered)?.query()),
+        true => Ok(hints(api, provider, ordered, atomics)?.query()),
         false => Ok(None),
     };
     let lists = [
@@ -243,7 +265,8 @@ pub(super) fn choose(library: Loaded, config: &Config) -> Result<(Info, Profile)
     };
 
     let entry = choose_device(&entries, config.rank);
-    let profile = profile(entry, order, library, signal == "auto");
+    let mut profile = profile(entry, order, library, signal == "auto");
+    profile.has_atomics = atomics;
     let mut info = Info::duplicate(api, Some(entry))?;
     // rxm sends messages at the endpoint's level, whatever each call asks for.
     info.set_completion(profile.completion);
@@ -313,6 +336,7 @@ fn profile(entry: Entry, order: Order, library: Loaded, packs: bool) -> Profile 
         cross_memory: shm && library.cross_memory,
         // PSM, opx and rxd answer a read in software. `efa` may, and its open endpoint says so.
         nic_reads: matches!(core(&name), "verbs" | "cxi" | "gni") && !name.contains("rxd"),
+        has_atomics: false,
         inject_size: transmit.inject_size,
         // Several providers claim no limit and count in 32 bits inside.
         max_transfer: largest.min(1 << 30),

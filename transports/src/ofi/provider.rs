@@ -10,6 +10,7 @@ use ofi_sys as sys;
 use taglane_sys::reserve;
 
 use super::address::Address;
+use super::atomics;
 use super::endpoint::{Buffer, Endpoint, Polled};
 use super::library;
 use super::lifeline::{self, Listener};
@@ -18,13 +19,15 @@ use super::peers::{Path, Peers};
 use super::profile::{self, WATCH, WINDOW};
 use super::segment::{self, Segment};
 use super::slots::{Slots, Use};
+use crate::atomic::Old;
 use crate::common::messaging::{
     Bytes, Certainty, Completion, Direction, Ending, HEADER, Order, Plan, Provider, Route, Shortage,
 };
 use crate::common::regions::{Key, Local};
 use crate::common::sockets::Connections;
 use crate::{
-    Capabilities, Closed, Config, Error, Medium, Outcome, Peer, Protection, Readiness, Result,
+    Atomic, Atomics, Capabilities, Closed, Config, Error, Medium, Outcome, Peer, Protection,
+    Readiness, Result,
 };
 
 /// The most that one signalled put of the engine carries. A longer message takes several, and then
@@ -43,6 +46,7 @@ const SHM_RECOVERS: u32 = sys::version(2, 6);
 
 pub(super) struct Ofi {
     endpoint: ManuallyDrop<Endpoint>,
+    atomics: Atomics,
     address: Address,
     peers: Peers,
     slots: Slots,
@@ -77,6 +81,7 @@ impl Ofi {
         address.port = listener.as_ref().map_or(0, |listener| listener.port);
         let sockets = endpoint.descriptor.filter(|_| profile.is_tcp());
         let mut this = Self {
+            atomics: atomics::offered(&endpoint),
             address,
             peers: Peers::new(config, listener, sockets.map(Connections::under)),
             slots: Slots::new(profile.frame),
@@ -251,6 +256,7 @@ impl Provider for Ofi {
             max_transfer: profile.max_transfer,
             inline_size: profile.inject_size.min(profile.frame - HEADER),
             eager_limit: EAGER_LIMIT,
+            atomics: self.atomics,
             unattended_limit: profile.unattended_limit(),
             unattended_gets: profile.nic_reads,
             medium: if profile.uses_sockets() {
@@ -360,6 +366,21 @@ impl Provider for Ofi {
                 }
                 endpoint.post_transfer(direction, to, local, remote, context)
             }
+        })
+    }
+
+    unsafe fn atomic(
+        &mut self,
+        (peer, id): (Peer, u64),
+        atomic: Atomic,
+        &key: &Self::Key,
+        old: Old,
+    ) -> Result<Outcome> {
+        // Its old value is copied out of the frame, as the bytes of a short get are.
+        let purpose = Use::Transfer(peer, id, Some((old.0.as_ptr().cast(), 8)));
+        self.post((peer, purpose, WINDOW), |endpoint, to, context, frame| {
+            // SAFETY: the frame is free, and the slot keeps it and the context until the completion.
+            unsafe { atomics::post(endpoint, (to, key), atomic, frame, context) }
         })
     }
 

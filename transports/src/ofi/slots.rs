@@ -23,7 +23,7 @@ pub(super) enum Use {
     Receive,
     /// With its peer and its operation.
     Send(Peer, u64),
-    /// With the range that a get into the frame is for.
+    /// With the range that a get or an atomic into the frame is for.
     Transfer(Peer, u64, Option<(*mut u8, usize)>),
 }
 

@@ -11,7 +11,7 @@ use super::worker::{Context, Endpoint, Started, Status, bytes, check, host_memor
 use crate::common::arena::{ALIGNMENT, Piece};
 use crate::common::messaging::Direction;
 use crate::common::regions::Key;
-use crate::{MAX_KEY, Pages, Protection};
+use crate::{Atomic, AtomicOp, MAX_KEY, Pages, Protection};
 
 /// What stands behind a region.
 pub(super) enum Backing {
@@ -145,6 +145,49 @@ impl RemoteKey {
         NonNull::new(mapped.cast())
     }
 
+    /// Posts an atomic, whose old value then replaces the second of `words`.
+    ///
+    /// # Safety
+    /// The key must be the endpoint's, and it and the words must last until the request ends.
+    pub unsafe fn atomic(
+        &self,
+        endpoint: &Endpoint,
+        atomic: Atomic,
+        words: *mut [u64; 2],
+    ) -> Started {
+        let Atomic {
+            op,
+            operand,
+            compare,
+            width,
+            offset,
+            ..
+        } = atomic.without_read();
+        let (code, buffer) = (
+            atomic_code(op).ok_or(UCS_ERR_UNSUPPORTED)?,
+            words.cast::<u64>(),
+        );
+        let mut param = host_memory(ptr::null_mut());
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        param.datatype =
+            (width.bytes() as u64) << UCP_DATATYPE_SHIFT | u64::from(UCP_DATATYPE_CONTIG);
+        param.reply_buffer = buffer.wrapping_add(1).cast();
+        let (ep, remote) = (endpoint.handle, self.base.wrapping_add(offset as u64));
+        // SAFETY: as the caller promises.
+        endpoint.started(unsafe {
+            // A compare-and-swap takes its new value from the reply buffer.
+            words.write([
+                if op == AtomicOp::CompareSwap {
+                    compare
+                } else {
+                    operand
+                },
+                operand,
+            ]);
+            (self.ucp).ucp_atomic_op_nbx(ep, code, buffer.cast(), 1, remote, self.handle, &param)
+        })
+    }
+
     /// # Safety
     /// The key must be the endpoint's, and it and both ranges must last until the request ends.
     pub unsafe fn transfer(
@@ -164,6 +207,19 @@ impl RemoteKey {
                 Direction::Get => ucp.ucp_get_nbx(ep, start, len, remote, self.handle, &param),
             }
         })
+    }
+}
+
+/// UCX's code for an operation, if it has one.
+pub(super) fn atomic_code(op: AtomicOp) -> Option<ucp_atomic_op_t> {
+    match op {
+        AtomicOp::Swap => Some(UCP_ATOMIC_OP_SWAP),
+        AtomicOp::CompareSwap => Some(UCP_ATOMIC_OP_CSWAP),
+        AtomicOp::Add | AtomicOp::Read => Some(UCP_ATOMIC_OP_ADD),
+        AtomicOp::And => Some(UCP_ATOMIC_OP_AND),
+        AtomicOp::Or => Some(UCP_ATOMIC_OP_OR),
+        AtomicOp::Xor => Some(UCP_ATOMIC_OP_XOR),
+        _ => None,
     }
 }
 

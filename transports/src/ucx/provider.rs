@@ -12,12 +12,13 @@ use ucx_sys::UCS_ERR_BUSY;
 use super::bounce;
 use super::library::Library;
 use super::listeners::Listeners;
-use super::memory::{Backing, Mapping, RemoteKey};
+use super::memory::{self, Backing, Mapping, RemoteKey};
 use super::reach::Site;
 use super::requests::{Connection, Purpose, Requests};
 use super::settings::{self, Devices, Family, HEADROOM, Writes};
 use super::sockets::{self, Watch};
 use super::worker::{Context, Worker};
+use crate::atomic::Old;
 use crate::common::arena::Arena;
 use crate::common::messaging::{
     Bytes, Certainty, Completion, Direction, Ending, HEADER, Order, Plan, Provider, Route, Shortage,
@@ -25,7 +26,8 @@ use crate::common::messaging::{
 use crate::common::regions::{Key, Local, Origin};
 use crate::common::wire::{malformed, push_words, split_words};
 use crate::{
-    Capabilities, Config, Error, Medium, Outcome, Pages, Peer, Protection, Readiness, Result,
+    Atomic, Atomics, Capabilities, Config, Error, Medium, Outcome, Pages, Peer, Protection,
+    Readiness, Result,
 };
 
 /// On loopback TCP, copying took 35 µs at 128 KiB against 48 µs for a get, and lost at 256 KiB.
@@ -52,6 +54,7 @@ pub(super) struct Ucx {
     worker: Worker,
     devices: Devices,
     writes: Writes,
+    atomics: Atomics,
     site: Site,
     shortage: Shortage,
     /// Some peer can call through shared memory.
@@ -63,9 +66,11 @@ pub(super) struct Ucx {
 impl Ucx {
     pub fn open(library: &'static Library, config: &Config, writes: Writes) -> Result<Self> {
         // The settings depend on the devices, and only a context can list those.
-        let devices = Devices::parse(&Context::new(library, &settings::basic(library), 1)?.info());
+        let devices =
+            Devices::parse(&Context::new(library, &settings::basic(library), 1, false)?.info());
+        let wants_atomics = devices.has(Family::Rdma) && writes != Writes::Message;
         let tuned = settings::tuned(library, &devices, config.peer_timeout);
-        let context = Rc::new(Context::new(library, &tuned, config.size)?);
+        let context = Rc::new(Context::new(library, &tuned, config.size, wants_atomics)?);
         let listeners = devices.has(Family::Tcp).then(sockets::listeners);
         let worker = Worker::new(context)?;
         let own = listeners.map(|before| sockets::listeners_of(&worker.address, &before));
@@ -74,7 +79,9 @@ impl Ucx {
         // SAFETY: they are the worker's, which is dropped after them.
         let take =
             |(handlers, own)| unsafe { Listeners::take_over(handlers, own, &worker.address) };
+        let has_atomics = wants_atomics && settings::has_nic_atomics(&worker.info());
         Ok(Self {
+            atomics: Atomics::matching(|_, op| has_atomics && memory::atomic_code(op).is_some()),
             listeners: library.handlers.zip(own).map(take).transpose()?,
             watch,
             requests: Requests::new(Rc::clone(&worker.context), config.size),
@@ -151,6 +158,7 @@ impl Provider for Ucx {
             },
             unattended_gets: medium == Medium::Direct && self.writes != Writes::Message,
             medium,
+            atomics: self.atomics,
             ..Capabilities::PLAIN
         }
     }
@@ -267,11 +275,14 @@ impl Provider for Ucx {
     fn import(&mut self, peer: Peer, key: &Key, bytes: &[u8]) -> Result<Route<Self::Key>> {
         let ([base], packed) = split_words(bytes).ok_or_else(|| malformed("key"))?;
         let connection = self.requests.connections.connected(peer)?;
+        let has_nic = self.atomics != Atomics::NONE;
         let usable = match connection.family {
             _ if self.writes == Writes::Message || packed.is_empty() => false,
             // Where the device has no puts UCX emulates them, and aborts if a peer dies meanwhile.
             Some(Family::Tcp | Family::Datagram) => false,
-            // So it does on shared memory that it did not allocate.
+            // A NIC that does atomics reaches the ranks of its own host too.
+            Some(Family::Shared) if has_nic => true,
+            // UCX also emulates puts on shared memory that it did not allocate.
             Some(Family::Shared) => key.origin == Origin::Allocated,
             Some(Family::Rdma) | None => true,
         };
@@ -284,8 +295,8 @@ impl Provider for Ucx {
                 Some(key) if connection.family != Some(Family::Shared) => Route::Direct(key),
                 Some(key) => match key.pointer() {
                     Some(base) if self.writes == Writes::Auto => Route::Mapped(base, key),
-                    Some(_) => Route::Direct(key),
-                    None => Route::Message,
+                    None if !has_nic => Route::Message,
+                    _ => Route::Direct(key),
                 },
             },
         )
@@ -318,6 +329,18 @@ impl Provider for Ucx {
         );
         // SAFETY: the contracts are the same.
         unsafe { self.requests.transfer(to, direction, local, remote) }
+    }
+
+    unsafe fn atomic(
+        &mut self,
+        to: (Peer, u64),
+        atomic: Atomic,
+        key: &Self::Key,
+        old: Old,
+    ) -> Result<Outcome> {
+        let _untrapped = Untrapped::if_needed();
+        // SAFETY: the contracts are the same.
+        unsafe { self.requests.atomic(to, atomic, key, old) }
     }
 
     fn flush(&mut self, to: (Peer, u64)) -> Result<Outcome> {
@@ -386,7 +409,10 @@ impl Provider for Ucx {
             let _ = self.flush((peer, 0));
         }
         !(self.requests).has(peer, |it| {
-            matches!(it, Purpose::Transfer { .. } | Purpose::Flush)
+            matches!(
+                it,
+                Purpose::Transfer { .. } | Purpose::Atomic { .. } | Purpose::Flush
+            )
         })
     }
 

@@ -7,9 +7,10 @@ use super::bounce::{Bounce, Bounces};
 use super::memory::{Mapping, RemoteKey};
 use super::settings::Family;
 use super::worker::{Context, Endpoint, Request, Started, Status};
+use crate::atomic::Old;
 use crate::common::messaging::{Completion, Direction, HEADER};
 use crate::common::peers::PeerTable;
-use crate::{Error, Outcome, Peer, Result};
+use crate::{Atomic, Error, Outcome, Peer, Result, Width};
 
 /// How many requests one peer may have on a NIC, where each lasts until it is acknowledged. It is
 /// the default depth of UCX's send queue; UCX would only hold more back itself.
@@ -47,6 +48,12 @@ pub(super) enum Purpose {
         _key: Rc<RemoteKey>,
         bounce: Option<Bounce>,
     },
+    /// With the operand and the reply, in a buffer that never moves.
+    Atomic {
+        _key: Rc<RemoteKey>,
+        words: Vec<[u64; 2]>,
+        old: (Old, Width),
+    },
     Flush,
     Close,
 }
@@ -65,6 +72,7 @@ pub(super) struct Requests {
     pub connections: PeerTable<Connection>,
     /// Used buffers, kept so that a warm send allocates nothing.
     spare: Vec<Vec<u8>>,
+    spare_words: Vec<Vec<[u64; 2]>>,
 }
 
 impl Requests {
@@ -75,6 +83,7 @@ impl Requests {
             in_flight: Vec::new(),
             connections: PeerTable::new(ranks),
             spare: Vec::new(),
+            spare_words: Vec::new(),
         }
     }
 
@@ -111,6 +120,17 @@ impl Requests {
                 bounce: Some(bounce),
                 ..
             } => self.bounces.finish(bounce, result.is_ok()),
+            Purpose::Atomic {
+                words,
+                old: (old, width),
+                ..
+            } => {
+                if result.is_ok() {
+                    // SAFETY: its end is reported after this, and its peer's only once it has ended.
+                    unsafe { old.write(width, words[0][1]) };
+                }
+                self.spare_words.push(words);
+            }
             _ => {}
         }
         result.map_err(|status| self.context.library.broken(status))
@@ -147,6 +167,23 @@ impl Requests {
         let started = unsafe { key.transfer(endpoint, direction, local, offset) };
         let _key = Rc::clone(key);
         self.track(to, started, Purpose::Transfer { _key, bounce })
+    }
+
+    /// # Safety
+    /// As for [`Provider::atomic`](crate::common::messaging::Provider::atomic).
+    pub unsafe fn atomic(
+        &mut self,
+        to: (Peer, u64),
+        atomic: Atomic,
+        key: &Rc<RemoteKey>,
+        old: Old,
+    ) -> Result<Outcome> {
+        let endpoint = self.connections.connected(to.0)?.endpoint()?;
+        let mut words = self.spare_words.pop().unwrap_or_else(|| vec![[0; 2]]);
+        // SAFETY: the request keeps the key and the words.
+        let started = unsafe { key.atomic(endpoint, atomic, words.as_mut_ptr()) };
+        let (_key, old) = (Rc::clone(key), (old, atomic.width));
+        self.track(to, started, Purpose::Atomic { _key, words, old })
     }
 
     /// # Safety

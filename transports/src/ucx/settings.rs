@@ -59,6 +59,16 @@ impl Family {
     }
 }
 
+/// Whether a NIC does a worker's atomics, from `ucp_worker_print_info`. Otherwise its CPU does, which
+/// over a network takes a call by the target.
+pub(super) fn has_nic_atomics(info: &str) -> bool {
+    let lists = info
+        .lines()
+        .filter_map(|line| line.split_once(" atomics: "));
+    let mut resources = lists.flat_map(|(_, list)| list.split(", "));
+    resources.any(|entry| entry.split(':').nth(1).and_then(Family::of) == Some(Family::Rdma))
+}
+
 /// The `transport/device` pairs of a context.
 #[derive(Debug)]
 pub(super) struct Devices {
@@ -230,6 +240,17 @@ mod tests {
         let media = [1, 2, 3].map(|count| medium(&names[..count]));
         assert_eq!(media, [Medium::Sockets, Medium::Datagrams, Medium::Direct]);
         assert!(media.is_sorted_by(|worse, better| worse > better));
+    }
+
+    #[test]
+    fn only_a_nics_atomics_count() {
+        let lists = [
+            "2:rc_mlx5/mlx5_0:1, 3:dc_mlx5/mlx5_0:1",
+            "0:self/memory, 1:sysv/memory",
+            "",
+        ];
+        let found = lists.map(|list| has_nic_atomics(&format!("#\n#     atomics: {list}\n#\n")));
+        assert_eq!(found, [true, false, false]);
     }
 
     #[test]

@@ -64,11 +64,17 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub fn new(library: &'static Library, settings: &[Setting], ranks: u32) -> Result<Self> {
+    pub fn new(
+        library: &'static Library,
+        settings: &[Setting],
+        ranks: u32,
+        has_atomics: bool,
+    ) -> Result<Self> {
         let ucp = &library.ucp;
+        let atomics = u32::from(has_atomics) * (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64);
         let params = ucp_params_t {
             field_mask: (UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS).into(),
-            features: (UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP).into(),
+            features: (UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP | atomics).into(),
             estimated_num_eps: ranks as usize,
             ..Default::default()
         };
@@ -220,6 +226,15 @@ impl Worker {
 
     fn callback_argument(&self) -> *mut c_void {
         Rc::as_ptr(&self.callbacks).cast_mut().cast()
+    }
+
+    pub fn info(&self) -> String {
+        // SAFETY: the worker and the stream are live.
+        printed(|stream| unsafe {
+            self.library()
+                .ucp
+                .ucp_worker_print_info(self.handle, stream)
+        })
     }
 
     pub fn library(&self) -> &'static Library {

@@ -5,13 +5,13 @@ set -eu
 cd "$(dirname "$0")"
 
 functions='ucp_(config_(read|modify|release)|init_version|cleanup|context_print_info'
-functions="$functions|worker_(create|destroy|query|release_address|progress|get_efd|arm)"
+functions="$functions|worker_(create|destroy|query|print_info|release_address|progress|get_efd|arm)"
 functions="$functions|worker_set_am_recv_handler|ep_(create|close_nbx|flush_nbx|print_info)"
 functions="$functions|mem_(map|unmap|query)|rkey_(pack|buffer_release|ptr|destroy)|ep_rkey_unpack"
-functions="$functions|(am_send|put|get)_nbx|request_(check_status|free))|ucs_status_string"
+functions="$functions|(am_send|put|get|atomic_op)_nbx|request_(check_status|free))|ucs_status_string"
 types='ucp_(params_field|feature|(worker|ep|mem_map)_params_field|(worker|mem)_attr_field'
 types="$types|worker_flags_t|ep_close_flags_t|op_attr_t|send_am_flags|am_cb_flags"
-types="$types|am_recv_attr_t|am_handler_param_field)"
+types="$types|am_recv_attr_t|am_handler_param_field|dt_type)"
 # Parameters that taglane leaves zero, and what only they mention.
 opaque='ucp_request_param_t__bindgen_ty_[12]'
 unused='ucp_(send|(stream|tag)_recv|am_recv_data)_nbx_callback_t|ucp_tag_(recv_info(_t)?|t)'

@@ -3,10 +3,11 @@
 use std::process::Command;
 
 use taglane_transports::Error;
+use taglane_transports::conformance::Verdict;
 
 use crate::process::alone;
 use crate::rank::{Rank, config, options};
-use crate::threads::run_on_threads;
+use crate::threads::{Threads, run_on_threads};
 
 fn conforms(provider: &str, more: &[(&str, &str)]) {
     let options = options(provider);
@@ -30,6 +31,17 @@ fn tcp_with_ordered_writes() {
 #[test]
 fn tcp_with_delivered_writes() {
     conforms("tcp", &[("TAGLANE_OFI_SIGNAL", "delivered")]);
+}
+
+#[test]
+fn tcp_with_the_providers_atomics() {
+    let mut threads = Threads::new(3);
+    threads.config.options.extend(options("tcp"));
+    (threads.config.options).insert("TAGLANE_OFI_ATOMICS".into(), "provider".into());
+    (threads.checks).retain(|check| check.name.starts_with("atomics"));
+    let report = threads.run(|_| taglane_transports::driver("ofi").unwrap().open);
+    let passed = (report.verdicts.iter()).filter(|(_, verdict)| *verdict == Verdict::Passed);
+    assert_eq!(passed.count(), 3, "{report}");
 }
 
 #[test]

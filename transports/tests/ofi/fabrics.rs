@@ -72,6 +72,14 @@ impl Fabric {
         );
     }
 
+    fn has_atomics(&self) -> bool {
+        open(&self.config(0))
+            .unwrap()
+            .capabilities()
+            .atomics
+            .is_universal()
+    }
+
     /// What a rank on each NIC says of its gets.
     fn unattended_gets(&self) -> [bool; 2] {
         [0, 1].map(|rank| {
@@ -125,6 +133,7 @@ fn an_endpoints_own_limits_are_obeyed() {
         fabric.assert_passes();
         assert_eq!(fabric.facts().version, 1 << 16 | 18);
         assert_eq!(fabric.unattended_gets(), [true, false]);
+        assert!(!fabric.has_atomics());
     });
 }
 
@@ -196,6 +205,7 @@ fn messages_and_short_transfers_pin_no_memory() {
 fn ranks_spread_over_equally_near_nics_and_count_as_a_fabric() {
     Fabric::with("cxi", |fabric| {
         assert_eq!(fabric.unattended_gets(), [true; 2]);
+        assert!(fabric.has_atomics());
         for (rank, nic) in [(0, "nic0"), (1, "nic1"), (2, "nic0")] {
             let transport = open(&fabric.config(rank)).unwrap();
             assert!(transport.describe().contains(&format!("cxi on {nic},")));

@@ -3,9 +3,9 @@
  * which it passes each call.
  *
  * It lists an RDMA device, and names an endpoint's TCP lanes as that device's, so that taglane takes
- * the route of puts and gets. UCX emulates those, and aborts if it cannot acknowledge one, so no
- * test may kill a peer that has puts in flight. It counts calls, and it also divides by zero
- * wherever a recent UCX may.
+ * the route of puts, gets and atomics.
+ * UCX emulates those, and aborts if it cannot acknowledge one, so no test may kill a peer that has
+ * any in flight. It counts calls, and it also divides by zero wherever a recent UCX may.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -93,6 +93,15 @@ PASS(ucs_status_ptr_t, ucp_get_nbx, gets,
      (ep, target, len, at, key, transfer(param)))
 PASS(ucs_status_ptr_t, ucp_ep_flush_nbx, flushes, (ucp_ep_h ep, const ucp_request_param_t *param),
      (ep, param))
+PASS(ucs_status_ptr_t, ucp_atomic_op_nbx, others,
+     (ucp_ep_h ep, ucp_atomic_op_t op, const void *operand, size_t count, uint64_t at, ucp_rkey_h key,
+      const ucp_request_param_t *param),
+     (ep, op, operand, count, at, key, buffer(param)))
+
+void ucp_worker_print_info(ucp_worker_h worker, FILE *stream) {
+    REAL(ucp_worker_print_info)(worker, stream);
+    fputs("#                 atomics: 9:rcx/lo\n", stream);
+}
 
 void ucp_context_print_info(ucp_context_h context, FILE *stream) {
     REAL(ucp_context_print_info)(context, stream);

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use super::message::{Arrivals, Header, Kind};
 use super::provider::{Certainty, Direction, Ending, Plan, Route};
+use crate::atomic::Old;
 use crate::common::flush::Flushes;
 use crate::common::peers::PeerTable;
 use crate::common::regions::{Key, Location, Table};
-use crate::{Error, Event, Peer, Token};
+use crate::{Atomic, Error, Event, Peer, Token};
 
 /// How many of the caller's operations a link accepts before it says `Retry`. More would only hold
 /// more memory for a stalled peer.
@@ -21,12 +22,15 @@ pub enum Body {
     Lent(Location, usize),
 }
 
-/// A put or get that the provider is to carry out.
-pub struct Rma<K> {
-    pub direction: Direction,
-    pub local: Location,
-    pub len: usize,
-    pub remote: (K, usize),
+/// What the provider is to do to the region of a key.
+pub enum Rma<K> {
+    Transfer {
+        direction: Direction,
+        local: Location,
+        len: usize,
+        remote: (K, usize),
+    },
+    Atomic(Atomic, K, Old),
 }
 
 /// What the peer has yet to send for an operation.

@@ -38,7 +38,7 @@ impl<P: Provider> Outbound<'_, P> {
         match route {
             Route::Direct(key) => {
                 self.provider.check_transfers()?;
-                operation.rma = Some(Rma {
+                operation.rma = Some(Rma::Transfer {
                     direction: Direction::Get,
                     local,
                     len,
@@ -156,15 +156,26 @@ impl<P: Provider> Outbound<'_, P> {
             return Ok(Some(Outcome::Retry));
         };
         let outcome = if let Some(rma) = &operation.rma {
-            let local = Bytes {
-                start: self.regions.resolve(rma.local, rma.len, Protection::Read)?,
-                len: rma.len,
-                registration: &self.regions.live(rma.local.region)?.backing,
-            };
-            let remote = (&rma.remote.0, rma.remote.1);
-            // SAFETY: whoever started the operation leaves its local range alone until it ends.
-            let outcome =
-                unsafe { (self.provider).transfer((peer, id), rma.direction, local, remote) }?;
+            let outcome = match *rma {
+                Rma::Transfer {
+                    direction,
+                    local,
+                    len,
+                    remote: (ref key, offset),
+                } => {
+                    let local = Bytes {
+                        start: self.regions.resolve(local, len, Protection::Read)?,
+                        len,
+                        registration: &self.regions.live(local.region)?.backing,
+                    };
+                    // SAFETY: whoever started the operation leaves its local range alone until it ends.
+                    unsafe { (self.provider).transfer((peer, id), direction, local, (key, offset)) }
+                }
+                // SAFETY: whoever started the operation keeps `old` valid until it ends.
+                Rma::Atomic(atomic, ref key, old) => unsafe {
+                    self.provider.atomic((peer, id), atomic, key, old)
+                },
+            }?;
             operation.rma.take_if(|_| outcome != Outcome::Retry);
             outcome
         } else if operation.flushes {

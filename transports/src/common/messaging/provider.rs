@@ -9,8 +9,9 @@ use taglane_sys::clock::coarse_now;
 use taglane_sys::reserve;
 
 use super::message::HEADER;
+use crate::atomic::Old;
 use crate::common::regions::{Key, Local};
-use crate::{Capabilities, Closed, Error, Outcome, Peer, Protection, Readiness, Result};
+use crate::{Atomic, Capabilities, Closed, Error, Outcome, Peer, Protection, Readiness, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -88,7 +89,7 @@ pub struct Ending {
 
 /// What a provider reports besides messages.
 pub enum Completion {
-    /// A send, transfer or flush of this operation has ended.
+    /// A send, transfer, atomic or flush of this operation has ended.
     Finished(u64, Result<()>),
     Lost(Peer, Error, Certainty),
     /// Only a message can show whether this peer is still there.
@@ -214,6 +215,18 @@ pub trait Provider {
         direction: Direction,
         local: Bytes<'_, Self::Registration>,
         remote: (&Self::Key, usize),
+    ) -> Result<Outcome>;
+
+    /// Posts one of its atomics, which lies inside the region of `key`.
+    ///
+    /// # Safety
+    /// `old` must stay valid until the atomic has ended, or its peer is disconnected.
+    unsafe fn atomic(
+        &mut self,
+        to: (Peer, u64),
+        atomic: Atomic,
+        key: &Self::Key,
+        old: Old,
     ) -> Result<Outcome>;
 
     /// Makes earlier puts visible, where their completion does not say that they are.

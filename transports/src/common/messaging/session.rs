@@ -15,7 +15,7 @@ use super::outbound::Outbound;
 use super::provider::{Certainty, Completion, Provider, Route, Shortage};
 use crate::common::regions::{Imports, Key, Regions};
 use crate::common::wire::{digest, seal, unseal};
-use crate::{Config, Error, Peer, Result};
+use crate::{Atomics, Config, Error, Peer, Result};
 
 /// Writing to a socket that the peer has closed makes both libraries discard what is still unread
 /// in it. So a rank that has not read everything for this long does so before it writes. A shorter
@@ -88,7 +88,8 @@ impl<P: Provider> Session<P> {
     pub(super) fn locate<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<(u64, &'a [u8])> {
         self.links.table.check_rank(peer)?;
         let ([cookie], address) = unseal(Self::label(peer), address)?;
-        if peer == self.rank {
+        // A rank's atomics on its own memory must pass through the device, like everyone else's.
+        if peer == self.rank && self.provider.capabilities().atomics == Atomics::NONE {
             let text = format!("a rank does not reach itself through {}", P::NAME);
             return Err(Error::Unreachable(text));
         }

@@ -2,17 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::RawFd;
+use std::ptr::NonNull;
 
 use super::links::{Answer, Body, DEPTH, Health, Link, Operation, Rma};
 use super::message::{Header, Kind};
 use super::provider::{Direction, Order, Provider, Route};
 use super::session::Session;
+use crate::atomic::Old;
 use crate::common::peers::not_connected;
 use crate::common::regions::{Key, Location, Origin, check_range};
 use crate::common::wire::push_words;
 use crate::{
-    Capabilities, Closed, Error, Event, MAX_KEY, Op, Outcome, Peer, Protection, Readiness, Region,
-    Remote, Result, Signal, Token, Transfer, Transport,
+    Atomic, Capabilities, Closed, Error, Event, MAX_KEY, Op, Outcome, Peer, Protection, Readiness,
+    Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 impl<P: Provider> Session<P> {
@@ -88,7 +90,7 @@ impl<P: Provider> Session<P> {
                 _ if plan.avoids_puts => body = Body::Lent(local, len),
                 Route::Direct(key) => {
                     self.provider.check_transfers()?;
-                    operation.rma = Some(Rma {
+                    operation.rma = Some(Rma::Transfer {
                         direction: Direction::Put,
                         local,
                         len,
@@ -290,6 +292,20 @@ impl<P: Provider> Transport for Session<P> {
                 .outbound()
                 .get(op.peer, (local, transfer.len), (remote, &route))?;
             Ok(this.start(get))
+        })
+    }
+
+    unsafe fn atomic(&mut self, op: Op, atomic: Atomic, old: NonNull<u64>) -> Result<Outcome> {
+        atomic.check(self.capabilities().atomics)?;
+        self.submit((op.peer, op.token), |this| {
+            let (key, route) = this.imports.of(op.peer, atomic.remote)?;
+            key.check(atomic.offset, atomic.width.bytes(), Protection::ReadWrite)?;
+            let (Route::Direct(key) | Route::Mapped(_, key)) = route else {
+                return Err(Error::Denied("only messages reach that memory".into()));
+            };
+            let mut operation = Operation::new(op.peer);
+            operation.rma = Some(Rma::Atomic(atomic, key.clone(), Old(old)));
+            Ok(this.start(operation))
         })
     }
 

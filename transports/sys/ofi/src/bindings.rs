@@ -8,6 +8,7 @@ pub const FI_MAJOR_VERSION: u32 = 1;
 pub const FI_MINOR_VERSION: u32 = 17;
 pub const FI_MSG: u32 = 2;
 pub const FI_RMA: u32 = 4;
+pub const FI_ATOMIC: u32 = 16;
 pub const FI_READ: u32 = 256;
 pub const FI_WRITE: u32 = 512;
 pub const FI_RECV: u32 = 1024;
@@ -57,6 +58,12 @@ pub const FI_ENORX: _bindgen_ty_1 = 269;
 pub const FI_ERRNO_MAX: _bindgen_ty_1 = 270;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub type fid_t = *mut fid;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_ioc {
+    pub addr: *mut ::std::os::raw::c_void,
+    pub count: usize,
+}
 pub const FI_FORMAT_UNSPEC: _bindgen_ty_3 = 0;
 pub const FI_SOCKADDR: _bindgen_ty_3 = 1;
 pub const FI_SOCKADDR_IN: _bindgen_ty_3 = 2;
@@ -536,11 +543,6 @@ pub const FI_NOOP: fi_op = 256;
 pub type fi_op = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct fi_atomic_attr {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_domain {
     pub size: usize,
     pub av_open: ::std::option::Option<
@@ -572,15 +574,7 @@ pub struct fi_ops_domain {
     pub poll_open: usize,
     pub stx_ctx: usize,
     pub srx_ctx: usize,
-    pub query_atomic: ::std::option::Option<
-        unsafe extern "C" fn(
-            domain: *mut fid_domain,
-            datatype: fi_datatype,
-            op: fi_op,
-            attr: *mut fi_atomic_attr,
-            flags: u64,
-        ) -> ::std::os::raw::c_int,
-    >,
+    pub query_atomic: usize,
     pub query_collective: usize,
     pub endpoint2: usize,
 }
@@ -675,11 +669,6 @@ pub struct fi_ops_tagged {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct fi_ops_atomic {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_collective {
     _unused: [u8; 0],
 }
@@ -697,35 +686,16 @@ pub struct fid_ep {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct fi_ops_cm {
-    pub size: usize,
-    pub setname: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: fid_t,
-            addr: *mut ::std::os::raw::c_void,
-            addrlen: usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub getname: ::std::option::Option<
-        unsafe extern "C" fn(
-            fid: fid_t,
-            addr: *mut ::std::os::raw::c_void,
-            addrlen: *mut usize,
-        ) -> ::std::os::raw::c_int,
-    >,
-    pub getpeer: usize,
-    pub connect: usize,
-    pub listen: usize,
-    pub accept: usize,
-    pub reject: usize,
-    pub shutdown: usize,
-    pub join: usize,
-}
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
 pub struct fi_rma_iov {
     pub addr: u64,
     pub len: usize,
+    pub key: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_rma_ioc {
+    pub addr: u64,
+    pub count: usize,
     pub key: u64,
 }
 #[repr(C)]
@@ -768,4 +738,105 @@ pub struct fi_ops_rma {
     pub inject: usize,
     pub writedata: usize,
     pub injectdata: usize,
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_atomic_attr {
+    pub _bindgen_opaque_blob: [u64; 2usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_msg_atomic {
+    pub msg_iov: *const fi_ioc,
+    pub desc: *mut *mut ::std::os::raw::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_ioc,
+    pub rma_iov_count: usize,
+    pub datatype: fi_datatype,
+    pub op: fi_op,
+    pub context: *mut ::std::os::raw::c_void,
+    pub data: u64,
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_atomic {
+    pub size: usize,
+    pub write: usize,
+    pub writev: usize,
+    pub writemsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_atomic, flags: u64) -> isize,
+    >,
+    pub inject: usize,
+    pub readwrite: usize,
+    pub readwritev: usize,
+    pub readwritemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut ::std::os::raw::c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub compwrite: usize,
+    pub compwritev: usize,
+    pub compwritemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut ::std::os::raw::c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut ::std::os::raw::c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub writevalid: usize,
+    pub readwritevalid: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub compwritevalid: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_cm {
+    pub size: usize,
+    pub setname: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: fid_t,
+            addr: *mut ::std::os::raw::c_void,
+            addrlen: usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub getname: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: fid_t,
+            addr: *mut ::std::os::raw::c_void,
+            addrlen: *mut usize,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub getpeer: usize,
+    pub connect: usize,
+    pub listen: usize,
+    pub accept: usize,
+    pub reject: usize,
+    pub shutdown: usize,
+    pub join: usize,
 }

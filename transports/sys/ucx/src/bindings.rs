@@ -247,6 +247,13 @@ pub const UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER: ucp_worker_attr_field = 8;
 pub const UCP_WORKER_ATTR_FIELD_NAME: ucp_worker_attr_field = 16;
 pub const UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING: ucp_worker_attr_field = 32;
 pub type ucp_worker_attr_field = ::std::os::raw::c_uint;
+pub const UCP_DATATYPE_CONTIG: ucp_dt_type = 0;
+pub const UCP_DATATYPE_STRIDED: ucp_dt_type = 1;
+pub const UCP_DATATYPE_IOV: ucp_dt_type = 2;
+pub const UCP_DATATYPE_GENERIC: ucp_dt_type = 7;
+pub const UCP_DATATYPE_SHIFT: ucp_dt_type = 3;
+pub const UCP_DATATYPE_CLASS_MASK: ucp_dt_type = 7;
+pub type ucp_dt_type = ::std::os::raw::c_uint;
 pub const UCP_MEM_MAP_NONBLOCK: _bindgen_ty_4 = 1;
 pub const UCP_MEM_MAP_ALLOCATE: _bindgen_ty_4 = 2;
 pub const UCP_MEM_MAP_FIXED: _bindgen_ty_4 = 4;
@@ -264,6 +271,14 @@ pub const UCP_AM_SEND_FLAG_EAGER: ucp_send_am_flags = 2;
 pub const UCP_AM_SEND_FLAG_RNDV: ucp_send_am_flags = 4;
 pub const UCP_AM_SEND_REPLY: ucp_send_am_flags = 1;
 pub type ucp_send_am_flags = ::std::os::raw::c_uint;
+pub const UCP_ATOMIC_OP_ADD: ucp_atomic_op_t = 0;
+pub const UCP_ATOMIC_OP_SWAP: ucp_atomic_op_t = 1;
+pub const UCP_ATOMIC_OP_CSWAP: ucp_atomic_op_t = 2;
+pub const UCP_ATOMIC_OP_AND: ucp_atomic_op_t = 3;
+pub const UCP_ATOMIC_OP_OR: ucp_atomic_op_t = 4;
+pub const UCP_ATOMIC_OP_XOR: ucp_atomic_op_t = 5;
+pub const UCP_ATOMIC_OP_LAST: ucp_atomic_op_t = 6;
+pub type ucp_atomic_op_t = ::std::os::raw::c_uint;
 pub const UCP_OP_ATTR_FIELD_REQUEST: ucp_op_attr_t = 1;
 pub const UCP_OP_ATTR_FIELD_CALLBACK: ucp_op_attr_t = 2;
 pub const UCP_OP_ATTR_FIELD_USER_DATA: ucp_op_attr_t = 4;
@@ -448,6 +463,7 @@ api! {
     ) -> ucs_status_t;
     pub fn ucp_worker_destroy(worker: ucp_worker_h);
     pub fn ucp_worker_query(worker: ucp_worker_h, attr: *mut ucp_worker_attr_t) -> ucs_status_t;
+    pub fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut FILE);
     pub fn ucp_worker_release_address(worker: ucp_worker_h, address: *mut ucp_address_t);
     pub fn ucp_worker_progress(worker: ucp_worker_h) -> ::std::os::raw::c_uint;
     pub fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut ::std::os::raw::c_int)
@@ -510,6 +526,15 @@ api! {
     pub fn ucp_get_nbx(
         ep: ucp_ep_h,
         buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t;
+    pub fn ucp_atomic_op_nbx(
+        ep: ucp_ep_h,
+        opcode: ucp_atomic_op_t,
+        buffer: *const ::std::os::raw::c_void,
         count: usize,
         remote_addr: u64,
         rkey: ucp_rkey_h,
