@@ -40,6 +40,10 @@ const EMULATED: Pairs = &[("UCX_TLS", "tcp"), ("UCX_TCP_PUT_ENABLE", "n")];
 const SM: Pairs = &[("UCX_TLS", "sm")];
 const PUT: Pairs = &[("TAGLANE_UCX_WRITES", "put")];
 const MESSAGE: Pairs = &[("TAGLANE_UCX_WRITES", "message")];
+const ATOMICS: Pairs = &[
+    ("TAGLANE_OFI_PROVIDER", "tcp"),
+    ("TAGLANE_OFI_ATOMICS", "provider"),
+];
 
 const NETS: &[Net] = &[
     net("loopback", "self", &[], &[]),
@@ -52,6 +56,7 @@ const NETS: &[Net] = &[
     net("ucx_sm", "ucx", &[], SM),
     net("ucx_sm_put", "ucx", PUT, SM),
     net("ofi_tcp", "ofi", &[("TAGLANE_OFI_PROVIDER", "tcp")], &[]),
+    net("ofi_atomics", "ofi", ATOMICS, &[]),
     net("ofi_shm", "ofi", &[("TAGLANE_OFI_PROVIDER", "shm")], &[]),
     Net {
         model: Some(("TAGLANE_UTOFU_LIB", "libtofucom.so")),

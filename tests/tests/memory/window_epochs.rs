@@ -43,7 +43,7 @@ fn a_counter_comes_out_exact(worker: &Worker, draws: u64) -> AtomicRoute {
     route
 }
 
-on_transports!([sim ucx_tcp ucx_as_rdma ofi_tcp utofu_model ugni_model]
+on_transports!([sim ucx_tcp ucx_as_rdma ofi_tcp ofi_atomics utofu_model ugni_model]
     job(8).with_seeds(4).with_hosts(2) =>
     eight_ranks_on_two_hosts_count_exactly = |worker| {
         let route = a_counter_comes_out_exact(worker, 25);
@@ -51,6 +51,9 @@ on_transports!([sim ucx_tcp ucx_as_rdma ofi_tcp utofu_model ugni_model]
         if let Some(fabric) = fabric().map(|fabric| fabric.settings()) {
             let is_able = fabric.capabilities.atomics.is_universal() && !fabric.deny_registered;
             assert!(fabric.registration_limit < 8 || is_able == (route == AtomicRoute::Device));
+        } else {
+            let is_able = !["ucx_tcp", "ofi_tcp"].contains(&taglane_tests::net().name);
+            assert_eq!(route == AtomicRoute::Device, is_able);
         }
     }
 );

@@ -11,6 +11,9 @@ use crate::{Atomic, AtomicOp, Atomics, Error, Op, Peer, Protection, Remote, Widt
 /// How many additions each rank makes to a contended counter.
 const ADDITIONS: usize = 100;
 
+/// How many where each is a loop of compare-and-swap, and so takes several round trips.
+const SWAPS: usize = 5;
+
 /// What a 32-bit integer shares its word with.
 const NEIGHBOUR: u64 = 0x5a5a_5a5a;
 
@@ -159,7 +162,7 @@ pub fn contended(rank: &mut Rank) -> Step {
             operand: 1,
             compare: 0,
         };
-        if offered.has(width, add.op) {
+        let count = if offered.has(width, add.op) {
             for (index, &rail) in (0..ADDITIONS).zip(rails.iter().cycle()) {
                 let op = Op {
                     rail,
@@ -168,12 +171,14 @@ pub fn contended(rank: &mut Rank) -> Step {
                 rank.post_as(op, post(add, results, index))?;
             }
             rank.drain()?;
+            ADDITIONS
         } else if offered.has(width, AtomicOp::CompareSwap) {
             count_by_swapping(rank, add, results)?;
+            SWAPS
         } else {
             continue;
-        }
-        let own = (0..ADDITIONS).flat_map(|index| results.load(8 * index).to_le_bytes());
+        };
+        let own = (0..count).flat_map(|index| results.load(8 * index).to_le_bytes());
         let all = rank.gather(&own.collect::<Vec<_>>())?.concat();
         let mut seen: Vec<_> = all
             .as_chunks()
@@ -203,6 +208,6 @@ fn count_by_swapping(rank: &mut Rank, mut swap: Atomic, results: Buffer) -> Step
         let found = results.load(8 * index);
         let has_won = found == swap.compare;
         (swap.compare, index) = (found + u64::from(has_won), index + usize::from(has_won));
-        Ok(index == ADDITIONS)
+        Ok(index == SWAPS)
     })
 }

@@ -95,14 +95,11 @@ impl Settings {
             wakes: rng.u8(..4) != 0,
             unfinished_closes: 0,
         };
+        // The middle set is UCX's. With compare-and-swap alone, contended tests would be slow.
+        // A copy of the generator leaves each seed its sequence of faults.
         let atomics = pick(
-            rng,
-            &[
-                &[][..],
-                &[AtomicOp::CompareSwap],
-                &AtomicOp::ALL[..7],
-                &AtomicOp::ALL,
-            ],
+            &mut rng.clone(),
+            &[&[][..], &AtomicOp::ALL[..7], &AtomicOp::ALL],
         );
         settings.capabilities.atomics = Atomics::matching(|_, op| atomics.contains(&op));
         settings
