@@ -54,6 +54,7 @@ use std::sync::atomic;
 pub use buffers::data::{OwnedData, RecvData, SendData};
 pub use buffers::layout::{Gather, Layout, Scatter, View};
 pub use buffers::storage::Storage;
+pub use collective::reduce;
 pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
 pub use engine::rma::LockMode;
@@ -90,6 +91,9 @@ pub mod raw {
     pub use taglane_tag::{Context, Tag};
 
     pub use crate::buffers::foreign::Foreign;
+    pub use crate::engine::coll::{
+        Collective, Combine, Form, Number, Operation, Operator, Reduction,
+    };
     pub use crate::engine::matching::Members;
     pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
     pub use crate::engine::peers::{Addresses, Directory, Endpoint};

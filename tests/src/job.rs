@@ -215,6 +215,7 @@ fn engine_on_host(
     if let Some(fabric) = fabric {
         endpoint.add(fabric.open(endpoint.config()).unwrap());
     }
+    endpoint.set_host(1 + u64::from(rank % hosts));
     let mut addresses = member.all_gather(&endpoint.address()).unwrap();
     for (_, address) in (0..)
         .zip(&mut addresses)

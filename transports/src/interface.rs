@@ -285,6 +285,12 @@ pub trait Transport: Send {
         false
     }
 
+    /// On a mapped transport: a number that the ranks which it reaches have too, and others hardly
+    /// ever. It lets ranks group themselves by host without looking at each other's addresses.
+    fn host(&self) -> Option<u64> {
+        None
+    }
+
     /// Readies operations to a peer that [`reach`](Self::reach) accepted. It is called once per
     /// peer, and the peer need not have called it yet.
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()>;

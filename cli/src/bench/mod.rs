@@ -4,6 +4,7 @@
 //! Inside a job each case runs on the first ranks, while the others stay connected and idle.
 
 mod case;
+mod collectives;
 mod memory;
 mod messages;
 mod stage;
@@ -37,9 +38,14 @@ pub struct Args {
 }
 
 fn cases() -> impl Iterator<Item = &'static Case> {
-    [messages::CASES, memory::CASES, windows::CASES]
-        .into_iter()
-        .flatten()
+    [
+        messages::CASES,
+        memory::CASES,
+        windows::CASES,
+        collectives::CASES,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 fn select(prefixes: &[String]) -> Result<Vec<&'static Case>> {

@@ -108,16 +108,38 @@
 // A put or get gives `TAGLANE_ERROR_BUSY` where it would have to wait for resources.
 #define TAGLANE_MODE_IMMEDIATE 4
 
-// Each face of a halo moves by whichever method was faster when its plan was opened.
-#define TAGLANE_HALO_MEASURED 0
+// The built-in operations of a reduction. Integers wrap.
+#define TAGLANE_REDUCE_SUM 1
 
-// A face moves by a put for each row, from the field into the neighbour's halo.
-#define TAGLANE_HALO_DIRECT 1
+#define TAGLANE_REDUCE_PRODUCT 2
 
-// The faces of all fields are packed into one slot of a lane.
-#define TAGLANE_HALO_PACKED 2
+// The least or greatest of floats is NaN only if all are.
+#define TAGLANE_REDUCE_MIN 3
 
-// The types of number that have atomics.
+#define TAGLANE_REDUCE_MAX 4
+
+// These three are bitwise, and take only integers.
+#define TAGLANE_REDUCE_AND 5
+
+#define TAGLANE_REDUCE_OR 6
+
+#define TAGLANE_REDUCE_XOR 7
+
+// A callback that may be given the members' elements in any order.
+#define TAGLANE_REDUCE_COMMUTATIVE 8
+
+// A callback whose `left` always stands for lower ranks than its `into`.
+#define TAGLANE_REDUCE_ORDERED 9
+
+// The types of a built-in operation's elements. Those of 32 and 64 bits have atomics too.
+#define TAGLANE_NUMBER_INT8 1
+
+#define TAGLANE_NUMBER_UINT8 2
+
+#define TAGLANE_NUMBER_INT16 3
+
+#define TAGLANE_NUMBER_UINT16 4
+
 #define TAGLANE_NUMBER_INT32 5
 
 #define TAGLANE_NUMBER_UINT32 6
@@ -129,6 +151,30 @@
 #define TAGLANE_NUMBER_FLOAT 9
 
 #define TAGLANE_NUMBER_DOUBLE 10
+
+// The forms of a collective call. This one returns when the call has ended, and ignores `request`.
+//
+// Every member makes the same calls in the same order, in any forms. `input` and `output` must not
+// overlap, except to work in place: a reduction or an alltoall may be given one pointer twice, and
+// a gather or scatter this member's own block of the other buffer. What only the root needs may be
+// NULL on the others. `lens` and `offsets` have an entry for each member, in bytes. With NULL for
+// `offsets` the blocks lie end to end.
+#define TAGLANE_BLOCKING 0
+
+// It starts the call and gives a request. Leave the buffers alone until that has completed.
+#define TAGLANE_NONBLOCKING 1
+
+// It gives a persistent request, each start of which counts as a call.
+#define TAGLANE_PERSISTENT 2
+
+// Each face of a halo moves by whichever method was faster when its plan was opened.
+#define TAGLANE_HALO_MEASURED 0
+
+// A face moves by a put for each row, from the field into the neighbour's halo.
+#define TAGLANE_HALO_DIRECT 1
+
+// The faces of all fields are packed into one slot of a lane.
+#define TAGLANE_HALO_PACKED 2
 
 // The number stays as it is.
 #define TAGLANE_ATOMIC_READ 1
@@ -278,6 +324,21 @@ typedef struct {
 typedef struct {
     uint64_t id;
 } taglane_message;
+
+// An associative operation. The call that is given it makes a copy.
+typedef struct {
+    size_t struct_size;
+    // A `TAGLANE_REDUCE_*`.
+    int operation;
+    // For a built-in operation, a `TAGLANE_NUMBER_*`.
+    int number;
+    // For a callback, the bytes in one element, which may need an alignment of up to 16.
+    size_t element_size;
+    // Sets each of the `count` elements of `into` to the operation of the one in `left` and itself.
+    // It runs inside whichever call makes progress, and cannot call into the library.
+    void (*callback)(const void *left, void *into, size_t count, void *context);
+    void *context;
+} taglane_reduction;
 
 // The options of a lane.
 typedef struct {
@@ -447,6 +508,10 @@ int taglane_comm_duplicate(taglane_comm comm, taglane_comm *copy);
 // their rank here. Every member must call it. One with a negative colour gets a null handle.
 int taglane_comm_split(taglane_comm comm, int colour, int key, taglane_comm *part);
 
+// Makes a communicator of the members that share memory with this one, in the order that they have
+// here. Every member must call it.
+int taglane_comm_split_by_host(taglane_comm comm, taglane_comm *part);
+
 // Frees a communicator, without waiting for its other members. What was made from it goes on.
 int taglane_comm_free(taglane_comm *comm);
 
@@ -588,6 +653,133 @@ int taglane_wait_some(taglane_request *requests,
                       size_t *completed,
                       size_t *indices,
                       taglane_status *statuses);
+
+// Ends once every member has begun it.
+int taglane_barrier(taglane_comm comm, int form, taglane_request *request);
+
+// Gives every member the `len` bytes that `root` has in `data`.
+int taglane_broadcast(taglane_comm comm,
+                      void *data,
+                      size_t len,
+                      int root,
+                      int form,
+                      taglane_request *request);
+
+// Sets each element of `output` to an operation over all members' elements at that index. Every
+// member gets the same bits, and so does every run with the same ranks on the same hosts.
+int taglane_allreduce(taglane_comm comm,
+                      const void *input,
+                      void *output,
+                      size_t len,
+                      const taglane_reduction *reduction,
+                      int form,
+                      taglane_request *request);
+
+// The same, but only `root` has an output.
+int taglane_reduce(taglane_comm comm,
+                   const void *input,
+                   void *output,
+                   size_t len,
+                   const taglane_reduction *reduction,
+                   int root,
+                   int form,
+                   taglane_request *request);
+
+// The same, but each member gets the reduction over the ranks up to its own.
+int taglane_scan(taglane_comm comm,
+                 const void *input,
+                 void *output,
+                 size_t len,
+                 const taglane_reduction *reduction,
+                 int form,
+                 taglane_request *request);
+
+// The same, over the ranks below its own. Rank 0's output stays as it is.
+int taglane_exclusive_scan(taglane_comm comm,
+                           const void *input,
+                           void *output,
+                           size_t len,
+                           const taglane_reduction *reduction,
+                           int form,
+                           taglane_request *request);
+
+// Fills the `output` of `root` with every member's `len` bytes, in rank order.
+int taglane_gather(taglane_comm comm,
+                   const void *input,
+                   void *output,
+                   size_t len,
+                   int root,
+                   int form,
+                   taglane_request *request);
+
+// The same for inputs of any lengths, which the root lists.
+int taglane_gatherv(taglane_comm comm,
+                    const void *input,
+                    size_t len,
+                    void *output,
+                    const size_t *lens,
+                    const size_t *offsets,
+                    int root,
+                    int form,
+                    taglane_request *request);
+
+// Gives each member its own `len` bytes of the `input` of `root`, in rank order.
+int taglane_scatter(taglane_comm comm,
+                    const void *input,
+                    void *output,
+                    size_t len,
+                    int root,
+                    int form,
+                    taglane_request *request);
+
+// The same for blocks of any lengths, which the root lists.
+int taglane_scatterv(taglane_comm comm,
+                     const void *input,
+                     const size_t *lens,
+                     const size_t *offsets,
+                     void *output,
+                     size_t len,
+                     int root,
+                     int form,
+                     taglane_request *request);
+
+// As `taglane_gather`, into every member's `output`.
+int taglane_allgather(taglane_comm comm,
+                      const void *input,
+                      void *output,
+                      size_t len,
+                      int form,
+                      taglane_request *request);
+
+// As `taglane_gatherv`, into every member's `output`. All give the same `lens`.
+int taglane_allgatherv(taglane_comm comm,
+                       const void *input,
+                       size_t len,
+                       void *output,
+                       const size_t *lens,
+                       const size_t *offsets,
+                       int form,
+                       taglane_request *request);
+
+// Both buffers have a block of `len` bytes for each member. Block `j` of member `i`'s `input`
+// becomes block `i` of member `j`'s `output`.
+int taglane_alltoall(taglane_comm comm,
+                     const void *input,
+                     void *output,
+                     size_t len,
+                     int form,
+                     taglane_request *request);
+
+// The same for blocks of any lengths.
+int taglane_alltoallv(taglane_comm comm,
+                      const void *input,
+                      const size_t *input_lens,
+                      const size_t *input_offsets,
+                      void *output,
+                      const size_t *output_lens,
+                      const size_t *output_offsets,
+                      int form,
+                      taglane_request *request);
 
 // Opens a lane with slots of `slot_len` bytes that sends to one rank and receives from one. Either
 // may be `TAGLANE_NULL_RANK`. It does not wait: between two ranks, the nth sender with a tag meets

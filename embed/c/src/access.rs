@@ -10,14 +10,10 @@ use crate::error::{Result, invalid};
 use crate::handles::{taglane_request, taglane_window};
 use crate::objects::{Operation, call};
 use crate::options::{read, size_given};
-
-/// The types of number that have atomics.
-pub const TAGLANE_NUMBER_INT32: c_int = 5;
-pub const TAGLANE_NUMBER_UINT32: c_int = 6;
-pub const TAGLANE_NUMBER_INT64: c_int = 7;
-pub const TAGLANE_NUMBER_UINT64: c_int = 8;
-pub const TAGLANE_NUMBER_FLOAT: c_int = 9;
-pub const TAGLANE_NUMBER_DOUBLE: c_int = 10;
+use crate::reduction::{
+    TAGLANE_NUMBER_DOUBLE, TAGLANE_NUMBER_FLOAT, TAGLANE_NUMBER_INT32, TAGLANE_NUMBER_INT64,
+    TAGLANE_NUMBER_UINT32, TAGLANE_NUMBER_UINT64,
+};
 
 /// The number stays as it is.
 pub const TAGLANE_ATOMIC_READ: c_int = 1;

@@ -87,6 +87,22 @@ pub extern "C" fn taglane_comm_split(
     })
 }
 
+/// Makes a communicator of the members that share memory with this one, in the order that they have
+/// here. Every member must call it.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_comm_split_by_host(
+    comm: taglane_comm,
+    part: Option<&mut taglane_comm>,
+) -> c_int {
+    call(|objects| {
+        let (out, parent) = (required(part, "part")?, objects.comms.entry(comm.id)?);
+        let (owner, parent) = (parent.owner, parent.value.clone());
+        objects
+            .comms
+            .add(&mut out.id, owner, || Ok(parent.split_by_host()?))
+    })
+}
+
 /// Frees a communicator, without waiting for its other members. What was made from it goes on.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_comm_free(comm: Option<&mut taglane_comm>) -> c_int {

@@ -7,6 +7,7 @@
 mod access;
 mod arguments;
 mod bootstrap;
+mod collective;
 mod communicator;
 mod epoch;
 mod error;
@@ -18,6 +19,7 @@ mod messages;
 mod objects;
 mod options;
 mod probe;
+mod reduction;
 mod request;
 mod table;
 mod wait;

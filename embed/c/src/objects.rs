@@ -108,7 +108,9 @@ pub(crate) fn with_objects(body: impl FnOnce(&mut Objects) -> Result) -> Result 
     // SAFETY: it is this thread's, and has no destructor, so it lasts as long as the thread.
     match unsafe { &*objects }.try_borrow_mut() {
         Ok(mut objects) => body(&mut objects),
-        Err(_) => Err(invalid!("the library was called from a signal handler")),
+        Err(_) => Err(invalid!(
+            "the library was called from a signal handler or a callback"
+        )),
     }
 }
 

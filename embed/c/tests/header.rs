@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The modules with public items, in the header's order.
-const MODULES: [&str; 16] = [
+const MODULES: [&str; 18] = [
     "error",
     "arguments",
     "handles",
@@ -16,6 +16,8 @@ const MODULES: [&str; 16] = [
     "probe",
     "request",
     "wait",
+    "reduction",
+    "collective",
     "lane",
     "halo",
     "window",

@@ -1,19 +1,26 @@
 //! The calls that every member of a communicator makes together, in the same order.
 //!
-//! Each runs inside [`Communicator::collective`] and waits only through its [`Rounds`]. That is
-//! what makes it return on every member when one dies, fails, frees the communicator or is in
-//! another call; `engine/coll.rs` says how. Each step takes `log2(size)` rounds.
+//! Those in `operations` are one schedule of the engine each. The library's own are made of several,
+//! with other work between them. Each of those runs inside [`Communicator::collective`] and waits
+//! only through its [`Rounds`]. That is what makes it return on every member when one dies, fails,
+//! frees the communicator or is in another call; `engine/coll/` says how.
+#![allow(unsafe_code)]
+
+mod forms;
+mod operations;
+pub mod reduce;
 
 use std::rc::Rc;
 
 use taglane_tag::Context;
 use taglane_transports::Peer;
 
+use self::operations::{lend, lend_mut};
+use self::reduce::sealed::Reduction;
 use crate::engine::Engine;
-use crate::engine::coll::{Call, CollectiveWait};
+use crate::engine::coll::{Call, Collective, CollectiveWait, Operation};
 use crate::engine::diag::report::Awaited;
 use crate::engine::matching::Members;
-use crate::messages::select::LibraryTag;
 use crate::{Communicator, Error, Result};
 
 fn lowest(free: &[u64]) -> Option<Context> {
@@ -42,8 +49,7 @@ impl Rounds<'_> {
         self.communicator.local().wait_for(None, |engine| {
             if let Some(outcome) = check(engine) {
                 return Some(
-                    outcome
-                        .map_err(|error| engine.with_coll(|coll| coll.blame(context, peer, error))),
+                    outcome.map_err(|error| engine.with_coll(|coll| coll.blame(context, error))),
                 );
             }
             engine.note_wait(Awaited::Member(context, self.call, peer));
@@ -54,100 +60,26 @@ impl Rounds<'_> {
         })?
     }
 
-    /// Sends to the rank `distance` below and receives from the one as far above.
-    ///
-    /// The requests own their buffers, so that a failed round never has to wait for them.
-    fn shift(self, distance: u32, out: &[u64], into: &mut [u64]) -> Result<()> {
-        let (communicator, call) = (self.communicator, self.call as u64);
-        let (context, rank, size) = (
-            communicator.context(),
-            communicator.rank(),
-            communicator.size(),
-        );
-        let (to, from) = ((rank + size - distance) % size, (rank + distance) % size);
-        let (to_peer, from_peer) = (communicator.job_rank(to), communicator.job_rank(from));
-        let buffers = &communicator.local().round_buffers;
-        let [mut sent, mut received] = buffers.take();
-        sent.clear();
-        sent.push(call);
-        sent.extend_from_slice(out);
-        received.resize(1 + into.len(), 0);
-        let blame = |peer, error| {
-            communicator
-                .local()
-                .with_coll(|coll| coll.blame(context, peer, error))
-        };
-        let send = communicator.isend(sent, to, LibraryTag);
-        let send = send.map_err(|failure| blame(to_peer, failure.error))?;
-        let exchanged = (|| {
-            let receive = communicator.irecv(received, from, LibraryTag)?;
-            self.wait(from_peer, |engine| receive.check(engine).map(|_| Ok(())))?;
-            let received = match receive.finish() {
-                Ok((received, _)) => received,
-                Err(failure) if matches!(failure.error, Error::Truncated { .. }) => failure.buffer,
-                Err(failure) => return Err(blame(from_peer, failure.error)),
-            };
-            if received[0] != call {
-                return Err(self.other_call(from_peer, received[0]));
-            }
-            // A rank that is absent either has the message or will never take it.
-            self.wait(to_peer, |engine| match send.check(engine) {
-                Some(Ok(_)) => Some(Ok(())),
-                _ if engine.with_coll(|coll| coll.is_absent(context, to_peer)) => Some(Ok(())),
-                outcome => outcome.map(|outcome| outcome.map(drop)),
-            })?;
-            Ok(received)
-        })();
-        let sent = match send.is_active() {
-            true => {
-                send.cancel();
-                Vec::new()
-            }
-            false => send.finish().map_or(Vec::new(), |(sent, _)| sent),
-        };
-        let received = exchanged?;
-        into.copy_from_slice(&received[1..]);
-        buffers.set([sent, received]);
-        Ok(())
-    }
-
-    #[cold]
-    fn other_call(self, rank: Peer, theirs: u64) -> Error {
-        let own = self.communicator.job_rank(self.communicator.rank());
-        let what = format!(
-            "rank {rank} is in {} and rank {own} in {}, but all members must make their \
-             collective calls in the same order",
-            Call::name(theirs),
-            Call::name(self.call as u64)
-        );
-        Error::Mismatch { rank, what }
-    }
-
     /// Returns once every member has come this far.
+    #[inline]
     pub fn meet(self) -> Result<()> {
-        Call::distances(self.communicator.size()).try_for_each(|d| self.shift(d, &[], &mut []))
+        self.communicator.run_barrier(self.call)
     }
 
     /// Leaves in `bits` those that every member has set.
     fn intersect(self, bits: &mut [u64]) -> Result<()> {
-        let mut theirs = vec![0; bits.len()];
-        for distance in Call::distances(self.communicator.size()) {
-            self.shift(distance, bits, &mut theirs)?;
-            (bits.iter_mut().zip(&theirs)).for_each(|(mine, theirs)| *mine &= theirs);
-        }
-        Ok(())
+        // SAFETY: the bits outlast the call, and the operation has no state.
+        let (bits, and) = unsafe { (lend_mut(bits), Reduction::<u64>::describe(&reduce::And)) };
+        let call = Collective::new(Operation::Allreduce(and), bits, bits);
+        self.communicator.run_collective(call.within(self.call))
     }
 
     /// Every member's words, in rank order. All give equally many.
     pub fn all_gather(self, mine: &[u64]) -> Result<Vec<u64>> {
-        let mut all = mine.to_vec();
-        all.resize(mine.len() * self.communicator.size() as usize, 0);
-        for distance in Call::distances(self.communicator.size()) {
-            let (known, rest) = all.split_at_mut(distance as usize * mine.len());
-            let count = known.len().min(rest.len());
-            self.shift(distance, &known[..count], &mut rest[..count])?;
-        }
-        all.rotate_right(self.communicator.rank() as usize * mine.len());
+        let mut all = vec![0; mine.len() * self.communicator.size() as usize];
+        // SAFETY: both outlast the call.
+        let call = unsafe { Collective::new(Operation::Allgather, lend(mine), lend_mut(&mut all)) };
+        self.communicator.run_collective(call.within(self.call))?;
         Ok(all)
     }
 
@@ -171,7 +103,7 @@ impl Rounds<'_> {
         };
         if let Some(opened) = opened {
             // The members on which this call succeeds must not wait for this rank in their next.
-            local.with_coll(|coll| coll.end(context, opened.rank(), Some(&error)));
+            local.with_coll(|coll| coll.end(context, Some(&error)));
             drop(opened);
             local.set_context_free(context, false);
         }
@@ -191,13 +123,8 @@ impl Communicator {
         let (local, communicator) = (self.local(), self);
         let begun = local.with_coll(|coll| coll.begin(self.context()));
         let outcome = begun.and_then(|()| body(Rounds { communicator, call }));
-        local.with_coll(|coll| coll.end(self.context(), self.rank(), outcome.as_ref().err()));
+        local.with_coll(|coll| coll.end(self.context(), outcome.as_ref().err()));
         outcome.inspect_err(|_| crate::remote::spread_failure(local))
-    }
-
-    /// Returns once every member has called it.
-    pub fn barrier(&self) -> Result<()> {
-        self.collective(Call::Barrier, |rounds| rounds.meet())
     }
 
     /// A communicator of the same ranks, whose messages never mix with this one's. Every member
@@ -216,7 +143,22 @@ impl Communicator {
     /// A communicator of the members that give the same colour, ranked by `key` and then by their
     /// rank here. Every member must call it; one that gives no colour gets none.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        let colour = colour.map_or(u64::MAX, u64::from);
+        self.split_by(colour.map_or(u64::MAX, u64::from), key)
+    }
+
+    /// A communicator of the members that share memory with this one, in the order that they have
+    /// here. Every member must call it. With no shared-memory transport, each is alone in its own.
+    pub fn split_by_host(&self) -> Result<Self> {
+        let host = self.local().engine().host();
+        let colour = match host {
+            0 => 2 * u64::from(self.rank()),
+            _ => (host << 1 | 1).min(u64::MAX - 2),
+        };
+        self.split_by(colour, 0)?.ok_or(Error::NoContext)
+    }
+
+    /// The largest colour stands for none.
+    fn split_by(&self, colour: u64, key: i32) -> Result<Option<Self>> {
         self.collective(Call::Split, |rounds| {
             let all = rounds.all_gather(&[colour, key as u64])?;
             if colour == u64::MAX {

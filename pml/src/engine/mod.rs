@@ -11,7 +11,7 @@
 //! | [`peers`] | Devices, links, rings, backlogs, operations in flight, and faults |
 //! | [`proto`] | The eager and rendezvous protocols, and their handshakes |
 //! | [`rma`] | Memory regions, RMA channels and their accesses |
-//! | [`coll`] | Which members can still take part in a collective call |
+//! | [`coll`] | Collective calls: their schedules, their shared memory, and their failures |
 //! | [`progress`] | One round of polling, the timers, and shutdown |
 //! | [`wait`] | The back-off policy, and who is asleep |
 //! | [`diag`] | The stall report. Its counters and trace are leaves that any part may call |
@@ -50,7 +50,7 @@ use taglane_sys::event::Poller;
 use taglane_tag::{Context, Tag};
 use taglane_transports::{Capabilities, Failure, Peer};
 
-use self::coll::Coll;
+use self::coll::{Call, Coll, Collective, Reduction};
 use self::diag::counters::{Counters, Traffic};
 use self::diag::report::{Awaited, Reporter};
 use self::diag::stall::Stall;
@@ -189,13 +189,11 @@ impl Engine {
     }
 
     /// Frees a context, and drops its unreceived messages, also those still on their way. Sends
-    /// carry on, and receives that are still posted are cancelled.
+    /// carry on, and receives that are still posted are cancelled. If a collective call is under way
+    /// in it, all that happens when the last has ended.
     pub fn close_context(&mut self, context: Context) {
         if !self.is_forked() {
-            let members = self.contexts().members(context).clone();
-            withdraw::close_context(&mut self.core.parts, context);
-            self.core.coll().free(context, &members);
-            self.with_rma(|rma| rma.refuse_offers(context, members.iter()));
+            self.with_coll(|coll| coll.close_context(context));
         }
     }
 
@@ -699,6 +697,57 @@ impl Engine {
     }
 }
 
+// Collective calls. The members of a context start the same ones in the same order.
+impl Engine {
+    /// Makes the request of a collective call, and starts it unless it is persistent.
+    pub fn collective(
+        &mut self,
+        context: Context,
+        call: Collective,
+        form: coll::Form,
+    ) -> Result<Id> {
+        self.with_coll(|coll| coll.create(context, call, form))
+    }
+
+    /// Carries out a barrier with no request, waiting a few microseconds for the other members. If
+    /// it declines, the next collective call on the context must be this one.
+    #[inline(always)]
+    pub fn try_barrier(&mut self, context: Context) -> Option<Result<()>> {
+        self.try_meet(context, Call::Barrier)
+    }
+
+    /// The same for a barrier that is a step of another call.
+    #[inline(always)]
+    pub(crate) fn try_meet(&mut self, context: Context, call: Call) -> Option<Result<()>> {
+        self.count_fast_call();
+        let polls = self.backoff.direct_polls();
+        self.with_coll(|coll| coll.try_barrier(context, call, polls))
+    }
+
+    /// The same for an allreduce of an input into an output.
+    #[inline(always)]
+    pub fn try_allreduce(
+        &mut self,
+        context: Context,
+        buffers: [&Buffer; 2],
+        reduction: &Reduction,
+    ) -> Option<Result<()>> {
+        self.count_fast_call();
+        let polls = self.backoff.direct_polls();
+        self.with_coll(|coll| coll.try_allreduce(context, buffers, reduction, polls))
+    }
+
+    /// The freed contexts that are still open for their last collective calls.
+    pub(crate) fn closing_contexts(&self) -> impl Iterator<Item = Context> {
+        self.core.collectives.closing()
+    }
+
+    /// A number that the ranks which share memory with this one have too, or zero.
+    pub(crate) fn host(&self) -> u64 {
+        self.core.parts.peers.endpoint().host()
+    }
+}
+
 // Progress.
 impl Engine {
     /// Does all that can be done now, for a caller that may not come back soon. Says whether
@@ -780,7 +829,13 @@ impl Engine {
             let probes = self
                 .stall
                 .probes()
-                .map(|(pattern, peer)| (pattern.context(), peer));
+                .map(|(pattern, peer)| (pattern.context(), peer))
+                .chain(
+                    self.core
+                        .collectives
+                        .waits()
+                        .map(|(context, _, peer)| (context, peer)),
+                );
             let has_slept = std::mem::take(&mut self.has_slept);
             flow::tick(&mut self.core.parts, now, probes, has_slept);
             let busy = self.core.tick();
@@ -946,6 +1001,7 @@ impl Engine {
             Some(_) => self.settings().linger.min(TICK),
             None => self.settings().linger,
         };
+        self.finish_collectives(linger);
         self.core.begin_close();
         let (mut idle, mut outstanding) = (Idle::default(), usize::MAX);
         loop {
@@ -973,6 +1029,20 @@ impl Engine {
         self.core.parts.requests.check_delivered()
     }
 
+    /// Waits for the collective calls that have started, until none has moved for `linger`.
+    fn finish_collectives(&mut self, linger: Duration) {
+        let (mut idle, mut moves) = (Idle::default(), None);
+        while self.core.collectives.is_running() && !idle.is_late() {
+            if moves.replace(self.core.collectives.moves()) != Some(self.core.collectives.moves()) {
+                idle = Idle::until(Instant::now().checked_add(linger));
+            }
+            match self.advance() {
+                true => idle.reset(),
+                false => self.pause(&mut idle),
+            }
+        }
+    }
+
     /// Whether [`close`](Self::close) has been called.
     pub(crate) fn is_closing(&self) -> bool {
         self.core.parts.requests.is_closed()
@@ -990,8 +1060,9 @@ impl Engine {
     pub(crate) fn uses_memory_in(&self, range: &Range<usize>) -> bool {
         let active = (self.core.parts.requests.iter()).filter(|request| request.is(Flags::ACTIVE));
         let moving = active.filter(|request| !matches!(request.state(), State::Posted(_)));
-        let mut starts =
-            (moving.map(|request| request.buffer().address())).chain(self.core.rma.addresses());
+        let mut starts = (moving.map(|request| request.buffer().address()))
+            .chain(self.core.rma.addresses())
+            .chain(self.core.collectives.addresses());
         !self.is_forked() && starts.any(|start| range.contains(&start))
     }
 

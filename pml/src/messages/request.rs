@@ -294,6 +294,29 @@ impl<B> Persistent<B> {
     }
 }
 
+/// The buffers of a collective call that has two.
+impl<I, O> Persistent<(I, O)> {
+    /// What the next start sends, or [`Error::Active`].
+    pub fn input_mut<T>(&mut self) -> Result<&mut [T]>
+    where
+        I: DerefMut<Target = [T]>,
+    {
+        self.0.idle_buffer()?;
+        let held = self.0.buffer.as_mut().ok_or(Error::Active)?;
+        // SAFETY: as in `buffer_mut`.
+        Ok(&mut unsafe { held.0.assume_init_mut() }.0)
+    }
+
+    /// What the last run received, or [`Error::Active`].
+    pub fn output<T>(&self) -> Result<&[T]>
+    where
+        O: Deref<Target = [T]>,
+    {
+        // SAFETY: as in `buffer`.
+        Ok(&unsafe { self.0.idle_buffer()?.0.assume_init_ref() }.1)
+    }
+}
+
 /// Starts requests of one worker, the sends in order and the receives in order. If one is active,
 /// that is [`Error::Active`] and none is started. Short sends in a row to one rank travel together.
 #[inline]

@@ -18,10 +18,6 @@ pub struct Any;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RuntimeTag(pub i32);
 
-/// The tag of the messages of collective calls, which is among those that the library keeps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct LibraryTag;
-
 pub(crate) mod sealed {
     use super::{Result, Tag};
 
@@ -89,12 +85,6 @@ impl sealed::SendTag for RuntimeTag {
                 "runtime tag {tag} is outside {LOWEST}..=-1"
             ))),
         }
-    }
-}
-
-impl sealed::SendTag for LibraryTag {
-    fn tag(self) -> Result<Tag> {
-        Ok(Tag::runtime(Tag::MIN_RUNTIME.get())?)
     }
 }
 

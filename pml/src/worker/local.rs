@@ -1,7 +1,7 @@
 //! What a worker's communicators and requests have in common, and how its thread waits.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,8 +29,6 @@ pub(crate) struct Local {
     shares: RefCell<Slab<Box<dyn Any>>>,
     /// One bit for each context, set while it is free on this rank.
     free_contexts: RefCell<Vec<u64>>,
-    /// The buffers of a collective round's two messages, kept so that a warm call allocates nothing.
-    pub round_buffers: Cell<[Vec<u64>; 2]>,
     /// The lists of ended scopes, kept so that a warm scope allocates nothing.
     pub spare_lists: RefCell<Vec<Vec<Id>>>,
     pub reactor: Reactor,
@@ -63,7 +61,6 @@ impl Local {
             orphans: RefCell::default(),
             shares: RefCell::default(),
             free_contexts: vec![u64::MAX; (1 << 16) / 64].into(),
-            round_buffers: Cell::default(),
             spare_lists: RefCell::default(),
             reactor: Reactor::default(),
         }
@@ -89,7 +86,11 @@ impl Local {
     }
 
     pub fn free_contexts(&self) -> Vec<u64> {
-        self.free_contexts.borrow().clone()
+        let mut free = self.free_contexts.borrow().clone();
+        for context in self.engine().closing_contexts().map(Context::get) {
+            free[context as usize / 64] &= !(1 << (context % 64));
+        }
+        free
     }
 
     pub fn set_context_free(&self, context: Context, free: bool) {

@@ -9,6 +9,7 @@
 // Only two items of that crate are named here, and building it would take longer than the models.
 extern crate self as taglane_transports;
 
+mod board;
 #[path = "../../../pml/src/engine/peers/channel/mod.rs"]
 #[allow(unused_imports)]
 mod channel;

@@ -98,6 +98,11 @@ impl Address {
         })
     }
 
+    /// A digest of what two ranks must have in common.
+    pub fn host(&self) -> u64 {
+        digest(self.setting.map(u64::to_le_bytes).as_flattened())
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let Locator {
             process,

@@ -297,6 +297,10 @@ impl Transport for Shm {
         Address::decode(address).is_ok_and(|other| self.peers.own.address.route_to(&other).is_ok())
     }
 
+    fn host(&self) -> Option<u64> {
+        Some(self.peers.own.address.host())
+    }
+
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         self.learn(peer, address)?;
         self.peers.connect(peer)?;

@@ -9,7 +9,7 @@ static struct entry {
     const char *name;
     void (*run)(void);
     bool is_script;
-} entries[64];
+} entries[128];
 static size_t count;
 
 void add(const char *name, void (*run)(void), bool is_script) {

@@ -297,6 +297,14 @@ impl Reporter<'_> {
         for note in notes {
             writeln!(text, "  waiting for {note}")?;
         }
+        for (context, signature, peer) in self.0.collectives.waits().take(SHOWN) {
+            let (call, arguments) = (signature.name(), signature.arguments());
+            let group = self.context_name(context);
+            writeln!(
+                text,
+                "  waiting for rank {peer} in {call} of {group}{arguments}"
+            )?;
+        }
         self.write_accesses(text)?;
         posted.write(text, "posted receives", |label| self.describe(label))?;
         let unexpected: Summary<Label> = self.waiting_messages().collect();

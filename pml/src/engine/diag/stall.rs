@@ -21,8 +21,8 @@ pub struct Stall {
     /// How many more notes are taken before the next tick.
     listening: u8,
     ticks: u32,
-    /// The messages matched and sent, the transfers open and the accesses ended, when they last
-    /// changed.
+    /// The messages matched and sent, the transfers open, and the accesses and collective steps
+    /// ended, when they last changed.
     moved: ((u64, u64), usize, u64),
     /// When they did.
     since: Option<(Duration, u32)>,
@@ -97,10 +97,12 @@ impl Stall {
             return;
         };
         self.listening = SHOWN as u8;
-        let moved = (parts.moved(), parts.handshakes.len(), core.rma.retired());
+        let ended = core.rma.retired() + core.collectives.moves();
+        let moved = (parts.moved(), parts.handshakes.len(), ended);
         let requests =
             parts.matcher.posted().len() + parts.handshakes.len() + parts.peers.backlogged().len();
-        let waits = requests + self.notes.len() + self.probes.iter().flatten().count() != 0;
+        let waits = requests + self.notes.len() + self.probes.iter().flatten().count() != 0
+            || core.collectives.is_running();
         if std::mem::replace(&mut self.moved, moved) != moved || note_ended || !waits {
             (self.since, self.reported) = (None, false);
         }

@@ -133,6 +133,12 @@ impl Contexts {
         self.get(context).map_or(NOBODY, |entry| &entry.members)
     }
 
+    /// The source that this rank signs its messages with, if the context is open.
+    pub fn rank(&self, context: Context) -> Option<u32> {
+        let open = self.get(context).filter(|entry| entry.members.size() != 0);
+        open.map(|entry| entry.rank.get())
+    }
+
     #[inline(always)]
     pub fn epoch(&self, context: Context, peer: Peer) -> u16 {
         self.get(context).map_or(0, |entry| entry.epoch(peer))

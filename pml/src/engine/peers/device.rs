@@ -58,6 +58,10 @@ impl Device {
         self.transport.address()
     }
 
+    pub fn host(&self) -> Option<u64> {
+        self.transport.host()
+    }
+
     #[inline]
     pub fn capabilities(&self) -> &Capabilities {
         &self.capabilities

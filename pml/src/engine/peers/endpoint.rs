@@ -17,6 +17,8 @@ pub struct Endpoint {
     devices: Vec<Device>,
     /// The transports that could not be opened, and why.
     unavailable: Vec<String>,
+    /// The name of this rank's host, if the front has chosen one.
+    host: Option<u64>,
 }
 
 /// The ring of a rank to itself, and the least on a network. It takes 16 KiB in one packet and a
@@ -48,6 +50,7 @@ impl Endpoint {
             devices: Vec::new(),
             config,
             unavailable: Vec::new(),
+            host: None,
         };
         endpoint.demand(LOOPBACK)?;
         endpoint.config.inbox_bytes = mapped_inbox;
@@ -106,6 +109,18 @@ impl Endpoint {
     /// Adds a transport, less preferred than those before it.
     pub fn add(&mut self, transport: Box<dyn Transport>) {
         self.devices.push(Device::new(transport));
+    }
+
+    /// A number that the ranks which talk to this one through shared memory have too, or zero if
+    /// none does. Collective calls only run more slowly if it groups ranks that do not.
+    pub fn host(&self) -> u64 {
+        let preferred = || self.devices.get(1)?.host();
+        self.host.or_else(preferred).unwrap_or(0)
+    }
+
+    /// Replaces that number, for a front whose directory keeps some ranks of a host apart.
+    pub fn set_host(&mut self, host: u64) {
+        self.host = Some(host);
     }
 
     /// What the other ranks need to reach this one.

@@ -10,7 +10,7 @@ use super::channel::wire::Header;
 use super::channel::{ABORT_AT, Reach};
 use super::link::Goodbye;
 use super::operations::{Owner, Work};
-use super::table::Peers;
+use super::table::{Due, Peers};
 use crate::engine::requests::Requests;
 use crate::error::{Error, Result};
 
@@ -229,7 +229,7 @@ impl Peers {
         if !self.link(peer).is_closed() {
             self.link(peer).backlog().push_control(control);
             self.add_to_backlog(peer);
-            self.due.dispatch = true;
+            self.request_dispatch();
         }
     }
 
@@ -248,28 +248,41 @@ impl Peers {
 
     /// Has the backlog written before the present call returns.
     pub fn request_dispatch(&mut self) {
-        self.due.dispatch = true;
+        self.due.set(Due::NOW, true);
+    }
+
+    /// Says whether every poll must advance the collective calls.
+    #[inline]
+    pub fn poll_collectives(&mut self, are_running: bool) {
+        // A thread that sleeps has looked at nothing that a new call waits for.
+        self.due.wake |= are_running && !self.polls_collectives();
+        self.due.set(Due::COLLECTIVES, are_running);
+    }
+
+    #[inline(always)]
+    pub fn polls_collectives(&self) -> bool {
+        self.due.dispatch & Due::COLLECTIVES != 0
     }
 
     /// Whether that has been asked for, and not yet done.
     #[inline(always)]
     pub fn is_dispatch_requested(&self) -> bool {
-        self.due.dispatch
+        self.due.dispatch & Due::NOW != 0
     }
 
     /// Whether a dispatch would find anything to do.
     #[inline(always)]
     pub fn has_pending_output(&self) -> bool {
-        !self.backlogged.is_empty() || self.operations.has_ended() || self.due.dispatch
+        !self.backlogged.is_empty() || self.operations.has_ended() || self.due.dispatch != 0
     }
 
     pub fn clear_dispatch_request(&mut self) {
-        self.due.dispatch = self.faults().has_untold();
+        self.due.set(Due::NOW, self.faults().has_untold());
     }
 
     /// Whether the dispatch that has just run has itself made more to do.
     pub fn needs_another_dispatch(&self) -> bool {
-        self.due.dispatch || self.operations.has_ended()
+        self.is_dispatch_requested() || self.operations.has_ended()
     }
 
     /// Says that this call has done something that a sleeping thread may be waiting for.

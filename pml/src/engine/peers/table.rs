@@ -36,10 +36,22 @@ pub(super) struct PollSet {
 /// What this part asks of the engine before the present call returns.
 #[derive(Debug, Default)]
 pub(super) struct Due {
-    /// A packet is owed, or a fault is to be told.
-    pub dispatch: bool,
+    /// Why a dispatch is needed. The reasons share a byte, so that a poll tests them all at once.
+    pub dispatch: u8,
     /// There is work that no descriptor announces, so threads that sleep must be woken.
     pub wake: bool,
+}
+
+impl Due {
+    /// A packet is owed, or a fault is to be told.
+    pub const NOW: u8 = 1;
+    /// Collective calls are under way, so every poll must advance them.
+    pub const COLLECTIVES: u8 = 2;
+
+    #[inline(always)]
+    pub fn set(&mut self, reason: u8, holds: bool) {
+        self.dispatch = self.dispatch & !reason | if holds { reason } else { 0 };
+    }
 }
 
 /// Its methods for output, polling and sizing are in the files of those names.
@@ -362,7 +374,7 @@ impl Peers {
     #[cold]
     pub fn fail(&mut self, peer: Peer, error: Error) {
         self.faults.record(peer, Severity::Gone, error);
-        self.due.dispatch = true;
+        self.request_dispatch();
         if let Some(link) = self.links.0[peer as usize].as_deref_mut() {
             link.set_paths(Paths::Closed);
             // What its last credit covers has arrived.

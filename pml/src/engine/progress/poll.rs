@@ -118,7 +118,7 @@ impl Core {
             while let Some((peer, error)) = self.parts.peers.next_fault() {
                 withdraw::fail_peer(&mut self.parts, peer, &error);
                 self.rma().fail_peer(peer, &error);
-                self.coll().answer_queries();
+                self.coll().handle_fault();
                 busy = true;
             }
             while let Some((peer, owner, result)) = self.parts.peers.next_ended() {
@@ -141,6 +141,9 @@ impl Core {
             // A fault that came up meanwhile keeps its request, and so gets another turn.
             self.parts.peers.clear_dispatch_request();
             busy |= self.write_backlog();
+            if self.parts.peers.polls_collectives() {
+                busy |= self.coll().advance();
+            }
             if !self.parts.peers.needs_another_dispatch() {
                 return busy;
             }

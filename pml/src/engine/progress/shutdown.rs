@@ -3,12 +3,15 @@
 use taglane_transports::{Failure, Peer};
 
 use super::poll::Core;
+use crate::engine::coll;
 use crate::engine::peers::{Goodbye, Link, Owner, Work};
 use crate::engine::proto::{Parts, outbound, withdraw};
 
 impl Core {
     /// Tells each part that the rank is closing.
     pub fn begin_close(&mut self) {
+        self.parts.requests.close();
+        self.coll().close_all();
         withdraw::close_all(&mut self.parts);
         self.rma().flush_all();
     }
@@ -70,10 +73,6 @@ impl Core {
 
     /// Whether every peer will learn what this rank has closed or given up, with no further call.
     pub fn has_told_peers(&self) -> bool {
-        let peers = &self.parts.peers;
-        let is_busy = |&peer: &Peer| {
-            self.rma.has_output(peer) || peers.find(peer).is_some_and(|link| link.has_operations())
-        };
-        !peers.connected().iter().any(is_busy)
+        coll::has_told_peers(&self.parts, &self.rma)
     }
 }

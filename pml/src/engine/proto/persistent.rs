@@ -14,7 +14,7 @@ pub fn register(parts: &mut Parts, id: Id) {
     let (request, peers) = (&parts.requests[id], &mut parts.peers);
     let (peer, buffer) = (request.peer(), request.buffer());
     let protection = match request.role() {
-        Role::Send(_, Mode::Buffered) | Role::Other => return,
+        Role::Send(_, Mode::Buffered) | Role::Collective(_) | Role::Other => return,
         Role::Send(..) => Protection::Read,
         Role::Receive(_) => Protection::ReadWrite,
     };
@@ -39,6 +39,11 @@ pub fn start(parts: &mut Parts, id: Id, more: bool) -> Result<()> {
             start_counted(parts, id, peer, pattern)
         }
         (Role::Receive(pattern), peer) => receive::start(parts, id, peer, pattern),
+        (Role::Collective(plan), _) => {
+            parts.requests.note_started_collective(plan);
+            parts.peers.poll_collectives(true);
+            parts.peers.request_dispatch();
+        }
         (Role::Other, _) => parts.requests.complete(id),
     }
     Ok(())

@@ -33,6 +33,8 @@ pub enum Mode {
 pub enum Role {
     Send(Envelope, Mode),
     Receive(Pattern),
+    /// A collective call, by the number of its plan. It cannot be cancelled.
+    Collective(u32),
     /// It cannot be cancelled: it is to or from the null rank, receives a claimed message, or
     /// stands for an RMA access.
     Other,

@@ -1,5 +1,6 @@
 //! The life of a request: created, started, completed, perhaps restarted or requeued, and freed.
 
+use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::ops::Index;
 
@@ -21,6 +22,8 @@ pub struct Requests {
     table: Table<Request>,
     /// Of the requests whose owners asked to be told, oldest first.
     completions: Vec<Completion>,
+    /// The plans of the persistent collective calls that have just started, for `coll` to take.
+    started: VecDeque<u32>,
     /// The registrations of freed requests, which `progress` gives back to their devices.
     unpinned: Vec<(Peer, Pinned)>,
     /// How many deliveries have failed with nobody told, and the peer of the last.
@@ -171,6 +174,14 @@ impl Requests {
             return true;
         }
         false
+    }
+
+    pub fn note_started_collective(&mut self, plan: u32) {
+        self.started.push_back(plan);
+    }
+
+    pub fn next_started_collective(&mut self) -> Option<u32> {
+        self.started.pop_front()
     }
 
     /// Begins the bar of a request that has started, if there is a trace.
@@ -599,7 +610,7 @@ fn record_start(trace: &mut Trace, id: Id, request: &mut Request) {
         let selection = match request.role {
             Role::Send(envelope, _) => Some(taglane_tag::Pattern::exact(envelope.tag)),
             Role::Receive(pattern) => Some(pattern),
-            Role::Other => None,
+            Role::Collective(_) | Role::Other => None,
         };
         let selection = selection.map(|pattern| (peer, pattern));
         trace.begin_request(id, request.is_send(), selection);

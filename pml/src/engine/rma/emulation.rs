@@ -43,9 +43,9 @@ const READ: u64 = 4;
 const FINISHED: u64 = 6;
 /// The sender's own channel, which it has closed before it was paired.
 const WITHDRAW: u64 = 7;
-/// Context, epoch. This and the next belong to collective calls.
+/// Context, epoch, the number of a call, its signature. This and the next belong to collective calls.
 pub const QUERY: u64 = 8;
-/// Context, epoch, the kind of error, the rank that it names; then its text.
+/// Context, epoch, its kind, the number of a call, and a signature or a rank; then any text.
 pub const ABSENT: u64 = 9;
 
 // The flags of an offer.
@@ -172,7 +172,7 @@ impl Rma<'_> {
         self.queue(peer, |queues| queues.pairing.push_back(packet));
     }
 
-    /// Queues a packet that is written behind every message that is queued for the peer.
+    /// Queues a packet that is written behind every message and answer that is queued for the peer.
     pub fn queue_advisory(&mut self, peer: Peer, verb: u64, words: &[u64], bytes: &[u8]) {
         self.queue(peer, |queues| {
             queues.advisories.push_back(unsent(verb, words, bytes))
@@ -198,7 +198,7 @@ impl Rma<'_> {
         let link = self.parts.peers.link(peer);
         if link.has_said_goodbye() {
             self.state.of(peer).advisories.clear();
-        } else if link.backlog().sends() == 0 {
+        } else if link.backlog().sends() == 0 && link.backlog().control().is_none() {
             self.write_queued(peer, |queues| &mut queues.advisories);
         }
     }
