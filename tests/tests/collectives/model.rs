@@ -335,6 +335,12 @@ on_transports!([ucx_tcp ofi_tcp] Job::new(5).with_hosts(2) =>
         long_calls_agree_with_the_model(worker);
     }
 );
+// The last rank has no siblings on two levels of the tree, and its copies lie end to end.
+on_transports!([sim] Job::new(17).with_seeds(1) => a_lone_branch_of_a_tree_is_reduced = |worker| {
+    let (world, mut data) = (worker.world(), [1u64 << worker.world().rank(); 8]);
+    world.reduce(&mut data, Sum, 0).unwrap();
+    assert!(world.rank() != 0 || data == [(1 << 17) - 1; 8]);
+});
 on_transports!([loopback] Job::new(1).silent() => calls_of_one_rank_agree_with_the_model = |worker| {
     short_calls_agree_with_the_model(worker);
     long_calls_agree_with_the_model(worker);

@@ -49,7 +49,8 @@ pub fn build(
     .map(segment);
 
     let (mover, reducer) = (Mover { hosts, rank }, |reduction| {
-        Reducer::new(hosts, rank, reduction)
+        // The library's own calls never ask for a wide board.
+        Reducer::new(hosts, rank, reduction, call.call.moves_data())
     });
     let listed =
         |span: Span, blocks: &[Range<usize>], rank: u32| span.part(blocks[rank as usize].clone());

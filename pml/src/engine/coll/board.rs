@@ -32,7 +32,7 @@ impl Width {
         Layout { head, cell, cells }
     }
 
-    /// How far a cell's data lies from the signature that its contents start with. Short data
+    /// How far a cell's data lies from the start of its contents. Short data
     /// shares the line of the beat.
     #[inline(always)]
     pub const fn data_offset(self) -> usize {
@@ -90,18 +90,19 @@ impl Board {
             .map_err(peer)
     }
 
-    /// Writes the signature of contents, and gives the place of their data.
+    /// Writes a call's signature and number into contents, and gives the place of their data.
     ///
     /// # Safety
     /// They must be of a cell of this width that has been claimed.
     #[inline(always)]
-    pub unsafe fn sign(width: Width, contents: *mut u8, signature: Signature) -> *mut u8 {
-        // SAFETY: contents are aligned, and start with room for a signature.
-        unsafe { contents.cast::<Signature>().write(signature) };
+    pub unsafe fn sign(width: Width, contents: *mut u8, call: (Signature, u64)) -> *mut u8 {
+        let (Signature([what, len]), number) = call;
+        // SAFETY: contents are aligned, and start with room for three words.
+        unsafe { contents.cast::<[u64; 3]>().write([what, len, number]) };
         contents.wrapping_add(width.data_offset())
     }
 
-    /// The data of contents that have this signature, or else theirs.
+    /// The data of contents of this call. Or else their signature, if they have its number.
     ///
     /// # Safety
     /// They must be of a cell of this width that has been posted.
@@ -109,12 +110,13 @@ impl Board {
     pub unsafe fn open(
         width: Width,
         contents: *const u8,
-        signature: Signature,
+        (signature, number): (Signature, u64),
     ) -> Result<*const u8, Signature> {
         // SAFETY: as in `sign`.
-        match unsafe { contents.cast::<Signature>().read() } {
-            found if found == signature => Ok(contents.wrapping_add(width.data_offset())),
-            found => Err(found),
+        match unsafe { contents.cast::<[u64; 3]>().read() } {
+            [.., theirs] if theirs != number => Err(Signature::NONE),
+            [what, len, _] if [what, len] != signature.0 => Err(Signature([what, len])),
+            _ => Ok(contents.wrapping_add(width.data_offset())),
         }
     }
 

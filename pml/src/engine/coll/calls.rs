@@ -148,6 +148,7 @@ impl Coll<'_> {
         let mut scene = Scene {
             call: &plan.call,
             signature: plan.signature,
+            number,
             site: &mut group.site,
             sites: &mut state.sites,
             parts: self.parts,
@@ -159,7 +160,7 @@ impl Coll<'_> {
             taken.map_or_else(Box::default, |index| spare.remove(index))
         });
         if is_new {
-            run.begin(&mut scene, number)?;
+            run.begin(&mut scene)?;
         }
         let (before, absent) = (run.moves(), &state.notices.absent);
         let outcome = run.advance(&mut scene, |peer| absent.contains_key(&(context, peer)));

@@ -98,10 +98,11 @@ impl Coll<'_> {
             return None;
         }
         let signature = Signature::new(call, 0, operands.map(|it| it.3), len as u64);
+        let name = (signature, group.finished);
         let contents = board.cells.claim(beat, |_| false).ok()?;
         // SAFETY: the cell is claimed and has room, and the input is valid.
         unsafe {
-            let to = Board::sign(Width::Narrow, contents, signature);
+            let to = Board::sign(Width::Narrow, contents, name);
             operands.inspect(|&(input, ..)| copy(input, to, len));
         }
         let everyone = Set::run(0, size);
@@ -121,7 +122,7 @@ impl Coll<'_> {
                     _ => None,
                 })?;
                 // SAFETY: the cell is posted.
-                unsafe { Board::open(Width::Narrow, contents, signature) }.ok()?
+                unsafe { Board::open(Width::Narrow, contents, name) }.ok()?
             };
             // SAFETY: the data has `len` bytes of whole elements, and the sum has room for them.
             let combined = operands.map_or(Ok(()), |(.., reduction)| unsafe {

@@ -265,8 +265,12 @@ impl<'a> Mover<'a> {
         for piece in pieces(longest, PIECE) {
             let of = |span: Span| span.part(piece.start.min(span.len)..piece.end.min(span.len));
             let round = schedule.round(team, piece.len());
-            schedule.post(round, Set::run(0, size), of(mine));
-            for writer in Set::run(own + 1, size - 1).iter(size) {
+            // An empty block is posted once all the same, so that every member waits for every other.
+            let posts = |&member: &u32| piece.start == 0 || piece.start < block(member).len;
+            if posts(&own) {
+                schedule.post(round, Set::run(0, size), of(mine));
+            }
+            for writer in Set::run(own + 1, size - 1).iter(size).filter(posts) {
                 schedule.read(round, writer, 0, of(block(writer)));
             }
             schedule.release(round, Set::run(0, size));

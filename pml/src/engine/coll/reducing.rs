@@ -24,6 +24,8 @@ pub struct Reducer<'a> {
     rank: u32,
     element: usize,
     is_commutative: bool,
+    /// Slices cost many messages where there is no wide board.
+    may_slice: bool,
 }
 
 pub fn barrier(schedule: &mut Schedule, hosts: &Hosts, rank: u32) {
@@ -43,12 +45,13 @@ pub fn barrier(schedule: &mut Schedule, hosts: &Hosts, rank: u32) {
 
 impl<'a> Reducer<'a> {
     /// If the order of the members matters, the hosts must be consecutive.
-    pub fn new(hosts: &'a Hosts, rank: u32, reduction: &Reduction) -> Self {
+    pub fn new(hosts: &'a Hosts, rank: u32, reduction: &Reduction, may_slice: bool) -> Self {
         Self {
             hosts,
             rank,
             element: reduction.element(),
             is_commutative: reduction.is_commutative(),
+            may_slice,
         }
     }
 
@@ -124,7 +127,7 @@ impl<'a> Reducer<'a> {
         let team = self.hosts.local(self.rank);
         for piece in pieces(spans[0].len, self.piece()) {
             let spans = spans.map(|span| span.part(piece.clone()));
-            match piece.len() <= TREE_LIMIT || team.size == 1 {
+            match piece.len() <= TREE_LIMIT || team.size == 1 || !self.may_slice {
                 true => trees::reduce(schedule, team, target, spans),
                 false => self.reduce_in_slices(schedule, team, target, spans),
             }

@@ -30,6 +30,8 @@ pub type Key = (u64, Signature, bool);
 pub struct Scene<'a> {
     pub call: &'a Collective,
     pub signature: Signature,
+    /// Its number on its communicator.
+    pub number: u64,
     pub site: &'a mut Site,
     pub sites: &'a mut Sites,
     pub parts: &'a mut Parts,
@@ -86,10 +88,10 @@ impl Run {
         self.memory.footprint() + self.schedule.footprint() + 8 * self.words.capacity()
     }
 
-    /// Begins the call that has `number` on its communicator.
+    /// Begins a call.
     #[inline]
-    pub fn begin(&mut self, scene: &mut Scene<'_>, number: u64) -> Result<()> {
-        let call = scene.call;
+    pub fn begin(&mut self, scene: &mut Scene<'_>) -> Result<()> {
+        let (call, number) = (scene.call, scene.number);
         let overwrites = matches!(call.call, Call::Alltoall | Call::Alltoallv)
             && call.input.address() == call.output.address();
         self.memory.begin([&call.input, &call.output], overwrites)?;
@@ -247,7 +249,7 @@ impl Run {
         (span, unread): (Span, Range<usize>),
         is_absent: impl Fn(Peer) -> bool,
     ) -> Result<Option<Blocker>> {
-        let (width, signature) = (beat.0, scene.signature);
+        let (width, name) = (beat.0, (scene.signature, scene.number));
         let (board, beat, parts) = scene.board(beat);
         // The fast path may have posted before it gave up.
         if board.cells.has_posted(beat) {
@@ -264,10 +266,7 @@ impl Run {
         );
         // SAFETY: the cell is claimed and has room, and the span is in bounds.
         unsafe {
-            let (from, to) = (
-                self.memory.at(span),
-                Board::sign(width, contents, signature),
-            );
+            let (from, to) = (self.memory.at(span), Board::sign(width, contents, name));
             copy(from, to, unread.start);
             copy(
                 from.wrapping_add(unread.end),
@@ -287,7 +286,8 @@ impl Run {
         into: Span,
         combines: bool,
     ) -> Result<Option<Blocker>> {
-        let (width, signature, call) = (beat.0, scene.signature, scene.call);
+        let (width, call) = (beat.0, scene.call);
+        let (signature, number) = (scene.signature, scene.number);
         let (board, beat, parts) = scene.board(beat);
         let (own, peer) = (parts.peers.rank(), board.peers()[writer as usize]);
         let contents = match board.cells.look(writer, beat) {
@@ -298,9 +298,9 @@ impl Run {
         assert!(offset + into.len <= width.capacity());
         // SAFETY: the cell is posted, and both ranges are in bounds.
         unsafe {
-            let data = Board::open(width, contents, signature);
+            let data = Board::open(width, contents, (signature, number));
             let from = data
-                .map_err(|theirs| signature.disagreement(own, peer, theirs))?
+                .map_err(|theirs| signature.passed_by(own, peer, theirs))?
                 .add(offset);
             match combines {
                 true => combine(call, from, self.memory.at(into), into.len)?,

@@ -176,6 +176,7 @@ impl Schedule {
         self.steps.push(step);
     }
 
+    /// A copy joins the one before it if both sides are adjacent, unless it reads what that wrote.
     pub fn copy(&mut self, from: Span, to: Span) {
         debug_assert_eq!(from.len, to.len);
         match self.steps.last_mut() {
@@ -183,6 +184,7 @@ impl Schedule {
             Some(Step::Copy(source, target))
                 if source.is_followed_by(from)
                     && target.is_followed_by(to)
+                    && !target.overlaps(from)
                     && self.sending.is_empty() =>
             {
                 (source.len, target.len) = (source.len + from.len, target.len + to.len)
