@@ -51,7 +51,8 @@ on_transports!([sim ucx_tcp ucx_as_rdma ofi_tcp ofi_atomics utofu_model ugni_mod
         if let Some(fabric) = fabric().map(|fabric| fabric.settings()) {
             let is_able = fabric.capabilities.atomics.is_universal() && !fabric.deny_registered;
             assert!(fabric.registration_limit < 8 || is_able == (route == AtomicRoute::Device));
-        } else {
+        } else if std::env::var_os("TAGLANE_UCX_LIB").is_none() {
+            // A newer UCX than the system's may offer no atomics.
             let is_able = !["ucx_tcp", "ofi_tcp"].contains(&taglane_tests::net().name);
             assert_eq!(route == AtomicRoute::Device, is_able);
         }

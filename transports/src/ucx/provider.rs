@@ -68,7 +68,9 @@ impl Ucx {
         // The settings depend on the devices, and only a context can list those.
         let devices =
             Devices::parse(&Context::new(library, &settings::basic(library), 1, false)?.info());
-        let wants_atomics = devices.has(Family::Rdma) && writes != Writes::Message;
+        let wants_atomics = devices.has(Family::Rdma)
+            && writes != Writes::Message
+            && settings::has_old_protocols(library);
         let tuned = settings::tuned(library, &devices, config.peer_timeout);
         let context = Rc::new(Context::new(library, &tuned, config.size, wants_atomics)?);
         let listeners = devices.has(Family::Tcp).then(sockets::listeners);

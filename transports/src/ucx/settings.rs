@@ -158,6 +158,13 @@ fn set_by_user(prefix: &str, name: &str) -> bool {
     user_value(prefix, name).is_some()
 }
 
+/// Whether UCX has atomics for an endpoint that reports failures. Its newer protocols, the default
+/// from 1.16, have none, and break the connection at the first.
+pub(super) fn has_old_protocols(library: &Library) -> bool {
+    let is_off = |value: String| ["n", "no", "0", "off"].contains(&&*value.to_ascii_lowercase());
+    user_value("", "PROTO_ENABLE").map_or(library.version < [1, 16, 0], is_off)
+}
+
 /// What every context gets, so that even the one that only lists devices installs no hooks.
 pub(super) fn basic(library: &Library) -> Vec<Setting> {
     let cached = library.has_hooks || set_by_user("", "RCACHE_ENABLE");

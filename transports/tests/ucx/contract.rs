@@ -6,8 +6,8 @@ use taglane_transports::driver;
 use crate::harness::*;
 use crate::threads::run_on_threads;
 
-/// Nothing fails, and only these checks and those for mapped transports are skipped, and those of
-/// atomics where there is no NIC.
+/// Nothing fails, and only these checks and those for mapped transports are skipped. `rdma` sees to
+/// those of atomics.
 fn conform(environment: Env, skipped: &[&str]) {
     isolated(&[environment], || {
         let options = config(0, 1).options;
@@ -19,7 +19,7 @@ fn conform(environment: Env, skipped: &[&str]) {
         assert!(report.passed(), "{report}");
         for (name, verdict) in &report.verdicts {
             let excused = ["inboxes", "late-connect", "largest-transfer"].contains(name)
-                || name.starts_with("atomics") && environment != AS_RDMA
+                || name.starts_with("atomics")
                 || skipped.contains(name);
             assert!(excused || *verdict == Verdict::Passed, "{report}");
         }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use taglane_transports::{Medium, Outcome, Protection, Transfer};
+use taglane_transports::conformance::Verdict;
+use taglane_transports::{Medium, Outcome, Protection, Transfer, driver};
 
 use crate::harness::*;
 use crate::stand_in::STAND_IN;
+use crate::threads::Threads;
 use crate::wires;
 
 /// The route that `auto` takes.
@@ -213,5 +215,20 @@ fn long_transfers_take_two_rails_where_ucx_can() {
         assert_eq!(used, 1 + usize::from(minor >= 16), "{sent:?}");
         drop(rank);
         assert!(child.wait().unwrap().success());
+    });
+}
+
+#[test]
+fn atomics_work_on_the_older_protocols_and_are_never_offered_in_vain() {
+    let old = [RDMA, &[("UCX_PROTO_ENABLE", "n")]].concat();
+    isolated(&[RDMA, &old], || {
+        let mut threads = Threads::new(2);
+        threads.config.options = config(0, 2).options;
+        (threads.checks).retain(|check| check.name.starts_with("atomics"));
+        let report = threads.run(|_| driver("ucx").unwrap().open);
+        let ran = (report.verdicts.iter()).all(|(_, verdict)| *verdict == Verdict::Passed);
+        let must_run = std::env::var_os("UCX_PROTO_ENABLE").is_some();
+        let skipped = (report.verdicts.iter()).all(|(_, it)| matches!(it, Verdict::Skipped(_)));
+        assert!(ran || skipped && !must_run, "{report}");
     });
 }
