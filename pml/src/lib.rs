@@ -33,9 +33,11 @@
 //! Matching is MPI's: the oldest eligible receive takes the oldest eligible message, and messages
 //! between two ranks in one communicator never overtake each other.
 
+mod active;
 pub mod bootstrap;
 mod buffers;
 mod collective;
+mod direction;
 mod engine;
 mod error;
 mod halo;
@@ -51,6 +53,7 @@ mod worker;
 // The files that the loom tests compile take their atomics from here.
 use std::sync::atomic;
 
+pub use active::{ActiveBuilder, ActiveMessage, ActiveMessages, Payload};
 pub use buffers::data::{OwnedData, RecvData, SendData};
 pub use buffers::layout::{Gather, Layout, Scatter, View};
 pub use buffers::storage::Storage;
@@ -59,7 +62,10 @@ pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
 pub use engine::rma::LockMode;
 pub use error::{Departure, Error, Result, SettingsError};
-pub use halo::{Field, Grid, HaloBuilder, HaloMethod, HaloPlan};
+pub use halo::{
+    Axis, Cartesian, Field, Grid, HaloBuilder, HaloMethod, HaloPlan, HaloShape, Mesh, Order,
+    Subdomain,
+};
 pub use lane::{Lane, LaneBuilder, LaneStorage};
 pub use messages::handle::Handle;
 pub use messages::probe::Message;

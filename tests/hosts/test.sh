@@ -17,6 +17,7 @@ fi
 
 taglane=$2/taglane
 heat=$2/examples/heat
+cg=$2/examples/cg
 chatter=$2/examples/chatter
 prefix=$3
 # shellcheck source=tests/hosts/hosts.sh
@@ -52,6 +53,11 @@ expect_both() {
 }
 
 # Each case begins with the value of TAGLANE_TRANSPORTS, and the network that it should lead to.
+
+cg_finds_its_solution() {
+    succeeds across TAGLANE_TRANSPORTS="$1" "$cg"
+    expect 'on 4 ranks, step [0-9]+ matches the solution'
+}
 
 heat_gives_the_serial_result() {
     succeeds across TAGLANE_TRANSPORTS="$1" TAGLANE_STATS=1 "$heat"
@@ -146,6 +152,7 @@ for network in ucx ofi; do
         run a_cut_link_names_the_peer "shm,$network" "$network" "$traffic" unused
     done
 done
+run cg_finds_its_solution shm,ucx
 run no_common_transport_lists_what_was_tried
 run loopback_does_not_reach_another_host
 run check_runs_between_hosts

@@ -5,6 +5,7 @@
 
 mod case;
 mod collectives;
+mod halos;
 mod memory;
 mod messages;
 mod stage;
@@ -41,6 +42,7 @@ fn cases() -> impl Iterator<Item = &'static Case> {
     [
         messages::CASES,
         memory::CASES,
+        halos::CASES,
         windows::CASES,
         collectives::CASES,
     ]

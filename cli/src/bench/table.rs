@@ -37,7 +37,7 @@ impl Table {
         if self.begun == 0 && self.json.is_none() {
             writeln!(
                 io::stdout(),
-                "{:<16} {:>13} {:>8}  per",
+                "{:<18} {:>13} {:>8}  per",
                 "case",
                 "ns",
                 "GB/s"
@@ -78,7 +78,7 @@ impl Table {
         let (name, rate, unit) = (case.name, rate.unwrap_or_default(), case.unit);
         writeln!(
             io::stdout(),
-            "{name:<16} {nanoseconds:>13.1} {rate:>8}  {unit}"
+            "{name:<18} {nanoseconds:>13.1} {rate:>8}  {unit}"
         )
     }
 

@@ -35,10 +35,17 @@ pub struct taglane_lane {
     pub id: u64,
 }
 
-/// A plan that fills the halos of 3-D fields from the neighbouring ranks.
+/// A plan that fills the halos of fields from the neighbouring ranks.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct taglane_halo {
+    pub id: u64,
+}
+
+/// Handlers that the members of a communicator can run on each other.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct taglane_active {
     pub id: u64,
 }
 

@@ -29,7 +29,7 @@ pub struct taglane_lane_options {
 
 const DEFAULT_DEPTH: usize = 2;
 
-fn rail_of(rail: c_int) -> Result<Option<u8>> {
+pub(crate) fn rail_of(rail: c_int) -> Result<Option<u8>> {
     match rail {
         0 => Ok(None),
         1..=256 => Ok(Some((rail - 1) as u8)),

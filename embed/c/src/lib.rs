@@ -5,8 +5,10 @@
 #![allow(unsafe_code, non_camel_case_types)]
 
 mod access;
+mod active;
 mod arguments;
 mod bootstrap;
+mod cartesian;
 mod collective;
 mod communicator;
 mod epoch;

@@ -5,10 +5,12 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_int};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 
 use taglane::raw::Foreign;
 use taglane::{
-    Communicator, Field, HaloPlan, Handle, Lane, Message, Persistent, Request, Window, Worker,
+    ActiveMessages, Communicator, Field, HaloPlan, Handle, Lane, Message, Persistent, Request,
+    Window, Worker,
 };
 
 use crate::error::{Fault, Result, TAGLANE_ERROR_INTERNAL, TAGLANE_OK, invalid};
@@ -60,7 +62,9 @@ pub(crate) struct Objects {
     pub messages: Table<Message>,
     pub lanes: Table<Lane<u8>>,
     pub halos: Table<Halo>,
-    pub windows: Table<Window<u8>>,
+    /// The state of each counts the handlers that have run.
+    pub actives: Table<ActiveMessages<u64>>,
+    pub windows: Table<Rc<Window<u8>>>,
     pub scratch: Scratch,
 }
 
@@ -75,6 +79,7 @@ thread_local! {
             messages: Table::new("message"),
             lanes: Table::new("lane"),
             halos: Table::new("halo plan"),
+            actives: Table::new("active messages"),
             windows: Table::new("window"),
             scratch: Scratch::new(),
         }))
@@ -84,6 +89,7 @@ thread_local! {
 impl Objects {
     /// Drops all that was made from a worker that has been taken out.
     pub(crate) fn sweep(&mut self, worker: u64) {
+        self.actives.sweep(worker);
         self.requests.sweep(worker);
         self.messages.sweep(worker);
         self.lanes.sweep(worker);
@@ -109,7 +115,7 @@ pub(crate) fn with_objects(body: impl FnOnce(&mut Objects) -> Result) -> Result 
     match unsafe { &*objects }.try_borrow_mut() {
         Ok(mut objects) => body(&mut objects),
         Err(_) => Err(invalid!(
-            "the library was called from a signal handler or a callback"
+            "the library was called from a handler of an active message, a signal handler or a callback"
         )),
     }
 }

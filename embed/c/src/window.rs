@@ -1,6 +1,7 @@
 //! Windows, and notified access to them.
 
 use std::ffi::{c_int, c_void};
+use std::rc::Rc;
 
 use taglane::{Error, Target, Window};
 
@@ -54,11 +55,11 @@ pub unsafe extern "C" fn taglane_window_open(
         let (out, comm) = (required(window, "window")?, objects.comms.entry(comm.id)?);
         objects.windows.add(&mut out.id, comm.owner, || {
             // SAFETY: the caller keeps to the header.
-            Ok(match unsafe { storage_of(memory, len) } {
+            Ok(Rc::new(match unsafe { storage_of(memory, len) } {
                 Some(storage) if len <= isize::MAX as usize => comm.value.register_window(storage),
                 // A length that no memory has fails here, and so on the other members too.
                 _ => comm.value.allocate_window(len),
-            }?)
+            }?))
         })
     })
 }
@@ -73,7 +74,7 @@ pub extern "C" fn taglane_window_open_dynamic(
     call(|objects| {
         let (out, comm) = (required(window, "window")?, objects.comms.entry(comm.id)?);
         (objects.windows).add(&mut out.id, comm.owner, || {
-            Ok(comm.value.dynamic_window()?)
+            Ok(Rc::new(comm.value.dynamic_window()?))
         })
     })
 }
@@ -307,10 +308,12 @@ pub extern "C" fn taglane_window_fence(window: taglane_window) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_window_close(window: Option<&mut taglane_window>) -> c_int {
     call(|objects| {
-        objects
-            .windows
-            .take(&mut required(window, "window")?.id)?
-            .close()?;
+        let handle = required(window, "window")?;
+        if Rc::strong_count(objects.windows.get(handle.id)?) > 1 {
+            return Err(invalid!("close the window's active messages first"));
+        }
+        let window = Rc::into_inner(objects.windows.take(&mut handle.id)?);
+        window.map(Window::close).transpose()?;
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The modules with public items, in the header's order.
-const MODULES: [&str; 18] = [
+const MODULES: [&str; 20] = [
     "error",
     "arguments",
     "handles",
@@ -19,10 +19,12 @@ const MODULES: [&str; 18] = [
     "reduction",
     "collective",
     "lane",
+    "cartesian",
     "halo",
     "window",
     "access",
     "epoch",
+    "active",
 ];
 
 #[test]

@@ -4,11 +4,13 @@
 use std::any::{Any, TypeId};
 use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::fmt;
+use std::ops::Range;
 use std::rc::Rc;
 
 use bytemuck::Pod;
 
-use super::Grid;
+use super::shape::Shape;
+use super::subdomain::no_rows;
 use crate::engine::rma::MemoryRegion;
 use crate::remote::Block;
 use crate::{Error, Result, Storage};
@@ -18,12 +20,14 @@ pub(super) enum State {
     Idle,
     /// Neighbours may write its halo, and devices may read its interior.
     Exchanging,
+    /// The plan adds to its interior, so no cell is lent.
+    Summing,
     /// Its plan ended during an exchange, which goes on until the engine has let go of it.
     Abandoned,
 }
 
 /// What a field's cells are, as far as ranks that were built apart can compare that.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Numbers {
     /// Bytes, as from C, or anything that is no plain number.
     Unknown = 0,
@@ -60,13 +64,14 @@ pub(super) struct Cells<B: ?Sized = dyn Any> {
     block: B,
 }
 
-/// The cells of one field of a [`HaloPlan`](crate::HaloPlan), laid out as its [`Grid`] says.
+/// The cells of one field of a [`HaloPlan`](crate::HaloPlan), laid out as its
+/// [shape](crate::HaloShape) says.
 ///
 /// Cells are lent as by a `RefCell`. While the field is being exchanged only its interior can be
 /// borrowed, and only for reading; anything else is [`Error::Active`].
 pub struct Field<T: Pod> {
     cells: Rc<Cells<Block<T>>>,
-    grid: Grid,
+    shape: Rc<Shape>,
     number: usize,
 }
 
@@ -84,7 +89,7 @@ impl<T: Pod> Field<T> {
     pub(super) fn new(
         block: Block<T>,
         size: usize,
-        grid: Grid,
+        shape: Rc<Shape>,
         number: usize,
     ) -> (Self, Rc<Cells>) {
         let cells = Rc::new(Cells {
@@ -97,7 +102,7 @@ impl<T: Pod> Field<T> {
         });
         let field = Self {
             cells: Rc::clone(&cells),
-            grid,
+            shape,
             number,
         };
         (field, cells)
@@ -116,9 +121,9 @@ impl<T: Pod> Field<T> {
 
     fn all(&self) -> Result<*mut [T]> {
         match self.cells.state.get() {
-            State::Exchanging => Err(Error::Active),
+            State::Exchanging | State::Summing => Err(Error::Active),
             State::Abandoned if self.cells.block.is_shared() => Err(Error::Active),
-            _ => Ok(self.cells.block.elements(0, self.grid.cells())),
+            _ => Ok(self.cells.block.elements(0, self.shape.cells())),
         }
     }
 
@@ -137,18 +142,38 @@ impl<T: Pod> Field<T> {
         Ok(RefMut::map(loan, |_| unsafe { &mut *all }))
     }
 
-    /// The interior columns of row `j`, which counts as in [`Grid::index`]. They can be read
-    /// during an exchange.
-    pub fn interior_row(&self, j: usize) -> Result<Ref<'_, [T]>> {
-        let Grid { interior, halo, .. } = self.grid;
-        if !(halo[1]..halo[1] + interior[1]).contains(&j) {
-            return Err(Error::Invalid(format!("row {j} is not in the interior")));
+    /// A range of cells that has no halo, padding or ghost in it. They can be read during an
+    /// exchange, though not during a sum.
+    pub fn interior(&self, cells: Range<usize>) -> Result<Ref<'_, [T]>> {
+        match cells {
+            _ if cells.start == cells.end => self.lend_interior(0..0),
+            _ if cells.start < cells.end && self.shape.is_interior(&cells) => {
+                self.lend_interior(cells)
+            }
+            _ => Err(Error::Invalid(format!(
+                "cells {cells:?} are not in the interior"
+            ))),
         }
-        let start = self.grid.index(halo[0], j, 0) * size_of::<T>();
-        let row = (self.cells.block).elements(start, interior[0] * self.grid.levels);
+    }
+
+    /// The [`interior`](Self::interior) of row `j` of a [`Grid`](crate::Grid), which counts as in
+    /// its `index`.
+    pub fn interior_row(&self, j: usize) -> Result<Ref<'_, [T]>> {
+        match &*self.shape {
+            Shape::Subdomain(subdomain) => self.lend_interior(subdomain.grid_row(j)?),
+            Shape::Mesh(_) => Err(no_rows()),
+        }
+    }
+
+    fn lend_interior(&self, cells: Range<usize>) -> Result<Ref<'_, [T]>> {
+        if self.cells.state.get() == State::Summing {
+            return Err(Error::Active);
+        }
+        let cells = (self.cells.block).elements(cells.start * size_of::<T>(), cells.len());
         let loan = self.cells.loans.try_borrow().map_err(borrowed)?;
-        // SAFETY: an exchange only reads the interior, and no `&mut` is out.
-        Ok(Ref::map(loan, |_| unsafe { &*row }))
+        // SAFETY: an exchange only reads the interior, no sum starts during the loan, and no
+        // `&mut` is out.
+        Ok(Ref::map(loan, |_| unsafe { &*cells }))
     }
 
     /// Gives back the caller's memory, after the plan has been closed or dropped. It waits, for at

@@ -3,11 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use taglane_request::Stores;
-
 use super::face::{pack, packed_len, unpack};
-use super::{HaloMethod, HaloPlan};
+use super::plan::HaloPlan;
 use crate::Result;
+use crate::direction::Direction;
 use crate::engine::diag::report::Awaited;
 
 /// Each method keeps the best of this many trials, so that one interruption decides nothing.
@@ -18,14 +17,7 @@ const SHIFTS: usize = 3;
 
 impl HaloPlan {
     /// Agrees on every face's method with its neighbour. The sender chooses.
-    pub(super) fn choose_methods(
-        &mut self,
-        method: HaloMethod,
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        if method == HaloMethod::Measured {
-            (0..8).try_for_each(|direction| self.measure(direction, timeout))?;
-        }
+    pub(super) fn agree_on_methods(&mut self, timeout: Option<Duration>) -> Result<()> {
         // Even a choice that was given is sent: no rank may finish while a neighbour still meets.
         for face in &mut self.faces {
             let (direct, lane) = (face.out.direct, face.out.lane()?);
@@ -49,21 +41,35 @@ impl HaloPlan {
             for way in [&mut face.out, &mut face.into] {
                 way.lane.take_if(|_| way.direct);
             }
+            if !face.out.direct {
+                face.puts = Vec::new();
+            }
         }
         self.trials = Some(self.serial);
         Ok(())
     }
 
     /// Times shifts of all fields in one direction, which all ranks do together.
-    fn measure(&mut self, direction: usize, timeout: Option<Duration>) -> Result<()> {
-        let place = |direction| self.faces.iter().position(|f| f.direction == direction);
-        let (out, into) = (place(direction), place(direction ^ 1));
-        let halo = into.map(|into| self.faces[into].halo);
-        let mut saved = vec![0; halo.map_or(0, |halo| packed_len(&self.fields, halo))];
+    pub(super) fn measure(
+        &mut self,
+        direction: Direction,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let faces = || self.faces.iter();
+        let out = faces().position(|f| f.direction == direction && f.out.is_timed);
+        let into = faces().position(|f| f.direction == direction.opposite() && f.into.is_timed);
+        if out.or(into).is_none() {
+            // Ranks that have such a face count these, and all must number their exchanges alike.
+            self.serial += (2 * TRIALS * SHIFTS) as u64;
+            return Ok(());
+        }
+        let halo = into.map(|into| self.faces[into].halo.clone());
+        let halo = halo.as_ref();
+        let mut saved = vec![0; halo.map_or(0, |halo| packed_len(&self.fields, halo.len()))];
         let mut scratch = saved.clone();
         let read_halo = |plan: &Self, to: &mut [u8]| {
             // SAFETY: no field is lent while the plan is built, and no shift is under way.
-            halo.map(|halo| unsafe { pack(&plan.fields, halo, to, Stores::Cached) })
+            halo.map(|halo| unsafe { pack(&plan.fields, halo, to, None) })
         };
         read_halo(self, &mut saved);
         let mut best = [Duration::MAX; 2];
@@ -76,7 +82,7 @@ impl HaloPlan {
             }
             let start = Instant::now();
             for _ in 0..SHIFTS {
-                self.launch(0..self.fields.len(), Some(direction))?;
+                self.shift(out, into)?;
                 self.complete(timeout)?;
                 // A direct put leaves part of its cost to whoever first reads the halo.
                 read_halo(self, std::hint::black_box(&mut scratch));
@@ -89,7 +95,7 @@ impl HaloPlan {
         }
         if let Some(halo) = halo {
             // SAFETY: as in `read_halo`.
-            unsafe { unpack(&saved, &self.fields, halo) };
+            unsafe { unpack(&saved, &self.fields, halo, None) };
         }
         Ok(())
     }

@@ -6,19 +6,23 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use bytemuck::Pod;
 use taglane_request::Stores;
 
 use super::face::{FIELD_BITS, Face, Round};
 use super::field::{Cells, State};
-use super::grid::{DIRECTIONS, HaloMethod, Patch};
+use super::selection::Strip;
+use super::subdomain::HaloMethod;
+use super::sum::Sum;
+use crate::direction::Direction;
 use crate::engine::diag::report::Awaited;
 use crate::remote::{End, spread_failure};
 use crate::{Communicator, Error, Result};
 
 pub(crate) const MAX_FIELDS: usize = (1 << FIELD_BITS) - 1;
 
-/// Fills the halos of [`Field`](super::Field)s from the neighbours that a [`Grid`](super::Grid)
-/// names.
+/// Fills the halos of [`Field`](super::Field)s from the neighbours that its
+/// [shape](super::HaloShape) names.
 ///
 /// ```
 /// # let worker = taglane::Worker::from_env()?;
@@ -40,12 +44,12 @@ pub(crate) const MAX_FIELDS: usize = (1 << FIELD_BITS) - 1;
 /// A halo changes only between its owner's `start` and `finish`. An exchange that fails ends the
 /// plan, so that its neighbours fail too and do not wait. So does dropping it.
 pub struct HaloPlan {
-    /// They hold puts that name `ends`, and so are closed first.
+    /// They hold puts that name `ends`, and so are closed first. A mesh's are in order of rank.
     pub(super) faces: Vec<Face>,
     /// For each neighbouring rank, a channel for each field.
     pub(super) ends: Vec<End>,
-    /// The edges and halos of the sides on which this rank is its own neighbour.
-    pub(super) copies: Vec<(Patch, Patch)>,
+    /// From edges to halos, where this rank is its own neighbour.
+    pub(super) copies: Vec<Strip>,
     pub(super) fields: Vec<Rc<Cells>>,
     /// How many exchanges have started.
     pub(super) serial: u64,
@@ -53,12 +57,15 @@ pub struct HaloPlan {
     pub(super) trials: Option<u64>,
     /// The fields of the one that is under way.
     active: Option<Range<usize>>,
+    /// What the last one added, if it was a sum.
+    sum: Option<Sum>,
+    is_mesh: bool,
     failure: Option<Error>,
     pub(super) communicator: Communicator,
 }
 
 impl HaloPlan {
-    pub(super) fn new(communicator: &Communicator, fields: Vec<Rc<Cells>>) -> Self {
+    pub(super) fn new(communicator: &Communicator, fields: Vec<Rc<Cells>>, is_mesh: bool) -> Self {
         Self {
             faces: Vec::new(),
             ends: Vec::new(),
@@ -67,18 +74,18 @@ impl HaloPlan {
             serial: 0,
             trials: None,
             active: None,
+            sum: None,
+            is_mesh,
             failure: None,
             communicator: communicator.clone(),
         }
     }
 
-    /// How this rank sends to the neighbour at a step in i and j, such as `[1, 0]` for east. It is
-    /// `None` at an open edge, and where the rank is its own neighbour.
-    pub fn method(&self, step: [i8; 2]) -> Option<HaloMethod> {
-        let face = self
-            .faces
-            .iter()
-            .find(|f| DIRECTIONS[f.direction] == step)?;
+    /// How this rank sends to the neighbour at a step along each split axis, such as `[1, 0]` for
+    /// east. It is `None` at an open edge, where the rank is its own neighbour, and in a mesh.
+    pub fn method<const N: usize>(&self, step: [i8; N]) -> Option<HaloMethod> {
+        let direction = Direction::of(&step)?;
+        let face = self.faces.iter().find(|f| f.direction == direction)?;
         Some(match face.out.direct {
             true => HaloMethod::Direct,
             false => HaloMethod::Packed,
@@ -90,6 +97,26 @@ impl HaloPlan {
     ///
     /// None of the fields may be borrowed. If an exchange is under way, that is [`Error::Active`].
     pub fn start(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
+        let range = self.check_start(fields)?;
+        self.launch(range, None).map_err(|e| self.fail(e))
+    }
+
+    /// Starts the reverse exchange of a [`Mesh`](super::Mesh), which adds each ghost to the cell
+    /// that it stands for. The ghosts keep their values, and [`finish`](Self::finish) ends it.
+    ///
+    /// Cells are taken for arrays of `N`, a float or an integer, which wraps. A cell gets its own rank's ghosts
+    /// first and then those of the others in order of rank, so every run gives the same bits.
+    pub fn start_sum<N: Pod>(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
+        let range = self.check_start(fields)?;
+        if !self.is_mesh {
+            return Err(Error::Invalid("only the plan of a mesh can sum".into()));
+        }
+        let sum = Sum::of::<N>(&self.fields[range.clone()], range.start)?;
+        self.launch(range, Some(sum)).map_err(|e| self.fail(e))
+    }
+
+    /// The numbers of some fields, if an exchange of them can start.
+    fn check_start(&self, fields: impl RangeBounds<usize>) -> Result<Range<usize>> {
         self.failure.clone().map_or(Ok(()), Err)?;
         if self.active.is_some() {
             return Err(Error::Active);
@@ -111,31 +138,44 @@ impl HaloPlan {
             )));
         };
         (fields.iter()).try_for_each(|field| field.check_unborrowed())?;
-        self.launch(first..end, None).map_err(|e| self.fail(e))
+        Ok(first..end)
     }
 
-    /// Starts an exchange with every neighbour, or only a shift in one direction.
-    pub(super) fn launch(&mut self, range: Range<usize>, shift: Option<usize>) -> Result<()> {
-        self.serial += 1;
-        let round = Round::new(&self.fields, self.serial, range.clone());
-        self.active = Some(range);
-        (round.fields.iter()).for_each(|field| field.state.set(State::Exchanging));
-        let takes_part = |direction| shift.is_none_or(|only| only == direction);
-        for face in (self.faces.iter_mut()).filter(|face| takes_part(face.direction ^ 1)) {
-            face.invite(round)?;
-        }
-        for face in (self.faces.iter_mut()).filter(|face| takes_part(face.direction)) {
-            face.send(round)?;
-        }
+    /// Counts an exchange, and takes its fields from their user.
+    fn begin(&mut self, range: Range<usize>, sum: Option<Sum>) {
+        let state = sum.map_or(State::Exchanging, |_| State::Summing);
+        (self.fields[range.clone()].iter()).for_each(|field| field.state.set(state));
+        (self.serial, self.active, self.sum) = (self.serial + 1, Some(range), sum);
+    }
+
+    fn launch(&mut self, range: Range<usize>, sum: Option<Sum>) -> Result<()> {
+        self.begin(range.clone(), sum);
+        let round = Round::new(&self.fields, self.serial, range, sum);
+        (self.faces.iter_mut()).try_for_each(|face| face.invite(round))?;
+        (self.faces.iter_mut()).try_for_each(|face| face.send(round))?;
         // Own copies come before direct puts, which gives the neighbours time to get ready.
-        for field in round.fields.iter().filter(|_| shift.is_none()) {
-            for (edge, halo) in &self.copies {
-                let [edge, halo] = [edge, halo].map(|patch| patch.scaled(field.size));
-                // SAFETY: an edge and a halo of the field's grid never overlap. The field is not
-                // lent, and no neighbour writes this side.
-                unsafe { edge.copy(field.region.base, (field.region.base, halo), Stores::Cached) };
+        for field in round.fields {
+            let (base, size) = (field.region.base, field.size);
+            // SAFETY: an edge and a halo of the field's shape never overlap. The field is not lent,
+            // and no neighbour writes these cells.
+            unsafe {
+                match sum {
+                    None => (self.copies.iter())
+                        .for_each(|strip| strip.copy(base, base, size, Stores::Cached)),
+                    Some(sum) => (sum.add_own)(&self.copies, field),
+                }
             }
         }
+        self.communicator.local().engine().flush_sends();
+        Ok(())
+    }
+
+    /// Starts a trial of all fields, which sends through one face and receives through another.
+    pub(super) fn shift(&mut self, out: Option<usize>, into: Option<usize>) -> Result<()> {
+        self.begin(0..self.fields.len(), None);
+        let round = Round::new(&self.fields, self.serial, 0..self.fields.len(), None);
+        into.map_or(Ok(()), |face| self.faces[face].invite(round))?;
+        out.map_or(Ok(()), |face| self.faces[face].send(round))?;
         self.communicator.local().engine().flush_sends();
         Ok(())
     }
@@ -180,14 +220,18 @@ impl HaloPlan {
         let Some(range) = self.active.clone() else {
             return Ok(());
         };
-        let round = Round::new(&self.fields, self.serial, range);
+        let round = Round::new(&self.fields, self.serial, range, self.sum);
         let timing = timeout.map(|timeout| (timeout, Instant::now()));
         loop {
             let rest = timing.map(|(timeout, start)| timeout.saturating_sub(start.elapsed()));
             let arrived = self.communicator.local().wait_for(rest, |engine| {
-                let mut pending = false;
+                let (mut pending, mut is_in_turn) = (false, true);
                 for (index, face) in self.faces.iter_mut().enumerate() {
+                    // A sum takes its faces in order, whatever the order in which they arrive.
+                    let may_unpack = is_in_turn || round.sum.is_none();
+                    is_in_turn &= !face.into.pending;
                     match face.poll(engine, round) {
+                        Ok(true) if !may_unpack => {}
                         Ok(false) if face.out.pending || face.into.pending => {
                             pending = true;
                             let exchange = self.trials.map(|trials| self.serial - trials);

@@ -2,7 +2,7 @@
 
 use taglane_tag::Tag;
 
-use crate::engine::coll::LIBRARY_TAGS;
+use crate::engine::coll::{ACTIVE_TAG, LIBRARY_TAGS};
 use crate::{Error, Result};
 
 /// The largest user tag. The smallest is zero.
@@ -17,6 +17,10 @@ pub struct Any;
 /// It is from -8,387,584 to -1. The 1,024 tags below those are the library's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RuntimeTag(pub i32);
+
+/// The tag of active messages, which the library keeps too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ActiveTag;
 
 pub(crate) mod sealed {
     use super::{Result, Tag};
@@ -85,6 +89,13 @@ impl sealed::SendTag for RuntimeTag {
                 "runtime tag {tag} is outside {LOWEST}..=-1"
             ))),
         }
+    }
+}
+
+impl sealed::SendTag for ActiveTag {
+    #[inline]
+    fn tag(self) -> Result<Tag> {
+        Ok(Tag::runtime(ACTIVE_TAG)?)
     }
 }
 

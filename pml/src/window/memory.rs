@@ -81,6 +81,10 @@ pub(super) fn patience() -> Option<Duration> {
 }
 
 impl<T: Pod> Window<T> {
+    pub(crate) fn communicator(&self) -> &Communicator {
+        &self.communicator
+    }
+
     /// How many elements this rank has. Attached ones are not counted.
     pub fn len(&self) -> usize {
         self.block.region.len / size_of::<T>()

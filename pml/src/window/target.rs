@@ -54,6 +54,8 @@ pub struct Target {
     pub(super) rank: u32,
     pub(super) offset: usize,
     pub(super) tag: Option<i32>,
+    /// The tag is negative, and of the library's own choosing.
+    pub(super) is_runtime: bool,
     pub(super) immediate: bool,
 }
 
@@ -65,6 +67,7 @@ impl Target {
             rank,
             offset,
             tag: None,
+            is_runtime: false,
             immediate: false,
         }
     }
@@ -75,6 +78,12 @@ impl Target {
     pub fn notify(self, tag: i32) -> Self {
         let tag = Some(tag);
         Self { tag, ..self }
+    }
+
+    /// As [`notify`](Self::notify), with a tag that no wildcard takes, for active messages.
+    pub(crate) fn notify_runtime(mut self, tag: crate::RuntimeTag) -> Self {
+        self.is_runtime = true;
+        self.notify(tag.0)
     }
 
     /// Fails with [`Error::Busy`](crate::Error::Busy), having done nothing, where it would have to wait for resources.

@@ -93,7 +93,10 @@ impl<T: Pod> Window<T> {
             Some(tag) => Some(Notification {
                 context: self.communicator.context(),
                 rank: target.rank,
-                tag: Tag::new(tag)?,
+                tag: Tag::new(tag).or_else(|error| match target.is_runtime {
+                    true => Tag::runtime(tag),
+                    false => Err(error),
+                })?,
                 extent: Extent::new(offset, len),
             }),
             None => None,

@@ -15,6 +15,8 @@ use crate::engine::threads::Held;
 const PRIVATE: u8 = 0;
 const SHARED: u8 = 2;
 
+const REENTERED: &str = "the library was called from inside itself, which a handler may not do";
+
 pub(super) struct EngineCell {
     state: Cell<u8>,
     /// The lock, while this thread is in a shared engine. It borrows from `common`.
@@ -47,7 +49,7 @@ impl EngineCell {
     #[cold]
     #[inline(never)]
     fn lock(&self) {
-        assert!(!self.is_entered(), "the engine was entered twice");
+        assert!(!self.is_entered(), "{REENTERED}");
         // SAFETY: the guard is dropped before `common` is.
         let common: &'static Common = unsafe { &*Arc::as_ptr(&self.common) };
         self.held.set(Some(common.engine.lock()));
@@ -58,6 +60,18 @@ impl EngineCell {
     #[inline(never)]
     fn unlock(&self) {
         drop(self.held.take());
+    }
+
+    /// Runs `call` as if this thread were in the engine, but leaves the engine to other threads.
+    pub fn without_entry<T>(&self, call: impl FnOnce() -> T) -> T {
+        struct Restore<'a>(&'a Cell<u8>, u8);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.set(self.1);
+            }
+        }
+        let _restore = Restore(&self.state, self.state.replace(self.state.get() | 1));
+        call()
     }
 
     pub fn is_entered(&self) -> bool {
@@ -72,7 +86,7 @@ impl EngineCell {
 
     /// Lets other threads use the engine from now on.
     pub fn share(&self) -> Result<&Arc<Common>> {
-        assert!(!self.is_entered(), "the engine was entered twice");
+        assert!(!self.is_entered(), "{REENTERED}");
         self.common.engine.admit_threads()?;
         self.state.set(SHARED);
         Ok(&self.common)

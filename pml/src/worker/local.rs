@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::rc::Weak;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -32,9 +33,16 @@ pub(crate) struct Local {
     /// The lists of ended scopes, kept so that a warm scope allocates nothing.
     pub spare_lists: RefCell<Vec<Vec<Id>>>,
     pub reactor: Reactor,
+    pub(super) services: RefCell<Slab<Option<Weak<dyn Service>>>>,
 }
 
-/// Whom a completion is for. Its cookie has this in the top two bits, and a number in the rest.
+/// Something that acts on its requests' completions during any call, as active messages do.
+pub(crate) trait Service {
+    /// It runs outside the engine. It may be called needlessly, and from inside itself.
+    fn serve(&self);
+}
+
+/// Whom a completion is for. Its cookie has this in the top three bits, and a number in the rest.
 #[derive(Clone, Copy)]
 pub(crate) enum Cookie {
     Orphan,
@@ -43,14 +51,21 @@ pub(crate) enum Cookie {
     Task,
     /// What another thread has left in [`Common`].
     Thread,
+    Service,
 }
 
 impl Cookie {
-    const ALL: [Self; 4] = [Self::Orphan, Self::Share, Self::Task, Self::Thread];
-    const NUMBER: u64 = u64::MAX >> 2;
+    const ALL: [Self; 5] = [
+        Self::Orphan,
+        Self::Share,
+        Self::Task,
+        Self::Thread,
+        Self::Service,
+    ];
+    const NUMBER: u64 = u64::MAX >> 3;
 
     pub fn with(self, number: u64) -> u64 {
-        (self as u64) << 62 | number & Self::NUMBER
+        (self as u64) << 61 | number & Self::NUMBER
     }
 }
 
@@ -63,12 +78,18 @@ impl Local {
             free_contexts: vec![u64::MAX; (1 << 16) / 64].into(),
             spare_lists: RefCell::default(),
             reactor: Reactor::default(),
+            services: RefCell::default(),
         }
     }
 
     #[inline(always)]
     pub fn engine(&self) -> EngineRef<'_> {
         self.engine.enter()
+    }
+
+    /// Runs a handler, in which any call into this worker panics.
+    pub fn without_calls<T>(&self, handler: impl FnOnce() -> T) -> T {
+        self.engine.without_entry(handler)
     }
 
     pub fn is_in_engine(&self) -> bool {
@@ -139,6 +160,12 @@ impl Local {
                 found = check(&mut engine);
                 match busy {
                     _ if found.is_some() || late => break,
+                    // A peer may be waiting for a handler to run before it ends this wait.
+                    _ if engine.has_completion() => {
+                        self.finish_call(engine);
+                        engine = self.engine();
+                        idle.reset();
+                    }
                     true => idle.reset(),
                     false => engine.pause(&mut idle),
                 }
@@ -193,12 +220,18 @@ impl Local {
         for cookie in std::iter::once(first).chain(rest) {
             let number = cookie & Cookie::NUMBER;
             let take = |slab: &RefCell<Slab<_>>| slab.borrow_mut().try_remove(number as usize);
-            match (Cookie::ALL[(cookie >> 62) as usize], self.engine.shared()) {
+            match (Cookie::ALL[(cookie >> 61) as usize], self.engine.shared()) {
                 (Cookie::Orphan, _) => drop(take(&self.orphans)),
                 (Cookie::Share, _) => drop(take(&self.shares)),
                 (Cookie::Task, _) => self.reactor.wake(cookie),
                 (Cookie::Thread, Some(common)) => common.handle_completion(number),
                 (Cookie::Thread, None) => {}
+                (Cookie::Service, _) => {
+                    let service = self.services.borrow().get(number as usize).cloned();
+                    if let Some(service) = service.flatten().and_then(|weak| weak.upgrade()) {
+                        service.serve();
+                    }
+                }
             }
         }
     }

@@ -6,9 +6,11 @@ mod communicator;
 mod join;
 mod local;
 mod rank;
+mod service;
 
 pub(crate) use common::{Common, Kept};
 pub use communicator::Communicator;
 pub use join::join;
-pub(crate) use local::{Cookie, Local};
+pub(crate) use local::{Cookie, Local, Service};
 pub use rank::{Worker, worker};
+pub(crate) use service::ServiceSlot;

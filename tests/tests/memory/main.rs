@@ -1,5 +1,9 @@
 //! Lanes, halo plans and windows, on every transport.
 
+mod active;
+#[expect(dead_code, reason = "its `main` is not run here")]
+#[path = "../../../pml/examples/cg.rs"]
+mod cg;
 mod collectives;
 mod counters;
 mod deaths;
@@ -7,8 +11,11 @@ mod endings;
 mod halo;
 mod lanes;
 mod launchers;
+mod meshes;
 mod mistakes;
+mod model;
 mod polling;
+mod subdomains;
 mod warm;
 mod window_epochs;
 mod window_model;

@@ -11,6 +11,9 @@ use crate::error::Error;
 /// The lowest tags are the library's own. Collective calls use the very lowest.
 pub const LIBRARY_TAGS: i32 = 1024;
 
+/// The highest of them is that of active messages.
+pub const ACTIVE_TAG: i32 = Tag::MIN_RUNTIME.get() + LIBRARY_TAGS - 1;
+
 pub fn is_library_tag(tag: i32) -> bool {
     tag < Tag::MIN_RUNTIME.get() + LIBRARY_TAGS
 }

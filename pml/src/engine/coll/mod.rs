@@ -38,7 +38,7 @@ mod transfers;
 mod trees;
 mod waits;
 
-pub use call::{Call, LIBRARY_TAGS, is_library_tag};
+pub use call::{ACTIVE_TAG, Call, LIBRARY_TAGS, is_library_tag};
 pub use failure::has_told_peers;
 pub use operation::{Collective, Operation};
 pub use reduction::{Combine, Number, Operator, Reduction};

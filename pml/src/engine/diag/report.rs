@@ -7,7 +7,8 @@ use taglane_tag::{Context, PackedTag, Pattern, Tag};
 use taglane_transports::Peer;
 
 use super::counters::Counters;
-use crate::engine::coll::{Call, is_library_tag};
+use crate::direction::Direction;
+use crate::engine::coll::{ACTIVE_TAG, Call, is_library_tag};
 use crate::engine::matching::Body;
 use crate::engine::progress::Core;
 use crate::engine::requests::{ANY_PEER, Role, State};
@@ -15,18 +16,6 @@ use crate::engine::rma::{COMPLETE_TAG, LockMode, Name, POST_TAG, Purpose};
 
 /// A list shows this many different entries, so that a report fits a screen.
 pub(super) const SHOWN: usize = 8;
-
-/// The sides of a halo plan, in the order of its directions.
-const SIDES: [&str; 8] = [
-    "west",
-    "east",
-    "south",
-    "north",
-    "south-west",
-    "north-east",
-    "south-east",
-    "north-west",
-];
 
 /// A wait that is no request. A report's line for it must change when the wait has moved on.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +32,10 @@ pub enum Awaited {
     Slot(Id, u64, usize),
     /// A halo plan's neighbour in an exchange, or with `None` in its building.
     Neighbour(Id, Option<u64>),
+    /// A peer's answers to so many active messages.
+    Answers(Peer, u32),
+    /// Any active message, after so many batches of them.
+    Handler(u64),
 }
 
 /// A tag or any, a job rank or any, and a communicator.
@@ -152,6 +145,12 @@ impl Reporter<'_> {
                 let (call, group) = (Call::name(call as u64), self.context_name(context));
                 return format!("rank {peer} in {call} of {group}");
             }
+            Awaited::Answers(peer, count) => {
+                return format!("rank {peer} to handle active messages, {count} of them");
+            }
+            Awaited::Handler(batches) => {
+                return format!("an active message to end a wait, after {batches} batches of them");
+            }
             Awaited::RemoteEnd(id)
             | Awaited::Lock(id, _)
             | Awaited::Detachment(id)
@@ -211,10 +210,10 @@ impl Reporter<'_> {
         match name.purpose() {
             Purpose::Sending(0) => format!("the sending end of {object}"),
             Purpose::Receiving(0) => format!("the receiving end of {object}"),
-            Purpose::Neighbour(side) => {
-                let side = SIDES[usize::from(side) % SIDES.len()];
-                format!("{object}, with this rank to its {side}")
-            }
+            Purpose::Neighbour(direction) => match Direction(direction).name() {
+                side if side.is_empty() => format!("{object}, on a mesh"),
+                side => format!("{object}, with this rank to its {side}"),
+            },
             _ => object,
         }
     }
@@ -240,6 +239,7 @@ impl Reporter<'_> {
     fn subject(&self, label: Label) -> String {
         let tag = (label.tag).map_or("any tag".into(), |tag| format!("tag {}", tag.get()));
         match self.0.collectives.window(label.context) {
+            _ if label.tag.map(Tag::get) == Some(ACTIVE_TAG) => "an active message".into(),
             _ if label.is_collective() => {
                 format!("a step of {}", Call::name(label.call.unwrap_or(u64::MAX)))
             }

@@ -111,7 +111,8 @@ impl Rma<'_> {
         (0..rows.count).try_fold(false, |queued, row| {
             // SAFETY: as above.
             let source = unsafe { Buffer::contiguous(first.add(row * from.1), len) };
-            let put = Access::put(source, Some(region), to.0 + row * to.1);
+            let mut put = Access::put(source, Some(region), to.0 + row * to.1);
+            put.rail = rows.rail;
             Ok(self.access(channel, &put)?.is_some() || queued)
         })
     }

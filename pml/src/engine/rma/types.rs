@@ -37,7 +37,7 @@ pub enum Purpose {
     /// The ends of a lane. The number is zero for the user's, and else a halo plan's direction.
     Sending(u8),
     Receiving(u8),
-    /// A halo plan's neighbour in one of eight directions. Opposite ones differ in the last bit.
+    /// A halo plan's neighbour in a direction. Opposite ones differ in the last bit.
     Neighbour(u8),
     Field,
     Window,
@@ -257,4 +257,5 @@ pub struct Rows {
     /// The offset of the first run and the distance between runs, here and there.
     pub from: (usize, usize),
     pub to: (usize, usize),
+    pub rail: Option<Rail>,
 }
