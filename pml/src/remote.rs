@@ -88,6 +88,9 @@ impl<T: Pod> Block<T> {
 
 impl<T: Pod> Drop for Block<T> {
     fn drop(&mut self) {
+        if self.local.is_in_engine() {
+            return std::mem::forget(self.storage.take());
+        }
         let mut engine = self.local.engine();
         if let Some(storage) = self.storage.take() {
             let cookie = self.local.adopt(Box::new(storage));
@@ -178,6 +181,9 @@ impl End {
 
 impl Drop for End {
     fn drop(&mut self) {
+        if self.local.is_in_engine() {
+            return;
+        }
         let mut engine = self.local.engine();
         engine.close_channel(self.channel);
         self.local.finish_call(engine);

@@ -167,6 +167,9 @@
 // It gives a persistent request, each start of which counts as a call.
 #define TAGLANE_PERSISTENT 2
 
+// The most axes that a `taglane_cartesian` or a `taglane_subdomain` has.
+#define TAGLANE_MAX_AXES 7
+
 // Each face of a halo moves by whichever method was faster when its plan was opened.
 #define TAGLANE_HALO_MEASURED 0
 
@@ -175,6 +178,12 @@
 
 // The faces of all fields are packed into one slot of a lane.
 #define TAGLANE_HALO_PACKED 2
+
+// The last axis of a subdomain runs fastest in memory, as in C.
+#define TAGLANE_ROW_MAJOR 0
+
+// The first runs fastest, as in Fortran.
+#define TAGLANE_COLUMN_MAJOR 1
 
 // The number stays as it is.
 #define TAGLANE_ATOMIC_READ 1
@@ -224,6 +233,9 @@
 
 // The lock keeps out every other rank.
 #define TAGLANE_LOCK_EXCLUSIVE 2
+
+// The offset of an active message whose payload lands in no window: a short or a medium one.
+#define TAGLANE_NO_OFFSET -2147483645
 
 // Gives the `len` bytes at `mine` to every rank, and fills `all` with `len` bytes from each, in
 // rank order. `len` is the same on all ranks. It returns zero, or else an error of its own.
@@ -360,6 +372,16 @@ typedef struct {
     uint64_t id;
 } taglane_lane;
 
+// Ranks as a grid, in which the last axis runs fastest. Its functions only calculate.
+typedef struct {
+    size_t struct_size;
+    size_t axis_count;
+    // The ranks along each axis. `taglane_cartesian_factor` chooses those that are zero.
+    int shape[TAGLANE_MAX_AXES];
+    // Whether each axis wraps round.
+    int periodic[TAGLANE_MAX_AXES];
+} taglane_cartesian;
+
 // One rank's part of a 3-D field that is divided in i and j. Counting from the halo's outer edge,
 // a cell's index is `(j * (interior[0] + 2 * halo[0]) + i) * levels + k`.
 typedef struct {
@@ -384,17 +406,58 @@ typedef struct {
 
 // A field of a halo plan.
 typedef struct {
-    // Your own memory for the whole grid. If it is NULL, opening the plan sets it to zeroed memory
+    // Your own memory for all its cells. If it is NULL, opening the plan sets it to zeroed memory
     // of the library's, which is faster within a host and lasts until the plan is closed.
     void *cells;
     // The bytes of one cell.
     size_t cell_size;
 } taglane_field;
 
-// A plan that fills the halos of 3-D fields from the neighbouring ranks.
+// A plan that fills the halos of fields from the neighbouring ranks.
 typedef struct {
     uint64_t id;
 } taglane_halo;
+
+// One axis of a subdomain. Along it lie padding, halo, interior, halo and padding.
+typedef struct {
+    // The cells of the interior.
+    size_t len;
+    // Further cells on each side of those, if it is split.
+    size_t halo;
+    // Cells before and after those that a plan never touches. Ranks may pad differently.
+    size_t padding[2];
+    // Whether it is divided among ranks. Otherwise every rank has all of it.
+    int is_split;
+    // The ranks before and after, if it is split. An open edge is `TAGLANE_NULL_RANK`, not zero.
+    int neighbours[2];
+    // The NICs that send to those, counted from 1 and wrapping round. Set both or neither.
+    int rails[2];
+} taglane_axis;
+
+// One rank's part of an array, of whose axes one to four are split.
+typedef struct {
+    size_t struct_size;
+    size_t axis_count;
+    taglane_axis axes[TAGLANE_MAX_AXES];
+    // `TAGLANE_ROW_MAJOR` or `TAGLANE_COLUMN_MAJOR`.
+    int order;
+    // On how many axes a filled cell may lie outside the interior: 0 or 1 for faces alone, 2 for
+    // edges too, 3 for a cube's corners, and 4 for everything.
+    int reach;
+    // A `TAGLANE_HALO_*`, the same on all ranks.
+    int method;
+} taglane_subdomain;
+
+// One rank's part of an unstructured mesh. A field holds the owned cells and then the ghosts.
+typedef struct {
+    size_t struct_size;
+    // The ids of this rank's cells, which may be any numbers. No other rank may own the same.
+    const uint64_t *owned;
+    size_t owned_count;
+    // The ids of the cells of which it needs copies.
+    const uint64_t *ghosts;
+    size_t ghost_count;
+} taglane_mesh;
 
 // Memory on each member of a communicator, which all can put to and get from.
 typedef struct {
@@ -438,6 +501,29 @@ typedef struct {
     int op;
     const void *expected;
 } taglane_access;
+
+// What a handler is given. All of it lasts until the handler returns.
+typedef struct {
+    // The rank that sent it.
+    int source;
+    const uint64_t *arguments;
+    size_t argument_count;
+    // A medium payload is aligned to 8 bytes, and a long one is in the window.
+    const void *payload;
+    size_t len;
+    // Where in the window, or `TAGLANE_NO_OFFSET`.
+    int64_t offset;
+} taglane_active_message;
+
+// A handler must return, and should not block. Of this library it may call only
+// `taglane_active_reply` and the functions that tell of errors: any other gives
+// `TAGLANE_ERROR_INVALID`.
+typedef void (*taglane_handler)(void *context, const taglane_active_message *message);
+
+// Handlers that the members of a communicator can run on each other.
+typedef struct {
+    uint64_t id;
+} taglane_active;
 
 #ifdef __cplusplus
 extern "C" {
@@ -813,6 +899,30 @@ int taglane_lane_flush(taglane_lane lane);
 // Tells the other ends, and frees the lane. What it has published is still delivered.
 int taglane_lane_close(taglane_lane *lane);
 
+// Fills in the zeros of the shape, as evenly as it can and largest first, to make `size` ranks.
+int taglane_cartesian_factor(taglane_cartesian *cartesian, int size);
+
+// Gives a rank's coordinate on each axis.
+int taglane_cartesian_coordinates(const taglane_cartesian *cartesian, int rank, int *coordinates);
+
+// Gives the rank at some coordinates. They wrap round on a periodic axis, and beyond the end of
+// any other lies `TAGLANE_NULL_RANK`.
+int taglane_cartesian_rank(const taglane_cartesian *cartesian, const int *coordinates, int *rank);
+
+// Gives the two ranks before and after `rank` along an axis, as a `taglane_axis` takes them.
+int taglane_cartesian_neighbours(const taglane_cartesian *cartesian,
+                                 int rank,
+                                 size_t axis,
+                                 int *neighbours);
+
+// Gives a rank's share of `cells` along an axis. Shares differ by at most one cell.
+int taglane_cartesian_part(const taglane_cartesian *cartesian,
+                           int rank,
+                           size_t axis,
+                           size_t cells,
+                           size_t *first,
+                           size_t *len);
+
 // Opens a plan for `count` fields. It waits for the neighbours, so ranks must open their plans in
 // the same order. After a timeout, the tag cannot be used again with those neighbours.
 int taglane_halo_open(taglane_comm comm,
@@ -823,9 +933,33 @@ int taglane_halo_open(taglane_comm comm,
                       int64_t timeout_ns,
                       taglane_halo *halo);
 
+// As `taglane_halo_open`, for an array of any shape.
+int taglane_halo_open_subdomain(taglane_comm comm,
+                                const taglane_subdomain *subdomain,
+                                taglane_field *fields,
+                                size_t count,
+                                int tag,
+                                int64_t timeout_ns,
+                                taglane_halo *halo);
+
+// As `taglane_halo_open`, for a mesh. Every member must call it, since all first find out together
+// who owns each ghost. The timeout does not cover that step. The lists may be freed afterwards.
+int taglane_halo_open_mesh(taglane_comm comm,
+                           const taglane_mesh *mesh,
+                           taglane_field *fields,
+                           size_t count,
+                           int tag,
+                           int64_t timeout_ns,
+                           taglane_halo *halo);
+
 // Starts the exchange of `count` fields from number `first` on. Neighbours must give the same
 // ones. Until it has finished, their interiors may only be read, and their halos not touched.
 int taglane_halo_start(taglane_halo halo, size_t first, size_t count);
+
+// Starts the reverse exchange of a mesh, which adds each ghost to the cell that it stands for, in
+// an order that every run repeats. Cells are taken for arrays of a `TAGLANE_NUMBER_*`.
+// Until `taglane_halo_finish` has ended it, the fields may not be touched.
+int taglane_halo_start_sum(taglane_halo halo, size_t first, size_t count, int number);
 
 // Waits until the halos are full. Any error but a timeout ends the plan, which still needs
 // closing.
@@ -974,6 +1108,50 @@ int taglane_window_complete(taglane_window window);
 // Waits until every member that was posted for has completed. Afterwards this rank sees all that
 // they did.
 int taglane_window_wait(taglane_window window, int64_t timeout_ns);
+
+// Registers up to 256 handlers, which messages name by their places and which are given `context`.
+// Some may be NULL. Long payloads land in `window`, which may be null. Every member must call it.
+//
+// Handlers run on this thread, during any call on the worker that waits, tests or makes progress.
+int taglane_active_open(taglane_comm comm,
+                        const taglane_handler *handlers,
+                        size_t count,
+                        void *context,
+                        taglane_window window,
+                        taglane_active *active);
+
+// Has a handler run on rank `to`, with up to 16 arguments. With `TAGLANE_NO_OFFSET` the payload
+// has up to 4,096 bytes, and otherwise it lands at `offset` of that rank's window first.
+//
+// It waits while 64 requests to that rank have had no answer. Both arrays may be reused afterwards.
+int taglane_active_request(taglane_active active,
+                           int to,
+                           int handler,
+                           const uint64_t *arguments,
+                           size_t argument_count,
+                           const void *payload,
+                           size_t len,
+                           int64_t offset);
+
+// Replies to the request whose handler this is, once at most. It copies both arrays, and never
+// waits.
+int taglane_active_reply(int handler,
+                         const uint64_t *arguments,
+                         size_t argument_count,
+                         const void *payload,
+                         size_t len,
+                         int64_t offset);
+
+// Waits until one of the handlers has run during this call. Call it in a loop that checks what
+// they have done.
+int taglane_active_wait(taglane_active active, int64_t timeout_ns);
+
+// Waits until every request of this rank has been handled, and every reply to those.
+int taglane_active_flush(taglane_active active, int64_t timeout_ns);
+
+// Runs handlers until every member has called this and no message is left, and frees them. Their
+// window can be closed afterwards.
+int taglane_active_close(taglane_active *active);
 
 #ifdef __cplusplus
 }  // extern "C"

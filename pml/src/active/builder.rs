@@ -47,7 +47,7 @@ impl<S: Send + 'static> ActiveBuilder<S> {
     /// # }
     /// ```
     ///
-    /// A call that gets round that, as through a thread-local, panics. A handler that panics gives
+    /// A call that gets round that, as through a thread-local, panics, and a drop leaks. A handler that panics gives
     /// both ranks an error.
     pub fn handler(
         mut self,

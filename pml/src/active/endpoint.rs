@@ -13,7 +13,7 @@ use crate::engine::coll::CollectiveWait;
 use crate::engine::diag::report::Awaited;
 use crate::remote::peer_of;
 use crate::worker::{Service, ServiceSlot};
-use crate::{Error, Result};
+use crate::{Error, Failure, Result};
 
 /// Handlers that the members of a communicator can run on each other, and the state that they
 /// share. [`Communicator::active_messages`](crate::Communicator::active_messages) opens them.
@@ -51,6 +51,8 @@ pub struct ActiveMessages<S> {
     inner: Rc<Inner<S>>,
     /// The ranks that were gone when a wait last failed. Their deaths end no further wait.
     known_gone: RefCell<Vec<u32>>,
+    /// During `close`, room for the first message that has failed, which ends no wait then.
+    deferred: Option<RefCell<Option<Error>>>,
     _slot: ServiceSlot,
 }
 
@@ -94,6 +96,7 @@ impl<S: 'static> ActiveMessages<S> {
         Ok(Self {
             inner,
             known_gone: RefCell::default(),
+            deferred: None,
             _slot: slot,
         })
     }
@@ -128,7 +131,7 @@ impl<S: 'static> ActiveMessages<S> {
         outcome.map_err(state_is_lent)
     }
 
-    /// Runs handlers until `condition` holds of the state. A member's death ends one such wait with
+    /// Runs handlers until `condition` holds of the state. A member's going ends one such wait with
     /// an error, since it may have been the rank that was awaited.
     pub fn wait_until(&self, condition: impl FnMut(&mut S) -> bool) -> Result<()> {
         self.await_state(condition, None)
@@ -168,18 +171,22 @@ impl<S: 'static> ActiveMessages<S> {
     }
 
     /// Runs handlers until every member has called this and no message is left, and gives the state
-    /// back.
-    pub fn close(self) -> Result<S> {
-        self.flush()?;
+    /// back, on errors too. A message that has failed does not cut it short, and is its error.
+    pub fn close(mut self) -> Result<S, Failure<S>> {
+        self.deferred = Some(RefCell::default());
+        let outbox = &self.inner.outbox;
         // A handler can only reply, so once all have flushed nothing is under way.
-        self.inner.outbox.communicator.barrier()?;
-        match self.inner.outbox.take_failure() {
-            // The members that left the barrier first may have left the job.
-            Ok(()) | Err(Error::PeerGone { .. }) => {}
-            Err(error) => return Err(error),
+        let closed = self.flush().and_then(|()| outbox.communicator.barrier());
+        // The members that left the barrier first may have left the job.
+        let last = outbox.take_failure().err();
+        let last = last.filter(|error| !matches!(error, Error::PeerGone { .. }));
+        let deferred = self.deferred.and_then(RefCell::into_inner);
+        let inner = Rc::into_inner(self.inner).expect("no handler of the set is running");
+        let state = inner.dispatcher.into_inner().handlers.state;
+        match closed.err().or(deferred).or(last) {
+            None => Ok(state),
+            Some(error) => Err(Failure::new(error, state)),
         }
-        let inner = Rc::into_inner(self.inner).ok_or(Error::Active)?;
-        Ok(inner.dispatcher.into_inner().handlers.state)
     }
 
     /// Runs handlers until `is_done`. `debtor` names the rank whose answers are wanted next, if any.
@@ -202,7 +209,12 @@ impl<S: 'static> ActiveMessages<S> {
         let (mut watched, mut is_late) = (None, false);
         loop {
             let seen = turns.get();
-            outbox.take_failure()?;
+            match (outbox.take_failure(), &self.deferred) {
+                (Err(error @ (Error::Invalid(_) | Error::Mismatch { .. })), Some(first)) => {
+                    first.borrow_mut().get_or_insert(error);
+                }
+                (kept, _) => kept?,
+            }
             if is_done()? {
                 return Ok(());
             } else if is_late {
@@ -250,7 +262,16 @@ impl<S: 'static> ActiveMessages<S> {
                 engine.note_wait(Awaited::Answers(peer, count));
                 engine.connect(peer)?;
             }
-            None => engine.note_wait(Awaited::Handler(turns)),
+            None => {
+                engine.note_wait(Awaited::Handler(turns));
+                // No member may leave before all are in `close`, even in good order.
+                let (known, members) = (self.known_gone.borrow(), outbox.communicator.members());
+                for peer in engine.gone_ranks() {
+                    if !known.contains(&peer) && members.iter().any(|member| member == peer) {
+                        engine.connect(peer)?;
+                    }
+                }
+            }
         }
         engine.with_coll(|coll| coll.check(watch))
     }

@@ -89,7 +89,10 @@ fn route(communicator: &Communicator, outgoing: Vec<Vec<Record>>) -> Result<Vec<
     let mut received = vec![0; sent.len()];
     communicator.alltoall(&sent, &mut received)?;
     let input = Vec::from_iter(outgoing.into_iter().flatten());
-    let mut output = vec![Record::default(); received.iter().sum()];
+    let total = received.iter().copied().fold(0, usize::saturating_add);
+    let mut output = Vec::new();
+    output.try_reserve_exact(total).map_err(Error::no_memory)?;
+    output.resize(total, Record::default());
     communicator.alltoallv(&input, &mut output, &sent, &received)?;
     let sources = (0..)
         .zip(received)

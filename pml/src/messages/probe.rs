@@ -66,6 +66,9 @@ impl Message {
 impl Drop for Message {
     fn drop(&mut self) {
         let local = self.communicator.local();
+        if local.is_in_engine() {
+            return;
+        }
         let mut engine = local.engine();
         // Once it has been received, its handle is stale and this does nothing.
         engine.unclaim_message(self.id);

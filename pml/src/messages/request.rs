@@ -95,6 +95,9 @@ impl<B: 'static> Owned<B> {
         };
         let communicator = &self.handle.communicator;
         let (local, buffer) = (communicator.local(), &mut self.buffer);
+        if local.is_in_engine() {
+            return std::mem::forget((buffer.take(), communicator.clone()));
+        }
         let mut engine = local.engine();
         let requeue_in = (!lose).then(|| communicator.context());
         engine.abandon_request(id, requeue_in, || local.adopt(Box::new(buffer.take())));

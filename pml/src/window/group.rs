@@ -193,6 +193,10 @@ impl AccessGroup<'_, u8, Foreign> {
 
 impl<T: Pod, B> Drop for AccessGroup<'_, T, B> {
     fn drop(&mut self) {
+        // Its buffers are then leaked, since their wrappers drop nothing.
+        if self.window.communicator.local().is_in_engine() {
+            return;
+        }
         if let Some((local, remote)) = self.seal() {
             local.detach();
             remote.detach();

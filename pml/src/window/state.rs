@@ -112,6 +112,9 @@ pub(super) struct Registration(pub Rc<Local>, pub Context);
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        if self.0.is_in_engine() {
+            return;
+        }
         let mut engine = self.0.engine();
         engine.close_window(self.1);
         self.0.finish_call(engine);

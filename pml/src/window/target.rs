@@ -80,7 +80,8 @@ impl Target {
         Self { tag, ..self }
     }
 
-    /// As [`notify`](Self::notify), with a tag that no wildcard takes, for active messages.
+    /// As [`notify`](Self::notify), with a tag that no wildcard takes, for active messages. Such a
+    /// put is in no epoch.
     pub(crate) fn notify_runtime(mut self, tag: crate::RuntimeTag) -> Self {
         self.is_runtime = true;
         self.notify(tag.0)

@@ -85,7 +85,7 @@ impl<T: Pod> Window<T> {
             )));
         } else if let Some(runs) = runs.filter(|runs| runs.len() != len) {
             return Err(unequal_layouts(len, runs));
-        } else if !self.epochs.admit(member) {
+        } else if !self.epochs.admit(member) && !target.is_runtime {
             return Err(outside_epoch(target.rank));
         }
         let offset = target.offset.saturating_mul(size_of::<T>());
@@ -102,7 +102,8 @@ impl<T: Pod> Window<T> {
             None => None,
         };
         let (local, peer) = (self.communicator.local(), member.end.peer);
-        if local.engine().rma().is_congested(peer, target.immediate) {
+        // Credits bound the long payloads of active messages, and a reply may not wait.
+        if local.engine().rma().is_congested(peer, target.immediate) && !target.is_runtime {
             self.make_room(target, |engine| {
                 !engine.rma().is_congested(peer, target.immediate)
             })?;

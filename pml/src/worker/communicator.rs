@@ -77,6 +77,9 @@ impl Communicator {
 
 impl Drop for Group {
     fn drop(&mut self) {
+        if self.local.is_in_engine() {
+            return;
+        }
         let mut engine = self.local.engine();
         engine.close_context(self.context);
         self.local.set_context_free(self.context, true);

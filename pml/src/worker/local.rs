@@ -92,6 +92,9 @@ impl Local {
         self.engine.without_entry(handler)
     }
 
+    /// Whether a handler or a reduction's closure is running, or a panic is leaving the engine. A
+    /// destructor must then leak what the engine may still use, since it cannot tell the engine.
+    #[inline(always)]
     pub fn is_in_engine(&self) -> bool {
         self.engine.is_entered()
     }

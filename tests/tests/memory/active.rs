@@ -248,7 +248,7 @@ on_transports!([shm sim] job(2).with_seeds(1) => a_broken_rule_is_an_error_on_bo
         request(1, &[], Payload::None).unwrap();
     }
     assert_eq!(handlers.wait_until_timeout(|_| false, MOMENT), Err(Error::Timeout));
-    assert_eq!(handlers.close(), Ok(1 - rank));
+    assert_eq!(handlers.close().unwrap(), 1 - rank);
     let twice = world.active_messages(()).handler(4, |_, _| {}).handler(4, |_, _| {});
     assert_error(twice.open(), "handler 4 was registered twice");
     SMUGGLED.take();
@@ -336,4 +336,74 @@ on_transports!([sim] job(3).with_seeds(1) => a_death_ends_each_kind_of_wait_once
         assert_error(handlers.request(2, ASK, &[], Payload::None), "rank 2 is gone");
     }
     meet_polling(worker);
+});
+
+thread_local! {
+    static DOOMED: RefCell<Vec<Box<dyn std::any::Any>>> = const { RefCell::new(Vec::new()) };
+}
+
+// The second round drops from a reduction's closure, which runs inside the engine itself.
+on_transports!([shm] job(2) => a_drop_inside_a_handler_or_closure_frees_nothing = |worker| {
+    let (world, (rank, _, peer)) = (worker.world(), ring(worker));
+    let handlers = world.active_messages(()).handler(ASK, |_, _| drop(DOOMED.take()));
+    let handlers = handlers.open().unwrap();
+    for round in 0..2 {
+        let bytes: Rc<[u8]> = Rc::new([7; 8]);
+        let send = world.isend_in(taglane::Mode::Synchronous, Rc::clone(&bytes), peer, round);
+        let window = world.register_window(vec![0u8; 64]).unwrap();
+        let lane = world.lane::<u8>(round, 8).from(peer).receive_storage(vec![0; 16]);
+        let lane = lane.open().unwrap();
+        DOOMED.set(vec![Box::new((send.unwrap(), window, lane, world.duplicate().unwrap()))]);
+        if round == 0 {
+            handlers.request(rank, ASK, &[], Payload::None).unwrap();
+            handlers.flush().unwrap();
+        } else {
+            let operation = taglane::reduce::Ordered(|a: u8, b| {
+                drop(DOOMED.take());
+                a + b
+            });
+            world.allreduce(&mut [1u8], operation).unwrap();
+        }
+        // Only one rank need have run the closure.
+        let has_dropped = DOOMED.with_borrow(Vec::is_empty);
+        assert_eq!(Rc::strong_count(&bytes), 2, "a buffer in use was freed");
+        let (mut received, mut drops) = ([0u8; 8], [u32::from(has_dropped)]);
+        world.allreduce(&mut drops, taglane::reduce::Sum).unwrap();
+        world.recv(&mut received, peer, round).unwrap();
+        assert!(received == [7; 8] && drops[0] > 0);
+        world.barrier().unwrap();
+        DOOMED.take();
+    }
+    handlers.close().unwrap();
+});
+
+on_transports!([shm] job(2) => a_lock_stops_no_long_reply_and_an_error_loses_no_state = |worker| {
+    let (world, rank) = (worker.world(), worker.world().rank());
+    let window = Rc::new(world.allocate_window::<u8>(8).unwrap());
+    let lock = window.lock(rank, taglane::LockMode::Shared).unwrap();
+    let handlers = (world.active_messages(None).window(Rc::clone(&window)))
+        .handler(ASK, |_, message| message.reply(ANSWER, &[], Payload::Long(&[1; 3], 2)).unwrap())
+        .handler(ANSWER, |landed, message| *landed = message.landed());
+    let handlers = handlers.open().unwrap();
+    handlers.request(1 - rank, ASK, &[], Payload::None).unwrap();
+    handlers.flush().unwrap();
+    world.barrier().unwrap();
+    if rank == 0 {
+        handlers.request(1, 9, &[], Payload::None).unwrap();
+    }
+    let failure = handlers.close().unwrap_err();
+    assert!(failure.error.to_string().contains("no handler 9"), "{failure}");
+    assert_eq!(failure.buffer, Some(2..5));
+    drop(lock);
+    world.barrier().unwrap();
+});
+
+on_transports!([shm] job(3) => a_member_that_leaves_early_ends_a_wait = |worker| {
+    let (rank, handlers) = (worker.world().rank(), counter(worker.world()));
+    meet_polling(worker);
+    if rank != 2 {
+        assert_error(handlers.wait_until(|_| false), "rank 2 is gone");
+        let signal = [0u8; 0];
+        (worker.world().sendrecv(&signal, 1 - rank, 0, &mut [0u8; 0], 1 - rank, 0)).unwrap();
+    }
 });
