@@ -78,7 +78,7 @@ impl<T: Pod> Window<T> {
                     return Some(Err(Error::Closed));
                 } else if engine.rma().is_closing(channel) {
                     engine.note_wait(Awaited::Detachment(channel));
-                    return None;
+                    return engine.rma().check_closing(channel).err().map(Err);
                 }
                 channels.pop();
             }

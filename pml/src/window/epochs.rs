@@ -17,8 +17,8 @@ use crate::{Error, Request, Result, RuntimeTag};
 pub struct AccessEpoch<'w, T: Pod>(&'w Window<T>);
 
 /// The time in which the members that were given to [`Window::post`] may access this rank. Dropping
-/// it is [`wait`](Self::wait) with the error ignored.
-#[must_use = "dropping this waits for the epoch's end"]
+/// it waits for nobody, since its origins may have left by the same error as this rank.
+#[must_use = "only `wait` shows that the origins have finished"]
 pub struct ExposureEpoch<'w, T: Pod>(&'w Window<T>);
 
 impl<T: Pod> Window<T> {
@@ -58,7 +58,17 @@ impl<T: Pod> Window<T> {
             let why = "this rank has started an epoch already, and has not completed it";
             return Err(Error::Invalid(why.into()));
         }
-        self.await_all(&mut self.expect(targets, POST_TAG)?, None)?;
+        if let Err(error) = self.await_all(&mut self.expect(targets, POST_TAG)?, None) {
+            // The others' posts are spent, so they must not wait. A byte tells them of the failure.
+            for &rank in targets {
+                let sent = self
+                    .communicator
+                    .isend(vec![0u8], rank, RuntimeTag(COMPLETE_TAG));
+                let _ = sent.map(Request::detach);
+            }
+            crate::remote::spread_failure(self.communicator.local());
+            return Err(error);
+        }
         for &rank in targets {
             self.members[rank as usize].is_started.set(true);
         }
@@ -98,7 +108,13 @@ impl<T: Pod> Window<T> {
                 let ended = (request.check(engine))
                     .or_else(|| engine.rma().check_channel(channel).err().map(Err))?;
                 if outcome.is_ok() {
-                    outcome = ended.map(drop);
+                    outcome = ended.map(drop).map_err(|error| match error {
+                        Error::Truncated { .. } => Error::Mismatch {
+                            rank: self.communicator.job_rank(*rank),
+                            what: "it could not start its access epoch".into(),
+                        },
+                        error => error,
+                    });
                 }
                 done += 1;
             }
@@ -178,7 +194,9 @@ impl<T: Pod> Drop for AccessEpoch<'_, T> {
 
 impl<T: Pod> Drop for ExposureEpoch<'_, T> {
     fn drop(&mut self) {
-        let _ = self.0.end_exposure(patience());
+        // The receives go on, so that a later epoch never takes this one's completions.
+        let completions = self.0.epochs.exposure.take().into_iter().flatten();
+        completions.for_each(|(_, request)| request.detach());
     }
 }
 

@@ -118,7 +118,7 @@ impl<T: Pod, B> AccessGroup<'_, T, B> {
 
     /// Ends the group. The first request gives the buffers back, in order, once all may be reused
     /// and those of gets are full. The second completes once every access has taken effect at its
-    /// target. Each has the first error of any access.
+    /// target. It has the first error of any access.
     pub fn into_requests(mut self) -> (Request<Vec<B>>, Request<()>) {
         self.seal().expect("they are taken only with the group")
     }

@@ -95,7 +95,9 @@ fn readers_share_and_let_a_writer_in(worker: &Worker, window: &Window<u64>) {
     drop(shared);
     while flag == [0] {
         let is_writer = ring(worker).0 == 0;
-        let _lock = window.lock(1, if is_writer { Exclusive } else { Shared });
+        let _lock = window
+            .lock(1, if is_writer { Exclusive } else { Shared })
+            .unwrap();
         if is_writer {
             window.put(&[1], at).unwrap();
             window.flush(1).unwrap();
@@ -333,7 +335,7 @@ fn lose_a_holder(worker: &Worker, die: impl FnOnce()) {
         drop(window.lock(2, Exclusive).unwrap());
         forget(window.lock(0, Exclusive).unwrap());
     }
-    let exposure = (rank != 1).then(|| window.post(&[1]).unwrap());
+    let exposure = (rank != 1).then(|| window.post(&[1, 2 - rank]).unwrap());
     world.barrier().unwrap();
     let Some(exposure) = exposure else {
         for other in [0, 2] {
@@ -350,8 +352,9 @@ fn lose_a_holder(worker: &Worker, die: impl FnOnce()) {
         window.fetch_and_op(Atomic::Add, 1, Target::new(1, 0)),
         "rank 1",
     );
-    assert_error(exposure.wait(), gone);
-    assert_error(window.start(&[1]), gone);
+    assert_error(window.start(&[1, other]), gone);
+    let first = if rank == 0 { gone } else { "could not start" };
+    assert_error(exposure.wait(), first);
     let meet = || {
         world
             .sendrecv(&[0u8; 0], other, 1, &mut [0u8; 0], other, 1)

@@ -39,6 +39,7 @@ impl Rma<'_> {
     #[inline]
     pub fn lock(&mut self, id: Id, mode: LockMode, member: u32) -> Result<Option<Id>> {
         self.check_channel(id)?;
+        self.check_flow(id)?;
         let steps = mode.request(member);
         let Some(lock) = self.mapped_lock(id) else {
             return self.begin_acquisition(id, mode, steps.map(|step| step.operand), &steps);
@@ -139,7 +140,7 @@ impl Rma<'_> {
             last: AccessNumber::default(),
             moved: (words[2], began),
             next_look: began,
-            audit: (0, began),
+            audit: (0, began + TICK),
             suspect: None,
         };
         for (index, &step) in steps.iter().enumerate() {

@@ -132,6 +132,14 @@ impl Rma<'_> {
         self.state.channels.get(id).is_some()
     }
 
+    /// Why the peer of such a channel will never promise to leave it alone, if this rank has given
+    /// that peer up although it may be alive.
+    pub fn check_closing(&self, id: Id) -> Result<()> {
+        let channel = &self.state.channels[id];
+        let gone = self.parts.peers.faults().gone(channel.peer);
+        (gone.filter(|_| channel.flow.pending == 0).cloned()).map_or(Ok(()), Err)
+    }
+
     /// Has the next flush of a channel wait for every earlier access to its peer, through any.
     pub fn widen_flush(&mut self, id: Id) {
         self.state.channels[id].flow.unflushed = true;
