@@ -1,5 +1,5 @@
-# `make test` runs every check. The other targets live in *.mk files beside their code; such a file
-# adds to `make test` by naming a target of its own as a prerequisite of `lint` or `suites`.
+# `make test` runs the lints and suites. Other targets live in *.mk files beside their code; such a
+# file adds to `make test` by naming a target of its own as a prerequisite of `lint` or `suites`.
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
