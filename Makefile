@@ -52,8 +52,9 @@ lint-shell:
 suites: test-rust
 
 # Without the `mpi` feature, which would link every test with MPI. It has a target of its own.
+# Many tests wait for a timeout, so two run for each core.
 test-rust:
-	$(CARGO) test --locked --workspace --no-fail-fast
+	RUST_TEST_THREADS=$$((2 * $$(nproc))) $(CARGO) test --locked --workspace --no-fail-fast
 
 models:
 	$(CARGO) build --locked --release --manifest-path transports/models/utofu/Cargo.toml
