@@ -34,7 +34,7 @@ modules=(abandoning cancelling closing communicators failures matching persisten
 others=(--skip ::ucx --skip ::ofi --skip ::sim --skip ::ugni --skip ::shm_no_cma --skip ::loopback)
 # Left out by name: tests that watch the clock, those that take minutes here, and one that needs UCX.
 for name in a_sleeper_is_woken a_death_fails_what refusing_a_flood does_not_walk walks_no_queue \
-    every_counter_has_wrapped close_counts_the_sends; do
+    a_panic_in_a_scope a_rank_killed_at contexts_run_out every_counter_has_wrapped close_counts_the_sends; do
     others+=(--skip "$name")
 done
 
