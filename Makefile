@@ -1,5 +1,5 @@
-# `make test` runs every check. The other targets live in *.mk files beside their code; such a file
-# adds to `make test` by naming a target of its own as a prerequisite of `lint` or `suites`.
+# `make test` runs the lints and suites. Other targets live in *.mk files beside their code; such a
+# file adds to `make test` by naming a target of its own as a prerequisite of `lint` or `suites`.
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
@@ -52,8 +52,9 @@ lint-shell:
 suites: test-rust
 
 # Without the `mpi` feature, which would link every test with MPI. It has a target of its own.
+# Many tests wait for a timeout, so two run for each core.
 test-rust:
-	$(CARGO) test --locked --workspace --no-fail-fast
+	RUST_TEST_THREADS=$$((2 * $$(nproc))) $(CARGO) test --locked --workspace --no-fail-fast
 
 models:
 	$(CARGO) build --locked --release --manifest-path transports/models/utofu/Cargo.toml
