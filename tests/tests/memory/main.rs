@@ -36,9 +36,7 @@ fn ring(worker: &Worker) -> (u32, u32, u32) {
 
 /// A job whose traffic need not include any message.
 fn job(ranks: u32) -> taglane_tests::Job {
-    taglane_tests::Job::new(ranks)
-        .silent()
-        .with_deadline(Duration::from_secs(20))
+    taglane_tests::Job::new(ranks).silent()
 }
 
 #[track_caller]

@@ -169,10 +169,7 @@ on_transports!([shm] job(2) => misused_sums_are_refused = |worker| {
     meet_polling(worker);
 });
 
-/// The example waits for all ranks about a thousand times, which a loaded machine makes slow.
-const LONG: std::time::Duration = std::time::Duration::from_secs(120);
-
-on_transports!([shm sim] job(5).with_seeds(1).with_deadline(LONG) => the_example_finds_its_solution = |worker| {
+on_transports!([shm sim] job(5).with_seeds(1) => the_example_finds_its_solution = |worker| {
     let [first, second] = [(); 2].map(|()| crate::cg::solve(worker.world()).unwrap());
     assert!(first.1 < 1e-8 && first == second, "{first:?} {second:?}");
 });

@@ -34,7 +34,7 @@ fn one_to_nine_ranks(worker: &Worker) {
     world.barrier().unwrap();
 }
 
-on_every_transport!(job(9).with_seeds(3).with_deadline(std::time::Duration::from_secs(120)) =>
+on_every_transport!(job(9).with_seeds(3) =>
     one_to_nine_ranks
 );
 
