@@ -129,7 +129,8 @@ CASE(blocked_calls_sleep) {
         /* Of the second that rank 0 is away. The wait itself is shorter if rank 1 comes late. */
         double share = cpu_seconds() - before;
         if (rank == 1) printf("%s used %.1f%% of a core\n", calls[call], 100 * share);
-        CHECK(share < 0.05);
+        /* Spinning takes all of it. A thousand naps take 1 to 6%, by what a wake-up costs the host. */
+        CHECK(share < 0.2);
     }
 }
 
