@@ -164,13 +164,22 @@ static int make_persistent(struct request *request, ompi_request_t **handle) {
     return hand_over(request, refused, handle);
 }
 
+/* osc/pt2pt frees a window without waiting for the acknowledgements that it has sent, and their
+ * callbacks write to it. So such a send must end as it starts. Each answers a message of the peer's,
+ * which bounds the copies. */
+static bool is_acknowledgement(const struct request *request, ompi_communicator_t *comm) {
+    enum { LONGEST = 64 };
+    return serves_window(comm) && request->op.tag >= 0 && request->op.len <= LONGEST;
+}
+
 static int pml_isend_init(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
                           ompi_communicator_t *comm, ompi_request_t **handle) {
     struct request *request = describe(buffer, count, type, peer, tag, comm, true);
     if (!request) return MPI_ERR_NO_MEM;
     request->sends = true;
     request->buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
-    request->op.mode = mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? TL_SYNCHRONOUS : TL_STANDARD;
+    enum tl_mode standard = is_acknowledgement(request, comm) ? TL_COPIED : TL_STANDARD;
+    request->op.mode = mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? TL_SYNCHRONOUS : standard;
     return make_persistent(request, handle);
 }
 
