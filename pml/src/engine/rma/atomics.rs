@@ -197,8 +197,8 @@ impl Rma<'_> {
         } else if self.state.channels[id].atomics.device.is_none() {
             self.emulate(peer, number.0 - 1);
         } else {
-            self.state.of(peer).updates.push_back(number.0 - 1);
-            if self.state.of(peer).updates.len() == 1 {
+            self.state.of(peer).turns.updates.push_back(number.0 - 1);
+            if self.state.of(peer).turns.updates.len() == 1 {
                 self.start_oldest_update(peer);
             }
         }
@@ -209,21 +209,21 @@ impl Rma<'_> {
 // The device's route. The oldest of a peer's `updates` is the one that runs.
 impl Rma<'_> {
     fn start_oldest_update(&mut self, peer: Peer) {
-        while let Some(&number) = self.state.of(peer).updates.front() {
+        while let Some(&number) = self.state.of(peer).turns.updates.front() {
             if let Some(error) = self.parts.peers.faults().failure(peer).cloned() {
-                self.state.of(peer).updates.pop_front();
+                self.state.of(peer).turns.updates.pop_front();
                 self.end_access(peer, number, Some(error));
                 continue;
             }
             // No element is in flight, and the vector never grows while one is.
-            let elements = &mut self.state.of(peer).elements;
+            let elements = &mut self.state.of(peer).turns.elements;
             elements.clear();
             elements.reserve(ELEMENTS_IN_FLIGHT);
-            while self.state.of(peer).elements.len() < ELEMENTS_IN_FLIGHT
+            while self.state.of(peer).turns.elements.len() < ELEMENTS_IN_FLIGHT
                 && let Some(element) = self.next_element(peer, number)
             {
-                self.state.of(peer).elements.push(element);
-                let slot = self.state.of(peer).elements.len() - 1;
+                self.state.of(peer).turns.elements.push(element);
+                let slot = self.state.of(peer).turns.elements.len() - 1;
                 self.post_element(peer, number, slot);
             }
             return;
@@ -268,7 +268,7 @@ impl Rma<'_> {
 
     fn post_element(&mut self, peer: Peer, number: u64, slot: usize) {
         self.pieces(peer, number).in_flight += 1;
-        let elements = self.state.of(peer).elements.as_mut_ptr();
+        let elements = self.state.of(peer).turns.elements.as_mut_ptr();
         // SAFETY: the slot is in the vector, and stays there untouched until its operation ends.
         let work = unsafe {
             Work::atomic(
@@ -289,8 +289,8 @@ impl Rma<'_> {
         let queues = self.state.of(peer);
         // SAFETY: the slot is in the vector, and the device has finished with it, though not with
         // the others.
-        let element = unsafe { &mut *queues.elements.as_mut_ptr().add(slot) };
-        let (number, update, old) = (queues.updates[0], element.update, element.post.old);
+        let element = unsafe { &mut *queues.turns.elements.as_mut_ptr().add(slot) };
+        let (number, update, old) = (queues.turns.updates[0], element.update, element.post.old);
         let (device, new) = (element.post.device, update.result(old, element.operand));
         self.pieces(peer, number).in_flight -= 1;
         if let Err(cause) = result {
@@ -319,7 +319,7 @@ impl Rma<'_> {
                 }
                 _ => peers.device_at(device).error(peer, cause),
             });
-            self.state.of(peer).updates.pop_front();
+            self.state.of(peer).turns.updates.pop_front();
             self.end_access(peer, number, error);
             self.start_oldest_update(peer);
         }

@@ -322,9 +322,9 @@ impl Rma<'_> {
         let queues = self.state.of(peer);
         queues.pairing.clear();
         queues.advisories.clear();
-        queues.answers.clear();
-        queues.fetched.clear();
-        queues.asked.clear();
+        queues.owed.answers.clear();
+        queues.owed.fetched.clear();
+        queues.owed.asked.clear();
         queues.triggered.clear();
         queues.emulating.clear();
         for number in queues.retired..queues.retired + queues.accesses.len() as u64 {

@@ -276,9 +276,9 @@ impl Rma<'_> {
     }
 
     pub(super) fn write_answers(&mut self, peer: Peer) {
-        while let Some(mut answer) = self.state.of(peer).answers.pop_front() {
+        while let Some(mut answer) = self.state.of(peer).owed.answers.pop_front() {
             if !self.write_answer(peer, &mut answer) {
-                return self.state.of(peer).answers.push_front(answer);
+                return self.state.of(peer).owed.answers.push_front(answer);
             }
         }
     }
@@ -315,12 +315,12 @@ impl Rma<'_> {
 
     /// Queues the answer to a peer's access, unless one of the two has left. Says whether it did.
     pub(super) fn queue_answer(&mut self, peer: Peer, answer: Answer) -> Result<bool, Violation> {
-        let before = self.state.of(peer).answers.len();
+        let before = self.state.of(peer).owed.answers.len();
         if before >= MOST_UNANSWERED {
             return Err(Violation("it made too many accesses at once"));
         }
-        self.queue(peer, |queues| queues.answers.push_back(answer));
-        Ok(self.state.of(peer).answers.len() > before)
+        self.queue(peer, |queues| queues.owed.answers.push_back(answer));
+        Ok(self.state.of(peer).owed.answers.len() > before)
     }
 }
 

@@ -204,7 +204,7 @@ impl Rma<'_> {
             // SAFETY: the range is aligned, and inside a region that was shown to this peer.
             unsafe { update.apply_all(first.add(at), block) };
             if keeps {
-                self.state.of(peer).fetched.extend(&*block);
+                self.state.of(peer).owed.fetched.extend(&*block);
             }
         }
         Ok(())
@@ -238,7 +238,7 @@ impl Rma<'_> {
             len: if is_get { len } else { 0 },
         };
         if self.queue_answer(peer, answer)? && is_get {
-            self.state.of(peer).asked.extend(&runs);
+            self.state.of(peer).owed.asked.extend(&runs);
         }
         for (offset, len) in runs.iter().filter(|_| !is_get).map(|&run| unpack(run)) {
             let start = locate(region, offset, len)?;
@@ -252,19 +252,19 @@ impl Rma<'_> {
 
     /// Writes some of the bytes that an atomic has fetched. Says how many, if there is room.
     pub(super) fn write_fetched(&mut self, peer: Peer, answer: &Answer) -> Option<usize> {
-        let mut fetched = std::mem::take(&mut self.state.of(peer).fetched);
+        let mut fetched = std::mem::take(&mut self.state.of(peer).owed.fetched);
         let (front, _) = fetched.as_slices();
         let len = front.len().min(answer.len as usize);
         let fill = |mut to: Space<'_>| to.put(front[..to.len()].into());
         let written = self.write_piece(peer, (DATA, &[answer.access]), len, fill);
         fetched.drain(..written.unwrap_or(0));
-        self.state.of(peer).fetched = fetched;
+        self.state.of(peer).owed.fetched = fetched;
         written
     }
 
     /// The same for runs that were asked for. Those of a region that has ended are passed over.
     pub(super) fn write_asked(&mut self, peer: Peer, answer: &Answer) -> Option<usize> {
-        let mut asked = std::mem::take(&mut self.state.of(peer).asked);
+        let mut asked = std::mem::take(&mut self.state.of(peer).owed.asked);
         let region = self.state.channels.get(answer.channel).and_then(|c| c.data);
         let written = if let Some(region) = region {
             let fill = |mut to: Space<'_>| {
@@ -278,7 +278,7 @@ impl Rma<'_> {
             take_runs(&mut asked, answer.len, |_, _| {});
             Some(answer.len as usize)
         };
-        self.state.of(peer).asked = asked;
+        self.state.of(peer).owed.asked = asked;
         written
     }
 }

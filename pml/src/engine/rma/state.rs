@@ -220,18 +220,28 @@ pub(super) struct Queues {
     pub emulating: VecDeque<u64>,
     /// How many have been written and had no answer.
     pub unanswered: usize,
-    /// What is owed for the peer's emulated accesses.
-    pub answers: VecDeque<Answer>,
+    pub owed: Owed,
     /// The channels whose triggered puts wait.
     pub triggered: Vec<Id>,
+    pub turns: AtomicTurns,
+    pub acquisitions: Vec<Acquisition>,
+}
+
+/// What is owed for a peer's emulated accesses.
+#[derive(Default)]
+pub(super) struct Owed {
+    pub answers: VecDeque<Answer>,
     /// The bytes that its atomics have fetched, and the runs that it has asked for, until they are
     /// written with their answers.
     pub fetched: VecDeque<u8>,
     pub asked: VecDeque<u64>,
-    /// The atomics that take turns at a device, and the elements of the oldest that it has.
+}
+
+/// The atomics that take turns at a device, and the elements of the oldest that it has.
+#[derive(Default)]
+pub(super) struct AtomicTurns {
     pub updates: VecDeque<u64>,
     pub elements: Vec<Element>,
-    pub acquisitions: Vec<Acquisition>,
 }
 
 /// One element of an atomic that a device does.
@@ -419,7 +429,8 @@ impl RmaState {
     /// Whether this rank has something to finish with a peer before it may leave.
     #[inline]
     pub fn owes(&self, peer: Peer) -> bool {
-        (self.find(peer)).is_some_and(|q| q.pairing.len() | q.accesses.len() | q.answers.len() != 0)
+        (self.find(peer))
+            .is_some_and(|q| q.pairing.len() | q.accesses.len() | q.owed.answers.len() != 0)
     }
 
     /// Whether that is so, or a packet that tells the peer of a failure waits.
