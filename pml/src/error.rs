@@ -81,6 +81,16 @@ pub enum Error {
         /// What differs.
         what: String,
     },
+    /// A rank has left a window's lock unusable: it panicked while it held the lock exclusively, or
+    /// ran out of resources while it held it or waited for it.
+    #[error("rank {rank} has abandoned the lock: {cause}")]
+    #[non_exhaustive]
+    Abandoned {
+        /// That rank in the whole job.
+        rank: u32,
+        /// What happened to it.
+        cause: String,
+    },
     /// An immediate put or get found resources short. Nothing was done.
     #[error("resources are short for now")]
     Busy,

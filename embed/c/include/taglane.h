@@ -46,7 +46,8 @@
 // A peer has died, shut down or broken the protocol. Other peers are unaffected.
 #define TAGLANE_ERROR_PEER_GONE 7
 
-// A peer has closed its end of a lane, halo plan or window, or freed the communicator.
+// A peer has closed its end of a lane, halo plan or window, freed the communicator, or abandoned a
+// lock.
 #define TAGLANE_ERROR_PEER_CLOSED 8
 
 // A peer described its end of a lane, halo plan or window differently, or is in another

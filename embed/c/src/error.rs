@@ -23,7 +23,8 @@ pub const TAGLANE_ERROR_ACTIVE: c_int = 5;
 pub const TAGLANE_ERROR_BUSY: c_int = 6;
 /// A peer has died, shut down or broken the protocol. Other peers are unaffected.
 pub const TAGLANE_ERROR_PEER_GONE: c_int = 7;
-/// A peer has closed its end of a lane, halo plan or window, or freed the communicator.
+/// A peer has closed its end of a lane, halo plan or window, freed the communicator, or abandoned a
+/// lock.
 pub const TAGLANE_ERROR_PEER_CLOSED: c_int = 8;
 /// A peer described its end of a lane, halo plan or window differently, or is in another
 /// collective call.
@@ -87,7 +88,9 @@ pub(crate) use invalid;
 pub(crate) fn classify(error: &Error) -> (c_int, Option<u32>) {
     match *error {
         Error::PeerGone { rank, .. } => (TAGLANE_ERROR_PEER_GONE, Some(rank)),
-        Error::PeerClosed { rank, .. } => (TAGLANE_ERROR_PEER_CLOSED, Some(rank)),
+        Error::PeerClosed { rank, .. } | Error::Abandoned { rank, .. } => {
+            (TAGLANE_ERROR_PEER_CLOSED, Some(rank))
+        }
         Error::Mismatch { rank, .. } => (TAGLANE_ERROR_MISMATCH, Some(rank)),
         Error::Unreachable { rank, .. } => (TAGLANE_ERROR_UNREACHABLE, Some(rank)),
         Error::Undelivered { rank, .. } => (TAGLANE_ERROR_UNDELIVERED, Some(rank)),

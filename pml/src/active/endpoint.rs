@@ -117,7 +117,13 @@ impl<S: 'static> ActiveMessages<S> {
         }
         outbox.count_request(to);
         let sent = outbox.send(to, packet);
-        sent.inspect_err(|_| outbox.count_answers(to, 1))
+        sent.inspect_err(|error| {
+            outbox.count_answers(to, 1);
+            // The payload's notification would be taken for that of the next long request.
+            if let Payload::Long(..) = payload {
+                outbox.give_up(to, error);
+            }
+        })
     }
 
     /// Lends the state. No handler of this set runs meanwhile, and its other methods are

@@ -97,6 +97,14 @@ impl Outbox {
         (self.communicator).send_in(Mode::Buffered, bytes, to, ActiveTag)
     }
 
+    /// Gives up on a rank whose next messages would be out of step without one that could not be
+    /// sent, or which would wait for that for ever.
+    #[cold]
+    pub fn give_up(&self, rank: u32, why: &Error) {
+        let peer = self.communicator.job_rank(rank);
+        (self.communicator.local()).with_rma(|rma| rma.give_up(peer, why));
+    }
+
     pub fn unanswered(&self, rank: u32) -> u32 {
         self.unanswered.borrow().get(&rank).copied().unwrap_or(0)
     }

@@ -143,6 +143,8 @@ impl<T: Pod> Window<T> {
             words: None,
         };
         let end = End::open(&self.communicator, rank, Tag::MAX, offer)?;
+        let member = self.member(rank)?.end.channel;
+        end.local.engine().rma().set_member(end.channel, member);
         match end.remote_end(None) {
             Ok(region) if region.parameters[0] <= address as u64 => {
                 Ok(Some((region.parameters[0] as usize, region.data.len, end)))

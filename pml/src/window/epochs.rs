@@ -12,9 +12,17 @@ use crate::engine::rma::{COMPLETE_TAG, POST_TAG, order};
 use crate::{Error, Request, Result, RuntimeTag};
 
 /// The time in which a rank may access the members that it gave to [`Window::start`]. Dropping it is
-/// [`complete`](Self::complete) with the error ignored.
+/// [`complete`](Self::complete) with the error ignored. If a panic unwinds through it, the targets'
+/// waits fail instead.
 #[must_use = "the epoch ends when this is dropped"]
-pub struct AccessEpoch<'w, T: Pod>(&'w Window<T>);
+pub struct AccessEpoch<'w, T: Pod> {
+    window: &'w Window<T>,
+    /// A destructor has started it during a panic.
+    began_in_panic: bool,
+}
+
+/// The message that ends an epoch is empty if all went well.
+const FAILED: &[u8] = &[0];
 
 /// The time in which the members that were given to [`Window::post`] may access this rank. Dropping
 /// it waits for nobody, since its origins may have left by the same error as this rank.
@@ -42,9 +50,9 @@ impl<T: Pod> Window<T> {
         }
         let completions = self.expect(origins, COMPLETE_TAG)?;
         order::flush();
-        // A rank that cannot be told is gone, and the wait for it says so.
+        // A rank that cannot be told is gone afterwards, and the wait for it says so.
         for &rank in origins {
-            let _ = self.tell(rank, POST_TAG).map(Request::detach);
+            let _ = self.tell(rank, POST_TAG, &[]).map(Request::detach);
         }
         self.epochs.exposure.replace(Some(completions));
         Ok(ExposureEpoch(self))
@@ -59,12 +67,9 @@ impl<T: Pod> Window<T> {
             return Err(Error::Invalid(why.into()));
         }
         if let Err(error) = self.await_all(&mut self.expect(targets, POST_TAG)?, None) {
-            // The others' posts are spent, so they must not wait. A byte tells them of the failure.
+            // The others' posts are spent, so they must not wait.
             for &rank in targets {
-                let sent = self
-                    .communicator
-                    .isend(vec![0u8], rank, RuntimeTag(COMPLETE_TAG));
-                let _ = sent.map(Request::detach);
+                let _ = self.tell(rank, COMPLETE_TAG, FAILED).map(Request::detach);
             }
             crate::remote::spread_failure(self.communicator.local());
             return Err(error);
@@ -74,11 +79,23 @@ impl<T: Pod> Window<T> {
         }
         self.epochs.access.replace(Some(targets.to_vec()));
         self.epochs.are_required.set(true);
-        Ok(AccessEpoch(self))
+        Ok(AccessEpoch {
+            window: self,
+            began_in_panic: std::thread::panicking(),
+        })
     }
 
-    fn tell(&self, rank: u32, tag: i32) -> Result<Request<Vec<u8>>> {
-        Ok(self.communicator.isend(Vec::new(), rank, RuntimeTag(tag))?)
+    /// Sends a message that `rank` waits for, or else gives that rank up, which ends its wait.
+    fn tell(&self, rank: u32, tag: i32, bytes: &[u8]) -> Result<Request<Vec<u8>>> {
+        let (local, peer) = (self.communicator.local(), self.communicator.job_rank(rank));
+        let sent = self
+            .communicator
+            .isend(bytes.to_vec(), rank, RuntimeTag(tag));
+        let sent = sent.map_err(Error::from).and_then(|send| {
+            let ended = send.check(&local.engine());
+            ended.transpose().map(|_| send)
+        });
+        sent.inspect_err(|error| local.with_rma(|rma| rma.give_up(peer, error)))
     }
 
     /// Checks a group, and posts a receive from each of its ranks.
@@ -111,7 +128,7 @@ impl<T: Pod> Window<T> {
                     outcome = ended.map(drop).map_err(|error| match error {
                         Error::Truncated { .. } => Error::Mismatch {
                             rank: self.communicator.job_rank(*rank),
-                            what: "it could not start its access epoch".into(),
+                            what: "it could not start its access epoch, or panicked in it".into(),
                         },
                         error => error,
                     });
@@ -127,6 +144,10 @@ impl<T: Pod> Window<T> {
     /// Ends the access epoch, whose guard has been forgotten. It is for the C library.
     #[doc(hidden)]
     pub fn end_access(&self) -> Result<()> {
+        self.end_access_with(&[])
+    }
+
+    fn end_access_with(&self, mut message: &[u8]) -> Result<()> {
         let Some(targets) = self.epochs.access.take() else {
             return Err(Error::Invalid("this rank has not started an epoch".into()));
         };
@@ -134,12 +155,12 @@ impl<T: Pod> Window<T> {
         (members.clone()).for_each(|member| member.is_started.set(false));
         let mut outcome = self.flush_members(members, patience());
         if matches!(outcome, Err(Error::Timeout)) {
-            return outcome;
+            message = FAILED;
         }
         // The targets that are left must not wait because another has failed.
         let mut sends = Vec::new();
         for rank in targets {
-            let sent = self.tell(rank, COMPLETE_TAG);
+            let sent = self.tell(rank, COMPLETE_TAG, message);
             outcome = outcome.and(sent.map(|send| sends.push((rank, send))));
         }
         outcome.and(self.await_all(&mut sends, patience()))
@@ -162,7 +183,7 @@ impl<T: Pod> Window<T> {
 impl<T: Pod> AccessEpoch<'_, T> {
     /// [Flushes](Window::flush) the targets, and tells them that this rank has finished.
     pub fn complete(self) -> Result<()> {
-        ManuallyDrop::new(self).0.end_access()
+        ManuallyDrop::new(self).window.end_access()
     }
 }
 
@@ -188,7 +209,8 @@ impl<T: Pod> ExposureEpoch<'_, T> {
 
 impl<T: Pod> Drop for AccessEpoch<'_, T> {
     fn drop(&mut self) {
-        let _ = self.0.end_access();
+        let has_panicked = std::thread::panicking() && !self.began_in_panic;
+        let _ = (self.window).end_access_with(if has_panicked { FAILED } else { &[] });
     }
 }
 
@@ -202,7 +224,7 @@ impl<T: Pod> Drop for ExposureEpoch<'_, T> {
 
 impl<T: Pod> fmt::Debug for AccessEpoch<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let targets = self.0.epochs.access.borrow();
+        let targets = self.window.epochs.access.borrow();
         f.debug_tuple("AccessEpoch").field(&*targets).finish()
     }
 }

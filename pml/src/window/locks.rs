@@ -9,15 +9,33 @@ use super::memory::{Window, patience};
 use super::state::Member;
 use crate::engine::diag::report::Awaited;
 use crate::engine::rma::LockMode;
+use crate::remote::spread_failure;
 use crate::{Error, Result};
 
 /// A lock on one member of a [`Window`], or on all. Dropping it is [`unlock`](Self::unlock) with the
 /// error ignored.
+///
+/// A panic that unwinds through an exclusive one may have left the elements half changed. So the
+/// lock is not released, and every wait for it is [`Error::Abandoned`].
 #[must_use = "the lock is released when this is dropped"]
 pub struct Lock<'w, T: Pod> {
     window: &'w Window<T>,
     /// `None` is every member.
     rank: Option<u32>,
+    /// It is exclusive, and was not taken by a destructor during a panic.
+    may_abandon: bool,
+}
+
+impl<'w, T: Pod> Lock<'w, T> {
+    #[inline(always)]
+    fn new(window: &'w Window<T>, rank: Option<u32>, mode: LockMode) -> Self {
+        let may_abandon = mode == LockMode::Exclusive && !std::thread::panicking();
+        Self {
+            window,
+            rank,
+            may_abandon,
+        }
+    }
 }
 
 impl<T: Pod> Window<T> {
@@ -38,8 +56,8 @@ impl<T: Pod> Window<T> {
     /// ```
     ///
     /// From now until the next [`fence`](Self::fence), each of this rank's accesses needs a lock on
-    /// its target or an [access epoch](Self::start). A wait fails if a rank dies, or drops the
-    /// window, while it holds the lock or waits for it.
+    /// its target or an [access epoch](Self::start). A wait fails if a rank dies, drops the
+    /// window or loses a link while it holds the lock or waits for it.
     #[inline]
     pub fn lock(&self, rank: u32, mode: LockMode) -> Result<Lock<'_, T>> {
         let member = self.member(rank)?;
@@ -49,8 +67,7 @@ impl<T: Pod> Window<T> {
             )));
         }
         self.acquire(member, mode)?;
-        let (window, rank) = (self, Some(rank));
-        Ok(Lock { window, rank })
+        Ok(Lock::new(self, Some(rank), mode))
     }
 
     /// Takes a shared [`lock`](Self::lock) on every member, in the order of their ranks.
@@ -67,8 +84,7 @@ impl<T: Pod> Window<T> {
             }
         }
         self.epochs.has_locked_all.set(true);
-        let (window, rank) = (self, None);
-        Ok(Lock { window, rank })
+        Ok(Lock::new(self, None, LockMode::Shared))
     }
 
     #[inline(always)]
@@ -77,16 +93,19 @@ impl<T: Pod> Window<T> {
         // Other ranks' locks may be waiting for this one, whose own seldom wait on mapped memory.
         self.count_read();
         let own = self.communicator.rank();
-        if let Some(request) = local.with_rma(|rma| rma.lock(channel, mode, own))? {
-            local.wait_for(None, |engine| {
-                if engine.is_active(request) {
-                    engine.note_wait(Awaited::Lock(channel, mode));
-                    return None;
-                }
-                let outcome = engine.outcome(request);
-                engine.free(request);
-                Some(outcome)
-            })??;
+        let asked = local.with_rma(|rma| rma.lock(channel, mode, own));
+        if let Some(request) = asked.inspect_err(|_| spread_failure(local))? {
+            local
+                .wait_for(None, |engine| {
+                    if engine.is_active(request) {
+                        engine.note_wait(Awaited::Lock(channel, mode));
+                        return None;
+                    }
+                    let outcome = engine.outcome(request);
+                    engine.free(request);
+                    Some(outcome)
+                })?
+                .inspect_err(|_| spread_failure(local))?;
         }
         member.lock.set(Some(mode));
         self.epochs.locks.set(self.epochs.locks.get() + 1);
@@ -103,10 +122,20 @@ impl<T: Pod> Window<T> {
         let (local, own) = (self.communicator.local(), self.communicator.rank());
         let is_free = (local.engine().rma()).try_unlock(member.end.channel, mode, own);
         if is_free {
-            member.lock.set(None);
-            self.epochs.locks.set(self.epochs.locks.get() - 1);
+            self.note_released(member);
         }
         is_free
+    }
+
+    #[inline(always)]
+    fn note_released(&self, member: &Member) {
+        member.lock.set(None);
+        self.epochs.locks.set(self.epochs.locks.get() - 1);
+    }
+
+    #[cold]
+    fn abandon(&self, member: &Member, why: &Error) {
+        (self.communicator.local()).with_rma(|rma| rma.abandon_lock(member.end.channel, why));
     }
 
     /// Flushes some members, and releases those of their locks that this rank holds.
@@ -114,26 +143,44 @@ impl<T: Pod> Window<T> {
     pub(super) fn release(&self, members: &[Member]) -> Result<()> {
         let (local, own) = (self.communicator.local(), self.communicator.rank());
         let mut outcome = self.flush_members(members, patience());
-        if matches!(outcome, Err(Error::Timeout)) {
-            return outcome;
-        }
-        let mut is_free = true;
-        for member in members {
-            let (Some(mode), channel) = (member.lock.take(), member.end.channel) else {
+        let held = || {
+            members
+                .iter()
+                .filter_map(|member| Some((member, member.lock.get()?)))
+        };
+        // A member whose accesses are still under way must stay locked.
+        let outstanding = |member: &Member| {
+            local
+                .engine()
+                .rma()
+                .channel_outcome(member.end.channel)
+                .is_none()
+        };
+        let (is_late, mut is_free) = (matches!(outcome, Err(Error::Timeout)), true);
+        for (member, mode) in held() {
+            if is_late && outstanding(member) {
+                self.abandon(member, &Error::Timeout);
                 continue;
-            };
-            self.epochs.locks.set(self.epochs.locks.get() - 1);
-            match local.with_rma(|rma| rma.unlock(channel, mode, own)) {
+            }
+            match local.with_rma(|rma| rma.unlock(member.end.channel, mode, own)) {
                 Ok(is_done) => is_free &= is_done,
                 Err(error) => outcome = outcome.and(Err(error)),
             }
         }
-        self.epochs.has_locked_all.set(false);
         // Were the release left in a queue, the next holder would wait while this rank computes.
-        match is_free {
-            true => outcome,
-            false => outcome.and(self.await_members(members, patience())),
+        if !is_free {
+            outcome = outcome.and(self.await_members(members, patience()));
         }
+        for (member, _) in held() {
+            // The channel does not say which of its accesses failed, so the release may have.
+            if outcome.is_err() {
+                let flow = local.engine().rma().check_flow(member.end.channel);
+                flow.unwrap_or_else(|error| self.abandon(member, &error));
+            }
+            self.note_released(member);
+        }
+        self.epochs.has_locked_all.set(false);
+        outcome.inspect_err(|_| spread_failure(local))
     }
 
     /// Releases the lock of a rank, or with `None` that on all, whose guard has been forgotten. It
@@ -173,7 +220,16 @@ impl<T: Pod> Lock<'_, T> {
 
 impl<T: Pod> Drop for Lock<'_, T> {
     fn drop(&mut self) {
-        let _ = self.window.end_lock(self.rank);
+        match self.rank {
+            Some(rank) if self.may_abandon && std::thread::panicking() => {
+                let member = &self.window.members[rank as usize];
+                let why = Error::Invalid("it panicked while it held it".into());
+                self.window.abandon(member, &why);
+                self.window.note_released(member);
+                spread_failure(self.window.communicator.local());
+            }
+            rank => _ = self.window.end_lock(rank),
+        }
     }
 }
 

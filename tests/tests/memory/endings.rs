@@ -1,9 +1,14 @@
 //! What is left when a lane or window ends: no memory, and no loss that goes untold.
 
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use taglane::{Error, Target, Worker};
-use taglane_tests::{Net, announce, fabric, meet_polling, on_transports, poll_until};
+use taglane_tests::{
+    Net, announce, fabric, isolated, meet_polling, on_transports, poll_until, sim_engine,
+};
+use taglane_transports::sim::Fabric;
 
 use crate::{assert_error, job};
 
@@ -129,4 +134,52 @@ macro_rules! undelivered_on {
 
 mod close_tells_of_a_put_that_did_not_land {
     undelivered_on!(shm_no_cma ucx_tcp ofi_tcp);
+}
+
+/// Rank 1 is cut off before a put to its attached region can land. It counts once, and not at all
+/// after a flush has told of it.
+#[test]
+fn close_counts_a_lost_put_to_a_region_once() {
+    let rank =
+        |fabric: &Fabric, (barrier, arrivals): &(Barrier, AtomicU32), rank, is_told: bool| {
+            let engine = sim_engine(fabric, Default::default(), rank, 2);
+            let worker = taglane::raw::worker(engine).unwrap();
+            let window = worker.world().dynamic_window::<u8>().unwrap();
+            let there = Target::new(1, window.attach(vec![0; 2000]).unwrap());
+            worker.world().barrier().unwrap();
+            window.get(&mut [0u8], there).unwrap();
+            window.fence().unwrap();
+            arrivals.fetch_add(1, SeqCst);
+            poll_until(&worker, || arrivals.load(SeqCst) == 2);
+            barrier.wait();
+            if rank == 1 {
+                barrier.wait();
+                return;
+            }
+            let (local, remote) = window.iput_split(vec![1u8; 2000], there).unwrap();
+            local.detach();
+            remote.detach();
+            fabric.kill(1);
+            poll_until(&worker, || worker.gone_ranks() == [1]);
+            if is_told {
+                assert_error(window.flush(1), "rank 1 is gone");
+            }
+            drop(window);
+            let closed = worker.close();
+            barrier.wait();
+            match closed {
+                Err(Error::Undelivered { count, .. }) => assert_eq!((count, is_told), (1, false)),
+                closed => assert_eq!((closed, is_told), (Ok(()), true)),
+            }
+        };
+    isolated(|| {
+        for is_told in [false, true] {
+            let (fabric, meeting) = (&Fabric::new(1, 2), &(Barrier::new(2), AtomicU32::new(0)));
+            fabric.tune(|settings| settings.calm());
+            std::thread::scope(|scope| {
+                scope.spawn(|| rank(fabric, meeting, 1, is_told));
+                scope.spawn(|| rank(fabric, meeting, 0, is_told));
+            });
+        }
+    });
 }

@@ -1,10 +1,10 @@
-//! Loops that have warmed up allocate nothing.
+//! Loops that have warmed up allocate nothing. The allocator that shows it can also refuse.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use taglane::{Atomic, HaloMethod, LockMode, Target};
+use taglane::{Atomic, HaloMethod, LockMode, Target, Worker};
 use taglane_tests::{meet_polling, on_transports};
 
 use crate::halo::small_plan;
@@ -12,14 +12,18 @@ use crate::{job, ring};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
 struct Counting;
 
-// SAFETY: every call goes on to the system's allocator unchanged.
+// SAFETY: every call that is not refused goes on to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        if layout.size() > LARGEST.get() {
+            return std::ptr::null_mut();
+        }
         // SAFETY: the contract is the caller's own.
         unsafe { System.alloc(layout) }
     }
@@ -32,6 +36,20 @@ unsafe impl GlobalAlloc for Counting {
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
+
+/// Runs `body` while this rank's table of requests has room for `spare` more, and cannot grow.
+pub fn without_requests<T>(worker: &Worker, spare: usize, body: impl FnOnce() -> T) -> T {
+    const MOST: usize = 1 << 16;
+    let (world, mut requests) = (worker.world(), Vec::with_capacity(MOST));
+    LARGEST.set(256 << 10);
+    let make = |_| world.recv_init(Vec::<u8>::new(), world.rank(), 0).ok();
+    requests.extend((0..MOST).map_while(make));
+    assert!(requests.len() < MOST, "the table has not run out");
+    requests.truncate(requests.len() - spare);
+    let outcome = body();
+    LARGEST.set(usize::MAX);
+    outcome
+}
 
 on_transports!([shm shm_no_cma] job(2) => loops_allocate_nothing = |worker| {
     let (world, (_, _, peer)) = (worker.world(), ring(worker));

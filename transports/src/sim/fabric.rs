@@ -55,6 +55,14 @@ impl Fabric {
         }
     }
 
+    /// Breaks the link between two ranks, each of which then finds the other gone. All the others
+    /// still reach both.
+    pub fn cut(&self, one: Peer, other: Peer) {
+        if one.max(other) < self.size {
+            self.lock().cut([one, other]);
+        }
+    }
+
     /// Whether no open rank's `progress` has anything left to do.
     pub fn is_idle(&self) -> bool {
         self.lock()

@@ -49,6 +49,8 @@ pub struct Network {
     pub settings: Settings,
     pub totals: Counts,
     pub nodes: PeerTable<Node>,
+    /// The pairs between which nothing passes, each in both orders.
+    cuts: Vec<[Peer; 2]>,
     rng: Rng,
     serial: u64,
     /// Used copies of sources, kept so that a warm fabric allocates nothing.
@@ -62,6 +64,7 @@ impl Network {
             settings: Settings::draw(&mut rng),
             totals: Counts::default(),
             nodes: PeerTable::new(size),
+            cuts: Vec::new(),
             rng,
             serial: 0,
             spare: Vec::new(),
@@ -83,7 +86,10 @@ impl Network {
             self.end_of(rank)
                 .map(|_| Error::Failed("this rank was killed".into()))
         };
-        self.end_of(peer).cloned().or_else(cut_off)
+        let cut = || {
+            (self.cuts.contains(&[rank, peer])).then(|| Error::Failed("its link was cut".into()))
+        };
+        self.end_of(peer).cloned().or_else(cut_off).or_else(cut)
     }
 
     pub fn chance(&mut self, percent: u8) -> bool {
@@ -382,6 +388,20 @@ impl Network {
         if link.is_some_and(|link| link.has(watched) && link.set(Link::ENDING)) {
             let notice = self.packet(peer, rank, None, Content::Gone(error));
             self.node(rank).receive(notice);
+        }
+    }
+
+    /// Breaks a link. What is still at its origin fails when it leaves.
+    pub fn cut(&mut self, [one, other]: [Peer; 2]) {
+        self.cuts.extend([[one, other], [other, one]]);
+        for [rank, peer] in [[one, other], [other, one]] {
+            let is_lost = |packet: &mut Packet| {
+                [packet.origin, packet.target].contains(&peer)
+                    && !matches!(packet.content, Content::Gone(_))
+            };
+            let lost = Vec::from_iter(self.node(rank).incoming.extract_if(.., is_lost));
+            lost.into_iter().for_each(|packet| self.transmit(packet));
+            self.report_end(rank, peer);
         }
     }
 

@@ -252,7 +252,7 @@ impl Rma<'_> {
         if !access.is_get && (access.remote || access.notification.is_some()) {
             work = work.flushed();
         } else if !access.is_get {
-            self.state.channels[channel].flow.unflushed = true;
+            self.note_unflushed(channel);
         }
         self.started(peer, number).stage = Stage::Device;
         (self.parts.peers).submit(work.on(access.rail), Owner::Access(number));
@@ -445,6 +445,8 @@ impl Rma<'_> {
         flow.pending -= 1;
         if let Some(error) = oldest.error {
             flow.failure.get_or_insert(error);
+            let counted = self.counting_channel(oldest.channel);
+            let flow = &mut self.state.channels[counted].flow;
             flow.lost_puts += usize::from(is_lost && !oldest.covers_puts);
             flow.unconfirmed |= is_lost && oldest.covers_puts;
             flow.reported.set(flow.reported.get() || is_reported);

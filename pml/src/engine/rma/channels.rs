@@ -190,6 +190,18 @@ impl Rma<'_> {
         (self.parts.peers.faults().gone(peer).cloned()).expect("it has just been given up")
     }
 
+    /// Gives up on a peer that waits for a message which this rank could not send, so that it gets
+    /// an error instead. Telling it so takes no memory.
+    #[cold]
+    pub fn give_up(&mut self, peer: Peer, why: &Error) {
+        let peers = &mut self.parts.peers;
+        let is_sound = peers.find(peer).is_some() && peers.faults().failure(peer).is_none();
+        if is_sound && !self.parts.requests.is_closed() {
+            let cause = format!("it could not be sent a message that it waits for: {why}");
+            peers.give_up(peer, Error::lost(peer, cause));
+        }
+    }
+
     fn channels_where(&self, chosen: impl Fn(&Channel) -> bool) -> Vec<Id> {
         let all = self.state.channels.iter();
         all.filter_map(|(id, channel)| chosen(channel).then_some(id))

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use taglane_request::{Bytes, Id, Space};
 use taglane_transports::Peer;
 
-use super::packets::{DATA, MOST_UNANSWERED, READ_RUNS, UPDATE, WRITE_RUNS, locate};
+use super::packets::{ABANDONED, DATA, MOST_UNANSWERED, READ_RUNS, UPDATE, WRITE_RUNS, locate};
 use super::state::{Answer, Queues, RemoteOffer, Rma, Source, Stage, Started, Unsent};
 use super::types::{MemoryRegion, Name, Offer};
 use crate::engine::peers::channel::Reach;
@@ -386,6 +386,7 @@ impl Rma<'_> {
                 };
                 self.queue_answer(peer, answer)?;
             }
+            ABANDONED => self.handle_abandoned(peer, payload)?,
             UPDATE => self.handle_update(peer, payload)?,
             WRITE_RUNS | READ_RUNS => self.handle_runs(peer, verb == READ_RUNS, payload)?,
             DATA => {

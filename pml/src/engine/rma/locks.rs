@@ -40,6 +40,7 @@ impl Rma<'_> {
     pub fn lock(&mut self, id: Id, mode: LockMode, member: u32) -> Result<Option<Id>> {
         self.check_channel(id)?;
         self.check_flow(id)?;
+        self.check_lock(id)?;
         let steps = mode.request(member);
         let Some(lock) = self.mapped_lock(id) else {
             return self.begin_acquisition(id, mode, steps.map(|step| step.operand), &steps);
@@ -54,14 +55,20 @@ impl Rma<'_> {
         };
         match mode.admits(words[1], words[2]) {
             true => Ok(None),
-            false => self.begin_acquisition(id, mode, words, &[]),
+            false => (self.begin_acquisition(id, mode, words, &[]))
+                .inspect_err(|error| self.abandon_lock(id, error)),
         }
     }
 
     /// Releases a lock whose accesses have ended. Says whether it is free already, and
-    /// otherwise it is once the channel has no access left.
+    /// otherwise it is once the channel has no access left. If those fail, the caller must
+    /// [abandon](Self::abandon_lock) it.
     #[inline]
     pub fn unlock(&mut self, id: Id, mode: LockMode, member: u32) -> Result<bool> {
+        (self.return_ticket(id, mode, member)).inspect_err(|error| self.abandon_lock(id, error))
+    }
+
+    fn return_ticket(&mut self, id: Id, mode: LockMode, member: u32) -> Result<bool> {
         self.check_channel(id)?;
         let lock = self.mapped_lock(id);
         for mut step in mode.release(member) {
@@ -176,6 +183,9 @@ impl Rma<'_> {
                 return true;
             };
             self.state.acquisitions -= 1;
+            if let Err(error) = &outcome {
+                self.abandon_lock(waiter.channel, error);
+            }
             self.parts.requests.end(waiter.request, outcome.err());
             false
         });
@@ -200,6 +210,7 @@ impl Rma<'_> {
         } else if let Some(suspect) = waiter.suspect.take().filter(|_| claim != 0) {
             self.check_channel(suspect)?;
         }
+        self.check_lock(waiter.channel)?;
         let now = now();
         if returned != waiter.moved.0 {
             waiter.moved = (returned, now);

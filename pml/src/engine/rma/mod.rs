@@ -11,6 +11,7 @@
 //! A region is released only when no peer can touch it any more. The engine sees to that by
 //! itself, so a front never has to wait in a destructor.
 
+mod abandoned;
 mod accesses;
 mod atomics;
 mod channels;
@@ -32,6 +33,7 @@ mod windows;
 pub use accesses::MOST_ACCESSES;
 pub use atomics::COPIED_OPERANDS;
 pub use emulation::{ABSENT, QUERY};
+pub use packets::{LONGEST_CAUSE, shortened};
 pub use state::{Rma, RmaState};
 pub use ticket::{LockMode, lock_bytes};
 pub use types::{

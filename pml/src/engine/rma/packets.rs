@@ -14,6 +14,17 @@ pub(super) const UPDATE: u64 = 32;
 pub(super) const WRITE_RUNS: u64 = 33;
 /// Channel, access, how many runs, the runs.
 pub(super) const READ_RUNS: u64 = 34;
+/// Channel, the member whose lock it is, the kind of error and its rank; then any text.
+pub(super) const ABANDONED: u64 = 35;
+
+/// The most bytes of an error's text that travel with it. Every ring has room for them.
+pub const LONGEST_CAUSE: usize = 400;
+
+/// As much of an error's text as travels.
+pub fn shortened(cause: &str) -> &str {
+    let whole = (0..=LONGEST_CAUSE).rfind(|&len| cause.is_char_boundary(len));
+    &cause[..whole.unwrap_or(0)]
+}
 
 /// The start of a range that a peer names, if it lies in the region.
 pub(super) fn locate(

@@ -124,6 +124,8 @@ pub(super) struct ChannelAtomics {
     pub imports: Option<SecondImports>,
     /// Where the lock is in its words.
     pub lock: Option<usize>,
+    /// Why nobody can get that lock any more, if a living rank is the cause.
+    pub abandoned: Option<Box<Error>>,
 }
 
 /// A remote end's data and words, on a device that is not its link's.
@@ -179,6 +181,9 @@ pub(super) struct Flow {
     pub unconfirmed: bool,
     /// The front has been given an error, so the user knows that the channel is broken.
     pub reported: Cell<bool>,
+    /// For a channel to an attached region, that of its member, whose flushes cover its puts. Its
+    /// losses are counted there, so that each counts once.
+    pub member: Option<Id>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -372,9 +377,10 @@ impl Started {
         let landed =
             self.error.is_none() && matches!(self.stage, Stage::Done | Stage::Notifying(_));
         let is_users = match channels[self.channel].wanted.purpose() {
-            Purpose::Window | Purpose::Attached => is_put && !self.is_on_lock() || self.covers_puts,
-            // A slot's put lands by itself once it has completed, so it needs no flush.
-            Purpose::Receiving(0) => is_put,
+            Purpose::Window => is_put && !self.is_on_lock() || self.covers_puts,
+            // A slot's put lands by itself once it has completed, so it needs no flush. One to an
+            // attached region is covered by its member's.
+            Purpose::Receiving(0) | Purpose::Attached => is_put,
             _ => false,
         };
         is_users && !landed && !self.reported

@@ -118,7 +118,7 @@ impl Rma<'_> {
         if !access.is_get && (access.remote || access.notification.is_some()) {
             submit(Work::flush(peer));
         } else if !access.is_get {
-            self.state.channels[id].flow.unflushed = true;
+            self.note_unflushed(id);
         }
         self.pieces(peer, number).in_flight = count;
         Some(())

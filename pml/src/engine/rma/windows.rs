@@ -145,6 +145,26 @@ impl Rma<'_> {
         self.state.channels[id].flow.unflushed = true;
     }
 
+    /// Says which member's channel covers the puts of one to an attached region.
+    pub fn set_member(&mut self, id: Id, member: Id) {
+        self.state.channels[id].flow.member = Some(member);
+    }
+
+    /// The channel that counts another's lost puts.
+    #[inline]
+    pub(super) fn counting_channel(&self, id: Id) -> Id {
+        let member = self.state.channels[id].flow.member;
+        (member.filter(|&member| self.state.channels.get(member).is_some())).unwrap_or(id)
+    }
+
+    /// Notes that the device has been given a put that only a flush can confirm.
+    #[inline]
+    pub(super) fn note_unflushed(&mut self, id: Id) {
+        for id in [id, self.counting_channel(id)] {
+            self.state.channels[id].flow.unflushed = true;
+        }
+    }
+
     /// Answers a peer that asks for the region at an address.
     pub(super) fn handle_lookup(&mut self, peer: Peer, theirs: RemoteOffer) {
         let (context, address) = (theirs.name.context(), theirs.parameters[0] as usize);
