@@ -88,16 +88,16 @@ impl<T: Pod> Block<T> {
 
 impl<T: Pod> Drop for Block<T> {
     fn drop(&mut self) {
-        if self.local.is_in_engine() {
-            return std::mem::forget(self.storage.take());
-        }
-        let mut engine = self.local.engine();
-        if let Some(storage) = self.storage.take() {
-            let cookie = self.local.adopt(Box::new(storage));
-            engine.rma().notify_region_end(self.region, cookie);
-        }
-        engine.with_rma(|rma| rma.drop_region(self.region));
-        self.local.finish_call(engine);
+        let (region, storage) = (self.region, self.storage.take());
+        self.local.tear_down(move |local| {
+            let mut engine = local.engine();
+            if let Some(storage) = storage {
+                let cookie = local.adopt(Box::new(storage));
+                engine.rma().notify_region_end(region, cookie);
+            }
+            engine.with_rma(|rma| rma.drop_region(region));
+            local.finish_call(engine);
+        });
     }
 }
 
@@ -181,12 +181,12 @@ impl End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        if self.local.is_in_engine() {
-            return;
-        }
-        let mut engine = self.local.engine();
-        engine.close_channel(self.channel);
-        self.local.finish_call(engine);
+        let channel = self.channel;
+        self.local.tear_down(move |local| {
+            let mut engine = local.engine();
+            engine.close_channel(channel);
+            local.finish_call(engine);
+        });
     }
 }
 

@@ -47,8 +47,8 @@ impl<S: Send + 'static> ActiveBuilder<S> {
     /// # }
     /// ```
     ///
-    /// A call that gets round that, as through a thread-local, panics, and a drop leaks. A handler that panics gives
-    /// both ranks an error.
+    /// A call that gets round that, as through a thread-local, panics, and a drop takes effect
+    /// when the handler has returned. A handler that panics gives both ranks an error.
     pub fn handler(
         mut self,
         number: u8,

@@ -27,6 +27,9 @@ pub(super) struct Handlers<S> {
 struct Held {
     messages: VecDeque<Vec<u64>>,
     landing: Option<Persistent<()>>,
+    /// For requests and for replies, how many notifications are still to be taken. All but the last
+    /// belong to messages that were refused, for want of a request to wait with.
+    untaken: [u32; 2],
 }
 
 pub(super) struct Dispatcher<S> {
@@ -105,7 +108,7 @@ impl<S> Dispatcher<S> {
             while held.advance(outbox, source, &mut self.handlers, self.cookie) {
                 moved = true;
             }
-            !held.messages.is_empty()
+            !held.messages.is_empty() || held.untaken != [0; 2]
         });
         self.handlers.acknowledge(outbox);
         moved
@@ -150,10 +153,14 @@ impl Held {
             name if name != outbox.window_name() => {
                 Err("a long payload is for a window that its handlers were not given".into())
             }
-            Some(_) => match await_landing(&mut self.landing, outbox, (source, packet), cookie) {
-                Ok(None) => return false,
-                landed => landed.map_err(|error| format!("a long payload is lost: {error}")),
-            },
+            Some(_) => {
+                let untaken = &mut self.untaken[usize::from(packet.header.kind == Kind::Reply)];
+                let landing = (&mut self.landing, untaken);
+                match await_landing(landing, outbox, (source, packet), cookie) {
+                    Ok(None) => return false,
+                    landed => landed.map_err(|error| format!("a long payload is lost: {error}")),
+                }
+            }
         };
         self.landing = None;
         handlers.handle(outbox, source, packet, landed);
@@ -164,7 +171,7 @@ impl Held {
 
 /// Where a message's long payload is, once its notification has come.
 fn await_landing(
-    landing: &mut Option<Persistent<()>>,
+    (landing, untaken): (&mut Option<Persistent<()>>, &mut u32),
     outbox: &Outbox,
     (source, packet): (u32, Packet<'_>),
     cookie: u64,
@@ -174,7 +181,8 @@ fn await_landing(
         Some(request) => request,
         None => {
             let tag = outbox.notification_tag(packet.header.kind);
-            let mut request = window.notification(source, tag, 1)?;
+            *untaken += 1;
+            let mut request = window.notification(source, tag, *untaken)?;
             start_with_cookie(&mut request, cookie)?;
             landing.insert(request)
         }
@@ -182,6 +190,7 @@ fn await_landing(
     let Some(status) = outcome(request).transpose()? else {
         return Ok(None);
     };
+    *untaken = 0;
     match status.offset()..status.offset().saturating_add(status.len()) {
         range if range.end <= window.len() => Ok(Some(range)),
         _ => Err(violation(outbox, source, "it put outside the window")),
@@ -250,6 +259,7 @@ impl<S> Handlers<S> {
         };
         let call = AssertUnwindSafe(|| handler(&mut self.state, &mut message));
         let outcome = (outbox.communicator.local()).without_calls(|| catch_unwind(call));
+        outbox.communicator.local().run_deferred();
         outcome.map_err(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied());
@@ -286,7 +296,10 @@ impl<S> Handlers<S> {
             }
         };
         self.reply.encoded.clear();
-        sent.unwrap_or_else(|error| outbox.note_failure(error));
+        if let Err(error) = sent {
+            outbox.give_up(to, &error);
+            outbox.note_failure(error);
+        }
     }
 
     fn acknowledge(&mut self, outbox: &Outbox) {
@@ -305,7 +318,10 @@ impl<S> Handlers<S> {
         match outbox.send(to, packet) {
             // A rank that is gone needs no credit.
             Ok(()) | Err(Error::PeerGone { .. }) => {}
-            Err(error) => outbox.note_failure(error),
+            Err(error) => {
+                outbox.give_up(to, &error);
+                outbox.note_failure(error);
+            }
         }
     }
 }

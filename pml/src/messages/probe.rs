@@ -65,14 +65,14 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        let local = self.communicator.local();
-        if local.is_in_engine() {
-            return;
-        }
-        let mut engine = local.engine();
-        // Once it has been received, its handle is stale and this does nothing.
-        engine.unclaim_message(self.id);
-        local.finish_call(engine);
+        let (communicator, id) = (self.communicator.clone(), self.id);
+        self.communicator.local().tear_down(move |local| {
+            let mut engine = local.engine();
+            // Once it has been received, its handle is stale and this does nothing.
+            engine.unclaim_message(id);
+            local.finish_call(engine);
+            drop(communicator);
+        });
     }
 }
 

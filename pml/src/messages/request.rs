@@ -96,7 +96,11 @@ impl<B: 'static> Owned<B> {
         let communicator = &self.handle.communicator;
         let (local, buffer) = (communicator.local(), &mut self.buffer);
         if local.is_in_engine() {
-            return std::mem::forget((buffer.take(), communicator.clone()));
+            let mut later = Self {
+                handle: Handle::new(communicator, Some(id)),
+                buffer: buffer.take(),
+            };
+            return local.defer(move |_| later.release(lose));
         }
         let mut engine = local.engine();
         let requeue_in = (!lose).then(|| communicator.context());

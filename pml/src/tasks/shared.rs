@@ -165,6 +165,7 @@ impl SharedCommunicator {
         from: Option<u32>,
         tag: Option<Tag>,
     ) -> Result<Option<Status>> {
+        self.0.may_call()?;
         match engine.is_closing() {
             true => Err(Error::Closed),
             false => engine.peek(self.0.context, from, tag),

@@ -57,6 +57,16 @@ impl Share {
         engine
     }
 
+    /// An error inside one of the worker's handlers, which may make no call on it.
+    pub fn may_call(&self) -> Result<()> {
+        let is_busy = self.common.is_in_handler.load(Ordering::Relaxed);
+        if is_busy && std::thread::current().id() == self.owner {
+            let why = "a handler cannot use a shared communicator of its own worker";
+            return Err(Error::Invalid(why.into()));
+        }
+        Ok(())
+    }
+
     pub fn may_block(&self) -> Result<()> {
         if std::thread::current().id() == self.owner && !self.engine().is_closing() {
             let why = "the worker's own thread cannot wait on a shared communicator";
@@ -157,7 +167,7 @@ impl<B: OwnedData + Send> SharedRequest<B> {
     ) -> Self {
         let (buffer, id) = InFlight::start(buffer, |buffer| match share.engine() {
             engine if engine.is_closing() => Err(Error::Closed),
-            mut engine => start(&mut engine, buffer),
+            mut engine => share.may_call().and_then(|()| start(&mut engine, buffer)),
         });
         Self {
             enlisted: Enlisted::new(share),

@@ -14,7 +14,7 @@ use super::target::{ElementsOf, Target, TargetOf};
 use super::transfer::Prepared;
 use crate::buffers::foreign::Foreign;
 use crate::engine::rma::{Form, order};
-use crate::{Failure, OwnedData, RecvData, Request, Result, SendData};
+use crate::{Communicator, Error, Failure, OwnedData, RecvData, Request, Result, SendData};
 
 /// Accesses to any members of a [`Window`], which share one request for their local completion and
 /// one for their remote completion. Each starts when it is added. `B` is the type of their buffers.
@@ -135,18 +135,45 @@ impl<T: Pod, B> AccessGroup<'_, T, B> {
             error = error.or(flushed.err());
         }
         order::flush();
-        window.communicator.local().with_rma(|rma| {
-            rma.seal_group(local, None);
-            rma.seal_group(remote, error);
-        });
-        let mut slots = ManuallyDrop::new(std::mem::take(&mut self.buffers));
-        // SAFETY: the two types have one layout, and every slot is initialised.
-        let buffers = unsafe {
-            Vec::from_raw_parts(slots.as_mut_ptr().cast(), slots.len(), slots.capacity())
-        };
-        let local = Request::new(&window.communicator, buffers, |_| Ok(Some(local)));
-        let remote = Request::new(&window.communicator, (), |_| Ok(Some(remote)));
-        local.ok().zip(remote.ok())
+        // SAFETY: every slot is initialised.
+        unsafe {
+            requests_of(
+                &window.communicator,
+                [local, remote],
+                std::mem::take(&mut self.buffers),
+                error,
+            )
+        }
+    }
+}
+
+/// Seals the two requests of a group, and gives them its buffers.
+///
+/// # Safety
+/// Every slot must be initialised.
+unsafe fn requests_of<B>(
+    communicator: &Communicator,
+    [local, remote]: [Id; 2],
+    slots: Vec<MaybeUninit<B>>,
+    error: Option<Error>,
+) -> Option<(Request<Vec<B>>, Request<()>)> {
+    communicator.local().with_rma(|rma| {
+        rma.seal_group(local, None);
+        rma.seal_group(remote, error);
+    });
+    let mut slots = ManuallyDrop::new(slots);
+    // SAFETY: the two types have one layout, and the caller vouches for the slots.
+    let buffers =
+        unsafe { Vec::from_raw_parts(slots.as_mut_ptr().cast(), slots.len(), slots.capacity()) };
+    let local = Request::new(communicator, buffers, |_| Ok(Some(local)));
+    let remote = Request::new(communicator, (), |_| Ok(Some(remote)));
+    local.ok().zip(remote.ok())
+}
+
+fn detach<B>(requests: Option<(Request<Vec<B>>, Request<()>)>) {
+    if let Some((local, remote)) = requests {
+        local.detach();
+        remote.detach();
     }
 }
 
@@ -193,13 +220,19 @@ impl AccessGroup<'_, u8, Foreign> {
 
 impl<T: Pod, B> Drop for AccessGroup<'_, T, B> {
     fn drop(&mut self) {
-        // Its buffers are then leaked, since their wrappers drop nothing.
-        if self.window.communicator.local().is_in_engine() {
-            return;
+        let local = self.window.communicator.local();
+        if !local.is_in_engine() {
+            return detach(self.seal());
         }
-        if let Some((local, remote)) = self.seal() {
-            local.detach();
-            remote.detach();
+        if let Some(requests) = self.requests.take() {
+            let (communicator, slots) = (
+                self.window.communicator.clone(),
+                std::mem::take(&mut self.buffers),
+            );
+            local.defer(move |_| {
+                // SAFETY: every slot is initialised.
+                detach(unsafe { requests_of(&communicator, requests, slots, None) })
+            });
         }
     }
 }

@@ -112,11 +112,11 @@ pub(super) struct Registration(pub Rc<Local>, pub Context);
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if self.0.is_in_engine() {
-            return;
-        }
-        let mut engine = self.0.engine();
-        engine.close_window(self.1);
-        self.0.finish_call(engine);
+        let context = self.1;
+        self.0.tear_down(move |local| {
+            let mut engine = local.engine();
+            engine.close_window(context);
+            local.finish_call(engine);
+        });
     }
 }

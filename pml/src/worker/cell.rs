@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::common::Common;
 use crate::Result;
@@ -64,13 +65,15 @@ impl EngineCell {
 
     /// Runs `call` as if this thread were in the engine, but leaves the engine to other threads.
     pub fn without_entry<T>(&self, call: impl FnOnce() -> T) -> T {
-        struct Restore<'a>(&'a Cell<u8>, u8);
+        struct Restore<'a>(&'a EngineCell, u8);
         impl Drop for Restore<'_> {
             fn drop(&mut self) {
-                self.0.set(self.1);
+                self.0.state.set(self.1);
+                self.0.common.is_in_handler.store(false, Relaxed);
             }
         }
-        let _restore = Restore(&self.state, self.state.replace(self.state.get() | 1));
+        let _restore = Restore(self, self.state.replace(self.state.get() | 1));
+        self.common.is_in_handler.store(true, Relaxed);
         call()
     }
 

@@ -1,7 +1,7 @@
 //! The part of a worker that other threads can reach.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
@@ -15,6 +15,8 @@ pub(crate) struct Common {
     /// buffers are user code, so none is woken or dropped while this or the engine is locked.
     kept: Mutex<HashMap<u64, Kept>>,
     numbers: AtomicU64,
+    /// The worker's own thread is in a handler. Only that thread acts on this.
+    pub is_in_handler: AtomicBool,
 }
 
 /// What another thread has left for the completion of one of its requests.
@@ -30,6 +32,7 @@ impl Common {
             engine: Locked::new(engine),
             kept: Mutex::default(),
             numbers: AtomicU64::new(0),
+            is_in_handler: AtomicBool::new(false),
         }
     }
 

@@ -77,13 +77,13 @@ impl Communicator {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.local.is_in_engine() {
-            return;
-        }
-        let mut engine = self.local.engine();
-        engine.close_context(self.context);
-        self.local.set_context_free(self.context, true);
-        self.local.finish_call(engine);
+        let context = self.context;
+        self.local.tear_down(move |local| {
+            let mut engine = local.engine();
+            engine.close_context(context);
+            local.set_context_free(context, true);
+            local.finish_call(engine);
+        });
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::rc::Weak;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,7 +35,11 @@ pub(crate) struct Local {
     pub spare_lists: RefCell<Vec<Vec<Id>>>,
     pub reactor: Reactor,
     pub(super) services: RefCell<Slab<Option<Weak<dyn Service>>>>,
+    /// What destructors could not tell the engine, oldest first.
+    deferred: RefCell<VecDeque<Deferred>>,
 }
+
+type Deferred = Box<dyn FnOnce(&Local)>;
 
 /// Something that acts on its requests' completions during any call, as active messages do.
 pub(crate) trait Service {
@@ -79,6 +84,7 @@ impl Local {
             spare_lists: RefCell::default(),
             reactor: Reactor::default(),
             services: RefCell::default(),
+            deferred: RefCell::default(),
         }
     }
 
@@ -93,10 +99,31 @@ impl Local {
     }
 
     /// Whether a handler or a reduction's closure is running, or a panic is leaving the engine. A
-    /// destructor must then leak what the engine may still use, since it cannot tell the engine.
+    /// destructor cannot tell the engine anything then, and must [`defer`](Self::defer) that.
     #[inline(always)]
     pub fn is_in_engine(&self) -> bool {
         self.engine.is_entered()
+    }
+
+    /// Keeps a destructor's work, with all that the engine may still use, until the handler has
+    /// returned. That of a reduction's closure waits for a later drop, or for the worker's close.
+    #[cold]
+    pub fn defer(&self, work: impl FnOnce(&Self) + 'static) {
+        self.deferred.borrow_mut().push_back(Box::new(work));
+    }
+
+    pub fn run_deferred(&self) {
+        let next = || (!self.is_in_engine()).then(|| self.deferred.borrow_mut().pop_front())?;
+        std::iter::from_fn(next).for_each(|work| work(self));
+    }
+
+    /// Does a destructor's work in its turn: now, unless it has to be deferred.
+    pub fn tear_down(&self, work: impl FnOnce(&Self) + 'static) {
+        if self.is_in_engine() {
+            return self.defer(work);
+        }
+        self.run_deferred();
+        work(self);
     }
 
     #[inline(always)]
@@ -259,6 +286,7 @@ impl Local {
     }
 
     pub fn close(&self) -> Result<()> {
+        self.run_deferred();
         let mut engine = self.engine();
         let closed = engine.close();
         self.finish_call(engine);
@@ -273,7 +301,7 @@ impl Drop for Local {
         let mut engine = self.engine();
         // Memory that was only lent cannot be leaked, so its last write must be waited for.
         if !foreign::is_expected() && engine.try_end_transports().is_some() {
-            std::mem::forget(self.orphans.take());
+            std::mem::forget((self.orphans.take(), self.deferred.take()));
             self.engine.leak();
         } else {
             engine.end_transports();

@@ -94,27 +94,25 @@ impl Worker {
             engine.set_failure(Failure::Exit);
         }
         drop(engine);
-        self.close_or_warn();
+        close_or_warn(self.world.local(), self.world.rank());
     }
+}
 
-    fn close_or_warn(&self) {
-        if let Err(error) = self.world.local().close() {
-            crate::error::warn(format_args!("rank {} {error}", self.world.rank()));
-        }
+fn close_or_warn(local: &Local, rank: u32) {
+    if let Err(error) = local.close() {
+        crate::error::warn(format_args!("rank {rank} {error}"));
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // The engine is borrowed only if a panic inside it is unwinding.
-        let local = self.world.local();
-        if local.is_in_engine() {
-            return;
-        }
-        if std::thread::panicking() {
-            local.engine().set_failure(Failure::Panic);
-        }
-        self.close_or_warn();
+        let (rank, has_panicked) = (self.world.rank(), std::thread::panicking());
+        self.world.local().tear_down(move |local| {
+            if has_panicked {
+                local.engine().set_failure(Failure::Panic);
+            }
+            close_or_warn(local, rank);
+        });
     }
 }
 

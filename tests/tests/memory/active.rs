@@ -343,7 +343,7 @@ thread_local! {
 }
 
 // The second round drops from a reduction's closure, which runs inside the engine itself.
-on_transports!([shm] job(2) => a_drop_inside_a_handler_or_closure_frees_nothing = |worker| {
+on_transports!([shm] job(2) => a_drop_inside_a_handler_or_closure_frees_nothing_in_use = |worker| {
     let (world, (rank, _, peer)) = (worker.world(), ring(worker));
     let handlers = world.active_messages(()).handler(ASK, |_, _| drop(DOOMED.take()));
     let handlers = handlers.open().unwrap();
@@ -375,6 +375,43 @@ on_transports!([shm] job(2) => a_drop_inside_a_handler_or_closure_frees_nothing 
         DOOMED.take();
     }
     handlers.close().unwrap();
+});
+
+on_transports!([shm sim] job(2).with_seeds(1) => a_drop_inside_a_handler_takes_effect_after_it = |worker| {
+    let (world, rank) = (worker.world(), worker.world().rank());
+    let handlers = world.active_messages(()).handler(ASK, |_, _| drop(DOOMED.take()));
+    let (handlers, group) = (handlers.open().unwrap(), world.duplicate().unwrap());
+    let window = world.register_window(vec![0u8; 64]).unwrap();
+    if rank == 0 {
+        let bytes: Rc<[u8]> = Rc::new([7; 8]);
+        let send = world.isend_in(taglane::Mode::Synchronous, Rc::clone(&bytes), 1, 0).unwrap();
+        let receive = world.irecv(vec![0u8], 1, 1).unwrap();
+        DOOMED.set(vec![Box::new((send, receive, window, group))]);
+        handlers.request(0, ASK, &[], Payload::None).unwrap();
+        handlers.flush().unwrap();
+        world.recv(&mut [0u8], 1, 1).unwrap();
+        taglane_tests::poll_until(worker, || Rc::strong_count(&bytes) == 1);
+    } else {
+        assert_error(window.fence(), "rank 0 has closed");
+        assert_error(group.barrier(), "rank 0 has closed");
+        world.send(&[1u8], 0, 1).unwrap();
+        world.recv(&mut [0u8; 8], 0, 0).unwrap();
+    }
+    handlers.close().unwrap();
+});
+
+on_transports!([loopback] job(1) => a_handler_cannot_use_a_shared_communicator = |worker| {
+    let (world, shared) = (worker.world(), worker.world().share().unwrap());
+    let handlers = world.active_messages(shared).handler(ASK, |shared, _| {
+        assert_error(shared.isend(vec![1u8], 0, 0).test(), "a handler cannot use");
+        assert_error(shared.irecv(vec![0u8], 0, 0).test(), "a handler cannot use");
+        assert_error(shared.iprobe(0, 0), "a handler cannot use");
+        let other_thread = std::thread::scope(|scope| scope.spawn(|| shared.iprobe(0, 0)).join());
+        assert_eq!(other_thread.unwrap(), Ok(None));
+    });
+    let handlers = handlers.open().unwrap();
+    handlers.request(0, ASK, &[], Payload::None).unwrap();
+    assert_eq!(handlers.close().unwrap().iprobe(0, 0), Ok(None));
 });
 
 on_transports!([shm] job(2) => a_lock_stops_no_long_reply_and_an_error_loses_no_state = |worker| {

@@ -15,6 +15,7 @@ mod meshes;
 mod mistakes;
 mod model;
 mod polling;
+mod stranded;
 mod subdomains;
 mod warm;
 mod window_epochs;
