@@ -12,6 +12,7 @@ pub mod reduce;
 
 use std::rc::Rc;
 
+use bytemuck::Pod;
 use taglane_tag::Context;
 use taglane_transports::Peer;
 
@@ -81,6 +82,37 @@ impl Rounds<'_> {
         let call = unsafe { Collective::new(Operation::Allgather, lend(mine), lend_mut(&mut all)) };
         self.communicator.run_collective(call.within(self.call))?;
         Ok(all)
+    }
+
+    /// The least of every member's word.
+    pub fn least(self, mine: u64) -> Result<u64> {
+        let mut word = [mine];
+        // SAFETY: the word outlasts the call, and the operation has no state.
+        let (all, min) = unsafe {
+            (
+                lend_mut(&mut word),
+                Reduction::<u64>::describe(&reduce::Min),
+            )
+        };
+        let call = Collective::new(Operation::Allreduce(min), all, all);
+        self.communicator.run_collective(call.within(self.call))?;
+        Ok(word[0])
+    }
+
+    /// Sends `items` to the member that is `distance` ranks further on, and appends to `received`
+    /// those of the member that is as far back.
+    pub fn shift<T: Pod>(self, distance: u32, items: &[T], received: &mut Vec<T>) -> Result<()> {
+        let run = |input, output| {
+            let call = Collective::new(Operation::Shift(distance), input, output);
+            self.communicator.run_collective(call.within(self.call))
+        };
+        let (sent, mut count, start) = ([items.len()], [0], received.len());
+        // SAFETY: both outlast the call.
+        unsafe { run(lend(&sent), lend_mut(&mut count)) }?;
+        received.try_reserve(count[0]).map_err(Error::no_memory)?;
+        received.resize(start + count[0], T::zeroed());
+        // SAFETY: as above.
+        unsafe { run(lend(items), lend_mut(&mut received[start..])) }
     }
 
     /// Opens this rank's `group`, if it has one, on the lowest context that is free on every member.

@@ -9,12 +9,17 @@
 //! ```
 //!
 //! Both ranks then sort by the ghost's place, and so agree on the order of what is sent.
+//!
+//! Records travel in steps of 1, 2, 4 and so on ranks. That copies each several times, but a rank
+//! connects only to a few others, however many homes its ids have.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::rc::Rc;
 
 use super::selection::{Selection, Strip};
+use crate::collective::Rounds;
+use crate::engine::coll::Call;
 use crate::engine::matching::Members;
 use crate::{Communicator, Error, Result};
 
@@ -24,6 +29,9 @@ const HOME_BITS: u32 = 12;
 
 /// A kind and up to two ranks, and then an id or two places.
 type Record = [u64; 2];
+
+/// A record on its way, after a word that has its source and how many ranks it has yet to go.
+type Routed = [u64; 3];
 
 // The kinds of record. When there are several faults, the first of these is reported.
 const TOO_LARGE: u64 = 0;
@@ -77,48 +85,72 @@ fn parts_of([head, value]: Record) -> (u64, [u32; 2], u64) {
     (head >> 56, ranks, value)
 }
 
-fn home(id: u64, size: u32) -> usize {
+fn home(id: u64, size: u32) -> u32 {
     // Fibonacci hashing spreads both consecutive and widely spaced blocks of ids evenly.
     let hash = (id >> HOME_BITS).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    ((u128::from(hash) * u128::from(size)) >> 64) as usize
+    ((u128::from(hash) * u128::from(size)) >> 64) as u32
 }
 
-/// Sends each record to its rank, and gives what came from each rank, in order of rank.
-fn route(communicator: &Communicator, outgoing: Vec<Vec<Record>>) -> Result<Vec<(u32, Record)>> {
-    let sent = Vec::from_iter(outgoing.iter().map(Vec::len));
-    let mut received = vec![0; sent.len()];
-    communicator.alltoall(&sent, &mut received)?;
-    let input = Vec::from_iter(outgoing.into_iter().flatten());
-    let total = received.iter().copied().fold(0, usize::saturating_add);
-    let mut output = Vec::new();
-    output.try_reserve_exact(total).map_err(Error::no_memory)?;
-    output.resize(total, Record::default());
-    communicator.alltoallv(&input, &mut output, &sent, &received)?;
-    let sources = (0..)
-        .zip(received)
-        .flat_map(|(rank, count)| std::iter::repeat_n(rank, count));
-    Ok(sources.zip(output).collect())
+fn address(communicator: &Communicator, to: u32, [head, value]: Record) -> Routed {
+    let (rank, size) = (communicator.rank(), communicator.size());
+    let distance = (to + size - rank) % size;
+    [u64::from(rank) << 32 | u64::from(distance), head, value]
 }
 
-/// What a home tells each rank, given the `[place and kind, id]` that each has told it.
-fn match_ghosts(told: &[(u32, Record)], size: u32) -> Result<Vec<Vec<Record>>, Record> {
-    let of_kind = |kind| told.iter().filter(move |(_, [head, _])| head >> 56 == kind);
+fn source(&[way, ..]: &Routed) -> u32 {
+    (way >> 32) as u32
+}
+
+/// Takes each record to its rank, and gives those that have come here.
+fn route(rounds: Rounds<'_>, size: u32, mut records: Vec<Routed>) -> Result<Vec<Routed>> {
+    for step in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
+        let moves = |[way, ..]: &mut Routed| *way as u32 & step != 0;
+        let leaving = Vec::from_iter(records.extract_if(.., moves));
+        rounds.shift(step, &leaving, &mut records)?;
+    }
+    Ok(records)
+}
+
+/// What a home tells the ranks, given the `[place and kind, id]` that each has told it.
+fn match_ghosts(communicator: &Communicator, told: &[Routed]) -> Result<Vec<Routed>, Record> {
+    let of_kind = |kind| told.iter().filter(move |[_, head, _]| head >> 56 == kind);
     let mut owners = HashMap::with_capacity(of_kind(OWNED).count());
-    for &(rank, [place, id]) in of_kind(OWNED) {
-        if let Some((first, _)) = owners.insert(id, (rank, place as u32)) {
-            return Err(record(TWO_OWNERS, [first, rank], id));
+    for routed @ &[_, place, id] in of_kind(OWNED) {
+        let rank = source(routed);
+        if let Some((other, _)) = owners.insert(id, (rank, place as u32)) {
+            return Err(record(TWO_OWNERS, [other.min(rank), other.max(rank)], id));
         }
     }
-    let mut answers = vec![Vec::new(); size as usize];
-    for &(rank, [ghost, id]) in of_kind(GHOST) {
+    let mut answers = Vec::new();
+    for routed @ &[_, ghost, id] in of_kind(GHOST) {
+        let rank = source(routed);
         let &(owner, cell) = owners.get(&id).ok_or(record(NO_OWNER, [rank, 0], id))?;
         let places = ghost << 32 | u64::from(cell);
-        answers[owner as usize].push(record(OWNED, [rank, 0], places));
+        answers.push(address(
+            communicator,
+            owner,
+            record(OWNED, [rank, 0], places),
+        ));
         if owner != rank {
-            answers[rank as usize].push(record(GHOST, [owner, 0], places));
+            answers.push(address(
+                communicator,
+                rank,
+                record(GHOST, [owner, 0], places),
+            ));
         }
     }
     Ok(answers)
+}
+
+/// The first fault that any member has found.
+fn first_fault(rounds: Rounds<'_>, own: Option<Record>) -> Result<Option<Record>> {
+    let [head, value] = own.unwrap_or([u64::MAX; 2]);
+    let first = rounds.least(head)?;
+    if first == u64::MAX {
+        return Ok(None);
+    }
+    let value = rounds.least(if head == first { value } else { u64::MAX })?;
+    Ok(Some([first, value]))
 }
 
 impl Communicator {
@@ -131,27 +163,35 @@ impl Communicator {
         let (size, cells) = (self.size(), owned.len() + ghosts.len());
         let too_large = record(TOO_LARGE, [self.rank(), 0], cells as u64);
         let fits = u32::try_from(cells).map_err(|_| too_large);
-        let mut outgoing = vec![Vec::new(); size as usize];
-        for (place, &id) in (0..fits.unwrap_or(0)).zip(owned.iter().chain(ghosts)) {
+        let ask = |(place, &id): (u32, &u64)| {
             let is_owned = (place as usize) < owned.len();
             let kind = if is_owned { OWNED } else { GHOST };
-            outgoing[home(id, size)].push([kind << 56 | u64::from(place), id]);
-        }
-        let told = route(self, outgoing)?;
-        let answers = fits.and_then(|_| match_ghosts(&told, size));
-        drop(told);
-        let answers = answers.unwrap_or_else(|fault| vec![vec![fault]; size as usize]);
-        let mut answers = route(self, answers)?;
-        answers.sort_unstable_by_key(|&(_, record)| record);
+            address(self, home(id, size), [kind << 56 | u64::from(place), id])
+        };
+        let asked = (0..fits.unwrap_or(0))
+            .zip(owned.iter().chain(ghosts))
+            .map(ask);
+        // The inner error is a fault in the ids, which all find alike and which fails no later call.
+        let answered = self.collective(Call::Mesh, |rounds| {
+            let told = route(rounds, size, asked.collect())?;
+            let answers = fits.and_then(|_| match_ghosts(self, &told));
+            drop(told);
+            match first_fault(rounds, answers.as_ref().err().copied())? {
+                Some(fault) => Ok(Err(fault)),
+                None => route(rounds, size, answers.unwrap_or_default()).map(Ok),
+            }
+        })?;
+        let mut answers = answered.map_err(|fault| self.mesh_fault(fault, self.rank()))?;
+        answers.sort_unstable_by_key(|&[_, head, value]| [head, value]);
         self.assemble(owned.len(), cells, &answers)
     }
 
     /// Makes the lists from the homes' answers, which are sorted.
-    fn assemble(&self, owned: usize, cells: usize, answers: &[(u32, Record)]) -> Result<Mesh> {
+    fn assemble(&self, owned: usize, cells: usize, answers: &[Routed]) -> Result<Mesh> {
         let mut lists = BTreeMap::<u32, [Vec<u32>; 2]>::new();
         let mut own_copies = Vec::<Strip>::new();
-        for &(home, answer) in answers {
-            let (kind, [rank, other], value) = parts_of(answer);
+        for answer @ &[_, head, value] in answers {
+            let (kind, [rank, _], _) = parts_of([head, value]);
             let (ghost, cell) = ((value >> 32) as usize, value as u32 as usize);
             // The plan trusts these places, and they have come from a peer.
             let (is_ghost, is_cell) = ((owned..cells).contains(&ghost), cell < owned);
@@ -171,7 +211,7 @@ impl Communicator {
                         _ => own_copies.push(Strip::run(cell, ghost, 1)),
                     }
                 }
-                _ => return Err(self.mesh_fault(kind, [rank, other, home], value)),
+                _ => return Err(self.mesh_fault([head, value], source(answer))),
             }
         }
         let selections = |(rank, lists): (_, [_; 2])| (rank, lists.map(Selection::of_list));
@@ -186,8 +226,9 @@ impl Communicator {
     }
 
     #[cold]
-    fn mesh_fault(&self, kind: u64, ranks: [u32; 3], value: u64) -> Error {
-        let [rank, other, home] = ranks.map(|rank| self.job_rank(rank));
+    fn mesh_fault(&self, fault: Record, home: u32) -> Error {
+        let (kind, [rank, other], value) = parts_of(fault);
+        let [rank, other, home] = [rank, other, home].map(|rank| self.job_rank(rank));
         let what = match kind {
             TOO_LARGE => format!("rank {rank} has {value} cells of a mesh, which is 2^32 or more"),
             TWO_OWNERS if rank == other => format!("rank {rank} owns cell {value} of a mesh twice"),

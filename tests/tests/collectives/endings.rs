@@ -1,11 +1,12 @@
 //! Members that leave or die.
 
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use taglane::reduce::Sum;
 use taglane::{Communicator, Error, Result, Worker};
 use taglane_tests::{
-    Job, Net, announce, meet_polling, on_every_transport, on_transports, poll_until,
+    Job, Net, announce, fabric, meet_polling, on_every_transport, on_transports, poll_until,
 };
 
 use crate::{assert_error, warm_copy};
@@ -76,6 +77,33 @@ fn closing_reports_a_call_that_the_others_never_made() {
         ranks.finish(&[]);
     }
 }
+
+/// Rank 0 has never been connected to rank 3, and waits for rank 2, which makes no call. Those
+/// that see the death are in no collective call.
+fn the_death_of_a_stranger_ends_a_call(worker: &Worker) {
+    static RETURNS: AtomicU32 = AtomicU32::new(0);
+    let (world, before) = (worker.world(), RETURNS.load(SeqCst));
+    world.broadcast(&mut [0u8], 1).unwrap();
+    meet_polling(worker);
+    let has_returned = || RETURNS.load(SeqCst) != before;
+    match world.rank() {
+        0 => {
+            let request = world.ibroadcast(vec![0u8], 1).unwrap();
+            fabric().unwrap().kill(3);
+            assert_error(request.wait(), "rank 3 is gone");
+            RETURNS.fetch_add(1, SeqCst);
+        }
+        2 | 3 => {
+            while !has_returned() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        _ => poll_until(worker, has_returned),
+    }
+    meet_polling(worker);
+}
+
+on_transports!([sim] Job::new(6).with_seeds(1) => the_death_of_a_stranger_ends_a_call);
 
 const LONG: usize = 300_000;
 

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use taglane::{Communicator, Error, Field, HaloPlan, Worker};
-use taglane_tests::{meet_polling, on_every_transport, on_transports};
+use taglane_tests::{Net, announce, fabric, meet_polling, on_every_transport, on_transports};
 
 use crate::subdomains::{check_exchanges, random_fields};
 use crate::{MOMENT, assert_error, job, ring};
@@ -173,3 +173,66 @@ on_transports!([shm sim] job(5).with_seeds(1) => the_example_finds_its_solution 
     let [first, second] = [(); 2].map(|()| crate::cg::solve(worker.world()).unwrap());
     assert!(first.1 < 1e-8 && first == second, "{first:?} {second:?}");
 });
+
+// Every rank has ids at every home, and ghosts of only the next rank's cells.
+on_transports!([sim] job(8).with_seeds(1) => making_a_mesh_connects_few_pairs = |worker| {
+    let (rank, _, next) = ring(worker);
+    let ids = |rank: u32| Vec::from_iter((0..200).map(|block| block << 12 | u64::from(rank)));
+    let mesh = worker.world().mesh(&ids(rank), &ids(next)).unwrap();
+    assert_eq!(mesh.cells(), 400);
+    meet_polling(worker);
+    // Those 1, 2 and 4 ranks away are five.
+    assert_eq!(fabric().unwrap().counts().connections, 8 * 5);
+    meet_polling(worker);
+});
+
+/// Rank 1 dies before its neighbours' next exchange, or before their next mesh.
+fn lose_a_neighbour(worker: &Worker, makes_another: bool, die: impl FnOnce()) {
+    let (world, (rank, left, right)) = (worker.world(), ring(worker));
+    let make = || world.mesh(&[rank.into()], &[left.into(), right.into()]);
+    let mut builder = world.halo_plan(0, &make().unwrap()).unwrap();
+    let field = builder.allocate::<f64>().unwrap();
+    let mut plan = builder.build().unwrap();
+    field.cells_mut().unwrap()[0] = rank.into();
+    plan.exchange(..).unwrap();
+    assert_eq!(*field.cells().unwrap(), [rank, left, right].map(f64::from));
+    if rank == 1 {
+        for other in [0, 2] {
+            world.recv(&mut [0u8; 0], other, 0).unwrap();
+        }
+        return die();
+    }
+    // It may die before this completes.
+    let _ = world.send(&[0u8; 0], 1, 0);
+    let outcome = match makes_another {
+        true => make().map(drop),
+        false => plan.exchange(..),
+    };
+    // The other survivor may have ended its plan first.
+    let error = outcome.unwrap_err();
+    assert!(
+        matches!(error, Error::PeerGone { .. } | Error::PeerClosed { .. }),
+        "{error}"
+    );
+    taglane_tests::poll_until(worker, || worker.gone_ranks().contains(&1));
+    assert_error(world.barrier(), "is gone");
+}
+
+#[test]
+fn a_death_ends_the_exchange_and_the_making_of_a_mesh() {
+    for (net, makes_another) in [("shm", false), ("shm", true), ("ucx_tcp", false)] {
+        let body = |worker: Worker| {
+            lose_a_neighbour(&worker, makes_another, || {
+                announce("ready");
+                loop {
+                    std::thread::park();
+                }
+            });
+        };
+        if let Some(mut ranks) = job(3).spawn(Net::named(net), body) {
+            ranks.expect(1, "ready");
+            ranks.kill(1);
+            ranks.finish(&[1]);
+        }
+    }
+}

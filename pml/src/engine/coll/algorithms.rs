@@ -83,6 +83,7 @@ pub fn build(
         Operation::Allgatherv(blocks) => mover.allgather(schedule, [input, output], |rank| {
             blocks[rank as usize].clone()
         }),
+        &Operation::Shift(distance) => mover.shift(schedule, distance, [input, output]),
         Operation::Alltoall => mover.alltoall(schedule, [input, output]),
         Operation::Alltoallv(sent, received) => mover.alltoallv(
             schedule,

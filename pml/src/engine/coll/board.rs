@@ -125,7 +125,12 @@ impl Board {
     pub fn notify(&self, peers: &mut Peers, members: Set) -> Result<()> {
         for seat in members.iter(self.peers.len() as u32) {
             let peer = self.peers[seat as usize];
-            let is_polling = |link: &mut Link| link.is_mapped() && !link.writer().needs_doorbell();
+            let is_polling = |link: &mut Link| {
+                // The same members notify this rank, and would need its doorbell if it took their
+                // rings, which a board leaves still, for idle.
+                link.note_use();
+                link.is_mapped() && !link.writer().needs_doorbell()
+            };
             if seat != self.cells.own() && !peers.find_mut(peer).is_some_and(is_polling) {
                 use_doorbell(peers, peer)?;
             }

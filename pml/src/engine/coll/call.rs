@@ -38,6 +38,7 @@ calls! {
     OpenWindow "a window's opening",
     Fence "a fence",
     CloseWindow "a window's close",
+    Mesh "a mesh's making",
     Broadcast "a broadcast",
     Reduce "a reduce",
     Allreduce "an allreduce",
@@ -74,7 +75,11 @@ impl Call {
 
     /// Whether no member can finish it before every member has begun it.
     pub(super) fn synchronises(self) -> bool {
-        !self.has_root() && !matches!(self, Self::Scan | Self::ExclusiveScan | Self::Alltoallv)
+        !self.has_root()
+            && !matches!(
+                self,
+                Self::Scan | Self::ExclusiveScan | Self::Alltoallv | Self::Mesh
+            )
     }
 }
 

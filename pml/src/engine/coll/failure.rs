@@ -1,11 +1,12 @@
 //! What members tell each other so that all return from a call that cannot complete.
 //!
-//! A communicator's calls are numbered alike on all members. An `ABSENT` packet says one of three
+//! A communicator's calls are numbered alike on all members. An `ABSENT` packet says one of four
 //! things, and follows its sender's last message, so it ends only the waits that nothing else would.
 //!
 //! | It says | It is sent |
 //! |---|---|
 //! | The calls from this number on have failed, and why | To every member that may wait for this one. They pass it on |
+//! | A member has died | To the members at growing distances, by whoever sees or hears that first |
 //! | This rank has freed the communicator | In answer to a query |
 //! | This rank has finished the call with this number | In answer to a query |
 //!
@@ -21,11 +22,8 @@ use super::state::{Absence, Coll, Health, Query};
 use crate::engine::matching::Members;
 use crate::engine::peers::channel::wire::{Violation, take_words};
 use crate::engine::proto::Parts;
-use crate::engine::rma::{ABSENT, RmaState};
+use crate::engine::rma::{ABSENT, LONGEST_CAUSE, RmaState, shortened};
 use crate::error::{Departure, Error, Result};
-
-/// The most bytes of an error's text that travel with it. Every ring has room for them.
-const LONGEST_CAUSE: usize = 400;
 
 // The kinds of `ABSENT` packet. Those from `CLOSED` on are failures, by the kind of their error, and
 // those from `GONE` on by a rank's departure.
@@ -35,6 +33,9 @@ const CLOSED: u64 = 2;
 const MISMATCH: u64 = 3;
 const OTHER: u64 = 4;
 const GONE: u64 = 5;
+
+/// In place of the number of the first call to fail: it is only the news of a death.
+const NO_CALL: u64 = u64::MAX;
 
 /// How the error begins that a member's own failure causes on the others.
 const ANOTHER_MEMBER: &str = "another member could not do its part: ";
@@ -177,7 +178,7 @@ impl Coll<'_> {
 
     fn tell_failure(&mut self, address: (Context, Peer, u16), first: u64, error: &Error) {
         let (own, to) = (self.parts.peers.rank(), address.1);
-        let (kind, rank, mut cause) = match error.clone() {
+        let (kind, rank, cause) = match error.clone() {
             Error::PeerGone {
                 rank,
                 cause,
@@ -193,9 +194,7 @@ impl Coll<'_> {
             Error::Exhausted(cause) if cause.starts_with(ANOTHER_MEMBER) => (OTHER, own, cause),
             error => (OTHER, own, format!("{ANOTHER_MEMBER}rank {own}: {error}")),
         };
-        let whole = (0..=LONGEST_CAUSE).rfind(|&len| cause.is_char_boundary(len));
-        cause.truncate(whole.unwrap_or(0));
-        self.tell(address, [kind, first, rank.into(), 0], &cause);
+        self.tell(address, [kind, first, rank.into(), 0], shortened(&cause));
     }
 
     pub fn handle_absent(&mut self, peer: Peer, mut payload: Bytes<'_>) -> Result<(), Violation> {
@@ -231,6 +230,8 @@ impl Coll<'_> {
         match self.members(context).iter().any(|member| member == peer)
             && self.open_group(context).is_ok()
         {
+            true if number == NO_CALL => self.spread_death(context, &error),
+            false if number == NO_CALL => {}
             true => drop(self.record_failure(context, number, error)),
             false => drop(
                 self.state
@@ -335,9 +336,44 @@ impl Coll<'_> {
 
     /// A peer has become gone.
     #[cold]
-    pub fn handle_fault(&mut self) {
+    pub fn handle_fault(&mut self, peer: Peer, error: &Error) {
         self.state.alert_waits();
         self.answer_queries();
+        // One that never answered this rank may have left in good order before it was tried.
+        let link = self.parts.peers.find_mut(peer);
+        let was_met = link.is_some_and(|link| link.staging().is_none_or(|it| it.is_greeted()));
+        let (Error::PeerGone { departure, .. }, true) = (error, was_met) else {
+            return;
+        };
+        if matches!(departure, Departure::Closed | Departure::Unknown) {
+            return;
+        }
+        for context in (0..self.state.groups.len()).map(|index| Context::new(index as u16)) {
+            let is_news = (self.state.find(context)).is_some_and(|it| it.health.death.is_none());
+            if is_news && self.members(context).iter().any(|member| member == peer) {
+                self.spread_death(context, error);
+            }
+        }
+    }
+
+    /// A network tells of a death only those that were connected, and a wait that tried the others
+    /// would take one that has finished and left for dead. So the news is passed on between the
+    /// members at growing distances, whom a communicator's first call has connected.
+    fn spread_death(&mut self, context: Context, error: &Error) {
+        let group = self.state.group(context);
+        if group.health.death.is_some() {
+            return;
+        }
+        group.health.death = Some(error.clone());
+        let (rank, members) = (group.site.rank(), self.members(context).clone());
+        let size = members.size();
+        let ranks = distances(size).flat_map(|distance| [rank + distance, rank + size - distance]);
+        for peer in ranks.filter_map(|rank| members.get(rank % size)) {
+            if self.parts.peers.find(peer).is_some() && !self.parts.requests.is_closed() {
+                self.tell_failure((context, peer, self.epoch(context, peer)), NO_CALL, error);
+            }
+        }
+        self.state.alert_waits();
     }
 
     /// Forgets the members of a context that has just been freed, and tells those who wait in it.

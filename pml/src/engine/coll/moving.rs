@@ -373,6 +373,13 @@ impl<'a> Mover<'a> {
         }
     }
 
+    pub fn shift(self, schedule: &mut Schedule, distance: u32, [input, output]: [Span; 2]) {
+        let team @ Team { size, own, .. } = self.hosts.everyone(self.rank);
+        let distance = distance % size;
+        schedule.start_receive(team, (own + size - distance) % size, output);
+        schedule.send(team, (own + distance) % size, input);
+    }
+
     /// Among many members an empty block is not sent, so that only those with data connect. Among
     /// few it is, so that a count of zero is checked like any other.
     pub fn alltoallv(

@@ -40,6 +40,9 @@ pub enum Operation {
     Alltoall,
     /// The same with the listed blocks of the input, and then those of the output.
     Alltoallv(Vec<Range<usize>>, Vec<Range<usize>>),
+    /// Each input goes to the output of the member that is so many ranks further on, going round.
+    /// It is an alltoallv that needs no lists.
+    Shift(u32),
 }
 
 /// One member's part in a collective call.
@@ -75,7 +78,7 @@ impl Collective {
             Operation::Allgather => Call::Allgather,
             Operation::Allgatherv(_) => Call::Allgatherv,
             Operation::Alltoall => Call::Alltoall,
-            Operation::Alltoallv(..) => Call::Alltoallv,
+            Operation::Alltoallv(..) | Operation::Shift(_) => Call::Alltoallv,
         };
         Self {
             operation,
@@ -86,9 +89,9 @@ impl Collective {
         }
     }
 
-    /// Makes it a step of one of the library's own calls. It must synchronise the members.
+    /// Makes it a step of one of the library's own calls. It must synchronise the members if that does.
     pub(crate) fn within(self, call: Call) -> Self {
-        debug_assert!(self.call.synchronises());
+        debug_assert!(self.call.synchronises() || !call.synchronises());
         Self { call, ..self }
     }
 
@@ -119,7 +122,10 @@ impl Collective {
     /// Whether its schedule depends on more than its signature.
     pub(super) fn has_lists(&self) -> bool {
         use Call::{Allgatherv, Alltoallv, Gatherv, Scatterv};
-        matches!(self.call, Gatherv | Scatterv | Allgatherv | Alltoallv)
+        matches!(
+            self.call,
+            Gatherv | Scatterv | Allgatherv | Alltoallv | Call::Mesh
+        )
     }
 
     /// Whether its two buffers are one run of memory.
@@ -223,6 +229,7 @@ impl Collective {
                 listed("input", sent, input, None)?;
                 listed("output", received, output, Some(sent[rank].len()))
             }
+            Operation::Shift(_) => Ok(0),
             _ => Ok(input.max(output) as u64),
         }
     }

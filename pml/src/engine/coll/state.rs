@@ -76,7 +76,9 @@ pub(super) struct Health {
     pub announced: Option<u64>,
     /// A member that is gone, by choice one that did not leave in good order.
     pub departed: Option<Error>,
-    /// How many peers were gone when that was looked for.
+    /// A member that has died, as this rank or another has seen, once the neighbours have been told.
+    pub death: Option<Error>,
+    /// How many peers were gone when `departed` was looked for.
     pub gone_checked: usize,
     /// The last member to say that it had finished a call: its rank, the number and the signature.
     pub passed: Option<(Peer, u64, Signature)>,

@@ -121,12 +121,15 @@ impl Coll<'_> {
                 .get((wait.rank + *probed) % members.size())
                 .map(|peer| self.probe_life(peer));
         }
-        if self.faults().count() == wait.ignored.len() {
+        // Only a schedule heeds what others have seen, since other waits go on after a death.
+        let heard = (self.state.find(wait.context)).and_then(|group| group.health.death.as_ref());
+        let heard = heard.filter(|_| wait.signature != Signature::NONE);
+        if self.faults().count() == wait.ignored.len() && heard.is_none() {
             return Ok(());
         }
         let death = |peer| self.faults().untimely_end(peer);
         let mut concerned = members.iter().filter(|peer| !wait.ignored.contains(peer));
-        match concerned.find_map(death) {
+        match concerned.find_map(death).or(heard) {
             Some(error) if waited >= *wait.death_seen.get_or_insert(waited) + TICKS_AFTER_DEATH => {
                 Err(error.clone())
             }

@@ -258,6 +258,12 @@ impl Link {
             && matches!(&self.carrier, Carrier::Staged(staging) if staging.is_connecting())
     }
 
+    /// Keeps its ring in the poll set for a while longer, although nothing may arrive in it.
+    #[inline(always)]
+    pub fn note_use(&mut self) {
+        self.listing().idle.limit(0);
+    }
+
     /// Whether it was closed because its peer is gone.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {

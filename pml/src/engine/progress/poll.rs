@@ -118,7 +118,7 @@ impl Core {
             while let Some((peer, error)) = self.parts.peers.next_fault() {
                 withdraw::fail_peer(&mut self.parts, peer, &error);
                 self.rma().fail_peer(peer, &error);
-                self.coll().handle_fault();
+                self.coll().handle_fault(peer, &error);
                 busy = true;
             }
             while let Some((peer, owner, result)) = self.parts.peers.next_ended() {
