@@ -118,7 +118,7 @@ impl Space<'_> {
         }
     }
 
-    /// Says how [`Buffer::read`](crate::Buffer::read) should fill it from one run.
+    /// Says how [`Buffer::read`](crate::Buffer::read) should fill it from long runs.
     #[inline]
     pub fn with(self, stores: Stores) -> Self {
         Self { stores, ..self }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use taglane_sys::copy::copy;
 
-use crate::{Bytes, Packer, Space};
+use crate::{Bytes, Packer, Space, Stores};
 
 /// Runs of bytes at offsets from a base address, in message order.
 #[derive(Clone, Debug)]
@@ -29,9 +29,93 @@ enum Shape {
         block: usize,
         dimensions: Vec<(usize, usize)>,
     },
-    /// The end of each run in memory and in the message.
-    Listed(Vec<(usize, usize)>),
+    /// The end of each run in memory and in the message. If the message is longer than these runs,
+    /// they begin again `period` further on in memory.
+    Listed {
+        ends: Vec<(usize, usize)>,
+        period: usize,
+    },
 }
+
+/// Runs of one length at equal distances in memory, which follow each other in the message.
+#[derive(Clone, Copy)]
+struct Row {
+    start: usize,
+    block: usize,
+    count: usize,
+    stride: usize,
+}
+
+impl Row {
+    #[inline(always)]
+    fn single(start: usize, block: usize) -> Self {
+        Self {
+            start,
+            block,
+            count: 1,
+            stride: 0,
+        }
+    }
+
+    /// Gives `visit` the bytes from `skip` on, at most `left` of them, as rows of equal runs. Says
+    /// whether more is wanted.
+    #[inline(always)]
+    fn cut(mut self, skip: usize, left: &mut usize, visit: &mut impl FnMut(Self) -> bool) -> bool {
+        let mut visit = |row: Self, left: &mut usize| {
+            *left -= row.count * row.block;
+            visit(row) && *left != 0
+        };
+        if skip != 0 {
+            let (passed, inside) = (skip.div_ceil(self.block), skip % self.block);
+            let start = self.start + skip / self.block * self.stride + inside;
+            let rest = Self::single(start, (self.block - inside).min(*left));
+            if inside != 0 && !visit(rest, left) {
+                return false;
+            }
+            self.start = self.start.wrapping_add(passed.wrapping_mul(self.stride));
+            self.count -= passed;
+        }
+        if self.count * self.block <= *left {
+            return visit(self, left);
+        }
+        self.count = *left / self.block;
+        visit(self, left)
+            && visit(
+                Self::single(self.start + self.count * self.stride, *left),
+                left,
+            )
+    }
+
+    /// Copies the runs. Each side is its first run and the distance between runs.
+    ///
+    /// # Safety
+    /// As for [`Stores::copy_runs`].
+    #[inline(always)]
+    unsafe fn copy(self, from: (*const u8, usize), to: (*mut u8, usize), stores: Stores) {
+        // SAFETY: by the contract.
+        unsafe {
+            // With a constant length, each run is a move or two and no call.
+            match self.block {
+                ..=64 if self.count == 1 => copy(from.0, to.0, self.block),
+                1 => Stores::Cached.copy_runs(from, to, 1, self.count),
+                2 => Stores::Cached.copy_runs(from, to, 2, self.count),
+                4 => Stores::Cached.copy_runs(from, to, 4, self.count),
+                8 => Stores::Cached.copy_runs(from, to, 8, self.count),
+                16 => Stores::Cached.copy_runs(from, to, 16, self.count),
+                ..=64 => (0..self.count)
+                    .for_each(|n| copy(from.0.add(n * from.1), to.0.add(n * to.1), self.block)),
+                // Each streamed row ends with a fence, and only its whole lines are streamed.
+                _ if self.block.min(self.count * self.block / 8) < STREAMED_RUN => {
+                    Stores::Cached.copy_runs(from, to, self.block, self.count)
+                }
+                _ => stores.copy_runs(from, to, self.block, self.count),
+            }
+        }
+    }
+}
+
+/// The shortest run that gains by streaming stores, in a row of at least eight times as much.
+const STREAMED_RUN: usize = 256;
 
 impl Runs {
     /// `count` runs of `block` bytes, `stride` apart, from `start`. `None` on overflow.
@@ -103,15 +187,49 @@ impl Runs {
             let end = start.checked_add(run)?;
             len = len.checked_add(run)?;
             extent = extent.max(end);
+            // A run that only continues the last makes that one longer.
+            ends.pop_if(|last: &mut (usize, usize)| last.0 == start);
             ends.push((end, len));
         }
-        let shape = Shape::Listed(ends);
+        if ends.len() < 2 {
+            return Self::strided(extent - len, 1, len, 0);
+        }
+        let shape = Shape::Listed { ends, period: 0 };
         Some(Self {
             shape,
             len,
             extent,
             element: 1,
         })
+    }
+
+    /// These runs `count` times, `stride` apart. `None` on overflow, and for listed runs that are
+    /// repeated already.
+    pub fn repeated(self, count: usize, stride: usize) -> Option<Self> {
+        let (outer, runs) = (std::iter::once((count, stride)), self.count());
+        match self.shape {
+            _ if count == 1 => Some(self),
+            Shape::Strided {
+                start,
+                block,
+                stride,
+            } => Self::nested(start, block, [(runs, stride)].into_iter().chain(outer)),
+            Shape::Nested {
+                start,
+                block,
+                dimensions,
+            } => Self::nested(start, block, dimensions.into_iter().chain(outer)),
+            Shape::Listed { ref ends, .. } if runs != ends.len() => None,
+            Shape::Listed { ends, .. } => Some(Self {
+                len: self.len.checked_mul(count)?,
+                extent: (count.checked_sub(1)?.checked_mul(stride)?).checked_add(self.extent)?,
+                element: 1,
+                shape: Shape::Listed {
+                    ends,
+                    period: stride,
+                },
+            }),
+        }
     }
 
     /// The same runs, in elements of `element` bytes that a message must not split.
@@ -138,104 +256,111 @@ impl Runs {
     pub fn count(&self) -> usize {
         match self.shape {
             Shape::Strided { block, .. } | Shape::Nested { block, .. } => self.len / block.max(1),
-            Shape::Listed(ref ends) => ends.len(),
+            Shape::Listed { ref ends, .. } => self.len / ends[ends.len() - 1].1 * ends.len(),
         }
-    }
-
-    /// Visits the memory behind `len` packed bytes at `offset`, giving each run's address, its
-    /// place in the piece and its length. Addresses are sums of integers, since runs from a null
-    /// base may lie in separate allocations.
-    fn walk(
-        &self,
-        base: *mut u8,
-        offset: usize,
-        len: usize,
-        visit: impl Fn(*mut u8, usize, usize),
-    ) {
-        let (base, mut done) = (base.expose_provenance(), 0);
-        self.visit(offset, len, |at, run| {
-            visit(ptr::with_exposed_provenance_mut(base + at), done, run);
-            done += run;
-            true
-        });
     }
 
     /// Gives `visit` the offset in memory and the length of each run behind `len` packed bytes at
     /// `offset`, for as long as it answers true. Those bytes must lie within the runs.
     #[inline(always)]
     pub fn visit(&self, offset: usize, len: usize, mut visit: impl FnMut(usize, usize) -> bool) {
-        if len == 0 {
-            return;
-        }
-        let mut done = 0;
-        let mut step = |at: usize, left_in_run: usize| {
-            let run = left_in_run.min(len - done);
-            done += run;
-            visit(at, run) && done < len
-        };
-        match self.shape {
+        self.visit_rows(offset, len, |row| {
+            (0..row.count).all(|n| visit(row.start + n * row.stride, row.block))
+        });
+    }
+
+    /// As [`visit`](Self::visit), with equal runs at equal distances given together.
+    #[inline(always)]
+    fn visit_rows(&self, offset: usize, mut left: usize, mut visit: impl FnMut(Row) -> bool) {
+        let (start, block, (count, stride), outer) = match self.shape {
+            _ if left == 0 => return,
             Shape::Strided {
                 start,
                 block,
                 stride,
-            } => {
-                let (mut at, mut skip) = (start + offset / block * stride, offset % block);
-                while step(at + skip, block - skip) {
-                    (at, skip) = (at + stride, 0);
-                }
-            }
+            } => (start, block, (self.len / block, stride), &[][..]),
             Shape::Nested {
                 start,
                 block,
                 ref dimensions,
-            } => {
-                let ((count, stride), index) = (dimensions[0], offset / block);
-                let (mut first, mut skip) = (index % count, offset % block);
-                for row in index / count.. {
-                    let outer = |(at, rest), &(count, stride): &(usize, usize)| {
-                        (at + rest % count * stride, rest / count)
-                    };
-                    let (at, _) = dimensions[1..].iter().fold((start, row), outer);
-                    for place in first..count {
-                        if !step(at + place * stride + skip, block - skip) {
+            } => (start, block, dimensions[0], &dimensions[1..]),
+            Shape::Listed { ref ends, period } => {
+                let lap = ends[ends.len() - 1].1;
+                let (mut shift, mut position) = (offset / lap * period, offset % lap);
+                let mut rest = &ends[ends.partition_point(|run| run.1 <= position)..];
+                loop {
+                    for &(end, packed_end) in rest {
+                        let (whole, taken) = (packed_end - position, left);
+                        left -= whole.min(left);
+                        if !visit(Row::single(shift + end - whole, taken - left)) || left == 0 {
                             return;
                         }
-                        skip = 0;
+                        position = packed_end;
                     }
-                    first = 0;
+                    (shift, position, rest) = (shift + period, 0, ends);
                 }
             }
-            Shape::Listed(ref ends) => {
-                let mut position = offset;
-                for &(end, packed_end) in &ends[ends.partition_point(|run| run.1 <= offset)..] {
-                    let left = packed_end - position;
-                    if !step(end - left, left) {
-                        break;
-                    }
-                    position = packed_end;
+        };
+        let (mut index, mut skip) = (offset / (count * block), offset % (count * block));
+        let (rows, pitch) = outer.first().copied().unwrap_or((1, 0));
+        loop {
+            let place = |(at, rest), &(count, stride): &(usize, usize)| {
+                (at + rest % count * stride, rest / count)
+            };
+            let (first, _) = outer.iter().fold((start, index), place);
+            let in_plane = rows - index % rows;
+            for n in 0..in_plane {
+                let row = Row {
+                    start: first + n * pitch,
+                    block,
+                    count,
+                    stride,
+                };
+                if !row.cut(std::mem::take(&mut skip), &mut left, &mut visit) {
+                    return;
                 }
             }
+            index += in_plane;
         }
     }
 }
 
+// Addresses are sums of integers, since runs from a null base may lie in separate allocations.
 impl Packer for Runs {
     fn element(&self) -> usize {
         self.element
     }
 
     unsafe fn pack(&self, base: *mut u8, offset: usize, to: Space<'_>) {
-        self.walk(base, offset, to.len(), |memory, at, len| {
-            // SAFETY: the run is valid by the caller's contract, and `walk` stays inside `to`.
-            unsafe { copy(memory, to.as_ptr().add(at), len) }
-        });
+        let (base, mut next) = (base.expose_provenance(), to.as_ptr());
+        self.visit_rows(
+            offset,
+            to.len(),
+            #[inline(always)]
+            |row| {
+                let from = ptr::with_exposed_provenance(base.wrapping_add(row.start));
+                // SAFETY: the runs are valid by the caller's contract, and add up to `to`.
+                unsafe { row.copy((from, row.stride), (next, row.block), to.stores) };
+                next = next.wrapping_add(row.count * row.block);
+                true
+            },
+        );
     }
 
     unsafe fn unpack(&self, base: *mut u8, offset: usize, from: Bytes<'_>) {
-        self.walk(base, offset, from.len(), |memory, at, len| {
-            // SAFETY: the run is valid by the caller's contract, and `walk` stays inside `from`.
-            unsafe { copy(from.as_ptr().add(at), memory, len) }
-        });
+        let (base, mut next) = (base.expose_provenance(), from.as_ptr());
+        self.visit_rows(
+            offset,
+            from.len(),
+            #[inline(always)]
+            |row| {
+                let to = ptr::with_exposed_provenance_mut(base.wrapping_add(row.start));
+                // SAFETY: the runs are valid by the caller's contract, and add up to `from`.
+                unsafe { row.copy((next, row.block), (to, row.stride), Stores::Cached) };
+                next = next.wrapping_add(row.count * row.block);
+                true
+            },
+        );
     }
 }
 
@@ -298,6 +423,26 @@ mod tests {
     fn listed_runs_move_in_any_pieces() {
         let runs = Runs::listed([(40, 2), (9, 0), (0, 1), (5, 4)]).unwrap();
         check(&runs, &[40, 41, 0, 5, 6, 7, 8]);
+    }
+
+    #[test]
+    fn repeated_runs_move_in_any_pieces() {
+        let listed = Runs::listed([(7, 1), (8, 1), (0, 3)]).unwrap();
+        let thrice = listed.repeated(3, 20).unwrap();
+        let offsets = [0, 20, 40].map(|lap| [7, 8, 0, 1, 2].map(|at| lap + at));
+        check(&thrice, offsets.as_flattened());
+        assert_eq!(thrice.count(), 6);
+        assert!(thrice.repeated(2, 1).is_none());
+        for block in [1, 2, 4, 8, 9, 16] {
+            let pair = Runs::strided(1, 2, block, block + 1).unwrap();
+            let starts = [1, block + 2, 30, block + 31];
+            let offsets = starts.iter().flat_map(|&start| start..start + block);
+            if block < 14 {
+                check(&pair.repeated(2, 29).unwrap(), &Vec::from_iter(offsets));
+            } else {
+                check(&pair, &Vec::from_iter(offsets.take(2 * block)));
+            }
+        }
     }
 
     #[test]
