@@ -50,8 +50,10 @@ mod tasks;
 mod window;
 mod worker;
 
-// The files that the loom tests compile take their atomics from here.
+// The files that the loom tests compile take their atomics and threads from here.
 use std::sync::atomic;
+
+use taglane_sys::threading;
 
 pub use active::{ActiveBuilder, ActiveMessage, ActiveMessages, Payload};
 pub use buffers::data::{OwnedData, RecvData, SendData};
@@ -93,7 +95,7 @@ pub use worker::{Communicator, Worker};
 /// supported, and changes in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use taglane_request::{Buffer, Bytes, Id, Packer, Space};
+    pub use taglane_request::{Buffer, Bytes, Id, Packer, Runs, Space};
     pub use taglane_tag::{Context, Tag};
 
     pub use crate::buffers::foreign::Foreign;

@@ -23,6 +23,7 @@ pub mod signals;
 pub mod socket;
 mod stores;
 pub mod tcp;
+pub mod threading;
 
 pub use gauge::Gauge;
 pub use rustix::io::Errno;

@@ -29,5 +29,5 @@ pub mod model;
 mod packed;
 
 pub use fields::{Context, RangeError, Rank, Tag};
-pub use matcher::{Posted, Queue, Requeued, Ticket, Unexpected};
+pub use matcher::{FEW, Posted, Queue, Requeued, Ticket, Unexpected};
 pub use packed::{ANY_SOURCE_MASK, Envelope, ONE_SOURCE_MASK, ONE_TAG_MASK, PackedTag, Pattern};

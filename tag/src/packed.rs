@@ -128,6 +128,12 @@ impl Pattern {
         tag.0 & self.mask == self.bits
     }
 
+    /// Whether some message is eligible for both.
+    #[inline]
+    pub(crate) const fn overlaps(self, other: Self) -> bool {
+        (self.bits ^ other.bits) & self.mask & other.mask == 0
+    }
+
     /// The tag asked for, or `None` for any.
     #[inline]
     pub const fn tag(self) -> Option<Tag> {

@@ -31,6 +31,7 @@
 
 pub(crate) mod coll;
 pub(crate) mod diag;
+mod lock;
 pub(crate) mod matching;
 pub(crate) mod peers;
 mod pool;
@@ -443,6 +444,7 @@ impl Engine {
 
     /// The status of the oldest eligible message that has arrived. It does not poll. With no
     /// such message, and nobody left who could send one, it is an error.
+    #[inline]
     pub fn peek(
         &mut self,
         context: Context,
@@ -452,17 +454,22 @@ impl Engine {
         let Some((peer, pattern)) = self.contexts().select(context, from, tag)? else {
             return Ok(Some(Status::EMPTY));
         };
-        self.stall.forget_probe(pattern);
         let found = receive::peek(&mut self.core.parts, peer, pattern);
         match found {
             Ok(None) => self.stall.note_probe(pattern, peer),
-            Ok(Some(_)) => {}
-            Err(_) => self.finish(),
+            _ => self.stall.forget_probe(pattern),
         }
-        found
+        found.inspect_err(|_| self.finish())
+    }
+
+    /// Whether any message waits for a receive.
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        self.core.parts.matcher.waiting() != 0
     }
 
     /// As [`peek`](Self::peek), and takes the message so that no other receive can.
+    #[inline]
     pub fn claim_message(
         &mut self,
         context: Context,
@@ -480,6 +487,12 @@ impl Engine {
     /// Starts the receive of a claimed message, which cannot be cancelled.
     pub fn receive_message(&mut self, message: MessageId, buffer: Buffer) -> Result<Id> {
         self.run(|parts| receive::start_claimed(parts, message.0, buffer))
+    }
+
+    /// Receives a claimed message whose bytes are all here, with no request.
+    #[inline]
+    pub fn try_take_message(&mut self, message: MessageId, buffer: &Buffer) -> Option<Status> {
+        self.run(|parts| receive::try_take_claimed(parts, message.0, buffer))
     }
 
     /// Puts a claimed message back in its place in its queue.
@@ -752,6 +765,7 @@ impl Engine {
 impl Engine {
     /// Does all that can be done now, for a caller that may not come back soon. Says whether
     /// anything happened.
+    #[inline]
     pub fn progress(&mut self) -> bool {
         let busy = self.progress_once();
         if busy {
@@ -774,8 +788,10 @@ impl Engine {
 
     /// Runs the timers and polls once, for a caller that must soon get on with something else. If
     /// a sender has stopped, that pulls one piece of its message.
+    #[inline]
     pub(crate) fn progress_once(&mut self) -> bool {
-        let mut busy = (self.run_timers() == Some(true)) | self.advance();
+        let ticked = self.timers.is_sweep_due() && self.run_timers() == Some(true);
+        let mut busy = ticked | self.advance();
         while !busy && self.core.parts.handshakes.may_pull() {
             busy = self.advance();
         }

@@ -8,27 +8,28 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use taglane_sys::event::{Flag, Poller};
 
 use super::Engine;
+use super::lock::{Guard, Lock};
 use super::peers::{NAP, TICK};
-use super::wait::{BackOff, Idle, Interest, Pause, Sleeper, Sleepers, exhausted};
+use super::wait::{BackOff, Idle, Interest, Pause, Sleeper, Sleepers, Wakeup, exhausted};
 use crate::error::Result;
 
 /// A spinning thread polls this often before it lets go of the lock. More would take the lock less
 /// often, and keep a thread that has something to send waiting for longer.
 const POLLS_PER_TURN: u32 = 16;
 
+/// The same for a thread that has had the lock to itself, which takes about a microsecond.
+const POLLS_ALONE: u32 = 256;
+
 /// An engine, or a front's state around one, that several threads may use.
 pub struct Locked<T> {
     value: UnsafeCell<T>,
-    sleepers: Mutex<Sleepers>,
-    /// How many threads wait for the lock.
-    queued: AtomicU32,
+    sleepers: Lock<Sleepers>,
 }
 
 // SAFETY: safe code reaches the value only through `Held`, which has the lock.
@@ -37,8 +38,7 @@ unsafe impl<T: Send> Sync for Locked<T> {}
 /// The lock of a [`Locked`]. It dereferences to the value.
 pub struct Held<'a, T: AsMut<Engine>> {
     value: NonNull<T>,
-    /// It is `None` only while its thread sleeps on a condition variable.
-    sleepers: Option<MutexGuard<'a, Sleepers>>,
+    sleepers: Guard<'a, Sleepers>,
 }
 
 /// The state of one thread's waiting loop.
@@ -48,6 +48,8 @@ pub struct ThreadWait {
     pub idle: Idle,
     /// With `false` it only ever yields, because its caller has other things to poll.
     pub may_sleep: bool,
+    /// Its caller waits for something that it must poll itself, so no turn may be long.
+    pub is_brief: bool,
     /// How long its last yield took, which the engine has yet to learn from.
     yielded: Option<Duration>,
     /// The counts of wake-ups and of busy polls when it last wanted to sleep.
@@ -61,6 +63,7 @@ impl ThreadWait {
         Self {
             idle,
             may_sleep: true,
+            is_brief: false,
             yielded: None,
             seen: None,
         }
@@ -78,13 +81,13 @@ impl<T: AsMut<Engine>> Locked<T> {
     pub fn new(value: T) -> Self {
         Self {
             value: UnsafeCell::new(value),
-            sleepers: Mutex::default(),
-            queued: AtomicU32::new(0),
+            sleepers: Lock::new(Sleepers::default()),
         }
     }
 
     /// Makes the descriptor by which one thread wakes another.
     pub fn admit_threads(&self) -> Result<()> {
+        self.sleepers.allow_bias();
         let mut held = self.lock();
         let flag = &mut held.parts().0.flag;
         if flag.is_none() {
@@ -100,26 +103,17 @@ impl<T: AsMut<Engine>> Locked<T> {
     }
 
     /// Takes the lock, which this thread must not hold already.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Held<'_, T> {
-        let sleepers = Some(self.sleepers.try_lock().unwrap_or_else(|_| self.queue()));
-        let value = self.as_ptr();
+        let (sleepers, value) = (self.sleepers.lock(), self.as_ptr());
         Held { value, sleepers }
-    }
-
-    #[cold]
-    fn queue(&self) -> MutexGuard<'_, Sleepers> {
-        self.queued.fetch_add(1, Relaxed);
-        let guard = self.sleepers.lock().unwrap_or_else(PoisonError::into_inner);
-        self.queued.fetch_sub(1, Relaxed);
-        guard
     }
 
     /// Lets threads that wait for the lock go first. A loop calls this before each poll, since
     /// the mutex is not fair and the loop would otherwise always take it back.
     #[inline(always)]
     pub fn let_others_in(&self) {
-        if self.queued.load(Relaxed) != 0 {
+        if self.sleepers.is_wanted() {
             std::thread::yield_now();
         }
     }
@@ -134,12 +128,16 @@ impl<T: AsMut<Engine>> Locked<T> {
     ) -> Option<R> {
         self.let_others_in();
         let mut held = self.lock();
+        let most = match held.is_alone() && !wait.is_brief {
+            true => POLLS_ALONE,
+            false => POLLS_PER_TURN,
+        };
         let engine = held.as_mut();
         if let Some(taken) = wait.yielded.take() {
             engine.backoff.note_yield(taken);
         }
         // A closed engine may have lost its transports.
-        let polls = POLLS_PER_TURN * u32::from(!wait.idle.is_yielding());
+        let polls = most * u32::from(!wait.idle.is_yielding() && !engine.has_completion());
         let busy =
             engine.is_closing() || (0..polls).any(|_| engine.advance()) || engine.progress_once();
         let found = look(&mut held);
@@ -163,7 +161,7 @@ impl<T: AsMut<Engine>> Locked<T> {
                 let now = (sleepers.wakes, engine.activity());
                 match wait.seen.replace(now) {
                     Some((wakes, _)) if wakes != now.0 => {}
-                    Some(_) if sleepers.leader.is_some() => held.follow(interest, allowed),
+                    Some(_) if sleepers.leader.is_some() => self.follow(held, interest, allowed),
                     Some(seen) => self.lead(held, &mut wait.idle, interest, allowed, seen != now),
                     None => {}
                 }
@@ -200,14 +198,23 @@ impl<T: AsMut<Engine>> Locked<T> {
         Poller::default().sleep(descriptors, time);
         self.lock().parts().0.leave(None);
     }
+
+    /// Sleeps until another thread has ended this wait, or has left the descriptors unwatched.
+    fn follow(&self, mut held: Held<'_, T>, interest: Interest, allowed: Duration) {
+        let own = Arc::new(Wakeup::default());
+        let sleepers = held.enlist(interest == Interest::Anything).0;
+        sleepers.followers.push((interest, Arc::clone(&own)));
+        drop(held);
+        own.sleep(allowed.min(TICK));
+        self.lock().parts().0.leave(Some(&own));
+    }
 }
 
 impl<T: AsMut<Engine>> Held<'_, T> {
     #[inline(always)]
     fn parts(&mut self) -> (&mut Sleepers, &mut Engine) {
-        let sleepers = self.sleepers.as_deref_mut().expect("the thread is awake");
         // SAFETY: as in `deref`.
-        (sleepers, unsafe { self.value.as_mut() }.as_mut())
+        (&mut self.sleepers, unsafe { self.value.as_mut() }.as_mut())
     }
 
     /// Readies the engine for one more sleeper, which may want to hear of anything that happens.
@@ -221,13 +228,10 @@ impl<T: AsMut<Engine>> Held<'_, T> {
         (sleepers, engine)
     }
 
-    fn follow(&mut self, interest: Interest, allowed: Duration) {
-        let own = Arc::new(Condvar::new());
-        let sleepers = self.enlist(interest == Interest::Anything).0;
-        sleepers.followers.push((interest, Arc::clone(&own)));
-        let slept = (self.sleepers.take()).map(|guard| own.wait_timeout(guard, allowed.min(TICK)));
-        self.sleepers = slept.map(|slept| slept.unwrap_or_else(PoisonError::into_inner).0);
-        self.parts().0.leave(Some(&own));
+    /// Whether no other thread has used the engine for some time, so that this one may spin in it.
+    #[inline(always)]
+    pub fn is_alone(&self) -> bool {
+        self.sleepers.is_biased()
     }
 
     /// Wakes every sleeping thread, for something that has changed outside the engine.
@@ -293,9 +297,9 @@ impl<T: AsMut<Engine>> DerefMut for Held<'_, T> {
 }
 
 impl<T: AsMut<Engine>> Drop for Held<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.sleepers.as_ref().is_some_and(|all| !all.is_empty()) {
+        if !self.sleepers.is_empty() {
             self.wake_interested();
         }
     }

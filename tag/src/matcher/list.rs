@@ -7,6 +7,10 @@ pub(super) const NIL: u32 = u32::MAX;
 /// The numbers from here up are markers, never slots.
 pub(super) const MAX_SLOTS: u32 = NIL - 2;
 
+/// A fast path looks through this many entries that are not for it. Looking through more would
+/// cost as much as the general path, which has an index.
+pub const FEW: usize = 4;
+
 /// Names an entry of the queue that issued it, until that entry leaves.
 ///
 /// After that it may name a later entry. The default ticket never names one.
@@ -131,6 +135,12 @@ impl<K: Copy, T> List<K, T> {
         slots
             .filter(|&slot| self.get(slot).is_some_and(|(k, v)| wanted(k, v)))
             .collect()
+    }
+
+    /// Whether there are at most [`FEW`] entries, and `wanted` accepts none of their keys.
+    #[inline(always)]
+    pub fn has_few_and_none(&self, wanted: impl Fn(K) -> bool) -> bool {
+        self.len <= FEW && !self.after(NIL).any(|(_, key)| wanted(key))
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ mod queue;
 mod requeued;
 mod unexpected;
 
-pub use list::Ticket;
+pub use list::{FEW, Ticket};
 pub use posted::Posted;
 pub use queue::Queue;
 pub use requeued::Requeued;

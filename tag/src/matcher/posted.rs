@@ -81,6 +81,12 @@ impl<T> Posted<T> {
         (self.list.head()).is_none_or(|(_, pattern)| self.len() == 1 && !pattern.matches(tag))
     }
 
+    /// Whether no receive could take a message that `pattern` accepts, if a short look shows that.
+    #[inline(always)]
+    pub fn surely_avoids(&self, pattern: Pattern) -> bool {
+        self.list.has_few_and_none(|own| own.overlaps(pattern))
+    }
+
     /// Removes the oldest receive of all, if it accepts this tag and `wanted` then accepts it.
     /// It makes no call, so it also declines while the queue is indexed.
     #[inline(always)]

@@ -66,6 +66,12 @@ impl<T> Unexpected<T> {
         self.list.get(slot)
     }
 
+    /// Whether `pattern` accepts no message, if a short look shows that.
+    #[inline(always)]
+    pub fn surely_lacks(&self, pattern: Pattern) -> bool {
+        self.list.has_few_and_none(|tag| pattern.matches(tag))
+    }
+
     /// Removes the oldest message that `pattern` accepts.
     #[inline]
     pub fn take(&mut self, pattern: Pattern) -> Option<(PackedTag, T)> {

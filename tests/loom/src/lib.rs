@@ -9,6 +9,7 @@
 // Only two items of that crate are named here, and building it would take longer than the models.
 extern crate self as taglane_transports;
 
+mod biased;
 mod board;
 #[path = "../../../pml/src/engine/peers/channel/mod.rs"]
 #[allow(unused_imports)]
@@ -21,6 +22,7 @@ mod memory;
 mod stand_ins;
 mod window;
 
+use biased::threading;
 use memory::atomic;
 use stand_ins::{Communicator, Error, MAX_KEY, Rail, Result, Storage, remote};
 

@@ -54,7 +54,9 @@ pub fn read(at: *const u8) -> u8 {
 
 /// What the product takes from `std::sync::atomic`.
 pub mod atomic {
-    pub use loom::sync::atomic::{Ordering, fence, fence as compiler_fence};
+    pub use loom::sync::atomic::{
+        AtomicBool, AtomicUsize, Ordering, fence, fence as compiler_fence,
+    };
 
     #[derive(Debug, Default)]
     pub struct AtomicU64(loom::sync::atomic::AtomicU64);

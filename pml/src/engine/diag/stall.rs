@@ -33,7 +33,9 @@ impl Stall {
     /// Notes a probe that found nothing, if there is room.
     #[inline]
     pub fn note_probe(&mut self, pattern: Pattern, peer: Peer) {
-        if let Some(free) = self.probes.iter_mut().find(|probe| probe.is_none()) {
+        if let Some(known) = (self.probes.iter_mut().flatten()).find(|probe| probe.0 == pattern) {
+            known.2 = self.ticks;
+        } else if let Some(free) = self.probes.iter_mut().find(|probe| probe.is_none()) {
             *free = Some((pattern, peer, self.ticks));
         }
     }

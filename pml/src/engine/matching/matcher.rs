@@ -129,8 +129,8 @@ impl Matcher {
 
     /// Whether a receive from `peer` can be posted with no search and no allocation.
     #[inline(always)]
-    pub fn can_post_at_once(&self, peer: Peer) -> bool {
-        self.has_none_from(peer) && self.posted.has_vacancy()
+    pub fn can_post_at_once(&self, peer: Peer, pattern: Pattern) -> bool {
+        self.surely_lacks(peer, pattern) && self.posted.has_vacancy()
     }
 
     /// As [`post`](Self::post), when the queue is known to have room.
@@ -197,6 +197,13 @@ impl Matcher {
         self.waiting() == 0 || self.requeued.is_empty() && self.budget.share(peer) == 0
     }
 
+    /// Whether it is plain that a receive from `peer` would take none of those.
+    #[inline(always)]
+    pub fn surely_lacks(&self, peer: Peer, pattern: Pattern) -> bool {
+        self.has_none_from(peer)
+            || self.requeued.is_empty() && self.unexpected.surely_lacks(pattern)
+    }
+
     pub fn messages(&self) -> impl Iterator<Item = (PackedTag, &Message)> {
         self.requeued.iter().chain(self.unexpected.iter())
     }
@@ -259,6 +266,7 @@ impl Matcher {
     }
 
     /// The oldest eligible message.
+    #[inline(always)]
     pub fn peek(&mut self, pattern: Pattern) -> Option<(PackedTag, &Message)> {
         match !self.requeued.is_empty() && self.oldest_if_requeued(pattern).is_some() {
             true => (self.requeued.oldest(pattern)).map(|(_, tag, message)| (tag, message)),
@@ -352,6 +360,12 @@ impl Matcher {
 
     pub fn is_claimed(&self, id: Id) -> bool {
         self.claimed.get(id).is_some()
+    }
+
+    /// The message of a claim, unless that is the null rank's or the handle is stale.
+    #[inline]
+    pub fn claimed(&self, id: Id) -> Option<&Message> {
+        Some(&self.claimed.get(id)?.as_ref()?.1)
     }
 
     pub fn claims(&self) -> Vec<Id> {

@@ -77,6 +77,15 @@ impl Peers {
         links.any(|link| link.has_arrival())
     }
 
+    /// Whether a poll would find nothing, unless in this peer's ring.
+    #[inline(never)]
+    pub fn is_quiet_but_for(&self, peer: Peer) -> bool {
+        let mut others = self.polled().iter().filter(|&&other| other != peer);
+        !(self.has_pending_output()
+            || (0..self.device_count()).any(|index| self.is_device_due(index))
+            || others.any(|&other| self.find(other).is_some_and(|link| link.has_arrival())))
+    }
+
     /// Polls a peer's ring from now on.
     pub fn start_polling(&mut self, peer: Peer) {
         let link = self.links.of(peer);

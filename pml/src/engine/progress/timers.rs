@@ -28,6 +28,11 @@ impl Timers {
         round >= self.next_reading
     }
 
+    #[inline(always)]
+    pub fn is_sweep_due(&self) -> bool {
+        coarse_now() >= self.next_sweep
+    }
+
     #[inline]
     pub fn is_tick_due(&self) -> bool {
         coarse_now() >= self.next_tick

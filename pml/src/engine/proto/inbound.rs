@@ -1,7 +1,7 @@
 //! Reading a peer's ring, and matching or queueing the messages in it.
 
 use taglane_request::{Bytes, Flags, Id};
-use taglane_tag::Envelope;
+use taglane_tag::{Envelope, FEW};
 use taglane_transports::{Failure, Peer};
 
 use super::flow;
@@ -43,7 +43,7 @@ impl From<Violation> for Stop {
 /// Handles the packets that have come from a peer. Says whether there were any.
 #[inline(never)]
 pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
-    let (mut handled, expecting) = (false, !parts.matcher.posted().is_empty());
+    let (mut handled, posted) = (false, parts.matcher.posted().len());
     // The fast path is given up once it fails, since what follows is mostly more of the same.
     let mut in_runs = true;
     for _ in 0..READ_LIMIT {
@@ -65,8 +65,10 @@ pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
             }
         }
         // What follows the last expected message is cheaper left in the ring, where the next
-        // receive finds it, than copied aside.
-        if expecting && parts.matcher.posted().is_empty() && between_messages {
+        // receive finds it, than copied aside. Even a look at the next slot costs a cache miss.
+        // Programs keep a few receives posted for long, so those are not counted as expected.
+        let left = parts.matcher.posted().len();
+        if left <= FEW && left < posted && between_messages {
             break;
         }
     }
@@ -130,8 +132,16 @@ fn handle_packet(
     upper: &mut impl Upper,
 ) -> Result<(), Stop> {
     match Packet::decode(raw)? {
-        Packet::Eager(envelope, bytes) => handle_eager(parts, peer, envelope, bytes)?,
-        Packet::First(head) => handle_first(parts, peer, head)?,
+        Packet::Eager(envelope, bytes) => {
+            let head = MessageHead {
+                envelope,
+                len: bytes.len(),
+                send_handshake: 0,
+                terms: Terms::default(),
+            };
+            handle_eager(parts, peer, head, bytes)?
+        }
+        Packet::First(head, bytes) => handle_first(parts, peer, head, bytes)?,
         Packet::More(bytes) => handle_more(parts, peer, bytes)?,
         Packet::Rts(head, key) => handle_rts(parts, peer, head, key)?,
         Packet::Cts(ends, len, key) => rendezvous::handle_cts(parts, peer, ends, len, key)?,
@@ -206,25 +216,22 @@ fn queue_unexpected(
     outcome
 }
 
+/// Matches or queues a message that has come in one packet.
 #[inline(always)]
 fn handle_eager(
     parts: &mut Parts,
     peer: Peer,
-    envelope: Envelope,
+    head: MessageHead,
     bytes: Bytes<'_>,
 ) -> Result<(), Stop> {
-    let (len, tag, send_handshake) = (bytes.len(), envelope.tag, 0);
+    let (len, tag) = (head.len, head.envelope.tag);
     let serial = begin_message(parts, peer, len)?;
-    let Some((id, order)) = parts.matcher.match_arrival(peer, envelope) else {
+    let Some((id, order)) = parts.matcher.match_arrival(peer, head.envelope) else {
         let body = Body::Eager(parts.matcher.budget_mut().copy(peer, bytes)?);
-        let head = MessageHead {
-            envelope,
-            len,
-            send_handshake,
-            terms: Terms::default(),
-        };
         return queue_unexpected(parts, (peer, serial), head, body);
     };
+    let delivered = FinStatus::Delivered;
+    rendezvous::send_fin(&mut parts.peers, peer, head.send_handshake, delivered);
     if !parts.requests.receive_whole(id, tag, order, bytes) {
         let matched = Match::new(tag, len, order, serial);
         (parts.requests.note_match(id, matched).buffer()).write(0, bytes);
@@ -263,12 +270,19 @@ fn handle_rts(
 }
 
 #[inline(never)]
-fn handle_first(parts: &mut Parts, peer: Peer, head: MessageHead) -> Result<(), Stop> {
+fn handle_first(
+    parts: &mut Parts,
+    peer: Peer,
+    head: MessageHead,
+    bytes: Bytes<'_>,
+) -> Result<(), Stop> {
+    if bytes.len() == head.len {
+        return handle_eager(parts, peer, head, bytes);
+    } else if !bytes.is_empty() {
+        return Err(Violation("a message's first packet has only some of its bytes").into());
+    }
     let serial = begin_message(parts, peer, head.len)?;
-    // A tiny message is matched when its bytes come, so that a counted receive gets them too.
-    let is_tiny = (1..INLINE).contains(&head.len);
-    let matched = (!is_tiny).then(|| match_posted(parts, peer, head, serial));
-    let sink = match matched.flatten() {
+    let sink = match match_posted(parts, peer, head, serial) {
         Some(id) => sink_of(&mut parts.requests, id),
         None => Sink::Copy(parts.matcher.budget_mut().begin(peer, head.len)?),
     };
@@ -278,10 +292,7 @@ fn handle_first(parts: &mut Parts, peer: Peer, head: MessageHead) -> Result<(), 
         serial,
         sink,
     });
-    match head.len {
-        0 => handle_more(parts, peer, Bytes::from(&[][..])),
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 /// Where the pieces go of the message that a receive has just matched. A counted receive may end
@@ -304,11 +315,7 @@ fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), St
     if let Sink::Copy(payload) = &partial.sink
         && let Some(id) = match_posted(parts, peer, head, serial)
     {
-        let request = &parts.requests[id];
-        request.buffer().write(0, payload.bytes());
-        if request.is(Flags::COUNTED) {
-            request.buffer().write(partial.received, bytes);
-        }
+        parts.requests[id].buffer().write(0, payload.bytes());
         let sink = sink_of(&mut parts.requests, id);
         if let Sink::Copy(payload) = std::mem::replace(&mut partial.sink, sink) {
             parts.release(peer, payload);

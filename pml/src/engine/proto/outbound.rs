@@ -138,7 +138,9 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
             Protocol::Eager => None,
             Protocol::Answered(terms) => Some(terms),
         };
-        if !parts.peers.make_room(peer, 16, 0, reach) {
+        let is_whole = 16 + len <= parts.peers.link(peer).piece_size();
+        let first = if is_whole { 16 + len } else { 16 };
+        if !parts.peers.make_room(peer, first, 0, reach) {
             return false;
         }
         parts.requests.set_state(id, State::Committed);
@@ -147,8 +149,17 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
             Some(None) => return true,
             None => 0,
         };
-        let head = Header::new(Kind::First, envelope.epoch, 0).on(terms.unwrap_or_default());
-        (parts.peers).write_words(peer, head, tag, &[len as u64, send_handshake], &[]);
+        let head = Header::new(Kind::First, envelope.epoch, first).on(terms.unwrap_or_default());
+        parts.peers.write((peer, reach), head, tag, |mut to| {
+            to.put_word(len as u64);
+            to.put_word(send_handshake);
+            if !to.is_empty() {
+                buffer.read(0, to);
+            }
+        });
+        if is_whole {
+            return finish_eager(parts, peer, id, len);
+        }
     }
     let rest = written.unwrap_or(0)..len;
     let written = write_pieces(

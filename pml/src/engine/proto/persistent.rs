@@ -71,7 +71,8 @@ fn try_repost(parts: &mut Parts, id: Id) -> bool {
         else {
             return None;
         };
-        let posts = link.allows_fast_paths() && parts.matcher.can_post_at_once(request.peer());
+        let posts =
+            link.allows_fast_paths() && parts.matcher.can_post_at_once(request.peer(), pattern);
         posts.then(|| parts.matcher.post_reserved(pattern, id))
     })
 }

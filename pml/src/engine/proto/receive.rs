@@ -103,6 +103,7 @@ pub(super) fn discard(parts: &mut Parts, message: Message, status: FinStatus) {
 
 /// The status of the oldest eligible message that has arrived. With no such message, and nobody
 /// left who could send one, it is an error.
+#[inline(always)]
 pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<Status>> {
     if let Some((tag, message)) = parts.matcher.peek(pattern) {
         return Ok(Some(status_of(tag, message.len)));
@@ -110,7 +111,9 @@ pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<St
     parts.requests.check_open()?;
     expect_from(parts, peer, pattern.context())?;
     match peer {
-        ANY_PEER => check_any_source(parts, pattern.context()).map(|()| None),
+        ANY_PEER if parts.peers.faults().count() != 0 => {
+            check_any_source(parts, pattern.context()).map(|()| None)
+        }
         _ => Ok(None),
     }
 }
@@ -175,7 +178,7 @@ pub fn open_context(
 
 // The fast paths.
 
-/// Posts a receive from one rank, if no message waits and its link allows.
+/// Posts a receive from one rank, if plainly no message waits for it and its link allows.
 #[inline(always)]
 pub fn try_post(
     parts: &mut Parts,
@@ -184,7 +187,9 @@ pub fn try_post(
     cookie: Option<u64>,
 ) -> Option<Id> {
     let (peer, pattern) = parts.matcher.contexts().select_one(context, from, tag)?;
-    if !(parts.peers.find(peer)?.allows_fast_paths() && parts.matcher.can_post_at_once(peer)) {
+    if !(parts.peers.find(peer)?.allows_fast_paths()
+        && parts.matcher.can_post_at_once(peer, pattern))
+    {
         return None;
     }
     let request = (peer, Role::Receive(pattern), buffer);
@@ -204,20 +209,43 @@ pub fn try_take(
     buffer: &Buffer,
 ) -> Option<Status> {
     let (_, pattern) = parts.matcher.contexts().select_one(context, from, tag)?;
-    if parts.requests.is_closed() || parts.requests.trace().is_some() {
+    if !may_skip_requests(parts) {
         return None;
     }
-    let plain = |message: &Message| {
-        message.send_handshake == 0
-            && matches!(message.body, Body::Eager(_))
-            && buffer.holds(message.len)
-    };
-    let (tag, message) = parts.matcher.take_if(pattern, plain)?;
+    let taken = (parts.matcher).take_if(pattern, |message| is_whole_in(message, buffer))?;
+    Some(copy_out(parts, taken, buffer))
+}
+
+/// As [`try_take`], for a message that a matched probe has claimed.
+#[inline(always)]
+pub fn try_take_claimed(parts: &mut Parts, claim: Id, buffer: &Buffer) -> Option<Status> {
+    if !(may_skip_requests(parts) && is_whole_in(parts.matcher.claimed(claim)?, buffer)) {
+        return None;
+    }
+    let taken = parts.matcher.take_claimed(claim)?;
+    Some(copy_out(parts, taken, buffer))
+}
+
+#[inline(always)]
+fn may_skip_requests(parts: &mut Parts) -> bool {
+    !parts.requests.is_closed() && parts.requests.trace().is_none()
+}
+
+/// Whether a message needs nothing more than a copy to `buffer`.
+#[inline(always)]
+fn is_whole_in(message: &Message, buffer: &Buffer) -> bool {
+    message.send_handshake == 0
+        && matches!(message.body, Body::Eager(_))
+        && buffer.holds(message.len)
+}
+
+#[inline(always)]
+fn copy_out(parts: &mut Parts, (tag, message): (PackedTag, Message), buffer: &Buffer) -> Status {
     if let Body::Eager(payload) = message.body {
         buffer.write(0, payload.bytes());
         parts.release(message.peer, payload);
     }
-    Some(status_of(tag, message.len))
+    status_of(tag, message.len)
 }
 
 /// Receives a short message straight from one peer's ring, with no request, looking for it up to
@@ -230,12 +258,16 @@ pub fn try_from_ring(
     polls: u32,
 ) -> Option<Status> {
     let (matcher, peers) = (&parts.matcher, &mut parts.peers);
-    // No other receive or message comes first, and nothing is waiting for this rank's help.
-    if matcher.posted().len() | peers.backlogged().len() | parts.handshakes.len() != 0 {
+    // Nothing is waiting for this rank's help.
+    if peers.backlogged().len() | parts.handshakes.len() != 0 {
         return None;
     }
     let (peer, pattern) = matcher.contexts().select_one(context, from, tag)?;
-    if !matcher.has_none_from(peer) {
+    // No other message or receive comes first, and no other receive could be served now.
+    let posted = matcher.posted();
+    if !(matcher.surely_lacks(peer, pattern)
+        && (posted.is_empty() || posted.surely_avoids(pattern) && peers.is_quiet_but_for(peer)))
+    {
         return None;
     }
     let (link, buffer) = (peers.find_mut(peer)?, *buffer);

@@ -180,7 +180,8 @@ impl Request {
     /// may then start it without [`Requests::restart`](super::Requests::restart).
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.flags.difference(Flags::NOTIFY) == Flags::PERSISTENT && self.rare.is_none()
+        self.flags.difference(Flags::NOTIFY) == Flags::PERSISTENT
+            && self.rare.as_ref().is_none_or(|rare| rare.error.is_none())
     }
 
     /// The registration that lasts as long as it does, if it has one.

@@ -7,4 +7,4 @@ mod turns;
 
 pub use alarm::{Alarm, Alarms, Sleeper, exhausted};
 pub use backoff::{BackOff, Idle, Pause};
-pub use sleepers::{Interest, Sleepers};
+pub use sleepers::{Interest, Sleepers, Wakeup};

@@ -3,7 +3,8 @@
 //! One of them, the leader, sleeps on the engine's descriptors and so hears from peers. The others
 //! sleep on a condition variable each, so that a completion wakes only the thread that wants it.
 
-use std::sync::{Arc, Condvar};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use taglane_request::Id;
 use taglane_sys::event::Flag;
@@ -22,6 +23,22 @@ pub enum Interest {
     Probe(Context, Option<u32>, Option<Tag>),
 }
 
+/// Ends one sleep of a follower, also if that has yet to begin.
+#[derive(Debug, Default)]
+pub struct Wakeup(Mutex<bool>, Condvar);
+
+impl Wakeup {
+    pub fn sleep(&self, time: Duration) {
+        let is_woken = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        drop(self.1.wait_timeout_while(is_woken, time, |woken| !*woken));
+    }
+
+    fn wake(&self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        self.1.notify_one();
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Sleepers {
     /// Ends the leader's sleep. Without it no thread may sleep.
@@ -32,7 +49,7 @@ pub struct Sleepers {
     /// The flag is raised, and the leader will clear it.
     raised: bool,
     /// Oldest first. One that has been woken is no longer here.
-    pub followers: Vec<(Interest, Arc<Condvar>)>,
+    pub followers: Vec<(Interest, Arc<Wakeup>)>,
     /// The probes of futures, each with the cookie to queue when it is answered.
     pub probes: Vec<(Interest, u64)>,
     /// Counts the wake-ups of all, for a thread that has checked its condition outside the lock.
@@ -56,12 +73,12 @@ impl Sleepers {
             self.wake_leader();
         }
         let due = self.followers.extract_if(.., |entry| is_due(entry.0));
-        due.for_each(|(_, condition)| condition.notify_one());
+        due.for_each(|(_, follower)| follower.wake());
     }
 
     /// Ends the sleep of a follower, or with `None` of the leader. The thread may never come back
     /// to wait, so if that leaves no leader, the oldest follower is woken to become one.
-    pub fn leave(&mut self, follower: Option<&Arc<Condvar>>) {
+    pub fn leave(&mut self, follower: Option<&Arc<Wakeup>>) {
         match follower {
             Some(own) => self.followers.retain(|entry| !Arc::ptr_eq(&entry.1, own)),
             None => self.leader = None,
@@ -70,7 +87,7 @@ impl Sleepers {
             let raised = std::mem::take(&mut self.raised);
             self.flag.iter().filter(|_| raised).for_each(Flag::clear);
             let oldest = self.followers.drain(..self.followers.len().min(1));
-            oldest.for_each(|(_, condition)| condition.notify_one());
+            oldest.for_each(|(_, follower)| follower.wake());
         }
     }
 }

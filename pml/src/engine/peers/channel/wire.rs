@@ -14,7 +14,7 @@ use taglane_request::Bytes;
 use taglane_tag::{Envelope, PackedTag};
 
 /// Raised with every change to packets, rings or addresses. Ranks that differ refuse each other.
-pub const WIRE_VERSION: u32 = 4;
+pub const WIRE_VERSION: u32 = 5;
 
 /// The bytes before a packet's payload.
 pub const HEADER_BYTES: usize = 16;
@@ -31,7 +31,8 @@ pub fn round_up(len: usize, unit: usize) -> usize {
 pub enum Kind {
     /// A whole message. Tag; its bytes.
     Eager = 1,
-    /// The start of an eager message in pieces. Tag; length, and handshake if it is synchronous.
+    /// The start of an eager message that is in pieces or waits for a FIN. Tag; length, handshake
+    /// or zero, and all of its bytes or none.
     First,
     /// The next piece of that message. Nothing; its bytes.
     More,
@@ -259,7 +260,7 @@ pub struct MessageHead {
 #[derive(Clone, Copy, Debug)]
 pub enum Packet<'a> {
     Eager(Envelope, Bytes<'a>),
-    First(MessageHead),
+    First(MessageHead, Bytes<'a>),
     More(Bytes<'a>),
     Rts(MessageHead, Bytes<'a>),
     Cts([u64; 2], usize, Bytes<'a>),
@@ -305,7 +306,7 @@ impl<'a> Packet<'a> {
             h if h.is(Kind::Eager) => Self::Eager(envelope, payload),
             h if h.is(Kind::More) => Self::More(payload),
             h if h.is(Kind::Data) => Self::Data(argument, payload),
-            _ if plain.is(Kind::First) => Self::First(head(word()?, word()?)?),
+            _ if plain.is(Kind::First) => Self::First(head(word()?, word()?)?, payload),
             _ if plain.is(Kind::Rts) => Self::Rts(head(word()?, word()?)?, key(payload)?),
             h if h.is(Kind::Cts) => Self::Cts([argument, word()?], length(word()?)?, key(payload)?),
             h if h.is(Kind::Fin) => Self::Fin(argument, status(word()?)?),

@@ -1,0 +1,198 @@
+//! A mutex that costs no atomic read-modify-write while one thread has it to itself.
+//!
+//! Such an instruction waits until earlier stores have landed, so after a send it waits for a line
+//! from the peer's core, which costs more than the send. Most programs that ask for threads
+//! communicate from one at a time. A thread that has taken the mutex many times in a row is
+//! therefore given a bias, and then enters by a plain store to a flag of its own. Another thread
+//! takes the mutex, withdraws the bias, and waits for that flag to clear.
+//!
+//! Each of the two stores one word and then loads the other's. The biased thread has no fence
+//! between those. The other thread's [`barrier`] interrupts it, which has the same effect.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+
+use crate::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use crate::threading::{Mutex, MutexGuard, allow_barriers, barrier, thread_key, yield_now};
+
+/// How often a thread takes the mutex in a row before it gets the bias. Withdrawing it costs about
+/// a hundred uncontended turns, so a shorter streak would slow down threads that alternate.
+const STREAK: u32 = if cfg!(loom) { 1 } else { 4096 };
+
+/// How many threads can ever have the bias. A thread may store to its flag long after it has lost
+/// the bias, so no flag is given to another.
+const CLAIMS: usize = 8;
+
+#[derive(Default)]
+struct Claim {
+    /// Its thread's key, or zero while it has none.
+    thread: AtomicUsize,
+    is_inside: AtomicBool,
+}
+
+/// Which thread took the mutex last, and how often in a row.
+#[derive(Default)]
+struct Streak {
+    thread: usize,
+    turns: u32,
+    may_bias: bool,
+}
+
+pub struct Lock<T> {
+    value: UnsafeCell<T>,
+    mutex: Mutex<Streak>,
+    /// The claim that has the bias, or [`CLAIMS`]. It changes only under the mutex.
+    biased: AtomicUsize,
+    claims: [Claim; CLAIMS],
+    /// How many threads wait for the mutex.
+    queued: AtomicUsize,
+}
+
+// SAFETY: the value is reached only through a `Guard`, of which there is one at a time.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub struct Guard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    entry: Entry<'a>,
+}
+
+enum Entry<'a> {
+    Biased(&'a AtomicBool),
+    Mutex { _guard: MutexGuard<'a, Streak> },
+}
+
+impl<T> Lock<T> {
+    pub fn new(value: T) -> Self {
+        Self {
+            value: UnsafeCell::new(value),
+            mutex: Mutex::default(),
+            biased: AtomicUsize::new(CLAIMS),
+            claims: Default::default(),
+            queued: AtomicUsize::new(0),
+        }
+    }
+
+    /// Lets a thread earn the bias from now on, if the kernel has the barrier that withdraws it.
+    pub fn allow_bias(&self) {
+        let may_bias = allow_barriers();
+        self.queue().may_bias = may_bias;
+    }
+
+    /// Takes the lock. A thread that holds it already waits for ever.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        let thread = thread_key();
+        let entry = match self.enter_biased(thread) {
+            Some(flag) => Entry::Biased(flag),
+            None => self.take_mutex(thread),
+        };
+        let value = &self.value;
+        Guard { value, entry }
+    }
+
+    #[inline(always)]
+    fn enter_biased(&self, thread: usize) -> Option<&AtomicBool> {
+        let index = self.biased.load(Relaxed);
+        let claim = self.claims.get(index)?;
+        if claim.thread.load(Relaxed) != thread || claim.is_inside.load(Relaxed) {
+            return None;
+        }
+        claim.is_inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        // Only this thread gives itself the bias, and the mutex has ordered all that came before.
+        if self.biased.load(Relaxed) == index {
+            return Some(&claim.is_inside);
+        }
+        claim.is_inside.store(false, Release);
+        None
+    }
+
+    #[inline(never)]
+    fn take_mutex(&self, thread: usize) -> Entry<'_> {
+        let mut streak = self.mutex.try_lock().unwrap_or_else(|_| self.queue());
+        if let Some(claim) = self.claims.get(self.biased.load(Relaxed)) {
+            self.biased.store(CLAIMS, Relaxed);
+            barrier();
+            // Pairs with the release in `Guard::drop`, which publishes the value.
+            while claim.is_inside.load(Acquire) {
+                yield_now();
+            }
+        }
+        if streak.thread != thread {
+            (streak.thread, streak.turns) = (thread, 0);
+        }
+        streak.turns += 1;
+        if streak.turns == STREAK {
+            streak.turns = 0;
+            if let Some(flag) = streak.may_bias.then(|| self.give_bias(thread)).flatten() {
+                return Entry::Biased(flag);
+            }
+        }
+        Entry::Mutex { _guard: streak }
+    }
+
+    /// Gives the bias to the thread that has the mutex, and puts it inside.
+    #[cold]
+    fn give_bias(&self, thread: usize) -> Option<&AtomicBool> {
+        let suits = |claim: &Claim| [0, thread].contains(&claim.thread.load(Relaxed));
+        let index = self.claims.iter().position(suits)?;
+        let claim = &self.claims[index];
+        claim.thread.store(thread, Relaxed);
+        claim.is_inside.store(true, Relaxed);
+        self.biased.store(index, Relaxed);
+        Some(&claim.is_inside)
+    }
+
+    #[cold]
+    fn queue(&self) -> MutexGuard<'_, Streak> {
+        self.queued.fetch_add(1, Relaxed);
+        let streak = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        self.queued.fetch_sub(1, Relaxed);
+        streak
+    }
+
+    /// Whether a thread waits for the lock.
+    #[inline(always)]
+    pub fn is_wanted(&self) -> bool {
+        self.queued.load(Relaxed) != 0
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// Whether no other thread has taken the lock for some time.
+    #[inline(always)]
+    pub fn is_biased(&self) -> bool {
+        matches!(self.entry, Entry::Biased(_))
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: a thread with the mutex has waited for the biased one to leave, and no thread
+        // gets the bias without the mutex. So this is the only guard.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Entry::Biased(is_inside) = self.entry {
+            is_inside.store(false, Release);
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! What a lock needs of the threads of this process.
+
+pub use std::sync::{Mutex, MutexGuard};
+pub use std::thread::yield_now;
+use std::time::Duration;
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// A number that no other live thread has, and never zero.
+#[inline(always)]
+pub fn thread_key() -> usize {
+    thread_local!(static KEY: u8 = const { 0 });
+    KEY.with(|key| std::ptr::from_ref(key).addr())
+}
+
+/// Readies this process for [`barrier`]. False if the kernel lacks or forbids it.
+pub fn allow_barriers() -> bool {
+    membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
+        && membarrier(MembarrierCommand::PrivateExpedited).is_ok()
+}
+
+/// Has every running thread of this process pass a full fence. It interrupts only their cores.
+pub fn barrier() {
+    // The program may have installed a filter since. A processor drains its stores within
+    // microseconds, and at each of the scheduler's ticks at the latest.
+    if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
