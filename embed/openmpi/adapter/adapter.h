@@ -37,7 +37,7 @@ struct request {
     bool buffered;        /* the engine never sees it, only its copy */
     bool spared;          /* see request_free */
     struct request *paired; /* see buffered.c */
-    struct scatter *scatter;
+    ompi_datatype_t *type;  /* if it is packed */
     struct request *next; /* in the pool, or in the queue of callbacks */
 };
 
@@ -49,6 +49,8 @@ struct adapter {
     __typeof__(tl_try_send) *try_send; /* the form that suits `threaded` */
     /* A request of another component has completed, so that component has work to do. */
     volatile bool others_have_work;
+    /* After how many more tests or probes the other components get a turn in any case. */
+    volatile int polls_until_others;
     /* How many requests have failed for a reason other than truncation. */
     volatile int32_t failures;
 };
@@ -60,6 +62,10 @@ bool scatter_prepare(struct request *, const void *buffer, size_t count, ompi_da
 void scatter_release(struct request *);
 void scatter_pack(void *scatter, size_t offset, uint8_t *to, size_t len);
 void scatter_unpack(void *scatter, size_t offset, const uint8_t *from, size_t len);
+
+/* layout.c. Null if the convertor must pack these elements. */
+const struct tl_layout *layout_of(ompi_datatype_t *, size_t count);
+void layouts_finalize(void);
 
 /* request.c */
 struct request *request_take_slowly(void);
@@ -93,6 +99,7 @@ void forget_copy(struct request *original);
 /* completion.c */
 extern const ompi_request_fns_t completion_functions;
 void let_others_progress(struct tl_wait *, size_t count, ompi_request_t **awaited);
+void poll_others(void);
 
 /* onesided.c */
 void prepare_for_windows(void);
@@ -209,8 +216,16 @@ HOT bool poll_once(void) {
     return true;
 }
 
+/* Follows a poll of a test or probe that has found nothing. opal_progress costs several such polls,
+ * so it runs only now and then, unless it has work or is to yield the core. */
+HOT void poll_others_if_due(void) {
+    if (OPAL_UNLIKELY(--adapter.polls_until_others < 0 || adapter.others_have_work ||
+                      opal_progress_yield_when_idle))
+        poll_others();
+}
+
 HOT void wait_begin(struct tl_wait *wait) {
-    wait->started = wait->alert = wait->quiet = wait->probing = false;
+    wait->started = wait->alert = wait->brief = wait->quiet = wait->probing = false;
 }
 
 /* One step of a blocking call, which checks its condition between steps. A step is the engine's

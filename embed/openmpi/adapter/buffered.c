@@ -14,10 +14,7 @@ static void *copy_of(const struct tl_op *op) {
     void *bytes = NULL;
     for (int attempt = 0; !bytes && attempt < ATTEMPTS; attempt++)
         bytes = mca_pml_base_bsend_request_alloc_buf(op->len);
-    if (bytes && op->packed)
-        scatter_pack(op->base, 0, bytes, op->len);
-    else if (bytes)
-        memcpy(bytes, op->base, op->len);
+    if (bytes) tl_pack(adapter.rank, op, bytes);
     return bytes;
 }
 

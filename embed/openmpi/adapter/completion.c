@@ -16,6 +16,19 @@ static bool creating_communicators(void) {
     return &ompi_comm_request_progress_active && ompi_comm_request_progress_active;
 }
 
+/* opal_progress follows one test in this many. Fewer would add more than a few percent to each. */
+enum { POLLS_PER_OTHERS = 128 };
+
+static bool others_need_polling(void) {
+    return windows_need_polling() || creating_communicators();
+}
+
+void poll_others(void) {
+    adapter.others_have_work = false;
+    opal_progress();
+    adapter.polls_until_others = others_need_polling() ? 0 : POLLS_PER_OTHERS;
+}
+
 /* The null request is inactive too. */
 HOT bool is_inactive(const ompi_request_t *request) {
     return request->req_state == OMPI_REQUEST_INACTIVE;
@@ -23,6 +36,23 @@ HOT bool is_inactive(const ompi_request_t *request) {
 
 HOT bool is_pending(ompi_request_t *request) {
     return !is_complete(request) && !is_inactive(request);
+}
+
+/* Whether one of these waits for another component, and so moves only in that component's turn. */
+HOT bool any_is_foreign(size_t count, ompi_request_t **requests) {
+    for (size_t i = 0; i < count; i++)
+        if (requests[i]->req_free != request_free && is_pending(requests[i])) return true;
+    return false;
+}
+
+/* The progress of a test. */
+HOT void poll_for(size_t count, ompi_request_t **requests) {
+    if (any_is_foreign(count, requests))
+        poll_others();
+    else if (!poll_once())
+        poll_others_if_due();
+    else if (adapter.others_have_work)
+        poll_others();
 }
 
 /* A callback runs before its request counts as complete, and a thread that woke in between would
@@ -47,7 +77,8 @@ static void ask_for_wake_up(size_t count, ompi_request_t **requests) {
 void let_others_progress(struct tl_wait *wait, size_t count, ompi_request_t **awaited) {
     if (wait->started && wait->about_to_sleep) ask_for_wake_up(count, awaited);
     wait->quiet = adapter.others_have_work = false;
-    wait->alert = windows_need_polling() || creating_communicators();
+    wait->alert = others_need_polling();
+    wait->brief = any_is_foreign(count, awaited);
     /* On a crowded host Open MPI would yield too, where the engine may have chosen to stay. */
     bool held_back = opal_progress_yield_when_idle && !adapter.threaded && !wait->alert;
     if (held_back) opal_progress_yield_when_idle = false;
@@ -103,7 +134,7 @@ static int wait_one(ompi_request_t **handle, ompi_status_public_t *status) {
 }
 
 static int test_one(ompi_request_t **handle, int *done, ompi_status_public_t *status) {
-    if (is_pending(*handle)) opal_progress();
+    if (is_pending(*handle)) poll_for(1, handle);
     *done = !is_pending(*handle);
     return *done ? retire(handle, status, false) : MPI_SUCCESS;
 }
@@ -175,7 +206,7 @@ static bool any_is_pending(size_t count, ompi_request_t **requests) {
 
 static int test_all(size_t count, ompi_request_t **requests, int *done,
                     ompi_status_public_t *statuses) {
-    if (any_is_pending(count, requests)) opal_progress();
+    if (any_is_pending(count, requests)) poll_for(count, requests);
     *done = !any_is_pending(count, requests);
     /* After a failure the others may never complete, and wait_all reports it without waiting. */
     bool report = *done || (adapter.failures && any_has_failed(count, requests));
@@ -197,7 +228,7 @@ static int first_complete(size_t count, ompi_request_t **requests) {
 static int poll_for_one(size_t count, ompi_request_t **requests) {
     int found = first_complete(count, requests);
     if (found != NONE_COMPLETE) return found;
-    opal_progress();
+    poll_for(count, requests);
     return first_complete(count, requests);
 }
 

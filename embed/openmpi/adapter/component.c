@@ -204,6 +204,7 @@ static int component_finalize(void) {
     tl_close(adapter.rank);
     adapter.rank = NULL;
     requests_destroy();
+    layouts_finalize();
     return OMPI_SUCCESS;
 }
 

@@ -9,6 +9,7 @@
 #pragma GCC visibility push(hidden)
 
 struct tl_rank;
+struct tl_layout;
 
 /* Called with the engine held, so none of these may call opal_progress or a tl_ function. */
 struct tl_host {
@@ -38,7 +39,7 @@ struct tl_result {
 /* The caller fills in the fields up to `persistent`. A started operation belongs to the engine
  * until a call hands it back, in a list linked by `next`, with its result set. */
 struct tl_op {
-    void *base; /* the bytes, or if `packed` the first argument of pack and unpack */
+    void *base; /* the first byte, or if `packed` with no layout the argument of pack and unpack */
     size_t len;
     int32_t peer, tag;
     uint16_t context;
@@ -49,8 +50,9 @@ struct tl_op {
     uint64_t id;
     struct tl_op *next;
     struct tl_result result;
+    const struct tl_layout *layout; /* the caller sets it, or null, if `packed` */
 };
-_Static_assert(sizeof(struct tl_op) == 72, "see Operation in operation.rs");
+_Static_assert(sizeof(struct tl_op) == 80, "see Operation in operation.rs");
 
 /* Persistent operations to start: the receives, and then the sends. */
 enum { TL_STARTS = 64 };
@@ -67,6 +69,7 @@ struct tl_pattern {
 struct tl_wait {
     bool started; /* false before the first turn */
     bool alert;   /* in: keep the turn short, and do not sleep */
+    bool brief;   /* in: keep the turn short */
     bool quiet;   /* out: the other components should have a turn */
     bool probing; /* in: the call waits for a message that fits `pattern` */
     bool about_to_sleep; /* out: in the next turn, so other threads must call tl_wake */
@@ -92,8 +95,22 @@ bool tl_open_context(struct tl_rank *, uint16_t context, uint32_t own_rank,
                      const uint32_t *members, uint32_t size);
 void tl_close_context(struct tl_rank *, uint16_t context);
 
-/* The fast paths, for one run of bytes. False means that nothing was done. All but the first take
- * no lock, and so must not be called under MPI_THREAD_MULTIPLE. */
+struct tl_run {
+    size_t start, len;
+};
+struct tl_repeat {
+    size_t count, stride;
+};
+/* The layout of runs that are repeated, innermost first. All but the last repeat make one element,
+ * which must have `size` bytes. Null if it has not, or if several runs are repeated twice over. */
+struct tl_layout *tl_layout_new(const struct tl_run *, size_t runs, const struct tl_repeat *,
+                                size_t repeats, size_t size);
+void tl_layout_free(struct tl_layout *);
+/* Copies all the bytes of a send that has not started. */
+void tl_pack(struct tl_rank *, const struct tl_op *, void *to);
+
+/* The fast paths, for one run of bytes. False means that nothing was done. tl_try_send takes no
+ * lock, and so must not be called under MPI_THREAD_MULTIPLE. */
 bool tl_try_send_locked(struct tl_rank *, uint16_t context, int32_t to, int32_t tag,
                         const void *base, size_t len);
 bool tl_try_send(struct tl_rank *, uint16_t context, int32_t to, int32_t tag, const void *base,
@@ -105,6 +122,9 @@ bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t ta
 bool tl_try_post(struct tl_rank *, struct tl_op *);
 /* Ends a new receive with a message that has been kept, and sets its result. */
 bool tl_try_take(struct tl_rank *, struct tl_op *);
+/* Receives a message that a probe has taken. */
+bool tl_try_take_message(struct tl_rank *, uint64_t message, void *base, size_t len,
+                         struct tl_result *);
 
 /* Start an operation, or only prepare it if it is persistent. True means that it has ended or
  * was refused: its result is set, and it will not be handed back. */
@@ -114,9 +134,12 @@ bool tl_receive_message(struct tl_rank *, struct tl_op *, uint64_t message);
 /* Frees a persistent operation that is not active. */
 void tl_free(struct tl_rank *, uint64_t id);
 
-/* True if the result is set, to a message or an error. With `message`, it takes the message. */
-bool tl_probe(struct tl_rank *, uint16_t context, int32_t from, int32_t tag, uint64_t *message,
-              struct tl_result *);
+/* True if the result is set, to a message or an error. With `message`, it takes the message. With
+ * `ended`, it polls unless a message is there, and hands back the operations that have ended. */
+bool tl_probe(struct tl_rank *, struct tl_pattern, uint64_t *message, struct tl_result *,
+              struct tl_op **ended);
+/* Puts back a message that a probe has taken. */
+void tl_put_back(struct tl_rank *, uint64_t message);
 
 /* Each of these hands back the operations that have ended, oldest first. */
 struct tl_op *tl_cancel(struct tl_rank *, struct tl_op *);

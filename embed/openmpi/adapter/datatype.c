@@ -1,11 +1,11 @@
-/* Data that is not one run, streamed through Open MPI's convertor in the engine's pieces. */
+/* Data that is not one run. The engine packs it by its layout, or else streams it in pieces through
+ * Open MPI's convertor. */
 #include "adapter.h"
 
 #include "opal/datatype/opal_convertor.h"
 
 struct scatter {
     opal_convertor_t convertor;
-    ompi_datatype_t *type;
     /* The convertor packs whole basic elements only, and a piece may end inside one. These are
      * the bytes that it has packed past the end of the last piece. With `boundaries`, they are the
      * bytes of the last piece that are not unpacked yet. */
@@ -16,10 +16,10 @@ struct scatter {
     opal_convertor_t *boundaries;
 };
 
-bool scatter_prepare(struct request *request, const void *buffer, size_t count,
-                     ompi_datatype_t *type, bool sends) {
+static struct scatter *convertor_for(const void *buffer, size_t count, ompi_datatype_t *type,
+                                     bool sends) {
     struct scatter *scatter = malloc(sizeof *scatter);
-    if (!scatter) return false;
+    if (!scatter) return NULL;
     opal_convertor_t *convertor = &scatter->convertor, *model = ompi_mpi_local_convertor;
     OBJ_CONSTRUCT(convertor, opal_convertor_t);
     if (sends)
@@ -31,20 +31,31 @@ bool scatter_prepare(struct request *request, const void *buffer, size_t count,
         scatter->boundaries = opal_convertor_create(opal_local_arch, 0);
         opal_convertor_prepare_for_send(scatter->boundaries, &type->super, count, buffer);
     }
-    OBJ_RETAIN(type);
-    scatter->type = type;
     scatter->ahead_start = scatter->ahead_end = 0;
-    request->op.base = request->scatter = scatter;
-    request->op.packed = request->unusual = true;
+    return scatter;
+}
+
+bool scatter_prepare(struct request *request, const void *buffer, size_t count,
+                     ompi_datatype_t *type, bool sends) {
+    struct tl_op *op = &request->op;
+    if (!(op->layout = layout_of(type, count)) &&
+        !(op->base = convertor_for(buffer, count, type, sends)))
+        return false;
+    OBJ_RETAIN(type);
+    request->type = type;
+    op->packed = request->unusual = true;
     return true;
 }
 
 void scatter_release(struct request *request) {
-    OBJ_DESTRUCT(&request->scatter->convertor);
-    if (request->scatter->boundaries) OBJ_RELEASE(request->scatter->boundaries);
-    OBJ_RELEASE(request->scatter->type);
-    free(request->scatter);
-    request->scatter = NULL;
+    if (!request->op.layout) {
+        struct scatter *scatter = request->op.base;
+        OBJ_DESTRUCT(&scatter->convertor);
+        if (scatter->boundaries) OBJ_RELEASE(scatter->boundaries);
+        free(scatter);
+    }
+    OBJ_RELEASE(request->type);
+    request->type = NULL;
 }
 
 static size_t pack_elements(opal_convertor_t *convertor, uint8_t *to, size_t len) {

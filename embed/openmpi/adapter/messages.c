@@ -115,9 +115,17 @@ APART int take_or_post(struct request *request, ompi_request_t **handle) {
     return hand_over(request, true, handle);
 }
 
+HOT int post_run(struct request *request, ompi_request_t **handle) {
+    if (OPAL_UNLIKELY(!tl_try_post(adapter.rank, &request->op)))
+        return take_or_post(request, handle);
+    *handle = &request->super;
+    return OMPI_SUCCESS;
+}
+
 APART int start_receive(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
     struct request *request = describe(buffer, count, type, peer, tag, comm, false);
-    return request ? post(request, handle) : MPI_ERR_NO_MEM;
+    if (!request) return MPI_ERR_NO_MEM;
+    return request->op.packed ? post(request, handle) : post_run(request, handle);
 }
 
 static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
@@ -126,11 +134,7 @@ static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_requ
     if (OPAL_UNLIKELY(adapter.threaded || !adapter.free_requests ||
                       !is_one_run(buffer, count, type, &base, &len)))
         return start_receive(buffer, count, type, peer, tag, comm, handle);
-    struct request *request = request_for(base, len, peer, tag, comm);
-    if (OPAL_UNLIKELY(!tl_try_post(adapter.rank, &request->op)))
-        return take_or_post(request, handle);
-    *handle = &request->super;
-    return OMPI_SUCCESS;
+    return post_run(request_for(base, len, peer, tag, comm), handle);
 }
 
 APART int receive_and_wait(void *buffer, MESSAGE, ompi_communicator_t *comm,
@@ -145,7 +149,7 @@ static int pml_recv(void *buffer, MESSAGE, ompi_communicator_t *comm,
     void *base;
     size_t len;
     struct tl_result result;
-    if (OPAL_UNLIKELY(adapter.threaded || !is_one_run(buffer, count, type, &base, &len) ||
+    if (OPAL_UNLIKELY(!is_one_run(buffer, count, type, &base, &len) ||
                       !tl_try_receive(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base,
                                       len, status == MPI_STATUS_IGNORE ? NULL : &result)))
         return receive_and_wait(buffer, count, type, peer, tag, comm, status);
@@ -246,46 +250,59 @@ int start_requests(size_t count, ompi_request_t **requests) {
     return error;
 }
 
-/* All four probes. With `message` it takes what it finds, and without `found` it blocks. */
-static int probe(int peer, int tag, ompi_communicator_t *comm, int *found,
-                 ompi_message_t **message, ompi_status_public_t *status) {
-    uint16_t context = (uint16_t)comm->c_contextid;
-    uint64_t id, *claim = message ? &id : NULL;
-    /* Taken first, because a message that is claimed cannot be put back. */
-    ompi_message_t *handle = message ? ompi_message_alloc() : NULL;
-    if (message && !handle) return MPI_ERR_NO_MEM;
+/* Gives the user a message that a probe has taken. */
+APART int hand_over_message(uint64_t id, const struct tl_result *result, ompi_communicator_t *comm,
+                            ompi_message_t **message) {
+    ompi_message_t *handle = ompi_message_alloc();
+    if (!handle) {
+        tl_put_back(adapter.rank, id);
+        return MPI_ERR_NO_MEM;
+    }
+    OBJ_RETAIN(comm);
+    handle->comm = comm;
+    handle->req_ptr = (void *)(uintptr_t)id;
+    handle->peer = result->source;
+    handle->count = result->len;
+    *message = handle;
+    return MPI_SUCCESS;
+}
 
-    struct tl_result result;
+APART void await_message(struct tl_pattern pattern, uint64_t *claim, struct tl_result *result) {
     struct tl_wait wait;
     wait_begin(&wait);
-    bool seen = tl_probe(adapter.rank, context, peer, tag, claim, &result);
-    while (!seen) {
-        if (found) {
-            opal_progress();
-        } else {
-            wait.probing = true;
-            wait.pattern = (struct tl_pattern){peer, tag, context};
-            wait_step(&wait, 0, NULL);
+    wait.probing = true;
+    wait.pattern = pattern;
+    while (!tl_probe(adapter.rank, pattern, claim, result, NULL)) wait_step(&wait, 0, NULL);
+}
+
+/* All four probes. With `message` it takes what it finds, and without `found` it blocks. */
+HOT int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
+              ompi_status_public_t *status) {
+    struct tl_pattern pattern = {peer, tag, (uint16_t)comm->c_contextid};
+    uint64_t id, *claim = message ? &id : NULL;
+    struct tl_result result;
+    if (message) *message = MPI_MESSAGE_NULL;
+    if (found) {
+        struct tl_op *ended = NULL;
+        *found = tl_probe(adapter.rank, pattern, claim, &result, &ended);
+        complete_all(ended);
+        if (!*found) {
+            poll_others_if_due();
+            return MPI_SUCCESS;
         }
-        seen = tl_probe(adapter.rank, context, peer, tag, claim, &result);
-        if (found) break;
+    } else {
+        await_message(pattern, claim, &result);
     }
-    int error = seen ? mpi_error(result.code) : MPI_SUCCESS;
-    seen = seen && error == MPI_SUCCESS;
-    if (found) *found = seen;
-    if (seen && status != MPI_STATUS_IGNORE) set_status(status, &result);
-    if (message && seen) {
-        OBJ_RETAIN(comm);
-        handle->comm = comm;
-        handle->req_ptr = (void *)(uintptr_t)id;
-        handle->peer = result.source;
-        handle->count = result.len;
-        *message = handle;
-    } else if (message) {
-        ompi_message_return(handle);
-        *message = MPI_MESSAGE_NULL;
-    }
+    int error = mpi_error(result.code);
+    if (message && error == MPI_SUCCESS) error = hand_over_message(id, &result, comm, message);
+    if (found) *found = error == MPI_SUCCESS;
+    if (error == MPI_SUCCESS && status != MPI_STATUS_IGNORE) set_status(status, &result);
     return error;
+}
+
+static int pml_improbe(int peer, int tag, ompi_communicator_t *comm, int *found,
+                       ompi_message_t **message, ompi_status_public_t *status) {
+    return probe(peer, tag, comm, found, message, status);
 }
 
 static int pml_iprobe(int peer, int tag, ompi_communicator_t *comm, int *found,
@@ -321,6 +338,17 @@ static int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_me
 
 static int pml_mrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_message_t **message,
                      ompi_status_public_t *status) {
+    void *base;
+    size_t len;
+    struct tl_result result;
+    if (is_one_run(buffer, count, type, &base, &len) &&
+        tl_try_take_message(adapter.rank, (uintptr_t)(*message)->req_ptr, base, len, &result)) {
+        OBJ_RELEASE((*message)->comm);
+        ompi_message_return(*message);
+        *message = MPI_MESSAGE_NULL;
+        if (status != MPI_STATUS_IGNORE) set_status(status, &result);
+        return OMPI_SUCCESS;
+    }
     ompi_request_t *request;
     int error = pml_imrecv(buffer, count, type, message, &request);
     return error == OMPI_SUCCESS ? finish(request, status) : error;
@@ -337,7 +365,7 @@ void install_messaging(mca_pml_base_module_t *module) {
     module->pml_probe = pml_probe;
     module->pml_iprobe = pml_iprobe;
     module->pml_mprobe = pml_mprobe;
-    module->pml_improbe = probe;
+    module->pml_improbe = pml_improbe;
     module->pml_mrecv = pml_mrecv;
     module->pml_imrecv = pml_imrecv;
 }

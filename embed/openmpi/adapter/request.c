@@ -103,7 +103,7 @@ void request_recycle_slowly(struct request *request) {
     ompi_communicator_t *comm = super->req_mpi_object.comm;
     bool failed = super->req_status.MPI_ERROR != MPI_SUCCESS;
     if (request->op.persistent && request->op.id) tl_free(adapter.rank, request->op.id);
-    if (request->scatter) scatter_release(request);
+    if (request->type) scatter_release(request);
     if (request->buffered) forget_copy(request);
     OMPI_REQUEST_FINI(super);
     super->req_state = OMPI_REQUEST_ACTIVE;
@@ -165,7 +165,7 @@ void requests_destroy(void) {
         struct slab *slab = slabs;
         slabs = slab->next;
         for (int i = 0; i < REQUESTS_PER_SLAB; i++)
-            if (slab->requests[i].scatter) scatter_release(&slab->requests[i]);
+            if (slab->requests[i].type) scatter_release(&slab->requests[i]);
         free(slab);
     }
     adapter.free_requests = NULL;

@@ -12,7 +12,7 @@ use crate::host::Host;
 use crate::operation::{Operation, Outcome, SendMode, collect, destination, source};
 use crate::rank::{Rank, State};
 use crate::tags;
-use crate::wait::Wait;
+use crate::wait::{Pattern, Wait};
 
 /// # Safety
 /// `entry` must be a string that is never freed or changed.
@@ -93,7 +93,7 @@ extern "C" fn tl_close_context(rank: &Rank, context: u16) {
 /// # Safety
 /// The operation must be live, and filled in as `adapter/core.h` says.
 #[inline(always)]
-unsafe fn with_operation<T>(
+pub unsafe fn with_operation<T>(
     rank: &Rank,
     operation: *mut Operation,
     work: impl FnOnce(&mut State, &mut Operation) -> T,
@@ -231,30 +231,52 @@ extern "C" fn tl_free(rank: &Rank, id: Option<Id>) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_probe(
     rank: &Rank,
-    context: u16,
-    from: i32,
-    wanted: i32,
-    message: Option<&mut u64>,
+    pattern: Pattern,
+    mut message: Option<&mut u64>,
     outcome: *mut Outcome,
+    ended: Option<&mut *mut Operation>,
 ) -> bool {
-    let (context, from) = (Context::new(context), source(from));
-    let look = move |state: &mut State| -> Result<_> {
-        let tag = tags::select(wanted)?;
-        let Some(message) = message else {
+    let (context, from) = (Context::new(pattern.context), source(pattern.from));
+    let mut look = move |state: &mut State| -> Result<_> {
+        let tag = tags::select(pattern.tag)?;
+        let Some(message) = &mut message else {
             return state.engine.peek(context, from, tag);
         };
         let claimed = state.engine.claim_message(context, from, tag)?;
         Ok(claimed.map(|(id, status)| {
-            *message = id.0.bits();
+            **message = id.0.bits();
             status
         }))
     };
-    let found = rank.with(|state| match look(state) {
-        Ok(status) => status.map(|status| Outcome::of(status, wanted)),
-        Err(error) => Some(Outcome::failed(state, error, wanted)),
-    });
-    // SAFETY: by the contract.
-    found.map(|found| unsafe { outcome.write(found) }).is_some()
+    let mut answer = move |state: &mut State| {
+        let found = match look(state) {
+            Ok(None) => return false,
+            Ok(Some(status)) => Outcome::of(status, pattern.tag),
+            Err(error) => Outcome::failed(state, error, pattern.tag),
+        };
+        // SAFETY: by the contract.
+        unsafe { outcome.write(found) };
+        true
+    };
+    rank.state.let_others_in();
+    rank.with(move |state| {
+        let mut polls = ended;
+        loop {
+            if (polls.is_none() || state.engine.has_unexpected()) && answer(state) {
+                return true;
+            }
+            let Some(ended) = polls.take() else {
+                return false;
+            };
+            state.engine.progress();
+            *ended = collect(state);
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_put_back(rank: &Rank, message: Option<Id>) {
+    rank.with(|state| message.map(|id| state.engine.unclaim_message(MessageId(id))));
 }
 
 #[unsafe(no_mangle)]

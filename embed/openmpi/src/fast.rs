@@ -1,13 +1,12 @@
 //! The functions of `adapter/core.h` that take the engine's fast paths.
-//!
-//! All but the first are only for a process without `MPI_THREAD_MULTIPLE`, and take no lock.
 #![allow(unsafe_code)]
 
-use taglane::raw::{Buffer, Context};
+use taglane::raw::{Buffer, Context, Id, MessageId};
 
+use crate::exports::with_operation;
 use crate::operation::{Operation, Outcome};
 use crate::rank::{Rank, State};
-use crate::tags;
+use crate::tags::{self, ANY_TAG};
 
 /// # Safety
 /// `base` must have `len` readable bytes.
@@ -61,7 +60,7 @@ unsafe extern "C" fn tl_try_send(
 }
 
 /// # Safety
-/// As for [`Rank::alone`], and `base` must have `len` writable bytes.
+/// `base` must have `len` writable bytes.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_try_receive(
     rank: &Rank,
@@ -78,8 +77,9 @@ unsafe extern "C" fn tl_try_receive(
     // SAFETY: by the contract. The buffer is not kept, and `outcome` is null or a local.
     unsafe {
         let (context, buffer) = (Context::new(context), Buffer::contiguous(base, len));
-        let status =
-            rank.alone(|state| state.engine.try_receive(context, from as u32, tag, &buffer));
+        let receive =
+            move |state: &mut State| state.engine.try_receive(context, from as u32, tag, &buffer);
+        let status = rank.with_if_alone(receive);
         if let Some(status) = status.filter(|_| !outcome.is_null()) {
             outcome.write(Outcome::received(status, wanted));
         }
@@ -88,29 +88,48 @@ unsafe extern "C" fn tl_try_receive(
 }
 
 /// # Safety
-/// As for [`Rank::alone`], and the operation must be a contiguous receive that is not persistent.
+/// The operation must be live, contiguous, a receive and not persistent.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tl_try_post(rank: &Rank, op: &mut Operation) -> bool {
-    let work = |state: &mut State| {
-        let (tag, cookie) = (tags::select(op.tag).ok()?, Some(op.cookie()));
-        (state.engine).try_post(op.context(), op.peer as u32, tag, op.run(), cookie)
+unsafe extern "C" fn tl_try_post(rank: &Rank, op: *mut Operation) -> bool {
+    let work = |state: &mut State, op: &mut Operation| {
+        let cookie = Some(op.cookie());
+        op.id = tags::select(op.tag).ok().and_then(|tag| {
+            (state.engine).try_post(op.context(), op.peer as u32, tag, op.run(), cookie)
+        });
+        op.id.is_some()
     };
     // SAFETY: by the contract.
-    op.id = unsafe { rank.alone(work) };
-    op.id.is_some()
+    unsafe { with_operation(rank, op, work) }
 }
 
 /// # Safety
 /// As for [`tl_try_post`].
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_try_take(rank: &Rank, op: &mut Operation) -> bool {
-    let work = |state: &mut State| {
+    let status = rank.with(|state| {
         let tag = tags::select(op.tag).ok()?;
         (state.engine).try_take(op.context(), op.peer as u32, tag, &op.run())
-    };
-    // SAFETY: by the contract.
-    let status = unsafe { rank.alone(work) };
+    });
     status
         .map(|status| op.outcome = Outcome::received(status, op.tag))
         .is_some()
+}
+
+/// # Safety
+/// `base` must have `len` writable bytes, and `outcome` must be writable.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_try_take_message(
+    rank: &Rank,
+    message: Option<Id>,
+    base: *mut u8,
+    len: usize,
+    outcome: *mut Outcome,
+) -> bool {
+    // SAFETY: by the contract. The buffer is not kept.
+    unsafe {
+        let buffer = Buffer::contiguous(base, len);
+        let status =
+            rank.with(|state| (state.engine).try_take_message(MessageId(message?), &buffer));
+        (status.map(|status| outcome.write(Outcome::received(status, ANY_TAG)))).is_some()
+    }
 }

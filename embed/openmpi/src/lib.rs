@@ -7,6 +7,7 @@
 mod exports;
 mod fast;
 mod host;
+mod layout;
 mod operation;
 mod rank;
 mod tags;

@@ -3,7 +3,7 @@
 
 use std::ptr::{self, NonNull};
 
-use taglane::raw::{Buffer, Context, Id};
+use taglane::raw::{Buffer, Context, Id, Runs};
 use taglane::{Error, Mode, NULL_RANK, RangeError, Result, Status};
 
 use crate::host::Host;
@@ -138,6 +138,7 @@ pub struct Operation {
     pub id: Option<Id>,
     next: *mut Operation,
     pub outcome: Outcome,
+    layout: Option<NonNull<Runs>>,
 }
 
 impl Operation {
@@ -160,9 +161,10 @@ impl Operation {
     pub fn buffer(&self, host: &Host) -> Buffer {
         // SAFETY: only the adapter makes operations, and it keeps the contract of this type.
         unsafe {
-            match self.packed {
-                true => Buffer::packed(self.base, self.len, NonNull::from(host)),
-                false => Buffer::contiguous(self.base, self.len),
+            match (self.packed, self.layout) {
+                (false, _) => Buffer::contiguous(self.base, self.len),
+                (true, Some(runs)) => Buffer::packed(self.base, self.len, runs),
+                (true, None) => Buffer::packed(self.base, self.len, NonNull::from(host)),
             }
         }
     }
@@ -245,4 +247,4 @@ pub fn collect(state: &mut State) -> *mut Operation {
     first
 }
 
-const _: () = assert!(size_of::<Operation>() == 72, "see `struct tl_op`");
+const _: () = assert!(size_of::<Operation>() == 80, "see `struct tl_op`");

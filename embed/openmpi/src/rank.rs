@@ -87,7 +87,17 @@ impl Rank {
     #[inline(always)]
     pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         match self.threaded {
-            true => self.with_lock(work),
+            true => self.with_lock(|state, _| work(state)),
+            // SAFETY: that was just tested.
+            false => unsafe { self.alone(work) },
+        }
+    }
+
+    /// As [`with`](Self::with), for work that spins. It declines while other threads use the engine.
+    #[inline(always)]
+    pub fn with_if_alone<T>(&self, work: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
+        match self.threaded {
+            true => self.with_lock(|state, is_alone| is_alone.then(|| work(state))?),
             // SAFETY: that was just tested.
             false => unsafe { self.alone(work) },
         }
@@ -106,7 +116,11 @@ impl Rank {
     }
 
     #[inline(never)]
-    fn with_lock<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
-        self.host.guard(|| work(&mut self.state.lock()))
+    fn with_lock<T>(&self, work: impl FnOnce(&mut State, bool) -> T) -> T {
+        self.host.guard(|| {
+            let mut held = self.state.lock();
+            let is_alone = held.is_alone();
+            work(&mut held, is_alone)
+        })
     }
 }

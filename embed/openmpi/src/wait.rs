@@ -14,21 +14,23 @@ use crate::tags;
 /// A turn ends after this many empty polls, about a microsecond. `opal_progress` costs about ten.
 const POLLS_PER_TURN: u32 = 256;
 
-/// `struct tl_pattern`: the message that a blocking probe waits for.
+/// `struct tl_pattern`: the message that a probe looks for.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Pattern {
-    from: i32,
-    tag: i32,
-    context: u16,
+pub struct Pattern {
+    pub from: i32,
+    pub tag: i32,
+    pub context: u16,
 }
 
-/// `struct tl_wait`. The adapter clears `started`, and sets `alert` before each turn.
+/// `struct tl_wait`. The adapter clears `started`, and sets `alert` and `brief` before each turn.
 #[repr(C)]
 pub struct Wait {
     started: bool,
     /// Another component needs polling, so the turn must be short and must not sleep.
     alert: bool,
+    /// The wait is for another component's request, so the turn must be short.
+    brief: bool,
     /// The other components are due: the last turn found nothing, or many have been taken.
     quiet: bool,
     /// The call is a probe, and has set `pattern`.
@@ -62,7 +64,10 @@ impl Wait {
         let memory = unsafe { self.memory.assume_init_mut() };
         let (busy, ended) = match rank.threaded || self.alert {
             true => self.locked_turn(rank),
-            false => rank.with(|state| (memory.spin(state), collect(state))),
+            false => {
+                let polls = if self.brief { 1 } else { POLLS_PER_TURN };
+                rank.with(|state| (memory.spin(state, polls), collect(state)))
+            }
         };
         self.turns = self.turns.wrapping_add(1);
         self.quiet = !busy && ended.is_null() || self.turns == 0;
@@ -89,7 +94,7 @@ impl Wait {
             self.quiet = !busy;
             (is_answered || !ended.is_null()).then_some(ended)
         };
-        memory.wait.may_sleep = !self.alert;
+        (memory.wait.may_sleep, memory.wait.is_brief) = (!self.alert, self.alert || self.brief);
         let interest = interest.unwrap_or(Interest::Completions);
         let ended = rank.state.turn(&mut memory.wait, interest, look);
         self.about_to_sleep = memory.wait.is_about_to_sleep();
@@ -101,12 +106,12 @@ impl Wait {
 
 impl Memory {
     #[inline(always)]
-    fn spin(&mut self, State { engine, .. }: &mut State) -> bool {
+    fn spin(&mut self, State { engine, .. }: &mut State, polls: u32) -> bool {
         let idle = &mut self.wait.idle;
         if std::mem::replace(&mut self.activity, engine.activity()) != engine.activity() {
             idle.reset();
         }
-        for _ in 0..POLLS_PER_TURN {
+        for _ in 0..polls {
             // A start or a cancel may have ended other requests, and a pause may too.
             if engine.advance() || engine.has_completion() {
                 idle.reset();

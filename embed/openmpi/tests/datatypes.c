@@ -80,6 +80,42 @@ CASE(scattered_types) {
     check_transfers(MPI_DOUBLE_INT, 10007);
 }
 
+/* The shapes that the engine packs by itself, and those at the edge of what it takes. */
+CASE(shaped_types) {
+    MPI_Datatype type, inner;
+    for (int order = 0; order < 2; order++) {
+        MPI_Type_create_subarray(4, (int[]){5, 40, 6, 70}, (int[]){3, 37, 2, 65},
+                                 (int[]){1, 2, 3, 4}, order ? MPI_ORDER_C : MPI_ORDER_FORTRAN,
+                                 MPI_FLOAT, &type);
+        for (int count = 1; count <= 3; count++) check_transfers(type, count);
+        MPI_Type_free(&type);
+    }
+    for (int block = 1; block < 600; block += 1 + block / 3) {
+        MPI_Type_vector(211, block, block + 3, MPI_BYTE, &type);
+        check_transfers(type, 2);
+        MPI_Type_dup(type, &inner);
+        MPI_Type_free(&type);
+        check_transfers(inner, 1);
+        MPI_Type_free(&inner);
+    }
+    MPI_Type_vector(4, 1, -3, MPI_INT, &inner);
+    MPI_Type_create_hindexed_block(1, 1, (MPI_Aint[]){36}, inner, &type);
+    MPI_Type_free(&inner);
+    check_counts(type);
+
+    enum { RUNS = 20000 };
+    static int places[RUNS];
+    for (int i = 0; i < RUNS; i++) places[i] = 3 * (i ^ 5) + i % 2;
+    for (int runs = 8; runs <= RUNS; runs *= 50) {
+        MPI_Type_create_indexed_block(runs, 1, places, MPI_SHORT, &inner);
+        MPI_Type_vector(2 * RUNS / runs, 1, 2, inner, &type);
+        check_transfers(inner, 3);
+        check_transfers(type, 2);
+        MPI_Type_free(&inner);
+        MPI_Type_free(&type);
+    }
+}
+
 CASE(random_types) {
     const MPI_Datatype basic[] = {
         MPI_CHAR, MPI_SHORT, MPI_INT, MPI_DOUBLE, MPI_C_DOUBLE_COMPLEX, MPI_C_LONG_DOUBLE_COMPLEX};
