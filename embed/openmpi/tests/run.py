@@ -63,6 +63,7 @@ MESSAGES = [
 ]
 ERRORS = ["truncation", "truncated_persistent_receives_restart", "error_handlers", "largest_tag"]
 DATATYPES = ["resized_type", "scattered_types", "random_types", "bottom", "freed_while_pending"]
+DATATYPES += ["shaped_types"]
 SHORTCUTS = [
     "sends_that_have_ended",
     "started_sends_keep_their_order",
@@ -340,6 +341,7 @@ ADAPT = [*NO_BTL, "--mca", "coll_adapt_priority", "100"]
 UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
 TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
 NO_EAGER = {"TAGLANE_EAGER_LIMIT": "0"}
+ONE_CORE = [*NO_BTL, "taskset", "-c", min(os.sched_getaffinity(0))]
 OSC_UCX = [*NO_BTL, "--mca", "osc", "ucx", "-x", "UCX_TLS=tcp,self"]
 JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
 
@@ -355,6 +357,9 @@ TESTS = {
     "runtime-locked": partial(cases, 3, ["--threads", *RUNTIME]),
     **{f"atomics-{name}": partial(cases, 2, ATOMICS, name) for name in ("shm", "ucx", "ofi")},
     "atomics-no-eager": partial(cases, 2, ATOMICS, env=NO_EAGER),
+    "atomics-freed-windows": partial(
+        cases, 2, ["windows_end_with_their_acks"], flags=ONE_CORE, env=NO_EAGER
+    ),
     "first-sends-ucx": partial(cases, 3, ["first_sends_end_locally"], "ucx"),
     "first-sends-ofi": partial(cases, 3, ["first_sends_end_locally"], "ofi"),
     **{f"overlap-{name}": partial(cases, 3, OVERLAP, name) for name in ("shm", "ucx", "ofi")},

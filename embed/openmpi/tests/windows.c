@@ -83,3 +83,24 @@ CASE(short_accumulates_follow_a_long_one) {
     MPI_Win_free(&window);
     for (int i = 0; rank == 0 && i < SHORT; i++) CHECK(old[i] == i);
 }
+
+/* The target acknowledges an unlock, and frees the window without waiting for that send. A callback
+ * that came later would write to one of the blocks that are allocated next. The ranks share a core,
+ * so that the end of that send and the origin's part of the freeing arrive together. */
+CASE(windows_end_with_their_acks) {
+    enum { BLOCKS = 256, STEP = 16 };
+    for (int round = 0; round < 40; round++) {
+        MPI_Win window = open_window();
+        if (rank == round % 2) {
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, peer, 0, window);
+            MPI_Accumulate(&round, 1, MPI_INT, peer, 0, 1, MPI_INT, MPI_SUM, window);
+            MPI_Win_unlock(peer, window);
+        }
+        MPI_Win_free(&window);
+        uint8_t *blocks[BLOCKS];
+        for (int i = 0; i < BLOCKS; i++) blocks[i] = pattern(STEP * i, i);
+        MPI_Barrier(WORLD);
+        for (int i = 0; i < BLOCKS; i++) CHECK(has_pattern(blocks[i], STEP * i, i)), free(blocks[i]);
+        CHECK(cells[0] == (rank == round % 2 ? 0 : round));
+    }
+}
