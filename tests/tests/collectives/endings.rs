@@ -105,6 +105,19 @@ fn the_death_of_a_stranger_ends_a_call(worker: &Worker) {
 
 on_transports!([sim] Job::new(6).with_seeds(1) => the_death_of_a_stranger_ends_a_call);
 
+// Rank 1 leads the second host. Ranks 2 and 3 lead none, and so use no network.
+on_transports!([sim] Job::new(4).with_hosts(2).with_seeds(2) => a_lost_leader_ends_a_relay = |worker| {
+    let (world, counts) = (worker.world(), [2000; 4]);
+    let exchange = || world.alltoallv(&[1u8; 8000], &mut [0; 8000], &counts, &counts);
+    exchange().unwrap();
+    meet_polling(worker);
+    if world.rank() == 1 {
+        fabric().unwrap().kill(1);
+    }
+    assert_error(exchange(), "is gone");
+    meet_polling(worker);
+});
+
 const LONG: usize = 300_000;
 
 const CALLS: [fn(&Communicator) -> Result<()>; 6] = [

@@ -6,12 +6,12 @@ use std::time::Duration;
 use taglane::bootstrap::{Bootstrap, Threads};
 use taglane::raw::{self, Endpoint, Engine};
 use taglane::reduce::Sum;
-use taglane::{Settings, Worker};
-use taglane_tests::{isolated, seeds};
+use taglane::{Communicator, Settings, Worker};
+use taglane_tests::{Job, isolated, on_transports, seeds};
 use taglane_transports::sim::Fabric;
 
 use crate::model::{LONG, SHORT, check_bits, check_every_size, check_program, check_segments};
-use crate::warm_copy;
+use crate::{assert_error, warm_copy};
 
 /// Runs a rank for each entry of `hosts`, which names its host. Unless `are_named`, the ranks all
 /// take themselves to be on one host, although they cannot all share memory. Each message then also
@@ -144,6 +144,73 @@ fn only_leaders_send_and_a_split_finds_the_hosts() {
             calls();
             assert_eq!(sent(worker, "shm"), before[0]);
             assert_eq!(sent(worker, "sim") > before[1], host.rank() == 0);
+
+            let (long, counts) = ([1u8; 7 * 2000], [2000; 7]);
+            let (mut all, mut one) = (long, [0; 2000]);
+            world.gather(&one, &mut all, 0).unwrap();
+            world.gatherv(&one, &mut all, &counts, 1).unwrap();
+            world.scatter(&long, &mut one, 6).unwrap();
+            world.scatterv(&long, &mut one, &counts, 0).unwrap();
+            world.alltoall(&long, &mut all).unwrap();
+            world.alltoallv(&long, &mut all, &counts, &counts).unwrap();
+            assert_eq!(sent(worker, "sim") > before[1], host.rank() == 0);
+        })
+    });
+}
+
+/// Blocks that fill a leader's batch exactly or pass it, beside short and empty ones. No send is
+/// buffered.
+fn relay_blocks_of_several_batches(worker: &Worker) {
+    let (world, rank) = (worker.world(), worker.world().rank() as usize);
+    let lengths = [(512 << 10) + 1, 0, 3, 512 << 10, 0, 300_000, 40];
+    let count = |from: usize, to: usize| lengths[(2 * from + to) % lengths.len()];
+    let block = |from: usize, to: usize| {
+        let mut bytes = vec![0; count(from, to)];
+        fastrand::Rng::with_seed((5 * from + to) as u64).fill(&mut bytes);
+        bytes
+    };
+    let sent = Vec::from_iter((0..5).map(|to| block(rank, to)));
+    let expected = Vec::from_iter((0..5).map(|from| block(from, rank)));
+    let [sent_counts, counts] =
+        [&sent, &expected].map(|it| Vec::from_iter(it.iter().map(Vec::len)));
+    let mut output = vec![0; counts.iter().sum()];
+    (world.alltoallv(&sent.concat(), &mut output, &sent_counts, &counts)).unwrap();
+    assert!(output == expected.concat());
+}
+
+on_transports!([sim] Job::new(5).with_hosts(2).with_seeds(1).with(|it| it.eager_limit = Some(0)) =>
+    relays_need_no_send_buffered = |worker| {
+        relay_blocks_of_several_batches(worker);
+        check_program(worker.world(), 0, &SHORT[8..]);
+    }
+);
+
+/// Ranks 1 and 3 lead no host, and rank 1 counts wrongly.
+#[test]
+fn leaders_find_counts_that_differ() {
+    let exchange = |group: &Communicator, counts: [usize; 4]| {
+        let counts = if group.rank() == 1 { counts } else { [2; 4] };
+        group.alltoallv(&[0u8; 8], &mut [0; 9], &[2; 4], &counts)
+    };
+    isolated(|| {
+        run(&[0, 0, 1, 1], (0, true), |worker| {
+            let fails = |words: &str, call: &dyn Fn(&Communicator) -> taglane::Result<()>| {
+                let group = worker.world().duplicate().unwrap();
+                assert_error(call(&group).and_then(|()| group.barrier()), words);
+                worker.world().barrier().unwrap();
+            };
+            let words = "sends 8 bytes in 4 blocks where the host of rank 0 counts 6 bytes in 3";
+            fails(words, &|group| exchange(group, [2, 2, 2, 0]));
+            fails("other ranks or lengths", &|group| {
+                exchange(group, [2, 2, 1, 3])
+            });
+            fails("sends 2 bytes where rank 1 counts 3", &|group| {
+                exchange(group, [3, 2, 2, 2])
+            });
+            fails(
+                "in a gatherv (root 1), the host of rank 2 sends 2 bytes",
+                &|group| group.gatherv(&[0u8], &mut [0; 2], &[1, 1, 0, 0], 1),
+            );
         })
     });
 }
@@ -154,7 +221,7 @@ fn the_bits_do_not_depend_on_boards_and_boards_are_given_back() {
     isolated(|| {
         run(&[0; 4], (0, true), |worker| {
             let mut all_bits = Vec::new();
-            let mut uses_board = |group: &taglane::Communicator| {
+            let mut uses_board = |group: &Communicator| {
                 check_bits(group, 2000);
                 let before = sent(worker, "shm");
                 all_bits.push(check_bits(group, 2000));

@@ -79,8 +79,8 @@ impl Memory {
         }
     }
 
-    /// Readies the areas of a schedule. One of the set-up has its `words` for an output, which must
-    /// stay in place until it has ended.
+    /// Readies the areas of a schedule. One that moves the library's own `words` has those for an
+    /// output, and they must stay in place until it has ended.
     #[inline]
     pub fn prepare(&mut self, scratch: usize, words: Option<&mut Vec<u64>>) -> Result<()> {
         let [input, output] = match words {

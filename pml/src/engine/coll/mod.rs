@@ -12,7 +12,7 @@
 //! | `hosts` | Which members share a host, and the teams that a schedule works among |
 //! | `cells`, `board` | The protocol of a board, and its memory |
 //! | `schedule` | The steps, and the choice between a board and messages |
-//! | `trees`, `reducing`, `moving`, `algorithms` | The algorithms |
+//! | `trees`, `reducing`, `moving`, `relay`, `algorithms` | The algorithms |
 //! | `site`, `memory`, `transfers`, `run` | Learning the hosts and making the boards, and carrying a schedule out |
 //! | `state`, `calls`, `fast` | The queues of calls, and the fast path of a barrier or short allreduce |
 //! | `failure`, `waits` | What lets every member return from a call that cannot complete |
@@ -30,6 +30,7 @@ mod moving;
 mod operation;
 mod reducing;
 mod reduction;
+mod relay;
 mod run;
 mod schedule;
 mod site;

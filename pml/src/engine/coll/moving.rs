@@ -1,8 +1,8 @@
 //! The schedules that move data and leave it as it is.
 //!
 //! Data for everyone crosses to each host once, and short blocks travel together through the hosts'
-//! leaders. Long blocks for one member go straight there, since a leader would only copy them again.
-//! So do blocks whose lengths only their two ends know.
+//! leaders. Long or counted blocks for one member come here only if all members share a host, or none
+//! do, and go straight to it. Otherwise they are [relayed](super::relay).
 
 use std::ops::Range;
 
@@ -13,13 +13,19 @@ use super::schedule::{Schedule, Span, WINDOW, pieces};
 use super::trees::{self, HOST_RADIX, PIECE};
 
 /// A block of up to this length costs less to copy on the way than to send by itself.
-const SHORT_BLOCK: usize = 1 << 10;
+pub const SHORT_BLOCK: usize = 1 << 10;
 
 /// The same in an alltoall, where a leader copies a block for each pair.
 const SHORT_PAIR_BLOCK: usize = 256;
 
 /// The most that a leader gathers for an alltoall. It needs three times as much memory.
 const MOST_GATHERED: usize = 64 << 20;
+
+/// Whether the leaders can take an alltoall all at once, given the length of each input.
+pub fn fits_leaders(hosts: &Hosts, len: usize) -> bool {
+    let fits = |host| hosts.seats(host) as usize * len <= MOST_GATHERED;
+    len / hosts.size() as usize <= SHORT_PAIR_BLOCK && (0..hosts.count()).all(fits)
+}
 
 /// One member's part in such a call.
 #[derive(Clone, Copy)]
@@ -281,11 +287,6 @@ impl<'a> Mover<'a> {
     pub fn alltoall(self, schedule: &mut Schedule, [input, output]: [Span; 2]) {
         let (hosts, rank, size) = (self.hosts, self.rank, self.hosts.size());
         let block = input.len / size as usize;
-        let gathered = || {
-            (0..hosts.count())
-                .map(|host| hosts.seats(host) as usize * input.len)
-                .max()
-        };
         if hosts.count() == 1 && input.len <= PIECE {
             let part = |rank: u32| rank as usize * block..(rank as usize + 1) * block;
             let round = schedule.round(self.local(), input.len);
@@ -294,10 +295,7 @@ impl<'a> Mover<'a> {
                 schedule.read(round, writer, part(rank).start, output.block(writer, block));
             }
             schedule.release(round, Set::run(0, size));
-        } else if (2..size).contains(&hosts.count())
-            && block <= SHORT_PAIR_BLOCK
-            && gathered() <= Some(MOST_GATHERED)
-        {
+        } else if (2..size).contains(&hosts.count()) && fits_leaders(hosts, input.len) {
             return self.alltoall_by_leaders(schedule, [input, output]);
         } else {
             let blocks = |span: Span| move |rank| Some(span.block(rank, block));

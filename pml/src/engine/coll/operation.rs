@@ -237,8 +237,10 @@ impl Collective {
 
 /// A word that lists of different lengths hardly ever share.
 fn digest(blocks: &[Range<usize>]) -> u64 {
-    let mix = |sum: u64, len: usize| {
-        (sum.rotate_left(23) ^ len as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-    };
-    blocks.iter().map(Range::len).fold(1, mix)
+    blocks.iter().map(|block| block.len() as u64).fold(1, mix)
+}
+
+/// Adds a word to a digest.
+pub(super) fn mix(digest: u64, word: u64) -> u64 {
+    (digest.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

@@ -12,6 +12,7 @@ use super::call::{Call, Signature};
 use super::cells::{Found, Set};
 use super::memory::Memory;
 use super::operation::Collective;
+use super::relay::{self, Part, Relay};
 use super::schedule::{Beat, Schedule, Span, Step};
 use super::site::{Setup, Site, Sites};
 use super::transfers::{Blocker, Transfers};
@@ -63,8 +64,10 @@ pub struct Run {
     key: Option<Key>,
     /// The index of the next step.
     next: usize,
-    /// The step of the set-up that the schedule is, if it is one, and its output.
+    /// The step of the set-up that the schedule is, if it is one.
     setup: Option<Setup>,
+    relay: Relay,
+    /// The output of such a step, or of a relay's schedule that moves lengths.
     words: Vec<u64>,
     /// Where the present segment of the data starts, and the one after it.
     segments: (usize, Option<usize>),
@@ -85,7 +88,8 @@ impl Run {
 
     /// The bytes that keeping it costs.
     pub fn footprint(&self) -> usize {
-        self.memory.footprint() + self.schedule.footprint() + 8 * self.words.capacity()
+        let lists = self.relay.footprint() + 8 * self.words.capacity();
+        self.memory.footprint() + self.schedule.footprint() + lists
     }
 
     /// Begins a call.
@@ -99,23 +103,35 @@ impl Run {
         let needs_hosts = call.call.moves_data() || number >= CALLS_BEFORE_SETUP;
         self.setup = (needs_hosts && !scene.site.knows_hosts()).then_some(Setup::Hosts);
         self.segments.0 = 0;
+        self.relay.reset();
         self.load(scene)
     }
 
-    /// Readies the schedule of the set-up's step, or else of the segment.
+    /// Readies the schedule of the set-up's step, or else of the segment or the relay's stage.
     #[inline]
     fn load(&mut self, scene: &mut Scene<'_>) -> Result<()> {
         if self.setup.is_some() || self.key.is_none() || self.key != scene.key() {
-            self.build(scene);
+            self.build(scene)?;
         }
         self.next = 0;
-        let words = self.setup.map(|_| &mut self.words);
+        let words = (self.setup.is_some() || self.relay.moves_words()).then_some(&mut self.words);
         self.memory.prepare(self.schedule.scratch_bytes(), words)
     }
 
     #[inline(never)]
-    fn build(&mut self, scene: &mut Scene<'_>) {
-        if self.setup.is_none() {
+    fn build(&mut self, scene: &mut Scene<'_>) -> Result<()> {
+        if self.setup.is_none() && relay::applies(scene.call, scene.site.hosts(false)) {
+            self.schedule.reset([false; 2]);
+            (self.key, self.segments.1) = (None, None);
+            let part = Part {
+                call: scene.call,
+                signature: scene.signature,
+                hosts: scene.site.hosts(false),
+                members: scene.parts.matcher.contexts().members(scene.site.context()),
+                rank: scene.site.rank(),
+            };
+            (self.relay).build(&mut self.schedule, &mut self.words, part)?;
+        } else if self.setup.is_none() {
             self.schedule.reset(scene.site.has_boards());
             self.segments.1 =
                 algorithms::build(&mut self.schedule, scene.call, scene.site, self.segments.0);
@@ -138,6 +154,7 @@ impl Run {
             );
         }
         self.schedule.await_all();
+        Ok(())
     }
 
     /// Takes all the steps that it can. Gives the member that it waits for, or `None` at the end.
@@ -159,7 +176,7 @@ impl Run {
                 self.setup = scene
                     .site
                     .end(setup, &self.words, (scene.sites, scene.parts));
-            } else {
+            } else if !self.relay.has_more() {
                 self.count_beats(scene);
                 let Some(start) = self.segments.1 else {
                     self.memory.end(&scene.call.output);

@@ -47,6 +47,12 @@ impl Span {
         self.part(index as usize * len..(index as usize + 1) * len)
     }
 
+    /// It and the next as one, if that starts where it ends.
+    pub fn join(self, next: Self) -> Option<Self> {
+        let len = self.len + next.len;
+        self.is_followed_by(next).then_some(Self { len, ..self })
+    }
+
     fn end(self) -> usize {
         self.start + self.len
     }
