@@ -173,13 +173,19 @@ impl Ofi {
             }
             Some((purpose @ (Use::Send(peer, id) | Use::Transfer(peer, id, _)), frame)) => {
                 let path = self.peers.path(peer);
-                if let (Use::Transfer(.., Some((target, len))), Ok(_), false) =
-                    (purpose, &len, path.is_gone)
-                {
-                    // SAFETY: the get has filled the frame, and its range is lent until this
-                    // completion or the end of its peer.
-                    unsafe { target.copy_from_nonoverlapping(frame.base, len) };
-                }
+                let len = match (purpose, len) {
+                    // Its range may have been given back, so what it fetched is lost.
+                    (Use::Transfer(.., Some(_)), Ok(_)) if path.is_gone => {
+                        Err(Error::Failed("its answer came too late".into()))
+                    }
+                    (Use::Transfer(.., Some((target, len))), Ok(_)) => {
+                        // SAFETY: the get or atomic has filled the frame, and its range is lent
+                        // until this completion or the end of its peer.
+                        unsafe { target.copy_from_nonoverlapping(frame.base, len) };
+                        Ok(len)
+                    }
+                    (_, len) => len,
+                };
                 (path.slots, path.disconnected) =
                     (path.slots - 1, path.disconnected || len.is_err());
                 self.peers
