@@ -225,27 +225,33 @@ pub unsafe extern "C" fn taglane_window_access(
             let _ = (reusable.wait(), visible.wait());
             return added;
         }
-        // Should a handle be refused, the caller's data must be free when the error is returned.
-        let (mut reusable, owner) = (Some(reusable), window.owner);
-        let mut kept = match local {
-            Some(out) => (objects.requests).add(&mut out.id, owner, || {
+        let (mut reusable, mut handles, owner) = (Some(reusable), [0; 2], window.owner);
+        let requests = &mut objects.requests;
+        let mut kept = Ok(());
+        if remote.is_some() {
+            kept = requests.add(&mut handles[1], owner, || Ok(Operation::Flush(visible)));
+        }
+        // This comes last, so that nothing can fail once the request has left this call's hands.
+        if local.is_some() && kept.is_ok() {
+            let take = || {
                 Ok(Operation::Accesses(
                     reusable.take().expect("it is taken once"),
                 ))
-            }),
-            None => Ok(()),
-        };
+            };
+            kept = requests.add(&mut handles[0], owner, take);
+        }
+        // The caller's data must be free when an error is returned, too.
         if let Some(reusable) = reusable {
-            kept = kept
-                .and_then(|()| Ok(reusable.wait().map(drop)?))
-                .inspect_err(|_| drop(reusable.wait()));
+            let waited = reusable.wait();
+            kept = kept.and_then(|()| Ok(waited.map(drop)?));
         }
-        match remote {
-            Some(out) if kept.is_ok() => {
-                (objects.requests).add(&mut out.id, owner, || Ok(Operation::Flush(visible)))
-            }
-            _ => kept,
+        if kept.is_err() && handles[1] != 0 {
+            requests.take(&mut handles[1])?;
         }
+        for (request, id) in [local, remote].into_iter().zip(handles) {
+            request.into_iter().for_each(|request| request.id = id);
+        }
+        kept
     })
 }
 
