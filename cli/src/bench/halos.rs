@@ -62,16 +62,19 @@ fn faces(places: [usize; 2]) -> Vec<Vec<Range<usize>>> {
 struct Cube {
     edges: Vec<Vec<Range<usize>>>,
     halos: Vec<Vec<Range<usize>>>,
-    /// One word in every 64 bytes of each row of the edges, and of the halos.
-    stamped: [Vec<usize>; 2],
+    /// One word in every 64 bytes of each row of each edge, and of each halo.
+    stamped: [Vec<Vec<usize>>; 2],
 }
 
 impl Cube {
     fn new() -> Self {
         let (edges, halos) = (faces([HALO, INTERIOR]), faces([INTERIOR + HALO, 0]));
         let stamped = [&edges, &halos].map(|faces| {
-            let rows = faces.iter().flatten();
-            rows.flat_map(|row| row.clone().step_by(8)).collect()
+            let words = |row: &Range<usize>| row.clone().step_by(8);
+            (faces
+                .iter()
+                .map(|rows| rows.iter().flat_map(words).collect()))
+            .collect()
         });
         Self {
             edges,
@@ -80,12 +83,23 @@ impl Cube {
         }
     }
 
+    /// Each word is stamped with its own place too, so that a face or row in the wrong place is found.
     fn stamp(&self, words: &mut [u64], value: u64) {
-        self.stamped[0].iter().for_each(|&word| words[word] = value);
+        let places = self.stamped[0].iter().flatten();
+        places.for_each(|&word| words[word] = (value << 32) + word as u64);
     }
 
     fn check(&self, words: &[u64], value: u64) -> Result<()> {
-        let wrong = (self.stamped[1].iter()).fold(0, |wrong, &word| wrong | words[word] ^ value);
+        let mut wrong = 0;
+        for (edge, halo) in self.stamped[0].iter().zip(&self.stamped[1]) {
+            // Each word of a halo lies equally far from the one that fills it.
+            let base = (value << 32) + edge[0] as u64 - halo[0] as u64;
+            let difference = |&word: &usize| words[word] ^ (base + word as u64);
+            wrong = halo
+                .iter()
+                .map(difference)
+                .fold(wrong, |all, one| all | one);
+        }
         check(&[wrong], 0)
     }
 }
@@ -203,4 +217,24 @@ fn mesh_sendrecv(stage: &mut Stage<'_>) -> Result<f64> {
         send.wait()?;
         check_ghosts(receive.buffer()?, &boundary, theirs)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_face_in_the_wrong_place_is_found() {
+        let cube = Cube::new();
+        let mut words = vec![0; VARIABLES * (INTERIOR + 2 * HALO).pow(3)];
+        cube.stamp(&mut words, 7);
+        for (order, is_right) in [([0, 1, 2, 3, 4, 5], true), ([1, 0, 2, 3, 4, 5], false)] {
+            for (edge, halo) in order.into_iter().zip(&cube.halos) {
+                for (from, to) in cube.edges[edge].iter().zip(halo) {
+                    words.copy_within(from.clone(), to.start);
+                }
+            }
+            assert_eq!(cube.check(&words, 7).is_ok(), is_right);
+        }
+    }
 }
