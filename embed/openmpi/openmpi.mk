@@ -1,6 +1,8 @@
 MPICC ?= mpicc
 
 OPENMPI_COMPONENT := target/openmpi/mca_pml_taglane.so
+# Open MPI finds the object's other components through links that are named for them.
+OPENMPI_LINKS := $(foreach framework,mpool,target/openmpi/mca_$(framework)_taglane.so)
 OPENMPI_ARCHIVE := $(CARGO_TARGET_DIR)/release/libtaglane_openmpi.a
 OPENMPI_ADAPTER := $(wildcard embed/openmpi/adapter/*)
 
@@ -17,7 +19,7 @@ OPENMPI_LDFLAGS := -shared -Wl,--version-script=embed/openmpi/adapter/exports.ma
 
 .PHONY: openmpi openmpi-version install-openmpi
 
-openmpi: $(OPENMPI_COMPONENT)
+openmpi: $(OPENMPI_COMPONENT) $(OPENMPI_LINKS)
 
 openmpi-version:
 	@embed/openmpi/check-version.sh $(MPICC)
@@ -30,8 +32,12 @@ $(OPENMPI_COMPONENT): $(OPENMPI_ARCHIVE) $(OPENMPI_ADAPTER) embed/openmpi/openmp
 	@mkdir -p $(@D)
 	$(MPICC) $(OPENMPI_CFLAGS) -o $@ $(filter %.c,$^) $(OPENMPI_ARCHIVE) $(OPENMPI_LDFLAGS)
 
+$(OPENMPI_LINKS): | $(OPENMPI_COMPONENT)
+	ln -sf $(notdir $(OPENMPI_COMPONENT)) $@
+
 install-openmpi: openmpi
 	install -D -t '$(DESTDIR)$(PREFIX)/lib/taglane' $(OPENMPI_COMPONENT)
+	cp -Pf $(OPENMPI_LINKS) '$(DESTDIR)$(PREFIX)/lib/taglane'
 
 OPENMPI_CASES := target/openmpi-tests/cases
 

@@ -56,6 +56,7 @@ use std::sync::atomic;
 use taglane_sys::threading;
 
 pub use active::{ActiveBuilder, ActiveMessage, ActiveMessages, Payload};
+pub use buffers::allocation::Allocation;
 pub use buffers::data::{OwnedData, RecvData, SendData};
 pub use buffers::layout::{Gather, Layout, Scatter, View};
 pub use buffers::storage::Storage;
@@ -98,6 +99,7 @@ pub mod raw {
     pub use taglane_request::{Buffer, Bytes, Id, Packer, Runs, Space};
     pub use taglane_tag::{Context, Tag};
 
+    pub use crate::buffers::allocation::Allocations;
     pub use crate::buffers::foreign::Foreign;
     pub use crate::engine::coll::{
         Collective, Combine, Form, Number, Operation, Operator, Reduction,
@@ -113,5 +115,5 @@ pub mod raw {
     pub use crate::error::warn;
     pub use crate::limits::LIMITS;
     pub use crate::messages::request::start_handles;
-    pub use crate::worker::{join, worker};
+    pub use crate::worker::{heap, join, worker};
 }

@@ -47,7 +47,7 @@ pub fn is_unlocked(file: &File) -> bool {
 }
 
 /// Fails if a file may not be so long. Passing the limit would raise SIGXFSZ.
-fn check_length(len: u64) -> io::Result<()> {
+pub fn check_length(len: u64) -> io::Result<()> {
     match getrlimit(Resource::Fsize).current {
         Some(limit) if len > limit => Err(io::Error::other(format!(
             "the file size limit (ulimit -f) is {limit} bytes"

@@ -20,6 +20,7 @@ pub mod memory;
 pub mod process;
 pub mod reserve;
 pub mod signals;
+mod snapshot;
 pub mod socket;
 mod stores;
 pub mod tcp;

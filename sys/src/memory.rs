@@ -88,18 +88,40 @@ impl Mapping {
     /// one lead to the other's memory. To them it is as if a peer had written every byte.
     pub fn replace(&mut self, other: Self) -> io::Result<()> {
         assert_eq!(self.len, other.len);
-        let (from, to, flags) = (other.as_void(), self.as_void(), MremapFlags::MAYMOVE);
-        // SAFETY: both ranges are whole mappings that are borrowed by nothing else.
+        // SAFETY: the range is this whole mapping, which is borrowed by nothing else.
+        unsafe { other.move_to(self.as_void()) }
+    }
+
+    /// Moves it to an address, and leaves it to whoever unmaps that.
+    ///
+    /// # Safety
+    /// The range there must be a mapping of the same length, whose owner allows that.
+    pub(crate) unsafe fn move_to(self, to: *mut std::ffi::c_void) -> io::Result<()> {
+        let (from, flags) = (self.as_void(), MremapFlags::MAYMOVE);
+        // SAFETY: by the caller's contract, and this mapping is consumed.
         unsafe { mm::mremap_fixed(from, self.len, self.len, flags, to) }?;
-        let _moved = ManuallyDrop::new(other);
+        let _moved = ManuallyDrop::new(self);
         LIVE.fetch_sub(1, Relaxed);
         Ok(())
+    }
+
+    /// Gives back whole pages of a shared mapping, unless they are locked. It calls the C library,
+    /// where the registration caches of network libraries watch for pages that go.
+    pub fn remove_pages(&self, offset: usize, len: usize) {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range lies in this mapping, and stays valid. It is as if a peer wrote zeros.
+        unsafe { libc::madvise(self.as_void().byte_add(offset), len, libc::MADV_REMOVE) };
     }
 
     /// The first byte.
     #[inline]
     pub fn base(&self) -> NonNull<u8> {
         self.base
+    }
+
+    /// Its length in bytes.
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     fn as_void(&self) -> *mut std::ffi::c_void {
@@ -182,6 +204,11 @@ pub fn available() -> Option<usize> {
         Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
     };
     Some(bytes("MemAvailable:")? + bytes("SwapFree:").unwrap_or(0))
+}
+
+/// Whether the kernel refuses memory that it could not back (`vm.overcommit_memory` is 2).
+pub fn forbids_overcommit() -> bool {
+    read_text("/proc/sys/vm/overcommit_memory").is_some_and(|text| text.trim() == "2")
 }
 
 fn read_text(path: &str) -> Option<String> {

@@ -12,12 +12,13 @@
 
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use taglane_sys::memory::Mapping;
 
 use crate::memory::check_range;
-use crate::{Atomic, Atomics, Error, Failure, Protection, Region, Remote, Result};
+use crate::{Atomic, Atomics, Error, Failure, Heap, Protection, Region, Remote, Result};
 
 /// A rank's number in the whole job.
 pub type Peer = u32;
@@ -110,6 +111,17 @@ pub enum Bulk {
     Get,
     /// The sender puts it into the receiver's buffer.
     Put,
+}
+
+/// What became of a region that was lent for writing, when it was [recalled](Transport::recall).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recall {
+    /// The peer had not written its last byte, and now it never will.
+    Withdrawn,
+    /// A put is under way, so nothing was done.
+    Busy,
+    /// The peer has written its last byte, or it had been recalled already.
+    Over,
 }
 
 /// The NICs at the two ends of an operation. A number past the last NIC wraps round.
@@ -347,6 +359,35 @@ pub trait Transport: Send {
     /// # Safety
     /// The memory must stay valid for `access` until it is released.
     unsafe fn register(&mut self, base: *mut u8, len: usize, access: Protection) -> Result<Region>;
+
+    /// On a mapped transport: memory for the program's own buffers, which can be [lent](Self::lend).
+    fn heap(&self) -> Option<Arc<Heap>> {
+        None
+    }
+
+    /// As [`register`](Self::register), for one message to or from a connected peer, which imports
+    /// the region as mapped. It must reach that only by puts or gets. There is none if the memory
+    /// is not in the [`heap`](Self::heap), or if too much is lent for writing.
+    ///
+    /// The region may be released whatever the peer does. That waits for a put that is under way.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn lend(
+        &mut self,
+        _peer: Peer,
+        _base: *mut u8,
+        _len: usize,
+        _access: Protection,
+    ) -> Option<Region> {
+        None
+    }
+
+    /// Has every later put to a lent region be [`Error::Denied`]. So is any that follows a put of its
+    /// last byte. The region stays live for local use.
+    fn recall(&mut self, _region: Region) -> Recall {
+        Recall::Over
+    }
 
     /// Ends a registration, or frees an allocation.
     ///

@@ -12,6 +12,7 @@ mod common;
 pub mod conformance;
 mod driver;
 mod error;
+mod heap;
 mod interface;
 mod loopback;
 mod memory;
@@ -25,9 +26,10 @@ mod ucx;
 pub use atomic::{Atomic, AtomicOp, Atomics, Width};
 pub use driver::{Config, Driver, DriverOption, Span};
 pub use error::{Error, Failure, Result};
+pub use heap::{Block, Heap};
 pub use interface::{
-    Bulk, Capabilities, Closed, Event, MAX_KEY, Medium, Op, Outcome, Peer, Rail, Readiness, Signal,
-    Token, Transfer, Transport,
+    Bulk, Capabilities, Closed, Event, MAX_KEY, Medium, Op, Outcome, Peer, Rail, Readiness, Recall,
+    Signal, Token, Transfer, Transport,
 };
 pub use memory::{Pages, Protection, Region, Remote};
 

@@ -670,6 +670,16 @@ int taglane_recv_init(taglane_comm comm,
                       const taglane_options *options,
                       taglane_request *request);
 
+// Gives `len` bytes, as `malloc` does, that the other ranks of this host can map. A message over
+// the eager limit that is sent from any part of them, or received into one, moves between those
+// ranks in one plain copy. If they cannot be shared they are private, and work like any other
+// buffer. They last until `taglane_deallocate`, even past the worker.
+int taglane_allocate(taglane_worker worker, size_t len, void **memory);
+
+// Frees what `taglane_allocate` gave, on any thread. No request may still use it. NULL is ignored,
+// and any other address is `TAGLANE_ERROR_INVALID`.
+int taglane_deallocate(void *memory);
+
 // Waits for a message that a receive with this source and tag would take, and leaves it.
 int taglane_probe(taglane_comm comm, int from, int tag, int64_t timeout_ns, taglane_status *status);
 

@@ -6,6 +6,7 @@
 
 mod access;
 mod active;
+mod allocation;
 mod arguments;
 mod bootstrap;
 mod cartesian;

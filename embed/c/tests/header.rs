@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The modules with public items, in the header's order.
-const MODULES: [&str; 20] = [
+const MODULES: [&str; 21] = [
     "error",
     "arguments",
     "handles",
@@ -13,6 +13,7 @@ const MODULES: [&str; 20] = [
     "worker",
     "communicator",
     "messages",
+    "allocation",
     "probe",
     "request",
     "wait",

@@ -153,6 +153,11 @@ struct tl_op *tl_start_all(struct tl_rank *, const struct tl_starts *, struct tl
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);
 
+/* Memory that the host's other ranks can map, or private memory if it cannot be shared or the rank
+ * is null. Null if there is none. It lasts until it is freed, on any thread, even past tl_close. */
+void *tl_allocate(struct tl_rank *, size_t len, size_t alignment);
+void tl_deallocate(void *memory);
+
 void tl_dump(struct tl_rank *);
 
 #pragma GCC visibility pop

@@ -8,6 +8,7 @@ mod exports;
 mod fast;
 mod host;
 mod layout;
+mod memory;
 mod operation;
 mod rank;
 mod tags;

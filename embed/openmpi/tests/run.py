@@ -19,6 +19,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 TARGET = HERE.parents[2] / "target"
 COMPONENT = TARGET / "openmpi/mca_pml_taglane.so"
+COMPONENTS = sorted(COMPONENT.parent.glob("mca_*_taglane.so"))
 CASES = TARGET / "openmpi-tests/cases"
 TAGLANE = Path(sys.argv[1]).resolve()
 # Debian's python3-mpi4py is installed for this interpreter only.
@@ -88,6 +89,7 @@ ATOMICS = [
 ]
 OVERLAP = ["first_bsends_free_their_room", "short_sends_arrive_alone", "both_send_before_receiving"]
 UNATTENDED = ["faces_arrive_alone", "one_test_fetches_a_message"]
+ALLOCATIONS = ["allocations_carry_messages", "allocations_serve_windows", "allocations_and_fork"]
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
 
@@ -307,8 +309,9 @@ def installed_copy():
             Path(prefix, folder).mkdir(parents=True)
         command = [shutil.copy(TAGLANE, f"{prefix}/bin"), "mpirun", "-n", 2, CASES, "collectives"]
         refused(command, f"{prefix}/lib/taglane", "make openmpi")
-        shutil.copy(COMPONENT, f"{prefix}/lib/taglane")
-        code, output = execute(command)
+        for file in COMPONENTS:
+            shutil.copy(file, f"{prefix}/lib/taglane", follow_symlinks=False)
+        code, output = execute([*command, "allocations_are_shared"])
         assert code == 0, output
         assert_carried(output, 2, "shm")
 
@@ -328,7 +331,7 @@ def other_versions():
 
 def one_export():
     symbols = execute(["nm", "--dynamic", "--defined-only", COMPONENT])[1].split()[2::3]
-    assert symbols == ["mca_pml_taglane_component"], symbols
+    assert symbols == sorted(f"{file.stem}_component" for file in COMPONENTS), symbols
 
 
 def no_setenv() -> None:
@@ -342,6 +345,7 @@ UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
 TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
 NO_EAGER = {"TAGLANE_EAGER_LIMIT": "0"}
 ONE_CORE = [*NO_BTL, "taskset", "-c", min(os.sched_getaffinity(0))]
+NO_MPOOL = [*NO_BTL, "--mca", "mpool", "^taglane"]
 OSC_UCX = [*NO_BTL, "--mca", "osc", "ucx", "-x", "UCX_TLS=tcp,self"]
 JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
 
@@ -366,6 +370,16 @@ TESTS = {
     "overlap-34": partial(cases, 34, [*OVERLAP, *UNATTENDED], flags=[]),
     "overlap-34-ucx": partial(cases, 34, OVERLAP, "ucx"),
     "overlap-unattended": partial(cases, 2, UNATTENDED),
+    "allocations": partial(
+        cases,
+        2,
+        ["allocations_are_shared", *ALLOCATIONS, "allocations_outlive_finalize"],
+        flags=[],
+        env={"TAGLANE_SHM_CMA": "off"},
+    ),
+    "allocations-locked": partial(cases, 2, ["--threads", "threads_allocate"]),
+    "allocations-ucx": partial(cases, 2, ["allocations_are_private", *ALLOCATIONS], "ucx"),
+    "allocations-off": partial(cases, 2, ["allocations_are_private"], flags=NO_MPOOL),
     "passive-target": partial(cases, 2, ["passive_target_stays_awake"], flags=OSC_UCX),
     "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
     "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),

@@ -73,18 +73,20 @@ pub(crate) mod sealed {
 use sealed::Memory;
 
 /// Memory that can be sent: a slice, array, `Vec`, `Box`, `Rc` or `Arc` of elements with no
-/// padding ([`bytemuck::NoUninit`]), a string, a [`View`](crate::View) or a
-/// [`Gather`](crate::Gather).
+/// padding ([`bytemuck::NoUninit`]), a string, an [`Allocation`](crate::Allocation), a
+/// [`View`](crate::View) or a [`Gather`](crate::Gather).
 pub trait SendData: sealed::SendData {}
 
 /// Memory that can be received into: a slice, array, `Vec` or `Box` of elements for which any
-/// bits are valid ([`bytemuck::Pod`]), a [`View`](crate::View) or a [`Scatter`](crate::Scatter).
+/// bits are valid ([`bytemuck::Pod`]), an [`Allocation`](crate::Allocation), a
+/// [`View`](crate::View) or a [`Scatter`](crate::Scatter).
 /// A `Vec` is filled up to its length, not its capacity. A message that ends inside an element is
 /// [`Error::PartialElement`](crate::Error::PartialElement).
 pub trait RecvData: sealed::RecvData {}
 
 /// Memory that a request can own, because it stays in place when its owner moves: a `Vec`, `Box`,
-/// `Rc`, `Arc`, `String` or `'static` reference, or a [`View`](crate::View) of one.
+/// `Rc`, `Arc`, `String`, [`Allocation`](crate::Allocation) or `'static` reference, or a
+/// [`View`](crate::View) of one.
 pub trait OwnedData: sealed::OwnedData {}
 
 impl<D: sealed::SendData + ?Sized> SendData for D {}

@@ -49,7 +49,7 @@ use std::time::{Duration, Instant};
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_sys::event::Poller;
 use taglane_tag::{Context, Tag};
-use taglane_transports::{Capabilities, Failure, Peer};
+use taglane_transports::{Capabilities, Failure, Heap, Peer};
 
 use self::coll::{Call, Coll, Collective, Reduction};
 use self::diag::counters::{Counters, Traffic};
@@ -133,6 +133,11 @@ impl Engine {
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
         self.core.parts.peers.endpoint().settings()
+    }
+
+    /// The memory that the other ranks of this host can map, if it shares any with them.
+    pub fn heap(&self) -> Option<Arc<Heap>> {
+        self.core.parts.peers.endpoint().heap()
     }
 
     /// For a front that has published its address with no networks, and has made no other call

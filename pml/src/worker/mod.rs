@@ -12,5 +12,5 @@ pub(crate) use common::{Common, Kept};
 pub use communicator::Communicator;
 pub use join::join;
 pub(crate) use local::{Cookie, Local, Service};
-pub use rank::{Worker, worker};
+pub use rank::{Worker, heap, worker};
 pub(crate) use service::ServiceSlot;

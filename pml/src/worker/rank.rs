@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::rc::Rc;
+use std::sync::Arc;
 
+use bytemuck::Pod;
 use taglane_tag::Context;
-use taglane_transports::Failure;
+use taglane_transports::{Failure, Heap};
 
 use super::communicator::Communicator;
 use super::join::join;
@@ -12,7 +14,7 @@ use super::local::Local;
 use crate::bootstrap::{self, Bootstrap};
 use crate::engine::Engine;
 use crate::engine::matching::Members;
-use crate::{Counters, Result, Settings};
+use crate::{Allocation, Counters, Result, Settings};
 
 /// One rank of a job, on one thread. Workers on different threads share nothing.
 ///
@@ -40,6 +42,24 @@ impl Worker {
     #[inline]
     pub fn world(&self) -> &Communicator {
         &self.world
+    }
+
+    /// Allocates `len` zeroed elements that the other ranks of this host can map, so that a long
+    /// message to or from them is one plain copy. If they cannot be shared they are private, and
+    /// work like any other buffer.
+    ///
+    /// ```
+    /// # let worker = taglane::Worker::from_env()?;
+    /// # let (world, peer) = (worker.world(), 0);
+    /// let mut field = worker.allocate::<f64>(1 << 20)?;
+    /// let (out, into) = field.split_at_mut(1 << 19);
+    /// out.fill(1.5);
+    /// world.sendrecv(out, peer, 7, into, peer, 7)?;
+    /// # assert_eq!(field[(1 << 20) - 1], 1.5);
+    /// # Ok::<(), taglane::Error>(())
+    /// ```
+    pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        Allocation::new(heap(self).as_ref(), len)
     }
 
     /// Does whatever can be done without waiting, and says whether there was anything. Call it
@@ -102,6 +122,11 @@ fn close_or_warn(local: &Local, rank: u32) {
     if let Err(error) = local.close() {
         crate::error::warn(format_args!("rank {rank} {error}"));
     }
+}
+
+/// The memory that the other ranks of a worker's host can map, if it shares any with them.
+pub fn heap(worker: &Worker) -> Option<Arc<Heap>> {
+    worker.world.local().engine().heap()
 }
 
 impl Drop for Worker {

@@ -1,6 +1,7 @@
 //! The protocol suite and the scenarios, in one binary because linking is slow.
 
 mod abandoning;
+mod allocations;
 mod cancelling;
 mod closing;
 mod communicators;

@@ -11,7 +11,7 @@ use crate::common::wire::{digest, words};
 use crate::{Config, Error, Peer, Result};
 
 /// Opens every address and header. The last byte is the version of both, and of keys.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"tl-shm\0\x04");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"tl-shm\0\x05");
 
 /// What two ranks must have in common, in the order of [`Address::setting`]. The kernel demands
 /// some. The rest keep apart containers that their owner meant to be separate hosts.

@@ -4,7 +4,8 @@
 //! file ([`segment`]) and one pipe ([`wake`]), which peers open through `/proc`. Where that
 //! is not allowed, the file is passed over a socket ([`handover`]). Allocated
 //! regions are ranges of the file and are mapped by whoever imports them. Registered regions stay
-//! private, and the kernel copies them ([`direct`]). Every operation is complete when it returns.
+//! private, and the kernel copies them ([`direct`]), unless they are buffers in the heap, which are
+//! mapped too ([`loans`]). Every operation is complete when it returns.
 #![allow(unsafe_code)]
 
 mod address;
@@ -14,8 +15,10 @@ mod doorbell;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
 mod handover;
+mod loans;
 mod os;
 mod peer;
+mod peer_heaps;
 mod peers;
 mod process;
 mod ration;
@@ -40,12 +43,13 @@ use self::direct::{Target, TokenPage};
 use self::handover::Mailbox;
 use self::peers::{Own, Peers};
 use self::process::{Handle, Process};
-use self::regions::{Backing, Key, Regions};
+use self::regions::{Backing, Key, Loan, Regions};
 use self::segment::{Header, Layout};
 use self::views::View;
 use crate::{
-    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Failure, Op, Outcome,
-    Peer, Protection, Readiness, Region, Remote, Result, Signal, Span, Token, Transfer, Transport,
+    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Failure, Heap, Op,
+    Outcome, Peer, Protection, Readiness, Recall, Region, Remote, Result, Signal, Span, Token,
+    Transfer, Transport,
 };
 
 const CMA: DriverOption = DriverOption {
@@ -164,7 +168,7 @@ impl Shm {
             len,
             ..
         } = transfer;
-        if direction == Direction::Get && !Regions::is_writable(local) {
+        if direction == Direction::Get && !self.regions.is_writable(local) {
             return Err(Error::Invalid("the local region is read-only".into()));
         }
         let local = local.base.wrapping_add(transfer.local_offset);
@@ -179,11 +183,22 @@ impl Shm {
                 unsafe { ptr::copy(from, to, len) };
                 return Ok(());
             }
+            Backing::Lent(ref view, ticket) => {
+                let remote = view.base().as_ptr().wrapping_add(remote_offset);
+                let lender = known.header().ok_or_else(unanswered)?;
+                // SAFETY: as above.
+                let copy = |from, to| unsafe { loans::copy(from, to, len) };
+                if direction == Direction::Get {
+                    copy(remote, local);
+                    return loans::check_read(lender);
+                }
+                let is_last = remote_offset + len == transfer.remote.len;
+                let ticket = ticket.ok_or_else(read_only)?;
+                return ticket.while_open(lender, is_last, || copy(local, remote));
+            }
             Backing::Private {
                 writable: false, ..
-            } if direction == Direction::Put => {
-                return Err(Error::Invalid("the remote region is read-only".into()));
-            }
+            } if direction == Direction::Put => return Err(read_only()),
             Backing::Private {
                 address,
                 direct: true,
@@ -195,9 +210,7 @@ impl Shm {
         if let Some(denied) = link.and_then(|link| link.denied.as_ref()) {
             return Err(denied.clone());
         }
-        let Some(header) = known.header() else {
-            return Err(Error::Denied("it has not answered this rank yet".into()));
-        };
+        let header = known.header().ok_or_else(unanswered)?;
         let target = Target {
             pid: process.pid,
             token_page: header.token_page(),
@@ -246,6 +259,14 @@ impl Shm {
                 .clone(),
         })
     }
+}
+
+fn read_only() -> Error {
+    Error::Invalid("the remote region is read-only".into())
+}
+
+fn unanswered() -> Error {
+    Error::Denied("it has not answered this rank yet".into())
 }
 
 /// Whether this is the process that opened the transport, rather than a forked child.
@@ -345,7 +366,33 @@ impl Transport for Shm {
         Regions::register(base, len, access)
     }
 
+    fn heap(&self) -> Option<Arc<Heap>> {
+        Some(Arc::clone(&self.regions.heap))
+    }
+
+    unsafe fn lend(
+        &mut self,
+        peer: Peer,
+        base: *mut u8,
+        len: usize,
+        access: Protection,
+    ) -> Option<Region> {
+        (self.regions).lend((&self.peers.own.header, peer), base, len, access)
+    }
+
+    fn recall(&mut self, region: Region) -> Recall {
+        let ticket = self.regions.loan(region).and_then(|loan| loan.ticket);
+        ticket.map_or(Recall::Over, |ticket| ticket.recall(&self.peers.own.header))
+    }
+
     unsafe fn release(&mut self, region: Region) {
+        if let Some(loan) = self.regions.loan(region)
+            && loan.ticket.is_some()
+            && is_owner(&self.peers.own.address)
+        {
+            // The peer is still copying only if this rank has given up on it.
+            while !self.peers.end_loan(loan.peer, loan.ticket) {}
+        }
         self.regions
             .release(region, || is_owner(&self.peers.own.address));
     }
@@ -358,9 +405,17 @@ impl Transport for Shm {
     fn import(&mut self, peer: Peer, key: &[u8]) -> Result<Remote> {
         self.peers.link(peer)?;
         let key = Key::decode(key, self.peers.get(peer)?.locator.token)?;
-        let backing = match key.private() {
-            Some(backing) => backing,
-            None => (self.peers).with_file(peer, |file| self.regions.map(peer, &key, file))?,
+        let backing = match (key.private(), key.loan()) {
+            (Some(backing), _) => backing,
+            (_, Some((buffer, ticket))) => {
+                let heaps = &mut self.regions.peer_heaps;
+                let view = match heaps.find(peer, &buffer)? {
+                    Some(view) => view,
+                    None => (self.peers).with_file(peer, |file| heaps.map(peer, &buffer, file))?,
+                };
+                Backing::Lent(view, ticket)
+            }
+            _ => (self.peers).with_file(peer, |file| self.regions.map(peer, &key, file))?,
         };
         Ok(self.regions.import(peer, backing, key.len))
     }
@@ -454,6 +509,11 @@ impl Transport for Shm {
         if self.token_page.is_some() {
             self.peers.leave(self.failure);
             self.token_page = None;
+        }
+        for (_, &Loan { peer, ticket, .. }) in &self.regions.loans {
+            if !self.peers.end_loan(peer, ticket) {
+                return Closed::InUse(format!("rank {peer} has not finished writing a message"));
+            }
         }
         self.peers.end_writes()
     }

@@ -13,13 +13,14 @@ use taglane_sys::{is_shortage, process};
 use super::address::{Address, Route};
 use super::doorbell::{ATTENTION, NOTIFIED, POLL};
 use super::handover::{self, Mailbox, Note};
+use super::loans::Ticket;
 use super::os;
 use super::peer::{End, Known, Link};
 use super::ration::Ration;
 use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
 use crate::common::peers::{PeerTable, not_connected};
-use crate::{Closed, Error, Event, Failure, Peer, Readiness, Result};
+use crate::{Closed, Error, Event, Failure, Peer, Readiness, Recall, Result};
 
 /// Each call of `check` looks at this many peers in `/proc`, in turn. That finds what no descriptor
 /// tells: the end of a peer that was never used, and one that has run another program. More would
@@ -517,6 +518,23 @@ impl Peers {
             }
         }
         Closed::Released
+    }
+
+    /// Makes sure that a peer never again writes a buffer that was lent to it. False if it is
+    /// writing, and has neither finished nor died in some time.
+    pub fn end_loan(&mut self, peer: Peer, ticket: Option<Ticket>) -> bool {
+        let (own, mut began) = (&self.own.header, None);
+        while let Some(ticket) = ticket.filter(|ticket| ticket.recall(own) == Recall::Busy) {
+            let end = |known: &Known| known.end.or_else(|| known.find_end(own));
+            if self.get(peer).ok().and_then(end).is_some() {
+                ticket.void(own);
+            } else if began.get_or_insert_with(Instant::now).elapsed() >= WRITER_PATIENCE {
+                return false;
+            } else {
+                std::thread::sleep(NAP);
+            }
+        }
+        true
     }
 
     /// Says whether a peer's write has ended with the peer, or can no longer begin.

@@ -1,32 +1,42 @@
 //! This rank's regions, the keys that name them, and the regions imported from peers.
 
 use std::fs::File;
+use std::num::NonZeroU64;
+use std::ops::Range;
 use std::sync::Arc;
 
 use slab::Slab;
 use taglane_sys::file::punch;
 
+use super::loans::Ticket;
+use super::peer_heaps::PeerHeaps;
 use super::segment::{Header, Layout};
 use super::views::{View, Views};
 use crate::common::regions::{Imports, check_range};
 use crate::common::wire::{push_words, words};
-use crate::{Error, Peer, Protection, Region, Remote, Result};
+use crate::{Error, Heap, Peer, Protection, Region, Remote, Result};
 
 /// A key is four words: the token, the flags, the start and the length.
 pub const KEY_BYTES: usize = 32;
 
-// A registration is nothing but its handle, whose id is one of these. Other ids index `own`.
+// A registration is nothing but its handle, whose id is one of these. The id of a loan has this
+// bit and an index of `loans`, and any other indexes `own`.
 const READ_ONLY: u64 = u64::MAX;
 const READ_WRITE: u64 = u64::MAX - 1;
+const LOAN: u64 = 1 << 62;
 
 // Bits of a key's flags. A key with none names a range of the shared file.
 const PRIVATE: u64 = 1;
 const WRITABLE: u64 = 2;
 const DIRECT: u64 = 4;
+/// A buffer in the heap. The bits above the lowest byte are its ticket, if it may be written.
+const LENT: u64 = 8;
 
 /// Where an imported region is.
 pub enum Backing {
     Mapped(View),
+    /// In the peer's heap. Without a ticket it is read-only.
+    Lent(View, Option<Ticket>),
     /// In the peer's private memory. `direct` is whether the peer allows access to that.
     Private {
         address: u64,
@@ -57,7 +67,7 @@ impl Key {
                 "the key belongs to another rank or job".into(),
             ));
         }
-        let known = flags == 0 || flags & !(WRITABLE | DIRECT) == PRIVATE;
+        let known = flags == 0 || flags & !(WRITABLE | DIRECT) == PRIVATE || flags & 0xff == LENT;
         let fits = start
             .checked_add(len)
             .is_some_and(|end| end <= isize::MAX as u64);
@@ -69,6 +79,12 @@ impl Key {
             start,
             len: len as usize,
         })
+    }
+
+    /// Its range of the file and its ticket, if it names a loan.
+    pub fn loan(&self) -> Option<(Range<u64>, Option<Ticket>)> {
+        let ticket = NonZeroU64::new(self.flags >> 8).map(Ticket);
+        (self.flags & LENT != 0).then(|| (self.start..self.start + self.len as u64, ticket))
     }
 
     /// Where it is, if it names private memory.
@@ -95,6 +111,15 @@ pub fn allocate<M>(
     Ok((offset, map(offset).inspect_err(give_back)?))
 }
 
+/// A buffer in this rank's heap that a peer may map.
+#[derive(Clone, Copy)]
+pub struct Loan {
+    pub peer: Peer,
+    /// It has one if the peer may write.
+    pub ticket: Option<Ticket>,
+    offset: u64,
+}
+
 pub struct Regions {
     rank: Peer,
     file: Arc<File>,
@@ -103,17 +128,26 @@ pub struct Regions {
     own: Slab<(u64, View)>,
     pub imports: Imports<Backing>,
     views: Views,
+    pub heap: Arc<Heap>,
+    pub loans: Slab<Loan>,
+    last_ticket: u64,
+    pub peer_heaps: PeerHeaps,
 }
 
 impl Regions {
     pub fn new(rank: Peer, file: Arc<File>, layout: Layout) -> Self {
+        let reserve = move |file: &File, len| Header::reserve(file, &layout, len).ok();
         Self {
             rank,
+            heap: Heap::new(Arc::clone(&file), Box::new(reserve)),
             file,
             layout,
             own: Slab::new(),
             imports: Imports::default(),
             views: Views::default(),
+            loans: Slab::new(),
+            last_ticket: 0,
+            peer_heaps: PeerHeaps::default(),
         }
     }
 
@@ -145,12 +179,39 @@ impl Regions {
         Ok(Region { id, base, len })
     }
 
-    pub fn is_writable(region: Region) -> bool {
-        region.id != READ_ONLY
+    pub fn lend(
+        &mut self,
+        (header, peer): (&Header, Peer),
+        base: *mut u8,
+        len: usize,
+        access: Protection,
+    ) -> Option<Region> {
+        let offset = self.heap.offset(base, len)?;
+        let ticket = match access {
+            Protection::Read => None,
+            Protection::ReadWrite => Some(Ticket::issue(header, &mut self.last_ticket)?),
+        };
+        let loan = Loan {
+            peer,
+            ticket,
+            offset,
+        };
+        let id = LOAN | self.loans.insert(loan) as u64;
+        Some(Region { id, base, len })
+    }
+
+    /// The loan that a region is, if it is one.
+    pub fn loan(&self, region: Region) -> Option<Loan> {
+        self.loans.get((region.id ^ LOAN) as usize).copied()
+    }
+
+    pub fn is_writable(&self, region: Region) -> bool {
+        region.id != READ_ONLY && self.loan(region).is_none_or(|loan| loan.ticket.is_some())
     }
 
     /// Ends a region. Its memory is given back only if `is_owner`, which a forked child is not.
     pub fn release(&mut self, region: Region, is_owner: impl FnOnce() -> bool) {
+        self.loans.try_remove((region.id ^ LOAN) as usize);
         if let Some((offset, _view)) = self.own.try_remove(region.id as usize)
             && is_owner()
         {
@@ -174,7 +235,11 @@ impl Regions {
             (READ_ONLY, _) => (private, region.base as u64),
             (READ_WRITE, _) => (private | WRITABLE, region.base as u64),
             (_, Some(&(offset, _))) => (0, offset),
-            (_, None) => return Err(Error::Invalid("the region has been released".into())),
+            (_, None) => {
+                let released = || Error::Invalid("the region has been released".into());
+                let Loan { ticket, offset, .. } = self.loan(region).ok_or_else(released)?;
+                (LENT | ticket.map_or(0, |it| it.0.get() << 8), offset)
+            }
         };
         push_words(&[token, flags, start, region.len as u64], key);
         Ok(())
@@ -182,7 +247,7 @@ impl Regions {
 
     pub fn import(&mut self, peer: Peer, backing: Backing, len: usize) -> Remote {
         let mapped = match &backing {
-            Backing::Mapped(view) => Some(view.base()),
+            Backing::Mapped(view) | Backing::Lent(view, _) => Some(view.base()),
             Backing::Private { .. } => None,
         };
         self.imports.import(peer, len, mapped, backing)

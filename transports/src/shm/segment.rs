@@ -9,15 +9,16 @@
 //!    384  owner         closed flag
 //!    448  anyone        how much has been allocated
 //!    512  owner, target range of the owner's latest kernel write to a peer
-//!    640  peers         bitmaps by rank: doorbells, kernel writes under way, goodbyes (two bits)
+//!    640  owner, peers  permits to write buffers that the owner has lent
+//!   1664  peers         bitmaps by rank: doorbells, kernel writes under way, goodbyes (two bits)
 //!  pages  each peer     an inbox for each rank, backed when either end connects
-//!  pages  anyone        regions and larger rings, at offsets that are never reused
+//!  pages  anyone        regions, larger rings and the heap, at offsets that are never reused
 //! ```
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use taglane_sys::file::{cannot_shrink, punch};
+use taglane_sys::file::{cannot_shrink, check_length, punch};
 use taglane_sys::is_shortage;
 use taglane_sys::memory::{Mapping, page_size};
 use taglane_sys::process::credentials;
@@ -43,7 +44,11 @@ const HINT: usize = SLEEPING + LINE / 2;
 const CLOSED: usize = 3 * LINE;
 const ALLOCATED: usize = CLOSED + LINE / 2;
 const WRITE_RANGE: usize = 4 * LINE;
-const BITMAPS: usize = 5 * LINE;
+const FIRST_PERMIT: usize = 5 * LINE;
+const BITMAPS: usize = FIRST_PERMIT + PERMITS;
+
+/// How many buffers a rank can lend for writing at once: one for each rank of a large host.
+pub const PERMITS: usize = 128;
 
 /// Where things are in the file. It is the same for every rank of a job.
 #[derive(Clone, Copy)]
@@ -228,6 +233,26 @@ impl Header {
         Ok(offset)
     }
 
+    /// Sets aside whole pages of this rank's own file, and lengthens that without backing them.
+    pub fn reserve(file: &File, layout: &Layout, len: usize) -> Result<u64> {
+        let header = Self::map(file, layout)?;
+        let (allocated, count) = (header.word(ALLOCATED), (len / layout.page) as u64);
+        let pages = allocated.fetch_add(count, Ordering::Relaxed);
+        let offset = layout.heap + pages * layout.page as u64;
+        // Setting the length could race with a peer that lengthens the file further.
+        let last = offset + (len - layout.page) as u64;
+        // Half of any limit on the file's length is left to what has nothing to fall back on.
+        let allowed = check_length(last.saturating_mul(2)).map_err(os::exhausted("reserve", len));
+        let lengthened =
+            (allowed.and_then(|()| os::back(file, last, layout.page))).inspect_err(|_| {
+                let end = pages + count;
+                let _ =
+                    allocated.compare_exchange(end, pages, Ordering::Relaxed, Ordering::Relaxed);
+            });
+        lengthened.map(|()| punch(file, last, layout.page))?;
+        Ok(offset)
+    }
+
     /// Maps an allocation in this header's file, for a rank that has no descriptor of that.
     pub fn map_allocation(&self, layout: &Layout, offset: u64, len: usize) -> Result<Mapping> {
         let pages = self.word(ALLOCATED).load(Ordering::Relaxed);
@@ -236,6 +261,10 @@ impl Header {
             .saturating_add(layout.heap);
         layout.check_range(offset, len, end)?;
         (self.mapping.map_more(offset as usize, len)).map_err(os::exhausted("map", len))
+    }
+
+    pub fn permits(&self) -> &[AtomicU64] {
+        &self.mapping.words()[FIRST_PERMIT..BITMAPS]
     }
 
     pub fn hint(&self) -> &AtomicU64 {

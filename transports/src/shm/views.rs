@@ -29,6 +29,10 @@ impl View {
         Self { mapping, offset: 0 }
     }
 
+    pub fn at(mapping: Arc<Mapping>, offset: usize) -> Self {
+        Self { mapping, offset }
+    }
+
     #[inline]
     pub fn base(&self) -> NonNull<u8> {
         (self.mapping.base()).map_addr(|base| base.saturating_add(self.offset))

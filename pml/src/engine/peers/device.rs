@@ -4,10 +4,11 @@
 use std::collections::HashMap;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use taglane_request::Buffer;
-use taglane_transports::{Capabilities, Peer, Protection, Region, Remote, Transport};
+use taglane_transports::{Capabilities, Heap, Peer, Protection, Region, Remote, Transport};
 
 use crate::engine::requests::Pinned;
 use crate::error::Error;
@@ -60,6 +61,10 @@ impl Device {
 
     pub fn host(&self) -> Option<u64> {
         self.transport.host()
+    }
+
+    pub fn heap(&self) -> Option<Arc<Heap>> {
+        self.transport.heap()
     }
 
     #[inline]
@@ -119,6 +124,21 @@ impl Device {
         // SAFETY: a request's buffer is valid until the request ends, and it is unpinned by then.
         let region = unsafe { self.transport.register(base, buffer.len(), access) };
         region.ok().map(Pinned)
+    }
+
+    /// As [`pin`](Self::pin), for the first `len` bytes of a buffer in the heap, which `peer` can
+    /// then map.
+    pub fn lend(
+        &mut self,
+        peer: Peer,
+        (buffer, len): (Buffer, usize),
+        access: Protection,
+    ) -> Option<Pinned> {
+        let base = buffer
+            .as_ptr()
+            .filter(|_| (1..=buffer.len()).contains(&len))?;
+        // SAFETY: as in `pin`.
+        unsafe { self.transport.lend(peer, base, len, access) }.map(Pinned)
     }
 
     /// The engine calls this only when no local operation is pending on the buffer, and the peer

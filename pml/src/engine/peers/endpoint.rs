@@ -1,7 +1,9 @@
 //! A rank's transports, opened and waiting for the other ranks' addresses.
 
+use std::sync::Arc;
+
 use taglane_tag::Rank;
-use taglane_transports::{Config, DRIVERS, Driver, LOOPBACK, Peer, Span, Transport};
+use taglane_transports::{Config, DRIVERS, Driver, Heap, LOOPBACK, Peer, Span, Transport};
 
 use super::address;
 use super::channel::Geometry;
@@ -121,6 +123,11 @@ impl Endpoint {
     /// Replaces that number, for a front whose directory keeps some ranks of a host apart.
     pub fn set_host(&mut self, host: u64) {
         self.host = Some(host);
+    }
+
+    /// The heap of the transport that has one.
+    pub fn heap(&self) -> Option<Arc<Heap>> {
+        self.devices.iter().find_map(Device::heap)
     }
 
     /// What the other ranks need to reach this one.

@@ -17,6 +17,9 @@ pub(super) enum Step {
     /// The sender is writing the data to the ring.
     Streaming,
     Putting,
+    /// The receiver has recalled its buffer, pulled the message and sent its FIN. The put, which
+    /// was therefore denied, has yet to be reported.
+    PuttingNeedlessly,
     /// The sender has done its part, and waits for the FIN.
     Sent,
     /// The receiver waits for data, or for word of a put.
@@ -41,6 +44,8 @@ pub(super) struct Handshake {
     pub end: usize,
     /// The receiver has sent, or queued, its CTS.
     pub has_cts: bool,
+    /// `pinned` is a loan of the receiver's buffer, which the sender may still write.
+    pub is_lent: bool,
     pub pinned: Option<Pinned>,
     pub imported: Option<Imported>,
 }
@@ -48,7 +53,10 @@ pub(super) struct Handshake {
 impl Handshake {
     /// Whether the device has a put or get of it, and so may touch its buffer.
     pub fn is_in_device(&self) -> bool {
-        matches!(self.step, Step::Putting | Step::Getting(_))
+        matches!(
+            self.step,
+            Step::Putting | Step::PuttingNeedlessly | Step::Getting(_)
+        )
     }
 }
 

@@ -10,6 +10,11 @@
 //! In the first, a receiver that holds a key and sees no data pulls the rest itself, so a sender
 //! that is busy elsewhere delays nobody. For that reason the last is used only by a sender that stays
 //! in the library, or where a get would need it too. A synchronous eager send has only the FIN.
+//!
+//! On shared memory a buffer in its rank's heap is lent to the peer, which maps it. The message then
+//! goes by put if the receiver's buffer is such a one, and by get if only the sender's is. A put is
+//! the faster, since its source stays in one core's cache. A receiver that sees none coming recalls
+//! its buffer and pulls.
 
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
@@ -17,7 +22,7 @@ use std::time::Duration;
 use taglane_request::{Buffer, Bytes, Flags, Id};
 use taglane_tag::Envelope;
 use taglane_transports::Error::{Denied, Exhausted, Failed};
-use taglane_transports::{Bulk, Peer, Protection, Region, Transfer};
+use taglane_transports::{Bulk, Peer, Protection, Recall, Region, Transfer};
 
 use super::handshakes::{Handshake, Step};
 use super::parts::Parts;
@@ -47,6 +52,7 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
         moved: 0,
         end: 0,
         has_cts: false,
+        is_lent: false,
         pinned: None,
         imported: None,
     });
@@ -68,12 +74,23 @@ pub(super) fn close(parts: &mut Parts, id: Id) -> Id {
 
 pub(super) fn release_keys(peers: &mut Peers, handshake: &mut Handshake) {
     let device = peers.device(handshake.peer);
+    handshake.is_lent = false;
     if let Some(pinned) = handshake.pinned.take() {
         device.unpin(pinned);
     }
     if let Some(imported) = handshake.imported.take() {
         device.unimport(imported);
     }
+}
+
+/// Makes sure that the sender does not write a buffer that was lent, unless it is writing now.
+pub(super) fn recall(peers: &mut Peers, handshake: &mut Handshake) -> Recall {
+    let Some(pinned) = handshake.pinned.as_ref().filter(|_| handshake.is_lent) else {
+        return Recall::Withdrawn;
+    };
+    let recall = peers.device(handshake.peer).transport().recall(pinned.0);
+    handshake.is_lent = recall == Recall::Busy;
+    recall
 }
 
 /// How `len` bytes of a buffer travel to or from a peer. A device that would have to copy an
@@ -96,7 +113,7 @@ fn region(parts: &mut Parts, id: Id, protection: Protection) -> Option<Region> {
     if request.region().is_none() && handshake.pinned.is_none() {
         handshake.pinned = (parts.peers.device(handshake.peer)).pin(&request.buffer(), protection);
     }
-    (request.region()).or(handshake.pinned.as_ref().map(|pinned| pinned.0))
+    (handshake.pinned.as_ref().map(|pinned| pinned.0)).or(request.region())
 }
 
 /// Writes an RTS or a CTS, for which there is room, with the key of the buffer if one is wanted.
@@ -186,6 +203,8 @@ pub(super) fn write_rts(
             envelope.tag.bits(),
         );
         let key = keyed.then_some(Protection::Read);
+        parts.handshakes.table[id].pinned =
+            key.and_then(|access| parts.peers.device(peer).lend(peer, (buffer, len), access));
         write_keyed(parts, id, head, [len as u64, id.bits()], key);
         parts.peers.link(peer).traffic().count_rendezvous(len);
         await_match(parts, id);
@@ -237,14 +256,18 @@ pub(super) fn handle_fin(
     send_handshake: u64,
     status: FinStatus,
 ) -> Result<(), Violation> {
+    let is_mapped = parts.peers.link(peer).is_mapped();
     let (id, handshake) = (parts.handshakes.named_by(peer, send_handshake))
-        .filter(|(_, open)| {
-            matches!(
-                open.step,
-                Step::AwaitingMatch | Step::Streaming | Step::Sent
-            )
+        .filter(|(_, open)| match open.step {
+            Step::AwaitingMatch | Step::Streaming | Step::Sent => true,
+            Step::Putting => is_mapped && status == FinStatus::Delivered,
+            _ => false,
         })
         .ok_or(Violation("it sent a FIN for no open handshake"))?;
+    if handshake.step == Step::Putting {
+        handshake.step = Step::PuttingNeedlessly;
+        return Ok(());
+    }
     let cancelling = parts.requests[handshake.request].is(Flags::CANCELLING);
     if status == FinStatus::Cancelled && !cancelling {
         return Err(Violation("it withdrew a message unasked"));
@@ -297,7 +320,19 @@ pub(super) fn accept_rts(
     if buffer.as_ptr().is_some() && route != Bulk::Put {
         import(parts, id, key);
     }
-    if route != Bulk::Get || transfer_tail(parts, id, len, Step::Getting(len)).is_none() {
+    let (handshake, peers) = (&mut parts.handshakes.table[id], &mut parts.peers);
+    // A sender whose buffer has gaps gives no key, and could not put either.
+    if route == Bulk::Copy && !key.is_empty() && len > peers.link(peer).eager_limit() {
+        handshake.pinned = (peers.device(peer)).lend(peer, (buffer, len), Protection::ReadWrite);
+        handshake.is_lent = handshake.pinned.is_some();
+    }
+    // A sender that stays in the library will put, and a pull could only get in its way.
+    if let Some(imported) = (handshake.imported).take_if(|_| handshake.is_lent && attended) {
+        peers.device(peer).unimport(imported);
+    }
+    let is_mapped = (handshake.imported.as_ref()).is_some_and(|it| it.remote().mapped.is_some());
+    let gets = route == Bulk::Get || is_mapped && !handshake.is_lent;
+    if !gets || transfer_tail(parts, id, len, Step::Getting(len)).is_none() {
         queue_cts(parts, id);
     }
 }
@@ -327,7 +362,7 @@ pub(super) fn write_cts(parts: &mut Parts, peer: Peer, id: Id) -> bool {
     let capabilities = *peers.device(peer).capabilities();
     let puts = capabilities.bulk == Bulk::Put
         || capabilities.get_alignment > 1 && handshake.imported.is_none();
-    let keyed = puts && len > peers.link(peer).eager_limit();
+    let keyed = handshake.is_lent || puts && len > peers.link(peer).eager_limit();
     let has_room = has_room_for_keyed(peers, peer, keyed);
     if has_room {
         let (head, key) = (
@@ -396,7 +431,9 @@ pub fn pull_if_stalled(parts: &mut Parts) -> bool {
                 return false;
             }
             let len = PULL_BYTES.min(rest);
-            if transfer_tail(parts, id, len, Step::Getting(len)).is_some() {
+            if recall(&mut parts.peers, &mut parts.handshakes.table[id]) == Recall::Withdrawn
+                && transfer_tail(parts, id, len, Step::Getting(len)).is_some()
+            {
                 return true;
             }
         }
@@ -412,6 +449,10 @@ pub fn pull_if_stalled(parts: &mut Parts) -> bool {
 pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Result<()>) {
     let (handshake, peers) = (&mut parts.handshakes.table[id], &mut parts.peers);
     let (peer, step, has_cts) = (handshake.peer, handshake.step, handshake.has_cts);
+    if step == Step::PuttingNeedlessly {
+        let request = close(parts, id);
+        return parts.requests.complete(request);
+    }
     // A sender that wants its buffer back early sets one of these two words first. So the bytes
     // that were read are the message's own only if neither is set afterwards.
     fence(Ordering::Acquire);
@@ -420,7 +461,8 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
         reader if reader.keys_are_revoked() => Err(Denied("it revoked its keys".into())),
         _ => result,
     };
-    if matches!(result, Err(Denied(_))) && peers.link(peer).is_mapped() {
+    // A put is denied when its loan has been recalled, which says nothing about reads.
+    if matches!(result, Err(Denied(_))) && step != Step::Putting && peers.link(peer).is_mapped() {
         let unreadable = &mut parts.handshakes.unreadable;
         unreadable.extend((!unreadable.contains(&peer)).then_some(peer));
     }

@@ -3,7 +3,7 @@
 
 use taglane_request::{Flags, Id};
 use taglane_tag::{Context, PackedTag};
-use taglane_transports::Peer;
+use taglane_transports::{Peer, Recall};
 
 use super::handshakes::Step;
 use super::parts::Parts;
@@ -106,8 +106,16 @@ pub fn release_buffer(parts: &mut Parts, id: Id) -> bool {
 /// Makes sure that neither a device nor the peer touches a handshake's buffer, if that can be done.
 fn unshare_buffer(parts: &mut Parts, id: Id, is_send: bool) -> bool {
     let handshake = &mut parts.handshakes.table[id];
+    if handshake.is_lent {
+        let is_recalled = rendezvous::recall(&mut parts.peers, handshake) != Recall::Busy;
+        if is_recalled {
+            rendezvous::release_keys(&mut parts.peers, handshake);
+        }
+        return is_recalled;
+    }
     let (link, is_pinned) = (parts.peers.link(handshake.peer), handshake.pinned.is_some());
-    // A receiver that holds the sender's key has pinned its buffer to pull, and has sent no key.
+    // A receiver that holds the sender's key has pinned its buffer to pull. It has sent no key, or
+    // has recalled the one that it lent.
     let is_revocable = link.is_mapped() && (is_send || handshake.imported.is_some());
     if handshake.is_in_device() || is_pinned && !is_revocable {
         return false;
