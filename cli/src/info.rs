@@ -1,8 +1,8 @@
 //! `taglane info`: what can be used on this host, and with which settings.
 
 use std::fmt::{self, Write as _};
-use std::io::{self, Write as _};
-use std::process::{Command, ExitCode, Stdio};
+use std::io;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 use taglane::Settings;
@@ -34,10 +34,7 @@ pub fn main(args: &Args) -> crate::Outcome {
         None if args.json => format!("{:#}\n", report(&Settings::from_env()?)),
         None => render(&report(&Settings::from_env()?))?,
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    crate::outcome::print(text.as_bytes())
 }
 
 fn report(settings: &Settings) -> Value {

@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod info;
+mod manual;
 mod mpirun;
 mod outcome;
 mod run;
@@ -10,7 +11,7 @@ mod trace;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use taglane::raw::warn;
 
 use outcome::Outcome;
@@ -31,6 +32,10 @@ enum Command {
     Mpirun(mpirun::Args),
     /// Merge the timelines that TAGLANE_TRACE wrote into one file for Perfetto
     Trace(trace::Args),
+    /// Print the script with which a shell completes these commands
+    Completions(manual::Completions),
+    /// Print the manual page, which `man -l -` shows
+    Manual(manual::Manual),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +46,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::main(&args),
         Command::Mpirun(args) => mpirun::main(&args),
         Command::Trace(args) => trace::main(&args),
+        Command::Completions(args) => manual::completions(&args, Command::command()),
+        Command::Manual(args) => manual::manual(&args, Command::command()),
     };
     outcome.unwrap_or_else(|error| {
         warn(error);

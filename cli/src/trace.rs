@@ -12,6 +12,7 @@ use taglane::raw::warn;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The directory that TAGLANE_TRACE named
+    #[arg(value_hint = clap::ValueHint::DirPath)]
     directory: PathBuf,
 
     /// The file to write [default: DIRECTORY/trace.json]

@@ -102,3 +102,25 @@ fn the_manual_gives_every_limit() {
         assert!(page.contains(&format!(" {value} ")), "{name} is {value}");
     }
 }
+
+#[test]
+fn the_manual_page_and_the_completions_know_every_command_and_setting() {
+    let page = finish(&mut taglane(&["manual"])).stdout;
+    for setting in Settings::default().list() {
+        assert!(page.contains(setting.name), "{} is missing", setting.name);
+    }
+    let dir = concat!(env!("CARGO_TARGET_TMPDIR"), "/manual");
+    let _ = std::fs::remove_dir_all(dir);
+    assert_eq!(
+        finish(&mut taglane(&["manual", "--dir", dir])).code,
+        Some(0)
+    );
+    let run = std::fs::read_to_string(format!("{dir}/taglane-run.1")).unwrap();
+    assert!(run.contains("keep\\-going") && !run.contains("supervise"));
+    for shell in ["bash", "ZSH", "fish"] {
+        let script = finish(&mut taglane(&["completions", shell])).stdout;
+        assert!(script.contains("mpirun") && script.contains("keep-going"));
+    }
+    let refused = finish(&mut taglane(&["manual", "--dir", "/dev/null/pages"]));
+    assert!(refused.stderr.contains("cannot write /dev/null/pages"));
+}

@@ -30,6 +30,7 @@ pub struct Job {
     /// The program and its arguments. Each rank gets TAGLANE_RANK and TAGLANE_SIZE, and rank 0
     /// gets standard input
     #[arg(required = true, trailing_var_arg = true)]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     pub program: Vec<OsString>,
 }
 
