@@ -115,5 +115,6 @@ pub mod raw {
     pub use crate::error::warn;
     pub use crate::limits::LIMITS;
     pub use crate::messages::request::start_handles;
+    pub use crate::messages::select::{EitherTag, TagFilter};
     pub use crate::worker::{heap, join, worker};
 }

@@ -75,6 +75,24 @@
 // A bug in the library. Close the worker, and please report the message.
 #define TAGLANE_ERROR_INTERNAL 16
 
+// The last error was not `TAGLANE_ERROR_PEER_GONE`.
+#define TAGLANE_DEPARTURE_NONE 0
+
+// The peer closed its worker in good order.
+#define TAGLANE_DEPARTURE_CLOSED 1
+
+// A Rust panic dropped its worker.
+#define TAGLANE_DEPARTURE_PANICKED 2
+
+// It exited with a status other than zero, and had left its worker open.
+#define TAGLANE_DEPARTURE_FAILED 3
+
+// It closed its worker in one of those three ways, and has not been able to say which.
+#define TAGLANE_DEPARTURE_UNKNOWN 4
+
+// It died, broke the protocol or cannot be reached.
+#define TAGLANE_DEPARTURE_LOST 5
+
 // The rank that is nobody: a send to it or a receive from it completes at once. Like the other
 // special values it is far from zero, so that a stray -1 is an error.
 #define TAGLANE_NULL_RANK (-2147483647 - 1)
@@ -87,6 +105,10 @@
 
 // The largest tag. The smallest is zero.
 #define TAGLANE_MAX_TAG 8388607
+
+// A runtime's own tags are this minus 1 to 8,387,584, and `TAGLANE_ANY` never matches one. They
+// serve messages, lanes and halo plans. Reports and errors show them as -1 and so on.
+#define TAGLANE_RUNTIME_TAGS -1073741824
 
 // The timeout that never passes. Others are in nanoseconds.
 #define TAGLANE_FOREVER -1
@@ -304,6 +326,21 @@ typedef struct {
     uint64_t unexpected_bytes_peak;
 } taglane_counters;
 
+// Which bytes, from an address or an offset on, take part in a message or an access. It is strided
+// or listed. The call that is given it makes a copy.
+typedef struct {
+    size_t struct_size;
+    // Unless it is zero, blocks of this many bytes repeat in each of `count` dimensions.
+    size_t block;
+    // The number of dimensions, or of listed runs.
+    size_t count;
+    // How many blocks each dimension has, the fastest first. Or the bytes in each run.
+    const size_t *lengths;
+    // The bytes from one step of each dimension to the next. Or the offset of each run, which is
+    // its address if `data` is NULL.
+    const size_t *offsets;
+} taglane_layout;
+
 // The options of a send, receive, put or get.
 typedef struct {
     size_t struct_size;
@@ -313,6 +350,10 @@ typedef struct {
     size_t stride;
     // A `TAGLANE_MODE_*`. A receive has only the standard one.
     int mode;
+    // Unless it is NULL, where the buffer's `len` bytes lie. It takes the place of `block` and
+    // `stride`. To gather or scatter separate buffers, list their addresses and give NULL for the
+    // buffer.
+    const taglane_layout *layout;
 } taglane_options;
 
 // How a receive, a probe or a request ended.
@@ -465,20 +506,6 @@ typedef struct {
     uint64_t id;
 } taglane_window;
 
-// Which bytes, from an address or an offset on, take part in an access. It is strided or listed.
-typedef struct {
-    size_t struct_size;
-    // Unless it is zero, blocks of this many bytes repeat in each of `count` dimensions.
-    size_t block;
-    // The number of dimensions, or of listed runs.
-    size_t count;
-    // How many blocks each dimension has, the fastest first. Or the bytes in each run.
-    const size_t *lengths;
-    // The bytes from one step of each dimension to the next. Or the offset of each run, which is
-    // its address if `data` is NULL.
-    const size_t *offsets;
-} taglane_layout;
-
 // One access of `taglane_window_access`.
 typedef struct {
     size_t struct_size;
@@ -535,6 +562,9 @@ const char *taglane_error_message(void);
 
 // The rank in the whole job that this thread's last error blames, or `TAGLANE_NULL_RANK`.
 int taglane_error_rank(void);
+
+// The `TAGLANE_DEPARTURE_*` that says how the peer of this thread's last error came to be gone.
+int taglane_error_departure(void);
 
 // The version of the library that is running. `TAGLANE_VERSION` is that of this header.
 const char *taglane_version(void);
@@ -889,6 +919,9 @@ int taglane_lane_open(taglane_comm comm,
                       const taglane_lane_options *options,
                       taglane_lane *lane);
 
+// Gives the bytes that each of a lane's slots holds.
+int taglane_lane_slot_len(taglane_lane lane, size_t *len);
+
 // Waits until the other ends have opened, and checks that they agree on slots and depth.
 int taglane_lane_connect(taglane_lane lane, int64_t timeout_ns);
 
@@ -962,6 +995,12 @@ int taglane_halo_open_mesh(taglane_comm comm,
                            int tag,
                            int64_t timeout_ns,
                            taglane_halo *halo);
+
+// Gives the number of a plan's fields.
+int taglane_halo_field_count(taglane_halo halo, size_t *count);
+
+// Gives the memory of the field with this index, as opening the plan left it in `cells`.
+int taglane_halo_cells(taglane_halo halo, size_t index, void **cells);
 
 // Starts the exchange of `count` fields from number `first` on. Neighbours must give the same
 // ones. Until it has finished, their interiors may only be read, and their halos not touched.
@@ -1037,6 +1076,18 @@ int taglane_iput(taglane_window window,
                  int tag,
                  const taglane_options *options,
                  taglane_request *request);
+
+// Starts a put with two requests. `local` completes as soon as `data` may be reused, and `remote`
+// when the bytes are visible at the member.
+int taglane_iput_split(taglane_window window,
+                       const void *data,
+                       size_t len,
+                       int to,
+                       size_t offset,
+                       int tag,
+                       const taglane_options *options,
+                       taglane_request *local,
+                       taglane_request *remote);
 
 // Starts a get, whose request completes when `buffer` is full.
 int taglane_iget(taglane_window window,

@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use taglane::raw::{AtomicNumber as Number, Foreign};
-use taglane::{AccessGroup, Atomic, AtomicRoute, Layout, Target};
+use taglane::{AccessGroup, Atomic, AtomicRoute, Target};
 
-use crate::arguments::{check_array, const_array, rank_of, required};
+use crate::arguments::{check_array, rank_of, required};
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_request, taglane_window};
 use crate::objects::{Operation, call};
-use crate::options::{read, size_given};
+use crate::options::{layout_of, read, size_given, taglane_layout};
 use crate::reduction::{
     TAGLANE_NUMBER_DOUBLE, TAGLANE_NUMBER_FLOAT, TAGLANE_NUMBER_INT32, TAGLANE_NUMBER_INT64,
     TAGLANE_NUMBER_UINT32, TAGLANE_NUMBER_UINT64,
@@ -44,22 +44,6 @@ pub const TAGLANE_ACCESS_GET: c_int = 1;
 pub const TAGLANE_ACCESS_ACCUMULATE: c_int = 2;
 /// It does that, and replaces each operand with the value that its number had.
 pub const TAGLANE_ACCESS_GET_ACCUMULATE: c_int = 3;
-
-/// Which bytes, from an address or an offset on, take part in an access. It is strided or listed.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct taglane_layout {
-    pub struct_size: usize,
-    /// Unless it is zero, blocks of this many bytes repeat in each of `count` dimensions.
-    pub block: usize,
-    /// The number of dimensions, or of listed runs.
-    pub count: usize,
-    /// How many blocks each dimension has, the fastest first. Or the bytes in each run.
-    pub lengths: *const usize,
-    /// The bytes from one step of each dimension to the next. Or the offset of each run, which is
-    /// its address if `data` is NULL.
-    pub offsets: *const usize,
-}
 
 /// One access of `taglane_window_access`.
 #[repr(C)]
@@ -134,31 +118,6 @@ unsafe fn atomic_of(
         _ => return Err(invalid!("there is no atomic operation {op}")),
     };
     Ok((number, op))
-}
-
-/// # Safety
-/// Unless it is null, `given` must point to what the header says.
-unsafe fn layout_of(given: *const taglane_layout) -> Result<Option<Layout<u8>>> {
-    // SAFETY: by the caller's contract.
-    let Some(layout) = unsafe { read(given) }? else {
-        return Ok(None);
-    };
-    // SAFETY: by the caller's contract.
-    let (lengths, offsets) = unsafe {
-        let lengths = const_array(layout.lengths, layout.count, "lengths")?;
-        (
-            lengths,
-            const_array(layout.offsets, layout.count, "offsets")?,
-        )
-    };
-    let pairs = lengths.iter().copied().zip(offsets.iter().copied());
-    Ok(Some(match layout.block {
-        0 if pairs.clone().any(|(len, at)| at.checked_add(len).is_none()) => {
-            return Err(invalid!("the layout is larger than any memory"));
-        }
-        0 => Layout::gathered(pairs.map(|(len, at)| at..at + len))?,
-        block => Layout::nested(0, block, &Vec::from_iter(pairs))?,
-    }))
 }
 
 /// # Safety

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-use taglane::{NULL_RANK, Storage};
+use taglane::raw::{EitherTag, TagFilter};
+use taglane::{NULL_RANK, RuntimeTag, Storage};
 
 use crate::error::{Result, invalid};
 
@@ -16,6 +17,9 @@ pub const TAGLANE_ANY: c_int = -2147483647;
 pub const TAGLANE_NO_TAG: c_int = -2147483646;
 /// The largest tag. The smallest is zero.
 pub const TAGLANE_MAX_TAG: c_int = 8388607;
+/// A runtime's own tags are this minus 1 to 8,387,584, and `TAGLANE_ANY` never matches one. They
+/// serve messages, lanes and halo plans. Reports and errors show them as -1 and so on.
+pub const TAGLANE_RUNTIME_TAGS: c_int = -1073741824;
 /// The timeout that never passes. Others are in nanoseconds.
 pub const TAGLANE_FOREVER: i64 = -1;
 /// The timeout that makes a wait a test: it polls, and never sleeps.
@@ -38,8 +42,18 @@ pub(crate) fn source_of(rank: c_int) -> Result<Option<u32>> {
 }
 
 #[inline(always)]
-pub(crate) fn filter_of(tag: c_int) -> Option<i32> {
-    (tag != TAGLANE_ANY).then_some(tag)
+pub(crate) fn tag_of(tag: c_int) -> EitherTag {
+    // Any other negative number stays a program's tag, and is refused as that.
+    const LOWEST: c_int = TAGLANE_RUNTIME_TAGS - TAGLANE_MAX_TAG;
+    match tag {
+        LOWEST..TAGLANE_RUNTIME_TAGS => EitherTag::Runtime(RuntimeTag(tag - TAGLANE_RUNTIME_TAGS)),
+        _ => EitherTag::User(tag),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn filter_of(tag: c_int) -> TagFilter {
+    TagFilter((tag != TAGLANE_ANY).then(|| tag_of(tag)))
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use std::fmt::Display;
 use std::io::Write;
 
-use taglane::{Error, Failure, NULL_RANK};
+use taglane::{Departure, Error, Failure, NULL_RANK};
 
 /// Success. Every other code is positive, and later versions may add some.
 pub const TAGLANE_OK: c_int = 0;
@@ -44,6 +44,19 @@ pub const TAGLANE_ERROR_TRANSPORT: c_int = 15;
 /// A bug in the library. Close the worker, and please report the message.
 pub const TAGLANE_ERROR_INTERNAL: c_int = 16;
 
+/// The last error was not `TAGLANE_ERROR_PEER_GONE`.
+pub const TAGLANE_DEPARTURE_NONE: c_int = 0;
+/// The peer closed its worker in good order.
+pub const TAGLANE_DEPARTURE_CLOSED: c_int = 1;
+/// A Rust panic dropped its worker.
+pub const TAGLANE_DEPARTURE_PANICKED: c_int = 2;
+/// It exited with a status other than zero, and had left its worker open.
+pub const TAGLANE_DEPARTURE_FAILED: c_int = 3;
+/// It closed its worker in one of those three ways, and has not been able to say which.
+pub const TAGLANE_DEPARTURE_UNKNOWN: c_int = 4;
+/// It died, broke the protocol or cannot be reached.
+pub const TAGLANE_DEPARTURE_LOST: c_int = 5;
+
 /// Enough for the longest message, which gives a reason for each transport.
 const MESSAGE_BYTES: usize = 2048;
 
@@ -51,6 +64,7 @@ const MESSAGE_BYTES: usize = 2048;
 thread_local! {
     static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
     static RANK: Cell<c_int> = const { Cell::new(NULL_RANK as c_int) };
+    static DEPARTURE: Cell<c_int> = const { Cell::new(TAGLANE_DEPARTURE_NONE) };
 }
 
 /// The code of an error whose message has been recorded.
@@ -72,6 +86,7 @@ impl Fault {
             text[end] = 0;
         });
         RANK.set(NULL_RANK as c_int);
+        DEPARTURE.set(TAGLANE_DEPARTURE_NONE);
         Self(code)
     }
 }
@@ -116,6 +131,15 @@ impl From<Error> for Fault {
         let (code, rank) = classify(&error);
         let fault = Self::new(code, &error);
         RANK.set(rank.unwrap_or(NULL_RANK) as c_int);
+        if let Error::PeerGone { departure, .. } = error {
+            DEPARTURE.set(match departure {
+                Departure::Closed => TAGLANE_DEPARTURE_CLOSED,
+                Departure::Panicked => TAGLANE_DEPARTURE_PANICKED,
+                Departure::Failed => TAGLANE_DEPARTURE_FAILED,
+                Departure::Lost => TAGLANE_DEPARTURE_LOST,
+                _ => TAGLANE_DEPARTURE_UNKNOWN,
+            });
+        }
         fault
     }
 }
@@ -137,4 +161,10 @@ pub extern "C" fn taglane_error_message() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_error_rank() -> c_int {
     RANK.get()
+}
+
+/// The `TAGLANE_DEPARTURE_*` that says how the peer of this thread's last error came to be gone.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_error_departure() -> c_int {
+    DEPARTURE.get()
 }

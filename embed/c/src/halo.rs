@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use taglane::{Axis, Communicator, Grid, HaloBuilder, HaloMethod, Order, Subdomain};
 
-use crate::arguments::{array, const_array, duration_of, rank_of, required, storage_of};
+use crate::arguments::{array, const_array, duration_of, rank_of, required, storage_of, tag_of};
 use crate::cartesian::TAGLANE_MAX_AXES;
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_halo};
@@ -212,7 +212,7 @@ pub unsafe extern "C" fn taglane_halo_open(
     unsafe {
         open(comm, (fields, count), timeout_ns, halo, |comm| {
             let grid = grid_of(required(options::read(grid)?, "grid")?)?;
-            Ok(comm.halo_plan(tag, grid)?)
+            Ok(comm.halo_plan(tag_of(tag), grid)?)
         })
     }
 }
@@ -232,7 +232,7 @@ pub unsafe extern "C" fn taglane_halo_open_subdomain(
     unsafe {
         open(comm, (fields, count), timeout_ns, halo, |comm| {
             let subdomain = subdomain_of(required(options::read(subdomain)?, "subdomain")?)?;
-            Ok(comm.halo_plan(tag, &subdomain)?)
+            Ok(comm.halo_plan(tag_of(tag), &subdomain)?)
         })
     }
 }
@@ -255,9 +255,33 @@ pub unsafe extern "C" fn taglane_halo_open_mesh(
             let mesh = required(options::read(mesh)?, "mesh")?;
             let owned = const_array(mesh.owned, mesh.owned_count, "owned")?;
             let ghosts = const_array(mesh.ghosts, mesh.ghost_count, "ghosts")?;
-            Ok(comm.halo_plan(tag, &comm.mesh(owned, ghosts)?)?)
+            Ok(comm.halo_plan(tag_of(tag), &comm.mesh(owned, ghosts)?)?)
         })
     }
+}
+
+/// Gives the number of a plan's fields.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_halo_field_count(halo: taglane_halo, count: Option<&mut usize>) -> c_int {
+    call(|objects| {
+        *required(count, "count")? = objects.halos.get(halo.id)?.fields.len();
+        Ok(())
+    })
+}
+
+/// Gives the memory of the field with this index, as opening the plan left it in `cells`.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_halo_cells(
+    halo: taglane_halo,
+    index: usize,
+    cells: Option<&mut *mut c_void>,
+) -> c_int {
+    call(|objects| {
+        let fields = &objects.halos.get(halo.id)?.fields;
+        let missing = || invalid!("the plan has only {} fields", fields.len());
+        *required(cells, "cells")? = fields.get(index).ok_or_else(missing)?.as_ptr().cast();
+        Ok(())
+    })
 }
 
 /// Starts the exchange of `count` fields from number `first` on. Neighbours must give the same

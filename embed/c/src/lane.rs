@@ -4,10 +4,10 @@ use std::ffi::{c_int, c_void};
 
 use taglane::LaneBuilder;
 
-use crate::arguments::{duration_of, rank_of, required, storage_of};
+use crate::arguments::{duration_of, rank_of, required, storage_of, tag_of};
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_lane};
-use crate::objects::call;
+use crate::objects::{OpenLane, call};
 use crate::options;
 
 /// The options of a lane.
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn taglane_lane_open(
         objects.lanes.add(&mut out.id, comm.owner, || {
             let builder = comm
                 .value
-                .lane(tag, slot_len)
+                .lane(tag_of(tag), slot_len)
                 .to(rank_of(to)?)
                 .from(rank_of(from)?);
             // SAFETY: the caller keeps to the header.
@@ -96,8 +96,18 @@ pub unsafe extern "C" fn taglane_lane_open(
                     None => builder,
                 }
             };
-            Ok(builder.open()?)
+            let lane = builder.open()?;
+            Ok(OpenLane { lane, slot_len })
         })
+    })
+}
+
+/// Gives the bytes that each of a lane's slots holds.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_lane_slot_len(lane: taglane_lane, len: Option<&mut usize>) -> c_int {
+    call(|objects| {
+        *required(len, "len")? = objects.lanes.get(lane.id)?.slot_len;
+        Ok(())
     })
 }
 
@@ -105,7 +115,7 @@ pub unsafe extern "C" fn taglane_lane_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_lane_connect(lane: taglane_lane, timeout_ns: i64) -> c_int {
     call(|objects| {
-        let lane = objects.lanes.get_mut(lane.id)?;
+        let lane = &mut objects.lanes.get_mut(lane.id)?.lane;
         Ok(match duration_of(timeout_ns)? {
             None => lane.connect(),
             Some(timeout) => lane.connect_timeout(timeout),
@@ -121,7 +131,10 @@ pub extern "C" fn taglane_lane_acquire(
     slot: Option<&mut *mut c_void>,
 ) -> c_int {
     call(|objects| {
-        let (out, lane) = (required(slot, "slot")?, objects.lanes.get_mut(lane.id)?);
+        let (out, lane) = (
+            required(slot, "slot")?,
+            &mut objects.lanes.get_mut(lane.id)?.lane,
+        );
         let slot = match duration_of(timeout_ns)? {
             None => lane.acquire(),
             Some(timeout) => lane.acquire_timeout(timeout),
@@ -134,7 +147,7 @@ pub extern "C" fn taglane_lane_acquire(
 /// Sends the first `len` bytes of the acquired slot. It never waits.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_lane_publish(lane: taglane_lane, len: usize) -> c_int {
-    call(|objects| Ok(objects.lanes.get_mut(lane.id)?.publish(len)?))
+    call(|objects| Ok(objects.lanes.get_mut(lane.id)?.lane.publish(len)?))
 }
 
 /// Waits for the oldest message that is not released, and lends it until it is. `len` may be NULL.
@@ -146,7 +159,10 @@ pub extern "C" fn taglane_lane_receive(
     len: Option<&mut usize>,
 ) -> c_int {
     call(|objects| {
-        let (out, lane) = (required(slot, "slot")?, objects.lanes.get_mut(lane.id)?);
+        let (out, lane) = (
+            required(slot, "slot")?,
+            &mut objects.lanes.get_mut(lane.id)?.lane,
+        );
         let slot = match duration_of(timeout_ns)? {
             None => lane.receive(),
             Some(timeout) => lane.receive_timeout(timeout),
@@ -162,13 +178,13 @@ pub extern "C" fn taglane_lane_receive(
 /// Gives the received message's slot back to the sender.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_lane_release(lane: taglane_lane) -> c_int {
-    call(|objects| Ok(objects.lanes.get_mut(lane.id)?.release()?))
+    call(|objects| Ok(objects.lanes.get_mut(lane.id)?.lane.release()?))
 }
 
 /// Waits until every published message will arrive with no further call on this rank.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_lane_flush(lane: taglane_lane) -> c_int {
-    call(|objects| Ok(objects.lanes.get_mut(lane.id)?.flush()?))
+    call(|objects| Ok(objects.lanes.get_mut(lane.id)?.lane.flush()?))
 }
 
 /// Tells the other ends, and frees the lane. What it has published is still delivered.
@@ -178,6 +194,7 @@ pub extern "C" fn taglane_lane_close(lane: Option<&mut taglane_lane>) -> c_int {
         objects
             .lanes
             .take(&mut required(lane, "lane")?.id)?
+            .lane
             .close()?;
         Ok(())
     })

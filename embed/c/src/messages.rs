@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use taglane::Communicator;
 
-use crate::arguments::{filter_of, rank_of, required, source_of};
+use crate::arguments::{filter_of, rank_of, required, source_of, tag_of};
 use crate::error::Result;
 use crate::handles::{taglane_comm, taglane_request};
 use crate::objects::{Operation, call};
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn taglane_send(
         Ok(objects
             .comms
             .get(comm.id)?
-            .send_in(mode, &data, rank_of(to)?, tag)?)
+            .send_in(mode, &data, rank_of(to)?, tag_of(tag))?)
     })
 }
 
@@ -93,7 +93,14 @@ pub unsafe extern "C" fn taglane_sendrecv(
             )
         };
         let (comm, to, from) = (objects.comms.get(comm.id)?, rank_of(to)?, source_of(from)?);
-        let outcome = comm.sendrecv(&data, to, send_tag, &mut buffer, from, filter_of(recv_tag));
+        let outcome = comm.sendrecv(
+            &data,
+            to,
+            tag_of(send_tag),
+            &mut buffer,
+            from,
+            filter_of(recv_tag),
+        );
         Ok(report(outcome, status)?)
     })
 }
@@ -116,7 +123,7 @@ pub unsafe extern "C" fn taglane_isend(
             mode,
             data,
             rank_of(to)?,
-            tag,
+            tag_of(tag),
         )?))
     })
 }
@@ -161,7 +168,7 @@ pub unsafe extern "C" fn taglane_send_init(
             mode,
             data,
             rank_of(to)?,
-            tag,
+            tag_of(tag),
         )?))
     })
 }

@@ -32,6 +32,11 @@ pub(crate) enum Operation {
     Notification(Persistent<()>),
 }
 
+pub(crate) struct OpenLane {
+    pub lane: Lane<u8>,
+    pub slot_len: usize,
+}
+
 pub(crate) struct Halo {
     pub plan: HaloPlan,
     pub fields: Vec<Field<u8>>,
@@ -60,7 +65,7 @@ pub(crate) struct Objects {
     pub comms: Table<Communicator>,
     pub requests: Table<Operation>,
     pub messages: Table<Message>,
-    pub lanes: Table<Lane<u8>>,
+    pub lanes: Table<OpenLane>,
     pub halos: Table<Halo>,
     /// The state of each counts the handlers that have run.
     pub actives: Table<ActiveMessages<u64>>,

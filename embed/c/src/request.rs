@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use taglane::raw::start_handles;
 use taglane::{Error, Handle, Status};
 
-use crate::arguments::{const_array, required};
+use crate::arguments::{TAGLANE_RUNTIME_TAGS, const_array, required};
 use crate::error::{Fault, Result, TAGLANE_OK, classify, invalid};
 use crate::handles::taglane_request;
 use crate::objects::{Operation, call};
@@ -38,7 +38,10 @@ pub(crate) fn report(
         };
         *out = taglane_status {
             source: status.source() as c_int,
-            tag: status.tag(),
+            tag: match status.tag() {
+                tag @ ..0 => TAGLANE_RUNTIME_TAGS + tag,
+                tag => tag,
+            },
             len: status.len(),
             error,
             cancelled: status.is_cancelled().into(),

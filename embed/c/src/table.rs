@@ -82,6 +82,14 @@ impl<T> Table<T> {
         Ok(())
     }
 
+    /// Makes sure that the next `count` objects have room.
+    pub(crate) fn reserve(&mut self, count: usize) -> Result {
+        while self.free.len() < count {
+            self.grow()?;
+        }
+        Ok(())
+    }
+
     #[cold]
     fn grow(&mut self) -> Result<u32> {
         let slot = self.slots.len();

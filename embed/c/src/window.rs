@@ -212,6 +212,39 @@ pub unsafe extern "C" fn taglane_iput(
     })
 }
 
+/// Starts a put with two requests. `local` completes as soon as `data` may be reused, and `remote`
+/// when the bytes are visible at the member.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_iput_split(
+    window: taglane_window,
+    data: *const c_void,
+    len: usize,
+    to: c_int,
+    offset: usize,
+    tag: c_int,
+    options: *const taglane_options,
+    local: Option<&mut taglane_request>,
+    remote: Option<&mut taglane_request>,
+) -> c_int {
+    call(|objects| {
+        let (local, remote) = (required(local, "local")?, required(remote, "remote")?);
+        (local.id, remote.id) = (0, 0);
+        let window = objects.windows.entry(window.id)?;
+        // SAFETY: the caller keeps to the header.
+        let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
+        let target = target_of(to, offset, tag, &transfer)?;
+        objects.requests.reserve(2)?;
+        let (reusable, visible) = window.value.iput_split(transfer.buffer, target)?;
+        let requests = &mut objects.requests;
+        requests.add(&mut local.id, window.owner, || {
+            Ok(Operation::Once(reusable))
+        })?;
+        requests.add(&mut remote.id, window.owner, || {
+            Ok(Operation::Flush(visible))
+        })
+    })
+}
+
 /// Starts a get, whose request completes when `buffer` is full.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_iget(

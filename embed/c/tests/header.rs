@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 /// The modules with public items, in the header's order.
-const MODULES: [&str; 21] = [
+const MODULES: &[&str] = &[
     "error",
     "arguments",
     "handles",

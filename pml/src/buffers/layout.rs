@@ -70,6 +70,11 @@ impl<T> Layout<T> {
         Ok(Self { runs, element })
     }
 
+    /// How many bytes it chooses.
+    pub fn byte_len(&self) -> usize {
+        self.runs.len()
+    }
+
     /// These elements of `data`, which is borrowed or owned. If the layout reaches past its end,
     /// sending or receiving is an error.
     pub fn of<D: Deref<Target = [T]>>(&self, data: D) -> View<D> {

@@ -18,6 +18,19 @@ pub struct Any;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RuntimeTag(pub i32);
 
+/// A tag of either kind, for a front that learns which only at run time.
+#[derive(Clone, Copy, Debug)]
+pub enum EitherTag {
+    /// A program's.
+    User(i32),
+    /// A runtime's.
+    Runtime(RuntimeTag),
+}
+
+/// The tags that such a front's receive takes: one, or with `None` any.
+#[derive(Clone, Copy, Debug)]
+pub struct TagFilter(pub Option<EitherTag>);
+
 /// The tag of active messages, which the library keeps too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ActiveTag;
@@ -89,6 +102,23 @@ impl sealed::SendTag for RuntimeTag {
                 "runtime tag {tag} is outside {LOWEST}..=-1"
             ))),
         }
+    }
+}
+
+impl sealed::SendTag for EitherTag {
+    #[inline]
+    fn tag(self) -> Result<Tag> {
+        match self {
+            Self::User(tag) => sealed::SendTag::tag(tag),
+            Self::Runtime(tag) => sealed::SendTag::tag(tag),
+        }
+    }
+}
+
+impl sealed::RecvTag for TagFilter {
+    #[inline]
+    fn filter(self) -> Result<Option<Tag>> {
+        self.0.map(sealed::SendTag::tag).transpose()
     }
 }
 

@@ -68,7 +68,9 @@ CASE(progress_alone_moves_a_message) {
     OK(taglane_wait(&receive, TAGLANE_NOW, NULL));
 }
 
-#define BLAMES_RANK_2(call) (FAILS(call, PEER_GONE, "rank 2"), CHECK(taglane_error_rank() == 2))
+#define BLAMES_RANK_2(call)                                                                        \
+    (FAILS(call, PEER_GONE, "rank 2"),                                                             \
+     CHECK(taglane_error_rank() == 2 && taglane_error_departure() == TAGLANE_DEPARTURE_LOST))
 
 // Three ranks, with --keep-going.
 SCRIPT(a_killed_rank_is_named) {
@@ -93,6 +95,14 @@ SCRIPT(a_killed_rank_is_named) {
     OK(taglane_lane_open(world, 8, right, left, 0, NULL, &lane));
     OK(taglane_lane_connect(lane, FOREVER));
     OK(taglane_halo_open(world, &grid, &field, 1, 0, FOREVER, &halo));
+    OK(taglane_lane_slot_len(lane, &count));
+    CHECK(count == 8);
+    void *cells;
+    FAILS(taglane_halo_cells(halo, 1, &cells), INVALID, "only 1 fields");
+    OK(taglane_halo_cells(halo, 0, &cells));
+    CHECK(cells == field.cells);
+    OK(taglane_halo_field_count(halo, &count));
+    CHECK(count == 1 && taglane_error_departure() == TAGLANE_DEPARTURE_NONE);
     OK(taglane_window_open(world, NULL, 8, &window));
     if (rank == 2) {
         for (int i = 0; i < 2; i++) OK(taglane_recv(world, NULL, 0, i, 0, NULL, NULL));

@@ -135,3 +135,57 @@ CASE(a_split_ranks_by_key_and_leaves_out_negative_colours) {
     OK(taglane_comm_barrier(part));
     OK(taglane_comm_free(&part));
 }
+
+CASE(separate_buffers_are_gathered_and_scattered) {
+    unsigned char *whole = pattern(LARGE, rank), *tail = malloc(LARGE - 8), head[8];
+    CHECK(tail);
+    // The second half leaves first.
+    size_t halves[] = {LARGE / 2, LARGE / 2}, places[] = {LARGE / 2, 0};
+    size_t lens[] = {8, LARGE - 8}, addresses[] = {(size_t)head, (size_t)tail};
+    taglane_layout swapped = {sizeof swapped, 0, 2, halves, places};
+    taglane_layout apart = {sizeof apart, 0, 2, lens, addresses};
+    OK(taglane_sendrecv(world, whole, LARGE, right, 1, OPTIONS(.layout = &swapped), NULL, LARGE,
+                        left, 1, OPTIONS(.layout = &apart), NULL));
+    unsigned char *theirs = pattern(LARGE, left);
+    CHECK(!memcmp(head, theirs + LARGE / 2, 8) && !memcmp(tail + LARGE / 2 - 8, theirs, LARGE / 2));
+    CHECK(!memcmp(tail, theirs + LARGE / 2 + 8, LARGE / 2 - 8));
+
+    FAILS(taglane_send(world, NULL, 8, right, 1, OPTIONS(.layout = &apart)), INVALID, "600000 bytes");
+    FAILS(taglane_send(world, NULL, LARGE, right, 1, OPTIONS(.layout = &apart, .block = 8)), INVALID,
+          "both");
+    swapped.block = 1;
+    FAILS(taglane_send(world, NULL, 8, right, 1, OPTIONS(.layout = &swapped)), INVALID, "null");
+    free(whole), free(tail), free(theirs);
+}
+
+CASE(no_wildcard_takes_a_runtime_tag) {
+    int value, own = TAGLANE_RUNTIME_TAGS - 5, first = 1, second = 2;
+    taglane_status status;
+    OK(taglane_send(world, &first, sizeof first, right, own, NULL));
+    OK(taglane_send(world, &second, sizeof second, right, 5, NULL));
+    OK(taglane_recv(world, &value, sizeof value, left, TAGLANE_ANY, NULL, &status));
+    CHECK(value == second && status.tag == 5);
+    OK(taglane_probe(world, left, own, FOREVER, &status));
+    OK(taglane_recv(world, &value, sizeof value, left, status.tag, NULL, &status));
+    CHECK(value == first && status.tag == own);
+    OK(taglane_send(world, NULL, 0, TAGLANE_NULL_RANK, TAGLANE_RUNTIME_TAGS - 8387584, NULL));
+    FAILS(taglane_send(world, NULL, 0, right, TAGLANE_RUNTIME_TAGS - 8387585, NULL), INVALID, "tag");
+    FAILS(taglane_send(world, NULL, 0, right, TAGLANE_RUNTIME_TAGS, NULL), INVALID, "tag");
+}
+
+CASE(the_options_of_the_first_release_still_work) {
+    // It is allocated, so that valgrind would see a read past its end.
+    struct first {
+        size_t struct_size, block, stride;
+        int mode;
+    } *options = malloc(sizeof *options);
+    CHECK(options);
+    *options = (struct first){sizeof *options, 1, 2, TAGLANE_MODE_BUFFERED};
+    char got[3];
+    OK(taglane_send(world, "a-b-c", 3, right, 1, (const taglane_options *)options));
+    OK(taglane_recv(world, got, 3, left, 1, NULL, NULL));
+    CHECK(!memcmp(got, "abc", 3));
+    options->struct_size -= 8;
+    FAILS(taglane_send(world, "a", 1, right, 1, (const taglane_options *)options), INVALID, "sizeof");
+    free(options);
+}

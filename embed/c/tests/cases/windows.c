@@ -155,3 +155,23 @@ CASE(a_dynamic_window_reaches_only_what_is_attached) {
     FAILS(taglane_window_attach(window, NULL, 8, &own), INVALID, "null");
     OK(taglane_window_close(&window));
 }
+
+CASE(a_split_put_frees_its_data_before_it_is_visible) {
+    taglane_window window;
+    taglane_request local, remote;
+    void *memory;
+    unsigned char *data = pattern(LARGE, rank);
+    OK(taglane_window_open(world, NULL, LARGE, &window));
+    FAILS(taglane_iput_split(window, data, LARGE, right, 1, TAGLANE_NO_TAG, NULL, &local, &remote),
+          INVALID, "");
+    CHECK(!local.id && !remote.id);
+    OK(taglane_iput_split(window, data, LARGE, right, 0, TAGLANE_NO_TAG, NULL, &local, &remote));
+    OK(taglane_wait(&local, FOREVER, NULL));
+    memset(data, 0, LARGE);
+    OK(taglane_wait(&remote, FOREVER, NULL));
+    OK(taglane_comm_barrier(world));
+    OK(taglane_window_memory(window, &memory));
+    CHECK(has_pattern(memory, LARGE, left));
+    OK(taglane_window_close(&window));
+    free(data);
+}
