@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 LOOPBACK := scripts/test-env.sh
 
 # Works without git, so that a source archive can be checked too.
-sources = $(shell find . \( -name target -o -name '.?*' \) -prune -o -type f -name '$(1)' -print | sort)
+sources = $(shell find . \( -name target -o -path ./vendor -o -name '.?*' \) -prune -o -type f -name '$(1)' -print | sort)
 
 .PHONY: build test quick packages lint lint-rust lint-imports lint-shell suites test-rust models
 

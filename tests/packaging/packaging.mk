@@ -1,5 +1,5 @@
 .PHONY: test-packaging
 
-# Not part of `make test`: it builds the workspace three times over, from copies.
+# Not part of `make test`: it builds the workspace four times over, from copies.
 test-packaging:
 	CARGO='$(CARGO)' $(LOOPBACK) tests/packaging/test.sh $(CARGO_TARGET_DIR)/packaging

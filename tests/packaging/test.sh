@@ -1,5 +1,5 @@
 #!/bin/bash
-# Checks the ways in which Rust users get taglane, on a copy of the source.
+# Checks the ways in which users get taglane, on a copy of the source.
 # Usage: test.sh TARGET-DIRECTORY
 set -euo pipefail
 cargo=${CARGO:-cargo}
@@ -43,4 +43,12 @@ END
 # Cargo caches the crates that it unpacks here by this path and their version, so the path is new.
 cd source
 "$cargo" package --locked --workspace --target-dir "$scratch/packages"
+
+# The archive builds with no network and an empty cargo home, and its install passes the tests.
+archive=$(make --silent --no-print-directory dist | tail -n 1)
+mkdir "$scratch/unpacked" "$scratch/cargo-home"
+tar -C "$scratch/unpacked" --strip-components 1 -xf "$archive"
+cd "$scratch/unpacked"
+CARGO_HOME=$scratch/cargo-home CARGO_NET_OFFLINE=true CARGO_TARGET_DIR=target \
+    make test-install PROFILE=release
 echo 'packaging: passed'

@@ -3,36 +3,18 @@
 # Usage: run.sh MAKE...
 set -euo pipefail
 source=$(cd "$(dirname "$0")/.." && pwd)
+# shellcheck source=tests/install/expect.sh
+. "$source/../../tests/install/expect.sh"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 prefix=$scratch/prefix
 
 # Staged and then moved, as a package is.
-"$@" install DESTDIR="$scratch/stage" PREFIX="$prefix"
+"$@" install-c install-openmpi DESTDIR="$scratch/stage" PREFIX="$prefix"
 test ! -e "$prefix"
 mv "$scratch/stage$prefix" "$prefix"
 cd "$scratch"
 export PATH=$prefix/bin:$PATH PKG_CONFIG_PATH=$prefix/lib/pkgconfig LD_LIBRARY_PATH=$prefix/lib
-
-fail() {
-    cat output
-    echo "C library: FAILED: $*"
-    exit 1
-}
-
-# Usage: expect STATUS PATTERN COMMAND...
-expect() {
-    local status=0
-    timeout -k 5 120 "${@:3}" >output 2>&1 || status=$?
-    [ "$status" = "$1" ] || fail "exit status $status from ${*:3}"
-    also "$2"
-    echo "ok: ${*:3}"
-}
-
-# The last command printed this too.
-also() {
-    grep -Eq -- "$1" output || fail "no line matches '$1'"
-}
 
 read -ra cflags <<<"-Wall -Wextra -Werror -pedantic $(pkg-config --cflags taglane)"
 read -ra shared <<<"$(pkg-config --libs taglane)"

@@ -1,0 +1,184 @@
+module memory
+  use, intrinsic :: iso_c_binding, only: c_f_pointer, c_funloc, c_funptr, c_loc, c_ptr
+  use, intrinsic :: iso_fortran_env, only: int64, real32, real64
+  use harness
+  use taglane
+  implicit none (type, external)
+  private
+  public :: test_memory
+
+contains
+
+  subroutine test_memory()
+    call lanes()
+    call arrays_with_their_own_bounds()
+    call meshes()
+    call wrong_plans()
+    call windows()
+    call active_messages()
+  end subroutine test_memory
+
+  subroutine lanes()
+    type(taglane_lane) :: lane
+    real(real64), pointer :: slot(:)
+    integer :: step, ierror
+
+    call taglane_lane_open(world, 80, right, left, 1, lane, options=taglane_lane_options(depth=3))
+    call taglane_lane_receive(lane, slot, ierror, timeout_ns=TAGLANE_NOW)
+    call check(ierror == TAGLANE_ERROR_TIMEOUT .and. .not. associated(slot), "an empty lane")
+    call taglane_barrier(world)
+    do step = 1, 10
+      call taglane_lane_acquire(lane, slot)
+      call check(size(slot) == 10, "a whole slot")
+      slot = rank + step
+      call taglane_lane_publish(lane, taglane_bytes(slot(:step)))
+      call taglane_lane_receive(lane, slot)
+      call check(size(slot) == step .and. all(nint(slot) == left + step), "a published slot")
+      call taglane_lane_release(lane)
+    end do
+    call taglane_lane_close(lane)
+  end subroutine lanes
+
+  ! The first dimension is split round the ring, with padding that differs between ranks. The second
+  ! wraps onto this rank. One field has cells of three numbers, and one is the library's.
+  subroutine arrays_with_their_own_bounds()
+    integer, allocatable, target :: plain(:, :)
+    real(real32), allocatable, target :: wind(:, :, :)
+    integer(int64), pointer :: allocated(:, :)
+    integer :: expected(-3 - rank:8, 9:13), lower(2), upper(2), i, j
+    type(taglane_halo) :: plan
+    type(c_ptr) :: cells
+
+    lower = lbound(expected)
+    upper = ubound(expected)
+    allocate (plain(lower(1):8, 9:13), source=-1)
+    allocate (wind(3, lower(1):8, 9:13), source=-1.0)
+    call taglane_halo_open(world, lower, upper, &
+        [taglane_split(2, 10, 12, 1, [rank, rank]), taglane_split(1, 0, 4, 2, [left, right])], &
+        [taglane_field_of(plain), taglane_field_of(wind), taglane_field_like(0_int64)], 1, plan, reach=2)
+    call taglane_halo_cells(plan, 3, cells)
+    call taglane_associate(allocated, cells, lower, upper)
+    call check(all(lbound(allocated) == lower) .and. all(ubound(allocated) == upper), "its bounds")
+
+    expected = -1
+    do concurrent (i=-2:6, j=9:13)
+      expected(i, j) = 10 * modulo(5 * rank + i, 5 * ranks) + modulo(j - 10, 3)
+    end do
+    plain(0:4, 10:12) = expected(0:4, 10:12)
+    wind(:, 0:4, 10:12) = spread(real(expected(0:4, 10:12)), 1, 3)
+    allocated = plain
+    call taglane_halo_start(plan, first=2)
+    call taglane_halo_finish(plan)
+    call check(all(allocated == expected), "the library's field")
+    call check(all(nint(wind) == spread(expected, 1, 3)), "cells of three numbers")
+    call check(count(plain /= -1) == 15, "a field that was left out")
+    call taglane_halo_exchange(plan, first=1, count=1)
+    call check(all(plain == expected), "halos, corners and padding")
+    call taglane_halo_close(plan)
+  end subroutine arrays_with_their_own_bounds
+
+  subroutine meshes()
+    real(real64), target :: force(2, 3)
+    type(taglane_halo) :: plan
+
+    force = rank
+    call taglane_halo_open_mesh(world, [2 * rank, 2 * rank + 1], [2 * right], [taglane_field_of(force)], &
+        2, plan)
+    call taglane_halo_exchange(plan)
+    call check(all(nint(force(:, 3)) == right), "a ghost")
+    call taglane_halo_start_sum(plan, TAGLANE_NUMBER_DOUBLE)
+    call taglane_halo_finish(plan)
+    call check(all(nint(force(:, 1)) == 2 * rank) .and. all(nint(force(:, 2)) == rank), "a sum")
+    call taglane_halo_close(plan)
+  end subroutine meshes
+
+  subroutine wrong_plans()
+    real, target :: good(0:5, 4), wide(0:6, 4)
+    type(taglane_split) :: split
+    type(taglane_array) :: unset
+    type(taglane_halo) :: plan
+    type(taglane_cartesian) :: grid
+    integer :: ierror, short(1), first, length
+
+    split = taglane_split(1, 1, 4, 1, [rank, rank])
+    call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(wide)], 3, plan, ierror)
+    call refused(ierror, "dimension 1 of field 1 has 7 cells, but the plan has 6")
+    call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(wide(0:5, :))], 3, plan, ierror)
+    call refused(ierror, "field 1 is not a contiguous array")
+    call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(good), unset], 3, plan, ierror)
+    call refused(ierror, "field 2 was not made")
+    call taglane_halo_open(world, [1, 1], [6, 4], [split], [taglane_field_of(good)], 3, plan, ierror)
+    call refused(ierror, "1:4 with a halo of 1 does not lie within the bounds 1:6")
+    call taglane_halo_open(world, [0, 1], [5, 4], [split, split], [taglane_field_of(good)], 3, plan, ierror)
+    call refused(ierror, "split twice")
+    split%dim = 3
+    call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(good)], 3, plan, ierror)
+    call refused(ierror, "no dimension 3")
+
+    call taglane_cartesian_create(6, [0, 0], [.true., .false.], grid)
+    call taglane_cartesian_part(grid, 5, 1, 30, first, length)
+    call check(all(grid%shape(:2) == [3, 2]) .and. first == 21 .and. length == 10, "a rank's part")
+    call taglane_cartesian_part(grid, 5, 0, 30, first, length, ierror)
+    call refused(ierror, "`axis` is 0")
+    call taglane_cartesian_coordinates(grid, 5, short, ierror)
+    call refused(ierror, "needs 2")
+  end subroutine wrong_plans
+
+  subroutine windows()
+    integer(int64), target, asynchronous :: own(4), matrix(3, 3)
+    integer(int64) :: old
+    type(taglane_window) :: window
+    type(taglane_request) :: arrival, local, remote
+    integer :: ierror, bytes
+
+    own = 0
+    matrix = rank
+    call taglane_window_open(world, own, window)
+    call taglane_notification_init(window, left, 5, 1, arrival)
+    call taglane_start(arrival)
+    call taglane_iput_split(window, matrix(2, :), right, 8, local, remote, tag=5)
+    call taglane_wait(local)
+    call taglane_wait(remote)
+    call taglane_wait(arrival)
+    call check(all(own(2:) == left), "a notified put of a row")
+    call taglane_request_free(arrival)
+    call taglane_fetch_and_op(window, TAGLANE_ATOMIC_ADD, 1_int64, result=old, rank=0, offset=0)
+    call taglane_window_fence(window)
+    call taglane_get(window, old, 0, 0_int64)
+    call check(old == ranks, "an atomic sum")
+    call taglane_fetch_and_op(window, TAGLANE_ATOMIC_ADD, 1, result=old, rank=0, offset=0, ierror=ierror)
+    call refused(ierror, "one type and kind")
+    call taglane_put(window, old, 0, -8, ierror)
+    call refused(ierror, "`offset` is -8")
+    call taglane_window_close(window)
+
+    call taglane_window_allocate(world, 16 + rank, window)
+    call taglane_window_len(window, right, bytes)
+    call check(bytes == 16 + right, "the library's window")
+    call taglane_window_close(window)
+  end subroutine windows
+
+  subroutine add(context, message) bind(c)
+    type(c_ptr), value :: context
+    type(taglane_active_message), intent(in) :: message
+    integer(int64), pointer :: total, arguments(:), payload
+
+    call c_f_pointer(context, total)
+    call c_f_pointer(message%arguments, arguments, [message%argument_count])
+    call c_f_pointer(message%payload, payload)
+    total = total + sum(arguments) + payload
+  end subroutine add
+
+  subroutine active_messages()
+    integer(int64), target, asynchronous :: total
+    type(c_funptr) :: handlers(1)
+    type(taglane_active) :: active
+
+    total = 0
+    handlers(1) = c_funloc(add)
+    call taglane_active_open(world, handlers, active, context=c_loc(total))
+    call taglane_active_request(active, right, 0, [1_int64, 2_int64], 100_int64 * rank)
+    call taglane_active_close(active)
+    call check(total == 3 + 100 * left, "a handler")
+  end subroutine active_messages
+end module memory
