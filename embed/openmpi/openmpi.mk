@@ -2,13 +2,16 @@ MPICC ?= mpicc
 
 OPENMPI_COMPONENT := target/openmpi/mca_pml_taglane.so
 # Open MPI finds the object's other components through links that are named for them.
-OPENMPI_LINKS := $(foreach framework,mpool,target/openmpi/mca_$(framework)_taglane.so)
+OPENMPI_LINKS := $(foreach framework,coll mpool,target/openmpi/mca_$(framework)_taglane.so)
 OPENMPI_ARCHIVE := $(CARGO_TARGET_DIR)/release/libtaglane_openmpi.a
 OPENMPI_ADAPTER := $(wildcard embed/openmpi/adapter/*)
 
 # Open MPI's internal headers are not written for -Wextra, so they count as the system's.
 OPENMPI_CFLAGS = -std=gnu11 -O2 -g -fPIC -fno-plt -fvisibility=hidden -Wall -Wextra -Werror \
 	$(foreach directory,$(shell $(MPICC) --showme:incdirs),-isystem $(directory) -isystem $(directory)/openmpi)
+
+# They include one that is not installed.
+OPENMPI_CFLAGS += -idirafter embed/openmpi/missing
 
 # Its inline free lists use a 16-byte compare-and-swap.
 OPENMPI_CFLAGS += $(if $(filter x86_64%,$(shell $(MPICC) -dumpmachine)),-mcx16)

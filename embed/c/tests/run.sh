@@ -92,6 +92,7 @@ expect 0 "$allocations" env STEPS=4000 valgrind ./cases a_warm_loop
 
 # The installed command finds the installed component, and the links lead to it.
 test "$prefix/lib/taglane/mca_mpool_taglane.so" -ef "$prefix/lib/taglane/mca_pml_taglane.so"
+test "$prefix/lib/taglane/mca_coll_taglane.so" -ef "$prefix/lib/taglane/mca_pml_taglane.so"
 mpicc -Wall -Wextra -Werror -x c - -o barrier <<'END'
 #include <mpi.h>
 int main(void) { return MPI_Init(0, 0) || MPI_Barrier(MPI_COMM_WORLD) || MPI_Finalize(); }

@@ -7,6 +7,7 @@
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/mca/coll/base/coll_tags.h"
+#include "ompi/mca/coll/base/coll_base_util.h"
 #include "ompi/mca/pml/pml.h"
 #include "ompi/request/request.h"
 
@@ -27,7 +28,11 @@ _Static_assert(MPI_ANY_TAG == -1 && MCA_COLL_BASE_TAG_NEIGHBOR_BASE == 1 - (1 <<
 #define APART static __attribute__((noinline))
 
 struct request {
-    ompi_request_t super;
+    union {
+        ompi_request_t super;
+        /* Open MPI keeps the datatypes of a nonblocking collective call here. */
+        ompi_coll_base_nbc_request_t collective;
+    };
     struct tl_op op;
     /* One for its owner and one for each run that has not been completed. The last recycles it. */
     int32_t holders;
@@ -38,6 +43,7 @@ struct request {
     bool spared;          /* see request_free */
     struct request *paired; /* see buffered.c */
     ompi_datatype_t *type;  /* if it is packed */
+    struct staging *staging; /* of a collective call, until it ends */
     struct request *next; /* in the pool, or in the queue of callbacks */
 };
 
@@ -100,6 +106,9 @@ void forget_copy(struct request *original);
 extern const ompi_request_fns_t completion_functions;
 void let_others_progress(struct tl_wait *, size_t count, ompi_request_t **awaited);
 void poll_others(void);
+
+/* staging.c. Unpacks the output of a call that has succeeded, and gives the call's final code. */
+enum tl_code unstage(struct staging *, enum tl_code);
 
 /* onesided.c */
 void prepare_for_windows(void);
@@ -239,6 +248,17 @@ HOT void wait_step(struct tl_wait *wait, size_t count, ompi_request_t **awaited)
 
 HOT bool is_complete(ompi_request_t *request) {
     return __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
+}
+
+/* Turns a nonblocking call into a blocking one. */
+static inline int finish(ompi_request_t *request, ompi_status_public_t *status) {
+    struct tl_wait wait;
+    wait_begin(&wait);
+    while (!is_complete(request)) wait_step(&wait, 1, (ompi_request_t *[]){request});
+    int error = request->req_status.MPI_ERROR;
+    if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, request->req_status, false);
+    request_drop((struct request *)request);
+    return error;
 }
 
 #pragma GCC visibility pop

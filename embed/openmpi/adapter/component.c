@@ -3,6 +3,7 @@
 
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/message/message.h"
+#include "ompi/op/op.h"
 #include "ompi/runtime/mpiruntime.h"
 #include "ompi/runtime/params.h"
 #include "ompi/win/win.h"
@@ -153,7 +154,7 @@ static bool layouts_agree(bool complain) {
         LAYOUT(opal_object_t),   LAYOUT(opal_convertor_t), LAYOUT(ompi_communicator_t),
         LAYOUT(ompi_datatype_t), LAYOUT(ompi_request_t),   LAYOUT(opal_pointer_array_t),
         LAYOUT(ompi_message_t),  LAYOUT(ompi_group_t),     LAYOUT(ompi_proc_t),
-        LAYOUT(ompi_win_t),
+        LAYOUT(ompi_win_t),      LAYOUT(ompi_op_t),        LAYOUT(mca_coll_base_module_t),
     };
     for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
         const opal_class_t *running = layouts[i].running;

@@ -108,6 +108,8 @@ struct tl_layout *tl_layout_new(const struct tl_run *, size_t runs, const struct
 void tl_layout_free(struct tl_layout *);
 /* Copies all the bytes of a send that has not started. */
 void tl_pack(struct tl_rank *, const struct tl_op *, void *to);
+/* Fills the buffer of a receive that has not started. */
+void tl_unpack(struct tl_rank *, const struct tl_op *, const void *from);
 
 /* The fast paths, for one run of bytes. False means that nothing was done. tl_try_send takes no
  * lock, and so must not be called under MPI_THREAD_MULTIPLE. */
@@ -149,6 +151,48 @@ struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
 /* As those, and starts persistent operations. Sends that left at once are added to `sent` instead,
  * with no result. */
 struct tl_op *tl_start_all(struct tl_rank *, const struct tl_starts *, struct tl_op **sent);
+
+enum tl_kind {
+    TL_BARRIER,
+    TL_BROADCAST,
+    TL_REDUCE,
+    TL_ALLREDUCE,
+    TL_SCAN,
+    TL_EXCLUSIVE_SCAN,
+    TL_GATHER,
+    TL_SCATTER,
+    TL_ALLGATHER,
+    TL_ALLGATHERV,
+    TL_ALLTOALL,
+};
+enum tl_operator { TL_SUM, TL_PRODUCT, TL_MIN, TL_MAX, TL_AND, TL_OR, TL_XOR };
+enum tl_number { TL_I8, TL_U8, TL_I16, TL_U16, TL_I32, TL_U32, TL_I64, TL_U64, TL_F32, TL_F64 };
+
+/* A commutative operation on elements of `element` bytes. It is called with the engine held. */
+struct tl_combiner {
+    void (*combine)(const struct tl_combiner *, const uint8_t *left, uint8_t *into, size_t len);
+    size_t element;
+};
+
+/* One member's part in a collective call. Its buffers and its combiner must last until it ends. */
+struct tl_call {
+    uint8_t kind;
+    uint8_t operation, number; /* of a reduction that has no combiner */
+    bool blocking;
+    uint32_t root;
+    void *input, *output;
+    size_t input_len, output_len;
+    const struct tl_combiner *combiner;
+    const struct tl_run *blocks; /* in the output of an allgatherv */
+    size_t block_count;
+};
+_Static_assert(sizeof(struct tl_call) == 64, "see Call in collective.rs");
+
+/* The fast path of a barrier or short allreduce. After false, tl_collective must make the call. */
+bool tl_try_collective(struct tl_rank *, uint16_t context, const struct tl_call *,
+                       struct tl_result *);
+/* Starts a call in the operation's context, and answers as tl_send does. */
+bool tl_collective(struct tl_rank *, struct tl_op *, const struct tl_call *);
 
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);

@@ -32,17 +32,6 @@ HOT int hand_over(struct request *request, bool ended, ompi_request_t **handle) 
     return OMPI_SUCCESS;
 }
 
-/* Turns a nonblocking call into a blocking one. */
-static int finish(ompi_request_t *request, ompi_status_public_t *status) {
-    struct tl_wait wait;
-    wait_begin(&wait);
-    while (!is_complete(request)) wait_step(&wait, 1, (ompi_request_t *[]){request});
-    int error = request->req_status.MPI_ERROR;
-    if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, request->req_status, false);
-    request_drop((struct request *)request);
-    return error;
-}
-
 HOT bool try_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
                   ompi_communicator_t *comm) {
     void *base;

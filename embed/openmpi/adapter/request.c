@@ -125,6 +125,10 @@ void request_recycle_slowly(struct request *request) {
 
 void request_complete_slowly(struct request *request) {
     ompi_request_t *super = &request->super;
+    if (request->staging) {
+        request->op.result.code = unstage(request->staging, request->op.result.code);
+        request->staging = NULL;
+    }
     int error = mpi_error(request->op.result.code);
     if (error != MPI_SUCCESS) {
         super->req_status.MPI_ERROR = error;

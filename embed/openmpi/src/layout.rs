@@ -3,7 +3,7 @@
 
 use std::slice::from_raw_parts;
 
-use taglane::raw::{Runs, Space};
+use taglane::raw::{Bytes, Runs, Space};
 
 use crate::operation::Operation;
 use crate::rank::Rank;
@@ -41,4 +41,13 @@ unsafe extern "C" fn tl_pack(rank: &Rank, operation: &Operation, to: *mut u8) {
     let buffer = operation.buffer(&rank.host);
     // SAFETY: by the contract.
     (rank.host).guard(|| buffer.read(0, unsafe { Space::new(to, buffer.len()) }));
+}
+
+/// # Safety
+/// The operation must be filled in, and `from` must have its bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_unpack(rank: &Rank, operation: &Operation, from: *const u8) {
+    let buffer = operation.buffer(&rank.host);
+    // SAFETY: by the contract.
+    (rank.host).guard(|| buffer.write(0, unsafe { Bytes::new(from, buffer.len()) }));
 }

@@ -4,6 +4,7 @@
 //! request itself: it hands ended operations to the adapter, which runs their callbacks once the
 //! engine is free again.
 
+mod collective;
 mod exports;
 mod fast;
 mod host;

@@ -47,6 +47,7 @@ TRANSPORTS = {
     "ugni": {"TAGLANE_TRANSPORTS": "ugni", "TAGLANE_UGNI_LIB": f"{TARGET}/models/libugni.so"},
 }
 NO_BTL = ["--mca", "btl", "self"]
+NO_COLL = [*NO_BTL, "--mca", "coll", "^taglane"]
 
 MESSAGES = [
     "send_modes",
@@ -80,6 +81,17 @@ RUNTIME = [
     "contexts_are_reused",
     "files",
     "ports_within_a_job",
+]
+COLLECTIVES = [
+    "predefined_reductions",
+    "user_reductions",
+    "sums_are_reproducible",
+    "members_differ_in_datatypes",
+    "long_collectives",
+    "scatter_leaves_its_input_alone",
+    "barriers_wait_for_all",
+    "collectives_overlap",
+    "collectives_during_a_duplication",
 ]
 ATOMICS = [
     "fetches_between_fences",
@@ -203,7 +215,7 @@ def two_hosts():
 
     Each runs a program of its own, and both programs must get the settings.
     """
-    program = [CASES, "collectives", "windows"]
+    program = [CASES, "collectives", *COLLECTIVES, "windows"]
     first = ["--host", "first:2", "-n", 2, *program]
     second = ["--host", "second", "-n", 1, *program]
     flags = ["--leave-session-attached", *NO_BTL]
@@ -227,6 +239,25 @@ def containers() -> None:
     code, output = execute([TAGLANE, "mpirun", "-n", 3, *command], env)
     assert code == 0 and "finished collectives" in output, output
     assert_carried(output, 3, "ucx")
+
+
+def messages_of(output: str) -> int:
+    """How many messages rank 0 received over shared memory."""
+    return int(re.findall(r"rank=0 transport=shm .*received_messages=(\d+)", output)[0])
+
+
+def coll_selection() -> None:
+    """The coll component is on with our PML unless it is excluded, and stays out of ob1's way."""
+    assert messages_of(cases(2, ["thousands_of_collectives"])) < 300
+    assert messages_of(cases(2, ["thousands_of_collectives"], flags=NO_COLL)) > 2000
+    command = ["mpirun", "-n", 2, CASES, "thousands_of_collectives"]
+    code, output = execute(command, by_hand() | {"OMPI_MCA_pml": "ob1"})
+    assert code == 0 and "finished" in output and "taglane" not in output, output
+
+
+def coll_mismatch() -> None:
+    output = cases(2, ["members_disagree"])
+    assert "(16 bytes, sum of i64)" in output and "must give the same length" in output, output
 
 
 def stall_report(*flags):
@@ -358,6 +389,13 @@ TESTS = {
     "runtime-no-btl": partial(cases, 3, [*RUNTIME, "windows"]),
     "runtime-default-btls": partial(cases, 4, [*RUNTIME, "windows"], flags=[]),
     "runtime-ucx": partial(cases, 3, [*RUNTIME, "windows"], "ucx"),
+    "runtime-no-coll": partial(cases, 3, RUNTIME, flags=NO_COLL),
+    "coll-2": partial(cases, 2, [*COLLECTIVES, "many_communicators"]),
+    "coll-5": partial(cases, 5, COLLECTIVES),
+    "coll-ucx": partial(cases, 3, COLLECTIVES, "ucx"),
+    "coll-locked": partial(cases, 3, ["--threads", *COLLECTIVES, "threads_call_collectives"]),
+    "coll-selection": coll_selection,
+    "coll-mismatch": coll_mismatch,
     "runtime-locked": partial(cases, 3, ["--threads", *RUNTIME]),
     **{f"atomics-{name}": partial(cases, 2, ATOMICS, name) for name in ("shm", "ucx", "ofi")},
     "atomics-no-eager": partial(cases, 2, ATOMICS, env=NO_EAGER),
@@ -383,7 +421,7 @@ TESTS = {
     "passive-target": partial(cases, 2, ["passive_target_stays_awake"], flags=OSC_UCX),
     "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
     "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),
-    "rolling-tags": partial(cases, 2, ["wildcard_beside_rolling_tags"]),
+    "rolling-tags": partial(cases, 2, ["wildcard_beside_rolling_tags"], flags=NO_COLL),
     "contexts-run-out": partial(cases, 2, ["contexts_run_out"]),
     "threads-shm": partial(cases, 2, ["--threads", *THREADS]),
     "threads-levels": thread_levels,
