@@ -439,11 +439,11 @@ impl Engine {
         &mut self,
         (context, from, tag): (Context, Option<u32>, Option<Tag>),
         count: u32,
-        element: usize,
+        elements: (usize, usize),
     ) -> Result<Id> {
         let id = self.counted_init(context, from, tag, count)?;
         let requests = &mut self.core.parts.requests;
-        let kept = requests.keep_extent(id, Extent::new(0, 0), element);
+        let kept = requests.keep_extent(id, Extent::new(0, 0), elements);
         kept.map(|()| id).inspect_err(|_| requests.destroy(id))
     }
 
@@ -540,6 +540,16 @@ impl Engine {
     #[inline]
     pub fn is_active(&self, id: Id) -> bool {
         self.core.parts.requests.is_active(id)
+    }
+
+    /// As [`is_active`](Self::is_active), for a caller that polls until it is not.
+    #[inline]
+    pub(crate) fn is_awaited(&self, id: Id) -> bool {
+        let request = self.core.parts.requests.get(id);
+        let active = request.filter(|request| request.is(Flags::ACTIVE));
+        active
+            .inspect(|request| request.prefetch_access())
+            .is_some()
     }
 
     /// How a request's last run ended.

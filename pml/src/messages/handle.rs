@@ -63,7 +63,7 @@ impl Handle {
 
     #[inline]
     pub(crate) fn check(&self, engine: &Engine) -> Option<Result<Status>> {
-        (!self.is_active_in(engine)).then(|| self.report(engine))
+        (!self.id.is_some_and(|id| engine.is_awaited(id))).then(|| self.report(engine))
     }
 
     /// Whether it has started and not completed. This makes no progress.

@@ -207,7 +207,7 @@ impl<T: Pod> Window<T> {
             engine.notification_init(
                 (communicator.context(), from.source(), tag),
                 count,
-                size_of::<T>(),
+                (self.as_ptr().addr(), size_of::<T>()),
             )
         })?)
     }

@@ -99,6 +99,8 @@ pub(super) struct Rare {
     pub successor: Option<Id>,
     /// For a receive of notifications, the size of its window's elements.
     pub element: Option<NonZeroUsize>,
+    /// The address of those elements, which is only ever prefetched.
+    pub window: usize,
 }
 
 #[derive(Debug)]
@@ -191,6 +193,18 @@ impl Request {
 
     pub(super) fn rare(&mut self) -> &mut Rare {
         self.rare.get_or_insert_default()
+    }
+
+    /// Fetches the line that a receive of notifications was last told of. A loop puts to the same
+    /// place again, and that line then crosses beside the notification's instead of after it.
+    #[inline(always)]
+    pub fn prefetch_access(&self) {
+        if let Some(rare) = self.rare.as_ref().filter(|rare| rare.window != 0)
+            && let Some(&bytes) = rare.copy.first_chunk()
+        {
+            let line = rare.window.wrapping_add(Extent(bytes).get().0);
+            taglane_sys::cache::prefetch(std::ptr::without_provenance(line));
+        }
     }
 
     /// The status that its owner sees. That of a notification tells of the access.

@@ -208,13 +208,19 @@ impl Requests {
         self.table[id].rare().count = (count, 0);
     }
 
-    /// Gives a request a buffer of its own for a notification. For a receive, `element` is the size
-    /// of its window's elements.
-    pub fn keep_extent(&mut self, id: Id, extent: Extent, element: usize) -> Result<()> {
+    /// Gives a request a buffer of its own for a notification. A receive also gets the address of
+    /// its window's elements, and their size.
+    pub fn keep_extent(
+        &mut self,
+        id: Id,
+        extent: Extent,
+        (window, element): (usize, usize),
+    ) -> Result<()> {
         let mut copy = self.copies.take(Extent::BYTES)?;
         copy.extend_from_slice(&extent.0);
         self.use_copy(id, copy);
         self.table[id].rare().element = NonZeroUsize::new(element);
+        self.table[id].rare().window = window;
         Ok(())
     }
 

@@ -115,7 +115,9 @@ impl Rma<'_> {
     #[inline(always)]
     pub(super) fn notify_now(&mut self, id: Id, access: &Access) -> Option<AccessNumber> {
         let (channel, peers) = (&self.state.channels[id], &mut self.parts.peers);
-        let Some(mut note) = access.notification else {
+        // A copy of the extent would be loaded in other pieces than it was stored in. That load waits
+        // for all earlier stores, and so for the line of the data, before the ring's line is asked for.
+        let Some(note) = &access.notification else {
             peers.notify_if_idle(channel.peer);
             return None;
         };
@@ -125,8 +127,9 @@ impl Rma<'_> {
             .contexts()
             .address(note.context, note.rank, note.tag);
         let address = address.filter(|_| channel.flow.pending == 0);
-        // SAFETY: the bytes outlive the send, which copies them at once or not at all.
-        let extent = unsafe { Buffer::contiguous(note.extent.0.as_mut_ptr(), Extent::BYTES) };
+        // SAFETY: the bytes outlive the send, which only reads them, at once or not at all.
+        let extent =
+            unsafe { Buffer::contiguous(note.extent.0.as_ptr().cast_mut(), Extent::BYTES) };
         let sent = address.is_some_and(|(peer, to)| peers.send_direct(peer, to, &extent));
         (!sent).then(|| self.enqueue(id, access, Stage::Done))
     }
@@ -423,7 +426,7 @@ impl Rma<'_> {
             Buffer::EMPTY,
         );
         let id = self.parts.requests.create_owed(request)?;
-        let kept = self.parts.requests.keep_extent(id, extent, 0);
+        let kept = self.parts.requests.keep_extent(id, extent, (0, 0));
         let queued = kept.and_then(|()| send::queue(self.parts, id, peer));
         queued.inspect_err(|_| self.parts.requests.destroy(id))?;
         Ok(id)
