@@ -24,6 +24,7 @@ compare: build openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),taglane openmpi
 	$(COMPARE) $(NEWER) $(NATIVE)
 	$(COMPARE) $(NEWER) --program workloads
 	$(COMPARE) $(NEWER) --threads pingpong-8 pingpong-4k stream-8 persistent-64
+	$(COMPARE) $(NEWER) --program threads
 	$(COMPARE) $(NEWER) --idle 62 pingpong stream persistent
 	$(COMPARE) $(NEWER) --program workloads --ranks 8 coll exchange
 	$(COMPARE) $(NEWER) --program sizes --chart target/latency.svg

@@ -8,6 +8,7 @@ Programs:
     yardstick   point to point, on contiguous buffers
     workloads   exchanges, polling, datatypes, overlap and collectives
     sizes       ping-pong from 8 bytes to 16 MiB
+    threads     two threads of a rank send at once
     ring        a token round eight ranks
 
 Newer peers come from conda-forge:
@@ -129,7 +130,8 @@ def arguments() -> argparse.Namespace:
     add("--peers", type=Path, help="the folder with the newer peers")
     add("--no-peers", action="store_true", help="run only taglane's builds")
     add("--tcp", action="store_true", help="loopback TCP in place of shared memory")
-    add("--program", choices=["yardstick", "workloads", "sizes", "ring"], default="yardstick")
+    programs = ["yardstick", "workloads", "sizes", "threads", "ring"]
+    add("--program", choices=programs, default="yardstick")
     add("--ranks", type=int, default=2, help="busy ranks; more than 2 run unbound, beside ob1")
     add("--idle", type=int, default=0, help="add this many sleeping ranks, as on a large node")
     add("--threads", action="store_true", help="run under MPI_THREAD_MULTIPLE")

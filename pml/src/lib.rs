@@ -104,6 +104,7 @@ pub mod raw {
     pub use crate::engine::coll::{
         Collective, Combine, Form, Number, Operation, Operator, Reduction,
     };
+    pub use crate::engine::lock::Lock;
     pub use crate::engine::matching::Members;
     pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
     pub use crate::engine::peers::{Addresses, Directory, Endpoint};

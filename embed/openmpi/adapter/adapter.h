@@ -176,7 +176,10 @@ HOT struct request *request_for(void *base, size_t len, int peer, int tag,
 
 /* A request keeps its communicator, and so its context, until it is recycled. */
 HOT void request_drop(struct request *request) {
-    if (add_to(&request->holders, -1) != 0) return;
+    /* The last holder has no thread to race with. */
+    if (__atomic_load_n(&request->holders, __ATOMIC_ACQUIRE) != 1 &&
+        add_to(&request->holders, -1) != 0)
+        return;
     opal_object_t *comm = (opal_object_t *)request->super.req_mpi_object.comm;
     if (OPAL_UNLIKELY(adapter.threaded || request->unusual || comm->obj_reference_count == 1 ||
                       request->super.req_f_to_c_index != MPI_UNDEFINED)) {

@@ -124,9 +124,14 @@ bool tl_try_receive(struct tl_rank *, uint16_t context, int32_t from, int32_t ta
 bool tl_try_post(struct tl_rank *, struct tl_op *);
 /* Ends a new receive with a message that has been kept, and sets its result. */
 bool tl_try_take(struct tl_rank *, struct tl_op *);
+/* Polls and probes, if it is plain that neither finds anything. */
+bool tl_try_probe_in_vain(struct tl_rank *, uint16_t context, int32_t from, int32_t tag);
 /* Receives a message that a probe has taken. */
 bool tl_try_take_message(struct tl_rank *, uint64_t message, void *base, size_t len,
                          struct tl_result *);
+
+/* Calls `work` under a lock that costs a thread almost nothing while no other takes it. */
+void tl_with_pool(struct tl_rank *, void (*work)(void *), void *argument);
 
 /* Start an operation, or only prepare it if it is persistent. True means that it has ended or
  * was refused: its result is set, and it will not be handed back. */

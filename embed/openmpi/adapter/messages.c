@@ -265,8 +265,8 @@ APART void await_message(struct tl_pattern pattern, uint64_t *claim, struct tl_r
 }
 
 /* All four probes. With `message` it takes what it finds, and without `found` it blocks. */
-HOT int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
-              ompi_status_public_t *status) {
+APART int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
+                ompi_status_public_t *status) {
     struct tl_pattern pattern = {peer, tag, (uint16_t)comm->c_contextid};
     uint64_t id, *claim = message ? &id : NULL;
     struct tl_result result;
@@ -289,14 +289,19 @@ HOT int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_mes
     return error;
 }
 
-static int pml_improbe(int peer, int tag, ompi_communicator_t *comm, int *found,
-                       ompi_message_t **message, ompi_status_public_t *status) {
-    return probe(peer, tag, comm, found, message, status);
+HOT int pml_improbe(int peer, int tag, ompi_communicator_t *comm, int *found,
+                    ompi_message_t **message, ompi_status_public_t *status) {
+    if (!tl_try_probe_in_vain(adapter.rank, (uint16_t)comm->c_contextid, peer, tag))
+        return probe(peer, tag, comm, found, message, status);
+    *found = false;
+    if (message) *message = MPI_MESSAGE_NULL;
+    poll_others_if_due();
+    return MPI_SUCCESS;
 }
 
 static int pml_iprobe(int peer, int tag, ompi_communicator_t *comm, int *found,
                       ompi_status_public_t *status) {
-    return probe(peer, tag, comm, found, NULL, status);
+    return pml_improbe(peer, tag, comm, found, NULL, status);
 }
 
 static int pml_probe(int peer, int tag, ompi_communicator_t *comm, ompi_status_public_t *status) {

@@ -12,14 +12,12 @@ struct slab {
 };
 
 static struct slab *slabs;
-static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void lock_pool(void) {
-    if (adapter.threaded) pthread_mutex_lock(&pool_lock);
-}
-
-static void unlock_pool(void) {
-    if (adapter.threaded) pthread_mutex_unlock(&pool_lock);
+HOT void with_pool(void (*work)(void *), void *argument) {
+    if (adapter.threaded)
+        tl_with_pool(adapter.rank, work, argument);
+    else
+        work(argument);
 }
 
 int mpi_error(enum tl_code code) {
@@ -89,12 +87,20 @@ static void grow_pool(void) {
     }
 }
 
-struct request *request_take_slowly(void) {
-    lock_pool();
+static void take_from_pool(void *taken) {
     if (!adapter.free_requests) grow_pool();
-    struct request *request = adapter.free_requests;
+    struct request *request = *(struct request **)taken = adapter.free_requests;
     if (request) adapter.free_requests = request->next;
-    unlock_pool();
+}
+
+static void put_in_pool(void *request) {
+    ((struct request *)request)->next = adapter.free_requests;
+    adapter.free_requests = request;
+}
+
+struct request *request_take_slowly(void) {
+    struct request *request;
+    with_pool(take_from_pool, &request);
     return request;
 }
 
@@ -113,10 +119,7 @@ void request_recycle_slowly(struct request *request) {
     request->unusual = request->sends = request->buffered = false;
     request->paired = NULL;
 
-    lock_pool();
-    request->next = adapter.free_requests;
-    adapter.free_requests = request;
-    unlock_pool();
+    with_pool(put_in_pool, request);
     if (failed)
         release_after_error(comm);
     else

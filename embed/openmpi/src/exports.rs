@@ -260,17 +260,21 @@ unsafe extern "C" fn tl_probe(
     };
     rank.state.let_others_in();
     rank.with(move |state| {
-        let mut polls = ended;
-        loop {
-            if (polls.is_none() || state.engine.has_unexpected()) && answer(state) {
-                return true;
-            }
-            let Some(ended) = polls.take() else {
-                return false;
-            };
-            state.engine.progress();
-            *ended = collect(state);
+        let Some(ended) = ended else {
+            return answer(state);
+        };
+        if state.engine.has_unexpected() && answer(state) {
+            return true;
         }
+        // A message that the first poll brings is reported at once, as one that had waited is.
+        let busy = state.engine.progress_once();
+        let found = answer(state)
+            || busy && {
+                state.engine.progress_on();
+                answer(state)
+            };
+        *ended = collect(state);
+        found
     })
 }
 

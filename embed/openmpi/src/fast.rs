@@ -1,10 +1,12 @@
 //! The functions of `adapter/core.h` that take the engine's fast paths.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
+
 use taglane::raw::{Buffer, Context, Id, MessageId};
 
 use crate::exports::with_operation;
-use crate::operation::{Operation, Outcome};
+use crate::operation::{Operation, Outcome, source};
 use crate::rank::{Rank, State};
 use crate::tags::{self, ANY_TAG};
 
@@ -132,4 +134,23 @@ unsafe extern "C" fn tl_try_take_message(
             rank.with(|state| (state.engine).try_take_message(MessageId(message?), &buffer));
         (status.map(|status| outcome.write(Outcome::received(status, ANY_TAG)))).is_some()
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_try_probe_in_vain(rank: &Rank, context: u16, from: i32, tag: i32) -> bool {
+    let (context, from) = (Context::new(context), source(from));
+    let Ok(tag) = tags::select(tag) else {
+        return false;
+    };
+    let in_vain = rank.with_if_alone(
+        #[inline(always)]
+        move |state| (state.engine.try_probe_in_vain(context, from, tag)).then_some(()),
+    );
+    in_vain.is_some()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_with_pool(rank: &Rank, work: extern "C" fn(*mut c_void), argument: *mut c_void) {
+    let _guard = rank.pool.lock();
+    work(argument);
 }

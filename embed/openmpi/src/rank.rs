@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use taglane::raw::{Endpoint, Engine, Locked, warn};
+use taglane::raw::{Endpoint, Engine, Lock, Locked, warn};
 use taglane::{Error, Result, Settings};
 
 use crate::host::Host;
@@ -15,6 +15,8 @@ const LAUNCHER_GRACE: Duration = Duration::from_secs(5);
 /// `struct tl_rank`.
 pub struct Rank {
     pub state: Locked<State>,
+    /// It guards the adapter's pool of requests.
+    pub pool: Lock<()>,
     pub host: Host,
     pub threaded: bool,
 }
@@ -73,11 +75,14 @@ impl Rank {
             reported: None,
             defers_to_launcher: host.launcher_ends_job,
         });
+        let pool = Lock::new(());
         if threaded {
             state.admit_threads()?;
+            pool.allow_bias();
         }
         Ok(Self {
             state,
+            pool,
             host,
             threaded,
         })

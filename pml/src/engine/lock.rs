@@ -41,6 +41,7 @@ struct Streak {
     may_bias: bool,
 }
 
+/// A mutex that is biased to a thread that has had it to itself.
 pub struct Lock<T> {
     value: UnsafeCell<T>,
     mutex: Mutex<Streak>,
@@ -65,6 +66,7 @@ enum Entry<'a> {
 }
 
 impl<T> Lock<T> {
+    /// A lock that gives no bias until [`allow_bias`](Self::allow_bias).
     pub fn new(value: T) -> Self {
         Self {
             value: UnsafeCell::new(value),

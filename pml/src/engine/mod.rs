@@ -31,7 +31,7 @@
 
 pub(crate) mod coll;
 pub(crate) mod diag;
-mod lock;
+pub(crate) mod lock;
 pub(crate) mod matching;
 pub(crate) mod peers;
 mod pool;
@@ -48,7 +48,7 @@ use std::time::{Duration, Instant};
 
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_sys::event::Poller;
-use taglane_tag::{Context, Tag};
+use taglane_tag::{Context, Pattern, Rank, Tag};
 use taglane_transports::{Capabilities, Failure, Heap, Peer};
 
 use self::coll::{Call, Coll, Collective, Reduction};
@@ -467,6 +467,25 @@ impl Engine {
         found.inspect_err(|_| self.finish())
     }
 
+    /// The fast path of a probe that is repeated. True if a poll has nothing to do, and the probe
+    /// would again find nothing. Once in each tick it declines, so that all is checked afresh.
+    #[inline(always)]
+    pub fn try_probe_in_vain(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+    ) -> bool {
+        let (parts, Ok(from)) = (&self.core.parts, from.map(Rank::new).transpose()) else {
+            return false;
+        };
+        let pattern = Pattern::new(tag, from, context);
+        self.stall.has_fresh_probe(pattern)
+            && parts.matcher.has_few_and_none(pattern)
+            && parts.peers.faults().count() == 0
+            && self.try_poll_in_vain()
+    }
+
     /// Whether any message waits for a receive.
     #[inline(always)]
     pub fn has_unexpected(&self) -> bool {
@@ -782,15 +801,30 @@ impl Engine {
     /// anything happened.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        let busy = self.progress_once();
+        let busy = !self.try_poll_in_vain() && self.progress_once();
         if busy {
             self.progress_on();
         }
         busy
     }
 
+    /// The fast path of a poll, which says whether there is nothing to do or to collect.
+    #[inline(always)]
+    fn try_poll_in_vain(&mut self) -> bool {
+        let parts = &mut self.core.parts;
+        let is_vain = parts.peers.is_quiet(None)
+            && !(parts.handshakes.may_pull() || parts.requests.has_completion())
+            && !self.timers.is_sweep_due();
+        if is_vain {
+            parts.peers.begin_round();
+        }
+        is_vain
+    }
+
+    /// The rest of [`progress`](Self::progress), after a [first poll](Self::progress_once) that
+    /// found something.
     #[inline(never)]
-    fn progress_on(&mut self) {
+    pub fn progress_on(&mut self) {
         loop {
             let switches = self.core.parts.peers.switches();
             let goes_on = (0..ROUNDS_PER_TEST).all(|_| self.progress_once());
@@ -804,7 +838,7 @@ impl Engine {
     /// Runs the timers and polls once, for a caller that must soon get on with something else. If
     /// a sender has stopped, that pulls one piece of its message.
     #[inline]
-    pub(crate) fn progress_once(&mut self) -> bool {
+    pub fn progress_once(&mut self) -> bool {
         let ticked = self.timers.is_sweep_due() && self.run_timers() == Some(true);
         let mut busy = ticked | self.advance();
         while !busy && self.core.parts.handshakes.may_pull() {

@@ -350,6 +350,7 @@ impl Provider for Ucx {
         self.requests.flush(to)
     }
 
+    #[inline(always)]
     fn poll(&mut self, handle: &mut dyn FnMut(&[u8], &[u8]), found: &mut Vec<Completion>) -> bool {
         let _untrapped = Untrapped::if_needed();
         if let Some(listeners) = self.listeners.as_ref().filter(|it| it.is_deferred()) {

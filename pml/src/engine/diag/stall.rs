@@ -40,6 +40,12 @@ impl Stall {
         }
     }
 
+    /// Whether this probe has found nothing since the last tick.
+    #[inline(always)]
+    pub fn has_fresh_probe(&self, pattern: Pattern) -> bool {
+        (self.probes.iter().flatten()).any(|probe| probe.0 == pattern && probe.2 == self.ticks)
+    }
+
     #[inline]
     pub fn forget_probe(&mut self, pattern: Pattern) {
         for probe in &mut self.probes {

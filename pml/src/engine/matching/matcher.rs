@@ -200,8 +200,13 @@ impl Matcher {
     /// Whether it is plain that a receive from `peer` would take none of those.
     #[inline(always)]
     pub fn surely_lacks(&self, peer: Peer, pattern: Pattern) -> bool {
-        self.has_none_from(peer)
-            || self.requeued.is_empty() && self.unexpected.surely_lacks(pattern)
+        self.has_none_from(peer) || self.has_few_and_none(pattern)
+    }
+
+    /// Whether a short look shows that `pattern` accepts none of those.
+    #[inline(always)]
+    pub fn has_few_and_none(&self, pattern: Pattern) -> bool {
+        self.requeued.is_empty() && self.unexpected.surely_lacks(pattern)
     }
 
     pub fn messages(&self) -> impl Iterator<Item = (PackedTag, &Message)> {

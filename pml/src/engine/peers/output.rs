@@ -6,7 +6,7 @@ use taglane_tag::{Envelope, Ticket};
 use taglane_transports::{Error as DeviceError, Failure, Peer, Token};
 
 use super::backlog::Control;
-use super::channel::wire::Header;
+use super::channel::wire::{FinStatus, Header, Kind};
 use super::channel::{ABORT_AT, Reach};
 use super::link::Goodbye;
 use super::operations::{Owner, Work};
@@ -230,6 +230,28 @@ impl Peers {
             self.link(peer).backlog().push_control(control);
             self.add_to_backlog(peer);
             self.request_dispatch();
+        }
+    }
+
+    /// Writes a FIN. Says whether there was room.
+    pub fn write_fin(&mut self, peer: Peer, send_handshake: u64, status: FinStatus) -> bool {
+        self.write_words(
+            peer,
+            Header::of(Kind::Fin),
+            send_handshake,
+            &[status as u64],
+            &[],
+        )
+    }
+
+    /// Queues a FIN, or writes it at once if that overtakes nothing and shares no put.
+    #[inline(never)]
+    pub fn send_fin(&mut self, peer: Peer, send_handshake: u64, status: FinStatus) {
+        let link = self.link(peer);
+        let is_next = link.is_mapped() && link.is_open() && !link.listing().backlogged;
+        match is_next && self.grouped.is_none() && self.write_fin(peer, send_handshake, status) {
+            true => self.link(peer).update_direct(),
+            false => self.queue_control(peer, Control::Fin(send_handshake, status)),
         }
     }
 

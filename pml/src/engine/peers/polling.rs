@@ -77,13 +77,23 @@ impl Peers {
         links.any(|link| link.has_arrival())
     }
 
-    /// Whether a poll would find nothing, unless in this peer's ring.
-    #[inline(never)]
-    pub fn is_quiet_but_for(&self, peer: Peer) -> bool {
-        let mut others = self.polled().iter().filter(|&&other| other != peer);
-        !(self.has_pending_output()
-            || (0..self.device_count()).any(|index| self.is_device_due(index))
-            || others.any(|&other| self.find(other).is_some_and(|link| link.has_arrival())))
+    /// Whether the next poll would find nothing, unless in the ring of `but`.
+    #[inline(always)]
+    pub fn is_quiet(&self, but: Option<Peer>) -> bool {
+        for device in self.endpoint.devices() {
+            if device.is_due(self.round() + 1) {
+                return false;
+            }
+        }
+        for &peer in self.polled() {
+            if Some(peer) != but
+                && let Some(link) = self.find(peer)
+                && link.has_arrival()
+            {
+                return false;
+            }
+        }
+        !self.has_pending_output()
     }
 
     /// Polls a peer's ring from now on.

@@ -61,7 +61,9 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
     let (kind, argument, words): (_, _, &[u64]) = match control {
         Control::Cts(handshake) => return rendezvous::write_cts(parts, peer, handshake),
         Control::PutDone(receiver) => (Kind::PutDone, receiver, &[]),
-        Control::Fin(send_handshake, status) => (Kind::Fin, send_handshake, &[status as u64]),
+        Control::Fin(send_handshake, status) => {
+            return parts.peers.write_fin(peer, send_handshake, status);
+        }
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
         Control::Waits(origin, number) => (Kind::Waits, origin.into(), &[number]),
         Control::Goodbye(failure) => (Kind::Goodbye, Failure::number(failure), &[]),

@@ -266,7 +266,7 @@ pub fn try_from_ring(
     // No other message or receive comes first, and no other receive could be served now.
     let posted = matcher.posted();
     if !(matcher.surely_lacks(peer, pattern)
-        && (posted.is_empty() || posted.surely_avoids(pattern) && peers.is_quiet_but_for(peer)))
+        && (posted.is_empty() || posted.surely_avoids(pattern) && peers.is_quiet(Some(peer))))
     {
         return None;
     }

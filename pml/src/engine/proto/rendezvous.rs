@@ -174,7 +174,7 @@ fn transfer_tail(parts: &mut Parts, id: Id, len: usize, step: Step) -> Option<()
 #[inline]
 pub(super) fn send_fin(peers: &mut Peers, peer: Peer, send_handshake: u64, status: FinStatus) {
     if send_handshake != 0 {
-        peers.queue_control(peer, Control::Fin(send_handshake, status));
+        peers.send_fin(peer, send_handshake, status);
     }
 }
 

@@ -142,6 +142,7 @@ impl<P: Provider> Session<P> {
     }
 
     /// Polls the provider once and posts no answer. It says whether anything happened.
+    #[inline(always)]
     fn receive(&mut self) -> bool {
         let (completions, answered) = &mut self.found;
         let mut inbound = Inbound {
@@ -179,7 +180,9 @@ impl<P: Provider> Session<P> {
         }
     }
 
-    /// Drives everything once, and says whether the provider had anything.
+    /// Drives everything once, and says whether the provider had anything. The calls down to the
+    /// provider's are inlined, because each return after a system call is mispredicted.
+    #[inline(always)]
     pub(super) fn drive(&mut self) -> bool {
         self.catch_up();
         let active = self.receive();
