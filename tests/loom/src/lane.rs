@@ -9,6 +9,7 @@ mod slots;
 
 use taglane_tag::Tag;
 
+use crate::channel::word::Word;
 use crate::engine::Engine;
 use crate::{Communicator, check, memory, spin};
 use receiver::Receiver;
@@ -76,6 +77,43 @@ fn a_credit_that_rides_on_a_reply_frees_the_slot() {
             assert!(ask.has_room());
             send(&mut ask, number, answer.next.count);
             ask.ride(receive(&mut answer, number));
+        }
+        thread.join().unwrap();
+    });
+}
+
+/// The steps of a mesh's face, in the order of `halo/face.rs`. Its owner stamps a word when it has
+/// finished with its ghosts. A neighbour that sees the stamp writes them, and otherwise packs.
+#[test]
+fn ghosts_are_gathered_in_place_only_inside_their_exchange() {
+    check(|| {
+        let (mut sender, mut receiver) = lane(2);
+        let (words, ghost) = (memory::allocate(8, 0..1), memory::allocate(1, 0..0));
+        // SAFETY: the word lasts for this execution.
+        let ready = move || unsafe { Word::at(words, 0) };
+        let thread = loom::thread::spawn(move || {
+            for stamp in 1..=3 {
+                let is_in_place = ready().read() == u64::from(stamp);
+                if is_in_place {
+                    memory::write(ghost, stamp);
+                }
+                if !sender.has_room() {
+                    spin(|| sender.poll(&mut Engine)).unwrap();
+                }
+                memory::write(sender.lend().cast(), stamp);
+                sender.publish(1 + usize::from(!is_in_place), 0).unwrap();
+            }
+        });
+        for stamp in 1..=3 {
+            ready().publish(stamp.into());
+            let watchdog = spin(|| receiver.watchdog(&mut Engine)).unwrap();
+            let slot = receiver.lend(watchdog).unwrap();
+            if slot.len() == 2 {
+                memory::write(ghost, memory::read(slot.cast()));
+            }
+            receiver.release().unwrap();
+            assert_eq!(memory::read(ghost), stamp);
+            memory::write(ghost, 0);
         }
         thread.join().unwrap();
     });
