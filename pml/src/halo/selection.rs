@@ -7,6 +7,7 @@ use std::ptr;
 use std::rc::Rc;
 
 use taglane_request::{Gauge, Stores};
+use taglane_sys::cache::prefetch;
 
 /// Runs this short are copied inline. A longer one is worth a call, and may be streamed.
 const SHORT_RUN: usize = 64;
@@ -15,6 +16,10 @@ const SHORT_RUN: usize = 64;
 /// that core's lines faster than many short stores do, and can be streamed. A larger buffer would
 /// not stay in the first-level cache, and from a smaller one `memcpy` makes short stores again.
 const STAGE_BYTES: usize = 16 << 10;
+
+/// A long gather fetches the cell this many places ahead in its list, since no hardware prefetcher
+/// can guess that. Copying so many takes about as long as a load from memory.
+const FETCH_AHEAD: usize = 32;
 
 /// A box of cells in an array: its first cell, and the count and stride of each axis, fastest first.
 #[derive(Clone, Debug)]
@@ -272,9 +277,13 @@ impl Selection {
             let strips = match &self.places {
                 Places::Strips(strips) => strips,
                 Places::List(cells) => {
-                    return cells.chunks(most).for_each(|cells| {
-                        by_size!(size, gather(cells, field, stage, size));
-                        flush(cells.len());
+                    return (0..cells.len()).step_by(most).for_each(|first| {
+                        let count = most.min(cells.len() - first);
+                        by_size!(
+                            size,
+                            gather_first(count, &cells[first..], field, stage, size)
+                        );
+                        flush(count);
                     });
                 }
             };
@@ -335,6 +344,42 @@ unsafe fn gather<const N: usize>(cells: &[u32], field: *const u8, to: *mut u8, s
     unsafe {
         let place = |(at, &cell)| (field.add(cell as usize * size), to.add(at * size));
         copy_each::<N>(size, cells.iter().enumerate().map(place));
+    }
+}
+
+/// Gathers the first `count` cells of a long list, and prefetches those that follow them.
+///
+/// # Safety
+/// As for [`Selection::pack`].
+unsafe fn gather_first<const N: usize>(
+    count: usize,
+    cells: &[u32],
+    field: *const u8,
+    to: *mut u8,
+    size: usize,
+) {
+    let size = if N == 0 { size } else { N };
+    let ahead = cells.get(FETCH_AHEAD..).unwrap_or_default();
+    let fetching = count.min(ahead.len());
+    // SAFETY: by the caller's contract.
+    unsafe {
+        let place = |(at, (&cell, &later)): (usize, (&u32, &u32))| {
+            let later = field.add(later as usize * size);
+            prefetch(later);
+            // A cell that is longer than a word may end in another line.
+            if size > 8 {
+                prefetch(later.add(size - 1));
+            }
+            (field.add(cell as usize * size), to.add(at * size))
+        };
+        let pairs = cells[..fetching].iter().zip(ahead);
+        copy_each::<N>(size, pairs.enumerate().map(place));
+        gather::<N>(
+            &cells[fetching..count],
+            field,
+            to.add(fetching * size),
+            size,
+        );
     }
 }
 

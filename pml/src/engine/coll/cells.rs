@@ -141,6 +141,12 @@ impl Cells {
         self.word(seat, self.layout.head + self.index(beat) * self.layout.cell)
     }
 
+    /// Where this member's cell for a beat starts. It is only for a prefetch.
+    #[inline(always)]
+    pub fn start(&self, beat: u64) -> *const u8 {
+        self.cell(self.own, beat).1.wrapping_sub(8)
+    }
+
     /// Whether this member has posted in a beat that is not over.
     #[inline(always)]
     pub fn has_posted(&self, beat: u64) -> bool {

@@ -7,7 +7,7 @@
 use std::mem::MaybeUninit;
 
 use taglane_request::Buffer;
-use taglane_sys::cache::spin;
+use taglane_sys::cache::{prefetch_to_write, spin};
 use taglane_sys::copy::copy;
 use taglane_tag::Context;
 
@@ -136,6 +136,9 @@ impl Coll<'_> {
                 return Some(Err(self.fail_at_once(context, error)));
             }
         }
+        // The others still have copies of the next cell's line, which the next post would wait to
+        // take from them. Taken any sooner, it would go back to a member that is ahead and polls it.
+        prefetch_to_write(board.cells.start(beat + 1));
         // SAFETY: the output is valid.
         operands.inspect(|&(_, output, ..)| unsafe { copy(sum.as_mut_ptr(), output, len) });
 
