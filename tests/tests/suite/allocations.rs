@@ -51,6 +51,23 @@ fn any_part_meets_any_buffer(worker: &Worker) {
     }
 }
 
+/// There are enough of them for a receiver to try both the ring and a pull, and then to choose.
+fn exchanges_into_private_memory_go_either_way(worker: &Worker) {
+    let (world, _, peer) = pair(worker);
+    let (mut shared, mut private) = (zeros(worker, LONG), vec![0; LONG]);
+    let mut into = vec![0; LONG];
+    for round in 1..=40 {
+        let out: &mut [u8] = if round % 2 == 0 {
+            &mut shared
+        } else {
+            &mut private
+        };
+        out.fill(round);
+        world.sendrecv(out, peer, 1, &mut into, peer, 1).unwrap();
+        assert!(into == *out);
+    }
+}
+
 fn persistent_and_strided_requests_use_it(worker: &Worker) {
     let (world, _, peer) = pair(worker);
     let mut send = world.send_init(zeros(worker, LONG), peer, 1).unwrap();
@@ -71,21 +88,29 @@ fn persistent_and_strided_requests_use_it(worker: &Worker) {
 
 on_transports!([shm shm_no_cma ucx_tcp] every_protocol(2) =>
     any_part_meets_any_buffer,
+    exchanges_into_private_memory_go_either_way,
     persistent_and_strided_requests_use_it,
 );
 
-/// The kernel may not copy, and the message does not fit a ring. So it is read from the mapping.
+/// The kernel may not copy, as the first message shows. So the others are read from the mapping.
 fn a_message_leaves_it_without_its_sender(worker: &Worker) {
     let (world, rank, peer) = pair(worker);
-    for round in 0..2 {
-        let send = (rank == 0).then(|| world.isend(stamped(worker, round, HUGE), peer, 1).unwrap());
-        match (rank, round) {
+    let send = (rank == 0).then(|| isend(world, 1, LONG, peer, 1));
+    let receive = (rank == 1).then(|| world.irecv(vec![0u8; LONG], peer, 1).unwrap());
+    meet();
+    (receive.as_ref()).inspect(|it| assert_eq!(it.wait_timeout(BRIEF), Err(Error::Timeout)));
+    meet();
+    send.inspect(|send| _ = send.wait().unwrap());
+    receive.map(|receive| expect_in(receive, 1, LONG));
+    for round in 0..12 {
+        let send = (rank == 0).then(|| world.isend(stamped(worker, round, LONG), peer, 1).unwrap());
+        match (rank, round % 3) {
             (0, _) => {}
-            (_, 0) => _ = expect(world, round, HUGE, peer, 1),
-            _ => {
-                let receive = world.irecv(zeros(worker, HUGE), peer, 1).unwrap();
+            (_, 0) => {
+                let receive = world.irecv(zeros(worker, LONG), peer, 1).unwrap();
                 assert_pattern(&receive.finish().unwrap().0, round);
             }
+            _ => _ = expect(world, round, LONG, peer, 1),
         }
         meet();
         send.inspect(|send| _ = send.wait().unwrap());

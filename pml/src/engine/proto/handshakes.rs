@@ -5,6 +5,7 @@ use std::time::Duration;
 use taglane_request::{Id, Table};
 use taglane_transports::Peer;
 
+use super::pulls::{Pulls, Trial};
 use crate::engine::peers::Imported;
 use crate::engine::requests::Pinned;
 
@@ -46,6 +47,9 @@ pub(super) struct Handshake {
     pub has_cts: bool,
     /// `pinned` is a loan of the receiver's buffer, which the sender may still write.
     pub is_lent: bool,
+    /// It is that of a send over the eager limit.
+    pub is_long_send: bool,
+    pub trial: Option<Trial>,
     pub pinned: Option<Pinned>,
     pub imported: Option<Imported>,
 }
@@ -71,6 +75,9 @@ pub struct Handshakes {
     pub(super) watched: Option<((Peer, u32), Duration)>,
     /// The peers whose private memory this rank may not read.
     pub(super) unreadable: Vec<Peer>,
+    pub(super) pulls: Pulls,
+    /// How many are those of long sends.
+    pub(super) long_sends: usize,
     /// Room for one key.
     pub(super) key: Vec<u8>,
 }

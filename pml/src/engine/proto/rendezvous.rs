@@ -11,13 +11,12 @@
 //! that is busy elsewhere delays nobody. For that reason the last is used only by a sender that stays
 //! in the library, or where a get would need it too. A synchronous eager send has only the FIN.
 //!
-//! On shared memory a buffer in its rank's heap is lent to the peer, which maps it. The message then
-//! goes by put if the receiver's buffer is such a one, and by get if only the sender's is. A put is
-//! the faster, since its source stays in one core's cache. A receiver that sees none coming recalls
-//! its buffer and pulls.
+//! On shared memory a buffer in its rank's heap is lent to the peer, which maps it. If that is the
+//! receiver's, the message goes by put, whose source stays in one core's cache. A receiver that sees
+//! none coming recalls its buffer and pulls. For the rest, `pulls` chooses between copy and get.
 
 use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use taglane_request::{Buffer, Bytes, Flags, Id};
 use taglane_tag::Envelope;
@@ -26,6 +25,7 @@ use taglane_transports::{Bulk, Peer, Protection, Recall, Region, Transfer};
 
 use super::handshakes::{Handshake, Step};
 use super::parts::Parts;
+use super::pulls::{Class, Way};
 use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{FinStatus, Header, Kind, Terms, Violation};
 use crate::engine::peers::{Control, Owner, Peers, Work};
@@ -53,6 +53,8 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
         end: 0,
         has_cts: false,
         is_lent: false,
+        is_long_send: false,
+        trial: None,
         pinned: None,
         imported: None,
     });
@@ -68,6 +70,10 @@ pub(super) fn close(parts: &mut Parts, id: Id) -> Id {
     let mut handshake = (parts.handshakes.table.remove(id)).expect("the handshake is open");
     release_keys(&mut parts.peers, &mut handshake);
     parts.peers.link(handshake.peer).count_handshake(-1);
+    parts.handshakes.long_sends -= usize::from(handshake.is_long_send);
+    if let Some(trial) = handshake.trial {
+        parts.handshakes.pulls.learn(trial);
+    }
     (parts.requests).set_state(handshake.request, State::Committed);
     handshake.request
 }
@@ -191,8 +197,9 @@ pub(super) fn write_rts(
     let (buffer, peers) = (parts.requests[request].buffer(), &mut parts.peers);
     let len = buffer.len();
     // Registering a short message pays only if the receiver may have to fetch it alone.
-    let is_worth_a_key = len > peers.link(peer).eager_limit()
-        || !terms.attended && peers.device(peer).capabilities().unattended_gets;
+    let is_long = len > peers.link(peer).eager_limit();
+    let is_worth_a_key =
+        is_long || !terms.attended && peers.device(peer).capabilities().unattended_gets;
     let keyed = is_worth_a_key && route(peers, peer, (buffer, len), terms.attended) != Bulk::Put;
     if !has_room_for_keyed(peers, peer, keyed) {
         return false;
@@ -203,6 +210,8 @@ pub(super) fn write_rts(
             envelope.tag.bits(),
         );
         let key = keyed.then_some(Protection::Read);
+        parts.handshakes.long_sends += usize::from(is_long);
+        parts.handshakes.table[id].is_long_send = is_long;
         parts.handshakes.table[id].pinned =
             key.and_then(|access| parts.peers.device(peer).lend(peer, (buffer, len), access));
         write_keyed(parts, id, head, [len as u64, id.bits()], key);
@@ -330,20 +339,61 @@ pub(super) fn accept_rts(
     if let Some(imported) = (handshake.imported).take_if(|_| handshake.is_lent && attended) {
         peers.device(peer).unimport(imported);
     }
-    let is_mapped = (handshake.imported.as_ref()).is_some_and(|it| it.remote().mapped.is_some());
-    let gets = route == Bulk::Get || is_mapped && !handshake.is_lent;
-    if !gets || transfer_tail(parts, id, len, Step::Getting(len)).is_none() {
+    let gets = match route {
+        Bulk::Copy => choose_way(parts, id) == Way::Pull,
+        route => route == Bulk::Get,
+    };
+    let get = |parts: &mut Parts| transfer_tail(parts, id, len, Step::Getting(len));
+    if !gets || timed(parts, id, len, get).is_none() {
         queue_cts(parts, id);
     }
 }
 
+/// Whether a receiver holds a key that may be of use on shared memory, and whether that is mapped.
+fn pullable_key(parts: &mut Parts, id: Id) -> Option<bool> {
+    let Handshake { peer, imported, .. } = &parts.handshakes.table[id];
+    let is_mapped = imported.as_ref()?.remote().mapped.is_some();
+    // Only a get that ends at once, as in mapped memory, can run beside arriving data.
+    let can_read = is_mapped || !parts.handshakes.unreadable.contains(peer);
+    (can_read && parts.peers.link(*peer).is_mapped()).then_some(is_mapped)
+}
+
+/// Whether to pull a message at once, on shared memory.
+fn choose_way(parts: &mut Parts, id: Id) -> Way {
+    let (key, handshakes) = (pullable_key(parts, id), &mut parts.handshakes);
+    let handshake = &mut handshakes.table[id];
+    let (peer, len) = (handshake.peer, handshake.len);
+    match key.filter(|_| !handshake.is_lent) {
+        Some(is_mapped) if len > parts.peers.link(peer).eager_limit() => {
+            let class = Class::new(peer, is_mapped, len);
+            let (way, trial) = handshakes.pulls.choose(class, handshakes.long_sends != 0);
+            handshake.trial = trial;
+            way
+        }
+        Some(true) => Way::Pull,
+        _ => Way::Ring,
+    }
+}
+
+/// Runs a receiver's copy of `len` bytes, and counts it towards the message's trial if it has one.
+#[inline(always)]
+fn timed<T>(parts: &mut Parts, id: Id, len: usize, copy: impl FnOnce(&mut Parts) -> T) -> T {
+    let start = (parts.handshakes.table[id].trial).map(|_| Instant::now());
+    let value = copy(parts);
+    if let (Some(start), Some(trial)) = (start, &mut parts.handshakes.table[id].trial) {
+        trial.count(len, start.elapsed());
+    }
+    value
+}
+
 fn queue_cts(parts: &mut Parts, id: Id) {
+    let is_pullable = pullable_key(parts, id).is_some();
     let (handshakes, peers) = (&mut parts.handshakes, &mut parts.peers);
     let handshake = &mut handshakes.table[id];
     (handshake.step, handshake.has_cts) = (Step::Receiving, true);
-    let (peer, has_key) = (handshake.peer, handshake.imported.is_some());
-    // Only a get that ends at once, as in mapped memory, can run beside arriving data.
-    if has_key && peers.link(peer).is_mapped() && !handshakes.unreadable.contains(&peer) {
+    (handshake.trial).take_if(|trial| trial.way == Way::Pull);
+    let peer = handshake.peer;
+    if is_pullable {
         if handshakes.pullable.len() >= 2 * handshakes.table.len() {
             (handshakes.pullable).retain(|&id| handshakes.table.get(id).is_some());
         }
@@ -387,8 +437,9 @@ pub(super) fn handle_data(
     if !handshake.has_cts || bytes.len() > handshake.len - handshake.moved {
         return Err(Violation("it sent data that was not asked for"));
     }
-    (parts.requests[handshake.request].buffer()).write(handshake.moved, bytes);
+    let (buffer, at) = (parts.requests[handshake.request].buffer(), handshake.moved);
     handshake.moved += bytes.len();
+    timed(parts, id, bytes.len(), |_| buffer.write(at, bytes));
     finish_if_whole(parts, id);
     Ok(())
 }
