@@ -18,7 +18,7 @@ COMPARE = bench/compare.py $(BESIDE) --launches $(LAUNCHES)
 NATIVE = --native $(CARGO_TARGET_DIR)/release/taglane
 NEWER = $(PEERS:%=--peers %)
 
-.PHONY: compare instructions
+.PHONY: compare compare-async instructions
 
 compare: build openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),taglane openmpi))
 	$(COMPARE) $(NEWER) $(NATIVE)
@@ -35,6 +35,11 @@ compare: build openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),taglane openmpi
 	$(MPICC) -O2 -Wall -Wextra -Werror -o target/bystander bench/bystander.c
 	$(LOOPBACK) $(CARGO_TARGET_DIR)/release/taglane mpirun --oversubscribe --bind-to none \
 		--mca mpi_yield_when_idle 0 -n 3 target/bystander
+	$(MAKE) compare-async
+
+# The futures beside tokio's Unix sockets. Only this build of the command has tokio.
+compare-async:
+	$(CARGO) run --locked --release -p taglane-cli --features tokio -- bench async shared unix
 
 instructions: openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),instructions openmpi))
 	$(CARGO) build --locked --release -p taglane-bench

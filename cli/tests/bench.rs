@@ -28,6 +28,14 @@ fn prefixes_choose_cases_and_json_is_one_object() {
 }
 
 #[test]
+fn the_cases_on_futures_run_with_no_runtime() {
+    let args = ["bench", "--json", "async-pingpong", "shared-stream"];
+    let run = finish(&mut taglane(&args));
+    assert_eq!((run.code, &*run.stderr), (Some(0), ""));
+    assert_eq!(names(&run.stdout), ["async-pingpong-8", "shared-stream-8"]);
+}
+
+#[test]
 fn it_joins_the_job_that_launched_it() {
     let this = env!("CARGO_BIN_EXE_taglane");
     let run = finish(&mut taglane(&[

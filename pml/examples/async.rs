@@ -23,10 +23,9 @@ async fn futures(worker: &Worker) -> Outcome {
     let send = world.isend(vec![world.rank()], right, 1)?;
     let mut ticks = interval(Duration::from_millis(10));
     let number = loop {
-        // A receive that loses the race is dropped, and its message goes to the next one.
-        let receive = world.irecv(vec![0u32], left, 1)?;
+        // A receive that loses the race is dropped, and has taken nothing.
         tokio::select! {
-            received = receive => break received?.0[0],
+            received = world.recv_vec_async::<u32>(left, 1, 4) => break received?.0[0],
             _ = ticks.tick() => {}
         }
     };

@@ -39,6 +39,18 @@ pub enum Error {
         /// The buffer's length in bytes.
         capacity: usize,
     },
+    /// The message is longer than a receive that allocates was allowed to. It is still in its queue.
+    #[error(
+        "a message of {} bytes from rank {} with tag {} is over the limit of {limit} bytes",
+        status.len(), status.source(), status.tag()
+    )]
+    #[non_exhaustive]
+    TooLong {
+        /// The message's source, tag and length.
+        status: Status,
+        /// The limit that the receive was given.
+        limit: usize,
+    },
     /// The message ended inside an element of the buffer, so the two ends' types differ. The
     /// buffer holds all of its bytes.
     #[error(

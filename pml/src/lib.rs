@@ -59,6 +59,7 @@ pub use active::{ActiveBuilder, ActiveMessage, ActiveMessages, Payload};
 pub use buffers::allocation::Allocation;
 pub use buffers::data::{OwnedData, RecvData, SendData};
 pub use buffers::layout::{Gather, Layout, Scatter, View};
+pub use buffers::owner::Owner;
 pub use buffers::storage::Storage;
 pub use collective::reduce;
 pub use engine::diag::counters::{Counters, Traffic};
@@ -82,13 +83,17 @@ pub use messages::wait::{
 pub use settings::{Setting, Settings};
 pub use taglane_request::{NULL_RANK, Status};
 pub use taglane_tag::RangeError;
+pub use tasks::departures::{Departed, Departures, SharedDepartures};
 pub use tasks::future::{HandleFuture, RequestFuture};
+pub use tasks::outbox::Outbox;
 pub use tasks::progress_thread::ProgressThread;
 pub use tasks::shared::SharedCommunicator;
+pub use tasks::shared_probe::SharedMessage;
 pub use tasks::shared_request::SharedRequest;
+pub use tasks::stream::{Messages, SharedMessages};
 pub use window::{
     AccessEpoch, AccessGroup, Atomic, AtomicElement, AtomicRoute, ElementsOf, ExposureEpoch, Lock,
-    Target, TargetOf, TargetView, Window,
+    SharedWindow, Target, TargetOf, TargetView, Window,
 };
 pub use worker::{Communicator, Worker};
 

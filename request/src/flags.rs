@@ -26,6 +26,9 @@ bitflags::bitflags! {
         const BLOCKING = 1 << 9;
         /// It is the send of a window's notification, which never travels by rendezvous.
         const NOTIFICATION = 1 << 10;
+        /// It is a receive that may be dropped unreported, so all of a message that is too long for
+        /// it is kept until it is freed or restarted.
+        const REQUEUEABLE = 1 << 14;
         /// Its start is in the timeline, so its completion must be.
         const TRACED = 1 << 15;
     }

@@ -5,11 +5,15 @@
 
 mod case;
 mod collectives;
+mod executor;
 mod halos;
 mod memory;
 mod messages;
 mod stage;
 mod table;
+mod tasks;
+#[cfg(feature = "tokio")]
+mod unix;
 mod windows;
 
 use std::io::{BufRead, BufReader};
@@ -45,6 +49,9 @@ fn cases() -> impl Iterator<Item = &'static Case> {
         halos::CASES,
         windows::CASES,
         collectives::CASES,
+        tasks::CASES,
+        #[cfg(feature = "tokio")]
+        unix::CASES,
     ]
     .into_iter()
     .flatten()

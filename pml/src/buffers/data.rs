@@ -72,21 +72,24 @@ pub(crate) mod sealed {
 
 use sealed::Memory;
 
-/// Memory that can be sent: a slice, array, `Vec`, `Box`, `Rc` or `Arc` of elements with no
-/// padding ([`bytemuck::NoUninit`]), a string, an [`Allocation`](crate::Allocation), a
-/// [`View`](crate::View) or a [`Gather`](crate::Gather).
+/// Memory that can be sent: a slice, array, `Vec` or `Box` of elements with no padding
+/// ([`bytemuck::NoUninit`]), one such value in a `Box`, a number, a string, a [`View`](crate::View),
+/// a [`Gather`](crate::Gather), an [`Allocation`](crate::Allocation), or an `Rc` or `Arc` of any of
+/// those. The `bytes` feature adds `Bytes` and `BytesMut`, and an [`Owner`](crate::Owner) makes a
+/// buffer of any other type.
 pub trait SendData: sealed::SendData {}
 
 /// Memory that can be received into: a slice, array, `Vec` or `Box` of elements for which any
-/// bits are valid ([`bytemuck::Pod`]), an [`Allocation`](crate::Allocation), a
-/// [`View`](crate::View) or a [`Scatter`](crate::Scatter).
+/// bits are valid ([`bytemuck::Pod`]), one such value in a `Box`, a number, a [`View`](crate::View),
+/// a [`Scatter`](crate::Scatter), an [`Allocation`](crate::Allocation) or an
+/// [`Owner`](crate::Owner). The `bytes` feature adds `BytesMut`.
 /// A `Vec` is filled up to its length, not its capacity. A message that ends inside an element is
 /// [`Error::PartialElement`](crate::Error::PartialElement).
 pub trait RecvData: sealed::RecvData {}
 
 /// Memory that a request can own, because it stays in place when its owner moves: a `Vec`, `Box`,
-/// `Rc`, `Arc`, `String`, [`Allocation`](crate::Allocation) or `'static` reference, or a
-/// [`View`](crate::View) of one.
+/// `Rc`, `Arc`, `String`, `Bytes`, `BytesMut`, [`Allocation`](crate::Allocation),
+/// [`Owner`](crate::Owner) or `'static` reference, or a [`View`](crate::View) of one.
 pub trait OwnedData: sealed::OwnedData {}
 
 impl<D: sealed::SendData + ?Sized> SendData for D {}
@@ -114,6 +117,42 @@ impl sealed::SendData for str {
     }
 }
 
+impl<T: NoUninit> sealed::SendData for Box<T> {
+    #[inline]
+    fn memory(&self) -> Memory {
+        Memory::plain::<T>(&raw const **self, 1)
+    }
+}
+
+impl<T: Pod> sealed::RecvData for Box<T> {
+    #[inline]
+    fn memory_mut(&mut self) -> Memory {
+        Memory::plain::<T>(&raw mut **self, 1)
+    }
+}
+
+macro_rules! numbers {
+    ($($number:ty),+) => {$(
+        impl sealed::SendData for $number {
+            #[inline]
+            fn memory(&self) -> Memory {
+                Memory::plain::<Self>(self, 1)
+            }
+        }
+
+        impl sealed::RecvData for $number {
+            #[inline]
+            fn memory_mut(&mut self) -> Memory {
+                Memory::plain::<Self>(&raw mut *self, 1)
+            }
+        }
+    )+};
+}
+
+numbers!(
+    u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64
+);
+
 /// Lends a type the memory of what it points to or holds.
 macro_rules! forward {
     ($trait:ident $method:ident ($this:ty) $([$($generics:tt)*] $type:ty => $inner:ty),* $(,)?) => {$(
@@ -130,9 +169,10 @@ forward!(SendData memory (&Self)
     [T: NoUninit, const N: usize] [T; N] => [T],
     [T: NoUninit] Vec<T> => [T],
     [T: NoUninit] Box<[T]> => [T],
-    [T: NoUninit] Rc<[T]> => [T],
-    [T: NoUninit] Arc<[T]> => [T],
+    [D: SendData + ?Sized] Rc<D> => D,
+    [D: SendData + ?Sized] Arc<D> => D,
     [] String => str,
+    [] Box<str> => str,
     [D: SendData + ?Sized] &D => D,
     [D: SendData + ?Sized] &mut D => D,
 );
@@ -145,9 +185,22 @@ forward!(RecvData memory_mut (&mut Self)
 );
 
 impl<T: 'static> sealed::OwnedData for Vec<T> {}
-impl<T: 'static> sealed::OwnedData for Box<[T]> {}
-impl<T: 'static> sealed::OwnedData for Rc<[T]> {}
-impl<T: 'static> sealed::OwnedData for Arc<[T]> {}
+impl<D: ?Sized + 'static> sealed::OwnedData for Box<D> {}
+impl<D: ?Sized + 'static> sealed::OwnedData for Rc<D> {}
+impl<D: ?Sized + 'static> sealed::OwnedData for Arc<D> {}
 impl sealed::OwnedData for String {}
 impl<D: ?Sized> sealed::OwnedData for &'static D {}
 impl<T> sealed::OwnedData for &'static mut [T] {}
+
+#[cfg(feature = "bytes")]
+mod with_bytes {
+    use bytes::{Bytes, BytesMut};
+
+    use super::{Memory, sealed};
+
+    forward!(SendData memory (&Self) [] Bytes => [u8], [] BytesMut => [u8]);
+    forward!(RecvData memory_mut (&mut Self) [] BytesMut => [u8]);
+
+    impl sealed::OwnedData for Bytes {}
+    impl sealed::OwnedData for BytesMut {}
+}

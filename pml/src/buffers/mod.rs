@@ -4,4 +4,5 @@ pub mod allocation;
 pub mod data;
 pub mod foreign;
 pub mod layout;
+pub mod owner;
 pub mod storage;

@@ -9,6 +9,7 @@
 mod forms;
 mod operations;
 pub mod reduce;
+mod shared;
 
 use std::rc::Rc;
 

@@ -36,7 +36,7 @@ pub(super) unsafe fn lend_mut<T: Pod>(data: &mut [T]) -> Buffer {
 }
 
 /// The bytes of blocks that lie end to end. A sum that overflows is past the end of any buffer.
-fn blocks<T>(counts: &[usize]) -> Vec<Range<usize>> {
+pub(super) fn blocks<T>(counts: &[usize]) -> Vec<Range<usize>> {
     let mut end = 0usize;
     let block = |&count: &usize| {
         let start = end;

@@ -34,7 +34,7 @@ pub(crate) mod diag;
 pub(crate) mod lock;
 pub(crate) mod matching;
 pub(crate) mod peers;
-mod pool;
+pub(crate) mod pool;
 mod progress;
 mod proto;
 pub(crate) mod requests;
@@ -59,7 +59,8 @@ use self::matching::{Contexts, Members};
 use self::peers::channel::word::Word;
 use self::peers::{Directory, Endpoint, NAP, TICK};
 use self::progress::{Core, Timers};
-use self::proto::{Parts, flow, persistent, receive, send, withdraw};
+pub(crate) use self::proto::whole::Candidate;
+use self::proto::{Parts, flow, persistent, receive, send, whole, withdraw};
 use self::requests::{Completion, Extent, Mode, State};
 use self::rma::{Access, AccessNumber, Form, Rma, Update};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
@@ -381,19 +382,50 @@ impl Engine {
         {
             return Ok(id);
         }
-        self.start_receive(context, from, tag, buffer)
+        self.start_receive(Flags::ACTIVE, context, from, tag, buffer)
     }
 
-    #[inline(never)]
-    fn start_receive(
+    /// As [`irecv`](Self::irecv), for an owner that may [abandon](Self::abandon_request) it.
+    #[inline(always)]
+    pub(crate) fn irecv_requeueable(
         &mut self,
         context: Context,
         from: Option<u32>,
         tag: Option<Tag>,
         buffer: Buffer,
     ) -> Result<Id> {
+        if let Some(from) = from
+            && let Some(id) = self.try_post(context, from, tag, buffer, None)
+        {
+            self.allow_requeue(id);
+            return Ok(id);
+        }
+        self.start_receive(
+            Flags::ACTIVE | Flags::REQUEUEABLE,
+            context,
+            from,
+            tag,
+            buffer,
+        )
+    }
+
+    /// Says the same of a receive that has matched nothing yet.
+    #[inline(always)]
+    pub(crate) fn allow_requeue(&mut self, id: Id) {
+        self.core.parts.requests.allow_requeue(id);
+    }
+
+    #[inline(never)]
+    fn start_receive(
+        &mut self,
+        flags: Flags,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+        buffer: Buffer,
+    ) -> Result<Id> {
         let selected = self.contexts().select(context, from, tag)?;
-        let id = receive::create(&mut self.core.parts, Flags::ACTIVE, selected, buffer)?;
+        let id = receive::create(&mut self.core.parts, flags, selected, buffer)?;
         if let Some((peer, pattern)) = selected {
             self.run(|parts| receive::start(parts, id, peer, pattern));
         }
@@ -510,7 +542,50 @@ impl Engine {
 
     /// Starts the receive of a claimed message, which cannot be cancelled.
     pub fn receive_message(&mut self, message: MessageId, buffer: Buffer) -> Result<Id> {
-        self.run(|parts| receive::start_claimed(parts, message.0, buffer))
+        self.run(|parts| receive::start_claimed(parts, Flags::ACTIVE, message.0, buffer))
+    }
+
+    /// The same, for an owner that may [abandon](Self::abandon_request) the receive.
+    pub(crate) fn receive_message_requeueable(
+        &mut self,
+        message: MessageId,
+        buffer: Buffer,
+    ) -> Result<Id> {
+        let flags = Flags::ACTIVE | Flags::REQUEUEABLE;
+        self.run(|parts| receive::start_claimed(parts, flags, message.0, buffer))
+    }
+
+    /// As [`peek`](Self::peek), for a message that a receive from its sender would end with at once,
+    /// or whose length is not `wanted`. It has others fetched. The null rank never has one.
+    #[inline]
+    pub(crate) fn find_whole(
+        &mut self,
+        (context, from, tag): (Context, Option<u32>, Option<Tag>),
+        wanted: impl Fn(usize) -> bool,
+    ) -> Result<Option<Candidate>> {
+        let Some((_, pattern)) = self.contexts().select(context, from, tag)? else {
+            return Ok(None);
+        };
+        let found = whole::find(&mut self.core.parts, pattern, wanted);
+        if self.core.parts.peers.is_dispatch_requested() {
+            self.finish_now();
+        }
+        match found {
+            Ok(None) => _ = self.peek(context, from, tag)?,
+            _ => self.stall.forget_probe(pattern),
+        }
+        found
+    }
+
+    /// Receives the message that was just found, if it lies in a vector of its own.
+    #[inline]
+    pub(crate) fn take_fetched(&mut self, found: Candidate) -> Option<Vec<u8>> {
+        whole::take_fetched(&mut self.core.parts, found).inspect(|_| self.finish())
+    }
+
+    /// Has waits for any source in an open context outlast its other members.
+    pub(crate) fn keep_open(&mut self, context: Context) {
+        self.core.parts.matcher.contexts_mut().keep_open(context);
     }
 
     /// Receives a claimed message whose bytes are all here, with no request.
@@ -569,6 +644,13 @@ impl Engine {
         active
             .inspect(|request| request.prefetch_access())
             .is_some()
+    }
+
+    /// The length of a send that is active.
+    #[inline]
+    pub(crate) fn unsent_bytes(&self, id: Id) -> Option<usize> {
+        let request = self.core.parts.requests.get(id);
+        Some(request.filter(|it| it.is_owed())?.buffer().len())
     }
 
     /// How a request's last run ended.
@@ -981,6 +1063,14 @@ impl Engine {
             Interest::Completions => self.has_completion(),
             Interest::Request(id) => !self.is_active(id),
             Interest::Probe(context, from, tag) => self.peek(context, from, tag) != Ok(None),
+            Interest::Whole(context, from, tag) => match self.peek(context, from, tag) {
+                Ok(Some(_)) => match self.contexts().select(context, from, tag) {
+                    Ok(Some((_, pattern))) => whole::next(&mut self.core.parts, pattern).is_some(),
+                    _ => true,
+                },
+                found => found.is_err(),
+            },
+            Interest::Departure(seen) => self.departure(seen).is_some(),
         }
     }
 
@@ -988,6 +1078,11 @@ impl Engine {
     /// announces that.
     fn expects_from_itself(&self) -> bool {
         receive::expects_from_itself(&self.core.parts)
+    }
+
+    #[inline(always)]
+    pub(crate) fn backoff(&mut self) -> &mut BackOff {
+        &mut self.backoff
     }
 
     pub(crate) fn alarms(&mut self) -> &mut Alarms {
@@ -1047,6 +1142,23 @@ impl Engine {
     /// The job ranks that are known to be gone, in order.
     pub fn gone_ranks(&self) -> Vec<u32> {
         self.core.parts.peers.faults().ranks()
+    }
+
+    /// Connects to a peer so that its departure will be known, unless it is already.
+    pub(crate) fn watch(&mut self, peer: Peer) -> Result<()> {
+        match self.run(|parts| parts.peers.connect(peer)) {
+            Err(_) if self.core.parts.peers.faults().gone(peer).is_some() => Ok(()),
+            Err(error @ Error::PeerGone { .. }) => {
+                self.run(|parts| parts.peers.fail(peer, error));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The job rank that was found to be gone after `earlier` others, and why.
+    pub(crate) fn departure(&self, earlier: usize) -> Option<(Peer, &Error)> {
+        self.core.parts.peers.faults().departure(earlier)
     }
 }
 

@@ -31,6 +31,15 @@ const fn class_of(len: usize) -> (usize, usize) {
     (8 * step + steps - 24, steps << step)
 }
 
+/// A new vector of `len` zeros, or [`Error::Exhausted`].
+#[inline]
+pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
+        let bytes = len.saturating_mul(size_of::<T>());
+        Error::Exhausted(format!("cannot allocate {bytes} bytes for a message"))
+    })
+}
+
 impl Pool {
     /// An empty vector with room for `len` bytes.
     #[inline(never)]
@@ -46,6 +55,16 @@ impl Pool {
         }
         let mut block = Vec::new();
         block.try_reserve_exact(size).map_err(Error::no_memory)?;
+        Ok(block)
+    }
+
+    /// A vector of `len` zeros. The pages of a long one are not touched until they are written.
+    pub fn take_zeroed(&mut self, len: usize) -> Result<Vec<u8>> {
+        if len > LARGEST_BLOCK {
+            return zeroed(len);
+        }
+        let mut block = self.take(len)?;
+        block.resize(len, 0);
         Ok(block)
     }
 

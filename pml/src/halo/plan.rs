@@ -15,6 +15,7 @@ use super::selection::Strip;
 use super::subdomain::HaloMethod;
 use super::sum::Sum;
 use crate::direction::Direction;
+use crate::engine::Engine;
 use crate::engine::diag::report::Awaited;
 use crate::remote::{End, spread_failure};
 use crate::{Communicator, Error, Result};
@@ -221,28 +222,12 @@ impl HaloPlan {
             return Ok(());
         };
         let round = Round::new(&self.fields, self.serial, range, self.sum);
+        let exchange = self.trials.map(|trials| self.serial - trials);
         let timing = timeout.map(|timeout| (timeout, Instant::now()));
         loop {
             let rest = timing.map(|(timeout, start)| timeout.saturating_sub(start.elapsed()));
-            let arrived = self.communicator.local().wait_for(rest, |engine| {
-                let (mut pending, mut is_in_turn) = (false, true);
-                for (index, face) in self.faces.iter_mut().enumerate() {
-                    // A sum takes its faces in order, whatever the order in which they arrive.
-                    let may_unpack = is_in_turn || round.sum.is_none();
-                    is_in_turn &= !face.into.pending;
-                    match face.poll(engine, round) {
-                        Ok(true) if !may_unpack => {}
-                        Ok(false) if face.out.pending || face.into.pending => {
-                            pending = true;
-                            let exchange = self.trials.map(|trials| self.serial - trials);
-                            engine.note_wait(Awaited::Neighbour(face.control.channel, exchange));
-                        }
-                        Ok(false) => {}
-                        found => return Some(found.map(|_| Some(index))),
-                    }
-                }
-                (!pending).then_some(Ok(None))
-            });
+            let check = |engine: &mut Engine| poll_faces(&mut self.faces, engine, round, exchange);
+            let arrived = self.communicator.local().wait_for(rest, check);
             match arrived?? {
                 Some(index) => self.faces[index].unpack(round)?,
                 None => return Ok(()),
@@ -274,6 +259,78 @@ impl HaloPlan {
             controls.chain(self.ends.drain(..)),
         )
     }
+}
+
+/// The waits of an exchange, as futures.
+impl HaloPlan {
+    /// As [`start`](Self::start), which on a network may have to wait for a neighbour to give back
+    /// the slot of an earlier exchange. If the future is dropped, no exchange has started.
+    pub async fn start_async(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
+        let range = self.check_start(fields)?;
+        for face in self.faces.iter_mut().filter(|face| !face.out.direct) {
+            // The start meets the same error, and ends the plan.
+            if face.out.lane()?.acquire_async().await.is_err() {
+                break;
+            }
+        }
+        self.start(range)
+    }
+
+    /// As [`finish`](Self::finish). If the future is dropped, the exchange is still under way.
+    pub async fn finish_async(&mut self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        match self.drive_async().await {
+            Ok(()) => self.finish(),
+            Err(error) => Err(self.fail(error)),
+        }
+    }
+
+    /// [`start_async`](Self::start_async) and [`finish_async`](Self::finish_async).
+    pub async fn exchange_async(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
+        self.start_async(fields).await?;
+        self.finish_async().await
+    }
+
+    async fn drive_async(&mut self) -> Result<()> {
+        let Some(range) = self.active.clone() else {
+            return Ok(());
+        };
+        let round = Round::new(&self.fields, self.serial, range, self.sum);
+        let exchange = self.trials.map(|trials| self.serial - trials);
+        loop {
+            let check = |engine: &mut Engine| poll_faces(&mut self.faces, engine, round, exchange);
+            match self.communicator.until(check).await? {
+                Some(index) => self.faces[index].unpack(round)?,
+                None => return Ok(()),
+            }
+        }
+    }
+}
+
+/// Gives the index of a face that waits to be unpacked, or no index once the exchange has ended.
+#[inline(always)]
+fn poll_faces(
+    faces: &mut [Face],
+    engine: &mut Engine,
+    round: Round<'_>,
+    exchange: Option<u64>,
+) -> Option<Result<Option<usize>>> {
+    let (mut pending, mut is_in_turn) = (false, true);
+    for (index, face) in faces.iter_mut().enumerate() {
+        // A sum takes its faces in order, whatever the order in which they arrive.
+        let may_unpack = is_in_turn || round.sum.is_none();
+        is_in_turn &= !face.into.pending;
+        match face.poll(engine, round) {
+            Ok(true) if !may_unpack => {}
+            Ok(false) if face.out.pending || face.into.pending => {
+                pending = true;
+                engine.note_wait(Awaited::Neighbour(face.control.channel, exchange));
+            }
+            Ok(false) => {}
+            found => return Some(found.map(|_| Some(index))),
+        }
+    }
+    (!pending).then_some(Ok(None))
 }
 
 impl Drop for HaloPlan {

@@ -1,6 +1,7 @@
 //! Lanes: channels that are matched once, whose slots are filled and read in place.
 
 mod builder;
+mod futures;
 mod pair;
 mod receiver;
 mod sender;

@@ -94,7 +94,7 @@ impl<T: Pod> Lane<T> {
     }
 
     #[cold]
-    fn meet_receiver(&mut self, timeout: Option<Duration>) -> Result<()> {
+    pub(super) fn meet_receiver(&mut self, timeout: Option<Duration>) -> Result<()> {
         if let Some(sender) = self.sender.as_mut().filter(|half| half.remote.is_none()) {
             let remote = sender.end.remote_end(timeout)?;
             sender.meet(&remote)?;
@@ -104,7 +104,7 @@ impl<T: Pod> Lane<T> {
     }
 
     #[cold]
-    fn meet_sender(&mut self, timeout: Option<Duration>) -> Result<()> {
+    pub(super) fn meet_sender(&mut self, timeout: Option<Duration>) -> Result<()> {
         if let Some(receiver) = self.receiver.as_mut().filter(|half| half.remote.is_none()) {
             let remote = receiver.end.remote_end(timeout)?;
             receiver.meet(&remote)?;

@@ -7,5 +7,6 @@ pub mod request;
 pub mod scope;
 pub mod select;
 pub mod wait;
+pub mod whole;
 
 pub(crate) use blocking::Borrowed;

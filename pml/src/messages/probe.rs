@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use crate::engine::MessageId;
 use crate::messages::Borrowed;
-use crate::{
-    Communicator, Error, Failure, OwnedData, RecvData, RecvTag, Request, Result, Source, Status,
-};
+use crate::messages::whole::vector_for;
+use crate::{Communicator, Failure, OwnedData, RecvData, RecvTag, Request, Result, Source, Status};
 
 /// A message that a matched probe has taken, so that no other receive can. If it is dropped, it
 /// goes back to its place in its queue.
@@ -42,7 +41,7 @@ impl Message {
             self.communicator
                 .local()
                 .engine()
-                .receive_message(self.id, buffer)
+                .receive_message_requeueable(self.id, buffer)
                 .map(Some)
         })
     }
@@ -50,15 +49,7 @@ impl Message {
     /// Receives it into a new vector of just its length. If that is not a whole number of
     /// elements, the message goes back to its queue.
     pub fn recv_vec<T: bytemuck::Pod>(self) -> Result<Vec<T>> {
-        let count = self.status.count::<T>().ok_or_else(|| {
-            let (len, size) = (self.status.len(), size_of::<T>());
-            Error::Invalid(format!(
-                "a message of {len} bytes is no whole number of {size}-byte elements"
-            ))
-        })?;
-        let mut vector = Vec::new();
-        vector.try_reserve_exact(count).map_err(Error::no_memory)?;
-        vector.resize(count, T::zeroed());
+        let mut vector = vector_for(self.status)?;
         self.recv(&mut vector).map(|_| vector)
     }
 }
@@ -128,7 +119,7 @@ impl Communicator {
         Ok(claimed.map(|claimed| self.message(claimed)))
     }
 
-    fn message(&self, (id, status): (MessageId, Status)) -> Message {
+    pub(crate) fn message(&self, (id, status): (MessageId, Status)) -> Message {
         let communicator = self.clone();
         Message {
             communicator,

@@ -395,7 +395,7 @@ impl Communicator {
             let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
             self.local()
                 .engine()
-                .irecv(self.context(), from.source(), tag, buffer)
+                .irecv_requeueable(self.context(), from.source(), tag, buffer)
                 .map(Some)
         })
     }
@@ -437,9 +437,9 @@ impl Communicator {
         Persistent::new(self, buffer, |buffer| {
             // SAFETY: the request owns the buffer, and lends it only while it is not active.
             let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
-            self.local()
-                .engine()
-                .recv_init(self.context(), from.source(), tag, buffer)
+            let mut engine = self.local().engine();
+            let made = engine.recv_init(self.context(), from.source(), tag, buffer);
+            made.inspect(|&id| engine.allow_requeue(id))
         })
         .inspect(|receive| receive.seen.set(Seen::UNSTARTED_RECEIVE))
     }

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use super::waiter::Waiter;
 use crate::engine::wait::{Interest, Sleeper};
+use crate::messages::whole::vector_for;
 use crate::{
     Communicator, Failure, Handle, Message, Persistent, RecvTag, Request, Result, Scoped, Source,
     Status, Worker,
@@ -89,11 +90,9 @@ impl Future for HandleFuture<'_> {
 }
 
 fn poll_handle(handle: &Handle, waiter: &mut Waiter, context: &Context<'_>) -> Poll<()> {
-    let Some(id) = handle.id else {
-        return Poll::Ready(());
-    };
-    waiter.poll(Interest::Request(id), context, |engine| {
-        (!engine.is_active(id)).then_some(())
+    let interest = handle.id.map_or(Interest::Anything, Interest::Request);
+    waiter.poll_for(interest, context, |engine| {
+        (!handle.is_active_in(engine)).then_some(())
     })
 }
 
@@ -103,7 +102,7 @@ impl Communicator {
         let (context, from, tag) = (self.context(), from.source(), tag.filter()?);
         let mut waiter = Waiter::new(self);
         poll_fn(|task| {
-            waiter.poll(Interest::Probe(context, from, tag), task, |engine| {
+            waiter.poll_for(Interest::Probe(context, from, tag), task, |engine| {
                 engine.peek(context, from, tag).transpose()
             })
         })
@@ -112,12 +111,23 @@ impl Communicator {
 
     /// As [`mprobe`](Self::mprobe), as a future. It takes no message until it is ready.
     pub async fn mprobe_async(&self, from: impl Source, tag: impl RecvTag) -> Result<Message> {
-        loop {
-            self.probe_async(from, tag).await?;
-            if let Some(message) = self.improbe(from, tag)? {
-                return Ok(message);
-            }
-        }
+        let (context, from, tag) = (self.context(), from.source(), tag.filter()?);
+        let mut waiter = Waiter::new(self);
+        let claimed = poll_fn(|task| {
+            waiter.poll_for(Interest::Probe(context, from, tag), task, |engine| {
+                engine.claim_message(context, from, tag).transpose()
+            })
+        });
+        Ok(self.message(claimed.await?))
+    }
+}
+
+impl Message {
+    /// As [`recv_vec`](Self::recv_vec), as a future. If it is dropped, the message goes back to its
+    /// place in its queue.
+    pub async fn recv_vec_async<T: bytemuck::Pod>(self) -> Result<Vec<T>> {
+        let vector = vector_for(self.status())?;
+        Ok(self.irecv(vector)?.await?.0)
     }
 }
 

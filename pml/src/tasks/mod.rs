@@ -1,9 +1,16 @@
 //! Using a worker from futures, event loops and other threads.
 
+pub mod departures;
+mod fairness;
 pub mod future;
+pub mod outbox;
+pub mod polling;
 pub mod progress_thread;
 pub mod reactor;
+pub mod share;
 pub mod shared;
+pub mod shared_probe;
 pub mod shared_request;
-mod waiter;
+pub mod stream;
+pub mod waiter;
 pub mod waking;

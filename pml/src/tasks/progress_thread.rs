@@ -1,17 +1,31 @@
 //! A worker on a thread of its own.
 
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Poll, Waker};
 use std::thread::JoinHandle;
 
 use taglane_transports::Failure;
 
 use super::shared::SharedCommunicator;
-use super::waking::spawn_without_signals;
+use super::waking::{contain, spawn_without_signals};
 use crate::engine::wait::Interest;
 use crate::{Error, Result, Worker};
 
 type Call = Box<dyn FnOnce(&Worker) + Send>;
+
+/// The waker of a future that waits for a call.
+#[derive(Default)]
+struct WakerSlot(Mutex<Option<Waker>>);
+
+impl WakerSlot {
+    fn replace(&self, waker: Option<Waker>) -> Option<Waker> {
+        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut slot, waker)
+    }
+}
 
 /// A worker on a thread of its own, which wakes the futures of its [`SharedCommunicator`]s
 /// and keeps transfers moving. The thread sleeps when idle. Dropping this closes the worker.
@@ -69,16 +83,46 @@ impl ProgressThread {
         call: impl FnOnce(&Worker) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.world.0.may_block()?;
+        let outcome = self.submit(call, None)?.recv().or(Err(Error::Closed))?;
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// As [`run`](Self::run), as a future. Once that has been polled, `call` runs even if it is
+    /// dropped.
+    pub async fn run_async<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Worker) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let waker = Arc::new(WakerSlot::default());
+        let outcome = self.submit(call, Some(Arc::clone(&waker)))?;
+        let outcome = poll_fn(move |task| {
+            drop(waker.replace(Some(task.waker().clone())));
+            match outcome.try_recv() {
+                Err(TryRecvError::Empty) => Poll::Pending,
+                outcome => Poll::Ready(outcome.or(Err(Error::Closed))),
+            }
+        });
+        outcome.await?.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Queues a call. The thread runs all that are queued before it ends.
+    fn submit<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Worker) -> Result<T> + Send + 'static,
+        waker: Option<Arc<WakerSlot>>,
+    ) -> Result<Receiver<std::thread::Result<Result<T>>>> {
         let (calls, _) = self.running.as_ref().ok_or(Error::Closed)?;
         let (done, outcome) = mpsc::channel();
         let call: Call = Box::new(move |worker| {
-            // The caller is waiting for it.
+            // Nobody waits for it if its future was dropped.
             let _ = done.send(catch_unwind(AssertUnwindSafe(|| call(worker))));
+            if let Some(waker) = waker.and_then(|slot| slot.replace(None)) {
+                contain(|| waker.wake());
+            }
         });
         calls.send(call).or(Err(Error::Closed))?;
         self.world.0.engine().wake_all();
-        let outcome = outcome.recv().or(Err(Error::Closed))?;
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        Ok(outcome)
     }
 
     /// [Closes](Worker::close) the worker and ends the thread. Sends that were started before

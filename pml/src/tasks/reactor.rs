@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 
+use super::polling::Spinner;
 use super::waking::{Key, WakingThread};
 use crate::Result;
 use crate::engine::Engine;
@@ -11,8 +12,11 @@ use crate::engine::wait::{Interest, Sleeper};
 #[derive(Default)]
 pub(crate) struct Reactor {
     pub(super) thread: OnceCell<WakingThread>,
-    /// The pending probes. No request stands for them, so they are looked at before each sleep.
+    /// The pending futures that no request stands for, which are looked at when something happens.
     pub(super) probes: RefCell<BTreeMap<Key, Interest>>,
+    /// The engine's activity when they last were.
+    pub(super) looked_at: Cell<u64>,
+    pub(super) spinner: Spinner,
     pub(super) numbers: Cell<u64>,
     pub(super) warned: Cell<bool>,
 }

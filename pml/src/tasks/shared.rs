@@ -1,26 +1,24 @@
 //! A communicator for any thread.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
 
-use taglane_tag::Tag;
-
-use super::shared_request::{Enlisted, Share, SharedRequest};
+use super::share::Share;
+use super::shared_request::SharedRequest;
 use crate::engine::Engine;
 use crate::engine::wait::Interest;
 use crate::{
-    Communicator, Error, Failure, Mode, OwnedData, RecvData, RecvTag, Result, SendData, SendTag,
-    Source, Status, Worker,
+    Communicator, Failure, Mode, OwnedData, RecvData, RecvTag, Result, SendData, SendTag, Source,
+    Status, Worker,
 };
 
 /// A communicator that any thread may use. [`Communicator::share`] and
 /// [`ProgressThread`](crate::ProgressThread) give one.
 ///
 /// Each call takes the worker's lock, and a thread that waits makes progress for all. Once the
-/// worker is closed, calls fail with [`Error::Closed`]. The worker's own thread wakes the futures of
-/// all others, so a call that would block it is [`Error::Invalid`].
+/// worker is closed, calls fail with [`Error::Closed`](crate::Error::Closed). The worker's own thread wakes the futures of
+/// all others, so a call that would block it is
+/// [`Error::Invalid`](crate::Error::Invalid).
 ///
 /// ```
 /// let worker = taglane::Worker::from_env()?;
@@ -34,14 +32,15 @@ use crate::{
 /// # Ok::<(), taglane::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct SharedCommunicator(pub(super) Arc<Share>);
+pub struct SharedCommunicator(pub(crate) Arc<Share>);
 
 impl Communicator {
     /// A handle to this communicator for other threads. Their futures are woken while this thread
     /// waits, tests, or is in [`Worker::progress`] or [`Worker::serve`]. From now on every call on
     /// this worker takes a lock.
     pub fn share(&self) -> Result<SharedCommunicator> {
-        Ok(SharedCommunicator(Arc::new(Share::new(self)?)))
+        let share = Share::new(self, Box::new(self.clone()))?;
+        Ok(SharedCommunicator(Arc::new(share)))
     }
 }
 
@@ -67,10 +66,14 @@ impl SharedCommunicator {
 
     /// How many ranks it has.
     pub fn size(&self) -> u32 {
-        self.0.size
+        self.0.members.size()
     }
 
     /// Starts a send. Any error, also in an argument, is the request's outcome.
+    ///
+    /// Await the request, or send through an [`Outbox`](crate::Outbox). While the sends that were
+    /// dropped unfinished hold over 64 MiB, this call blocks its thread to let them leave.
+    #[inline]
     pub fn isend<B: SendData + OwnedData + Send>(
         &self,
         data: B,
@@ -81,6 +84,7 @@ impl SharedCommunicator {
     }
 
     /// As [`isend`](Self::isend), in a chosen mode.
+    #[inline]
     pub fn isend_in<B: SendData + OwnedData + Send>(
         &self,
         mode: Mode,
@@ -88,6 +92,10 @@ impl SharedCommunicator {
         to: u32,
         tag: impl SendTag,
     ) -> SharedRequest<B> {
+        let dropped = &self.0.common.dropped_sends;
+        if dropped.is_full() && !self.0.is_on_workers_thread() {
+            dropped.wait_for_room();
+        }
         SharedRequest::start(&self.0, data, |engine, data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
             let buffer = unsafe { data.memory().buffer() }?;
@@ -105,7 +113,7 @@ impl SharedCommunicator {
         SharedRequest::start(&self.0, buffer, |engine, buffer| {
             // SAFETY: the request owns the buffer, and gives nobody access while it is active.
             let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
-            Ok(Some(engine.irecv(
+            Ok(Some(engine.irecv_requeueable(
                 self.0.context,
                 from.source(),
                 tag,
@@ -142,45 +150,9 @@ impl SharedCommunicator {
         }
     }
 
-    /// Waits for a message that a receive with this source and tag would take, and leaves it.
-    /// Another thread may receive it first.
-    pub fn probe(&self, from: impl Source, tag: impl RecvTag) -> Result<Status> {
-        let (context, from, tag) = (self.0.context, from.source(), tag.filter()?);
-        let peek = |engine: &mut Engine| self.peek(engine, from, tag).transpose();
-        (self.0).wait(None, Interest::Probe(context, from, tag), peek)
-    }
-
-    /// As [`probe`](Self::probe), but makes progress once instead of waiting.
-    pub fn iprobe(&self, from: impl Source, tag: impl RecvTag) -> Result<Option<Status>> {
-        self.peek(
-            &mut self.0.after(Engine::progress),
-            from.source(),
-            tag.filter()?,
-        )
-    }
-
-    fn peek(
-        &self,
-        engine: &mut Engine,
-        from: Option<u32>,
-        tag: Option<Tag>,
-    ) -> Result<Option<Status>> {
-        self.0.may_call()?;
-        match engine.is_closing() {
-            true => Err(Error::Closed),
-            false => engine.peek(self.0.context, from, tag),
-        }
-    }
-
-    /// As [`probe`](Self::probe), as a future.
-    pub async fn probe_async(&self, from: impl Source, tag: impl RecvTag) -> Result<Status> {
-        let probe = Interest::Probe(self.0.context, from.source(), tag.filter()?);
-        let mut enlisted = Enlisted::new(&self.0);
-        let poll = |task: &mut std::task::Context<'_>| match self.iprobe(from, tag).transpose() {
-            Some(found) => Poll::Ready(found),
-            None => enlisted.wake_at(probe, task),
-        };
-        poll_fn(poll).await
+    /// As [`Communicator::keep_inbox_open`].
+    pub fn keep_inbox_open(&self) {
+        self.0.engine().keep_open(self.0.context);
     }
 }
 

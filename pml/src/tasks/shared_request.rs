@@ -1,142 +1,20 @@
-//! The requests of other threads than the worker's own, and how those threads wait.
-//!
-//! A closed engine may have lost its transports, so it is then only asked for outcomes.
+//! The requests of other threads than the worker's own.
 
 use std::fmt;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{self, Poll};
-use std::thread::ThreadId;
+use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 
 use taglane_request::Id;
-use taglane_tag::Context;
 
+use super::share::{Enlisted, Share};
 use crate::engine::Engine;
-use crate::engine::threads::{Held, ThreadWait};
-use crate::engine::wait::{Idle, Interest};
+use crate::engine::wait::Interest;
 use crate::messages::request::InFlight;
-use crate::worker::{Common, Cookie, Kept};
-use crate::{Communicator, Error, Failure, OwnedData, Result, Status};
-
-/// A communicator, as other threads have it. The worker keeps it open until this is dropped.
-pub(super) struct Share {
-    pub common: Arc<Common>,
-    pub context: Context,
-    pub rank: u32,
-    pub size: u32,
-    cookie: u64,
-    owner: ThreadId,
-}
-
-impl Share {
-    pub fn new(communicator: &Communicator) -> Result<Self> {
-        let (common, cookie) = communicator.local().share(Box::new(communicator.clone()))?;
-        Ok(Self {
-            common,
-            context: communicator.context(),
-            rank: communicator.rank(),
-            size: communicator.size(),
-            cookie,
-            owner: std::thread::current().id(),
-        })
-    }
-
-    pub fn engine(&self) -> Held<'_, Engine> {
-        self.common.engine.lock()
-    }
-
-    /// The engine, after it has made progress in the given way.
-    pub fn after(&self, progress: fn(&mut Engine) -> bool) -> Held<'_, Engine> {
-        self.common.engine.let_others_in();
-        let mut engine = self.engine();
-        if !engine.is_closing() {
-            progress(&mut engine);
-        }
-        engine
-    }
-
-    /// An error inside one of the worker's handlers, which may make no call on it.
-    pub fn may_call(&self) -> Result<()> {
-        let is_busy = self.common.is_in_handler.load(Ordering::Relaxed);
-        if is_busy && std::thread::current().id() == self.owner {
-            let why = "a handler cannot use a shared communicator of its own worker";
-            return Err(Error::Invalid(why.into()));
-        }
-        Ok(())
-    }
-
-    pub fn may_block(&self) -> Result<()> {
-        if std::thread::current().id() == self.owner && !self.engine().is_closing() {
-            let why = "the worker's own thread cannot wait on a shared communicator";
-            return Err(Error::Invalid(why.into()));
-        }
-        Ok(())
-    }
-
-    /// Drives progress until `check` gives a value, which it must once the engine is closed.
-    pub fn wait<T>(
-        &self,
-        deadline: Option<Instant>,
-        interest: Interest,
-        mut check: impl FnMut(&mut Engine) -> Option<Result<T>>,
-    ) -> Result<T> {
-        let (mut found, mut wait) = (check(&mut self.engine()), None);
-        loop {
-            let wait = match (found, &mut wait) {
-                (Some(found), _) => return found,
-                (None, Some(wait)) => wait,
-                (None, none) => {
-                    self.may_block()?;
-                    none.insert(ThreadWait::new(Idle::until(deadline)))
-                }
-            };
-            let late = wait.idle.is_late().then_some(Err(Error::Timeout));
-            found = (self.common.engine).turn(wait, interest, |engine| check(engine).or(late));
-        }
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.engine().queue_completion(self.cookie);
-    }
-}
-
-/// A future's place among those that the worker's thread wakes.
-pub(super) struct Enlisted {
-    share: Arc<Share>,
-    number: Option<u64>,
-}
-
-impl Enlisted {
-    pub fn new(share: &Arc<Share>) -> Self {
-        let (share, number) = (Arc::clone(share), None);
-        Self { share, number }
-    }
-
-    /// Has the task woken once `interest` is satisfied.
-    pub fn wake_at<T>(&mut self, interest: Interest, task: &task::Context<'_>) -> Poll<T> {
-        let common = &self.share.common;
-        let number = *self.number.get_or_insert_with(|| common.next_number());
-        drop(common.keep(number, Kept::Waker(task.waker().clone())));
-        let waits = (self.share.engine()).complete_at(interest, Cookie::Thread.with(number));
-        if !waits {
-            task.waker().wake_by_ref();
-        }
-        Poll::Pending
-    }
-}
-
-impl Drop for Enlisted {
-    fn drop(&mut self) {
-        if let Some(number) = self.number {
-            self.share.engine().forget(Cookie::Thread.with(number));
-            drop(self.share.common.take(number));
-        }
-    }
-}
+use crate::worker::{Cookie, Kept};
+use crate::{Error, Failure, Result, Status};
 
 /// A send or receive on a [`SharedCommunicator`](crate::SharedCommunicator), which owns its buffer.
 /// It is a future that may move between threads, and gives what [`finish`](Self::finish) gives.
@@ -159,15 +37,20 @@ pub struct SharedRequest<B> {
 // The engine points at what the buffer owns, never into the request.
 impl<B> Unpin for SharedRequest<B> {}
 
-impl<B: OwnedData + Send> SharedRequest<B> {
-    pub(super) fn start(
+impl<B: Send + 'static> SharedRequest<B> {
+    /// Takes a request that `start` makes on what `buffer` owns.
+    #[inline]
+    pub(crate) fn start(
         share: &Arc<Share>,
         buffer: B,
         start: impl FnOnce(&mut Engine, &mut B) -> Result<Option<Id>>,
     ) -> Self {
-        let (buffer, id) = InFlight::start(buffer, |buffer| match share.engine() {
-            engine if engine.is_closing() => Err(Error::Closed),
-            mut engine => share.may_call().and_then(|()| start(&mut engine, buffer)),
+        let (buffer, id) = InFlight::start(buffer, |buffer| {
+            let mut engine = share.engine();
+            share.check_open(&engine)?;
+            // An answer may come soon, and the poll of a send that has left takes no lock.
+            engine.backoff().renew_tasks();
+            start(&mut engine, buffer)
         });
         Self {
             enlisted: Enlisted::new(share),
@@ -179,20 +62,26 @@ impl<B: OwnedData + Send> SharedRequest<B> {
     }
 }
 
+fn outcome_of(engine: &Engine, id: Id) -> Option<Result<Status>> {
+    match engine.outcome(id) {
+        Err(Error::Active) => engine.is_closing().then_some(Err(Error::Closed)),
+        outcome => Some(outcome),
+    }
+}
+
 impl<B> SharedRequest<B> {
     fn id(&self) -> Option<Id> {
         *self.id.as_ref().ok()?
     }
 
-    fn is_active(&self) -> bool {
+    pub(super) fn is_active(&self) -> bool {
         (self.id()).is_some_and(|id| self.enlisted.share.engine().is_active(id))
     }
 
     fn check(&self, engine: &Engine) -> Option<Result<Status>> {
-        let outcome = |id: Option<Id>| id.map_or(Ok(Status::EMPTY), |id| engine.outcome(id));
-        let outcome = match self.id.clone().and_then(outcome) {
-            Err(Error::Active) => engine.is_closing().then_some(Err(Error::Closed))?,
-            outcome => outcome,
+        let outcome = match self.id() {
+            Some(id) => outcome_of(engine, id)?,
+            None => self.id.clone().map(|_| Status::EMPTY),
         };
         self.reported.store(true, Ordering::Relaxed);
         Some(outcome)
@@ -257,11 +146,16 @@ impl<B> Future for SharedRequest<B> {
 
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let outcome = this.check(&this.enlisted.share.after(Engine::progress_once));
-        match (outcome, this.id()) {
-            (None, Some(id)) => this.enlisted.wake_at(Interest::Request(id), task),
-            (outcome, _) => Poll::Ready(this.conclude(outcome.unwrap_or(Err(Error::Stale)))),
-        }
+        let outcome = ready!(match this.id() {
+            Some(id) => {
+                let check = |engine: &mut Engine| outcome_of(engine, id);
+                this.enlisted.poll_for(Interest::Request(id), task, check)
+            }
+            None =>
+                (this.enlisted.poll_ended(task)).map(|()| this.id.clone().map(|_| Status::EMPTY)),
+        });
+        *this.reported.get_mut() = true;
+        Poll::Ready(this.conclude(outcome))
     }
 }
 
@@ -273,17 +167,20 @@ impl<B> Drop for SharedRequest<B> {
         let Share {
             common, context, ..
         } = &*self.enlisted.share;
+        let mut engine = common.engine.lock();
+        let unsent = engine.unsent_bytes(id);
         let mut keep = || {
             let number = common.next_number();
-            common.keep(number, Kept::Buffer((self.erase)(buffer.take())));
+            let charge = unsent.map(|bytes| common.dropped_sends.charge(bytes));
+            common.keep(number, Kept::Buffer((self.erase)(buffer.take()), charge));
             Cookie::Thread.with(number)
         };
         let requeue_in = (!self.reported.load(Ordering::Relaxed)).then_some(*context);
-        match common.engine.lock() {
-            mut engine if !engine.is_closing() => _ = engine.abandon_request(id, requeue_in, keep),
-            engine if engine.is_active(id) => _ = keep(),
-            _ => {}
-        };
+        if !engine.is_closing() {
+            engine.abandon_request(id, requeue_in, keep);
+        } else if engine.is_active(id) {
+            keep();
+        }
     }
 }
 

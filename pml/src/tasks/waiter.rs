@@ -1,53 +1,134 @@
 //! Polling the engine for a future, and seeing to it that somebody will wake its task.
 //!
-//! Any future that is polled drives the engine for all. While some are pending, either the waking
-//! thread sleeps on an alarm that is set or has sounded, or it is waking them until one is polled.
+//! Any future that is polled drives the engine for all. Just after something has happened one of them
+//! spins. While others are pending, either the waking thread sleeps on an alarm that is set or has
+//! sounded, or it is waking them until one is polled.
 
-use std::task::{self, Poll};
+use std::future::poll_fn;
+use std::task::{self, Poll, ready};
 
+use super::fairness::Fairness;
+use super::polling::{Wait, drive, yield_core};
 use super::waking::{Key, WakingThread};
-use crate::Communicator;
 use crate::engine::Engine;
-use crate::engine::wait::{Interest, Sleeper};
+use crate::engine::wait::{Interest, Pause, Sleeper};
 use crate::worker::{Cookie, Local};
-
-/// A poll gives the executor its thread back after this many rounds that found work. A round
-/// copies at most a ring from each peer, so a flood holds other tasks up for under a millisecond.
-const ROUNDS: usize = 16;
+use crate::{Communicator, Result};
 
 /// One future's place among those that are pending.
 #[derive(Debug)]
-pub(super) struct Waiter {
+pub(crate) struct Waiter {
     communicator: Communicator,
     key: Option<Key>,
+    /// Not zero while it spins.
+    ticket: u64,
+    fairness: Fairness,
+}
+
+impl Communicator {
+    /// As [`Local::wait_for`], as a future. `check` is run again whenever anything has happened.
+    pub(crate) async fn until<T>(&self, mut check: impl FnMut(&mut Engine) -> Option<T>) -> T {
+        let mut waiter = Waiter::new(self);
+        poll_fn(|task| waiter.poll_for(Interest::Anything, task, &mut check)).await
+    }
+}
+
+impl Wait for Waiter {
+    #[inline]
+    fn poll<T>(
+        &mut self,
+        interest: Interest,
+        task: &task::Context<'_>,
+        check: impl FnMut(&mut Engine) -> Option<Result<T>>,
+    ) -> Poll<Result<T>> {
+        self.poll_for(interest, task, check)
+    }
 }
 
 impl Waiter {
+    #[inline]
     pub fn new(communicator: &Communicator) -> Self {
         Self {
             communicator: communicator.clone(),
             key: None,
+            ticket: 0,
+            fairness: Fairness::default(),
         }
     }
 
     /// Gives what `check` finds, or sees to it that the task is woken when it may find something.
-    pub fn poll<T>(
+    #[inline]
+    pub fn poll_for<T>(
         &mut self,
         interest: Interest,
         task: &task::Context<'_>,
         mut check: impl FnMut(&mut Engine) -> Option<T>,
     ) -> Poll<T> {
-        let found = drive(self.communicator.local(), &mut check).or_else(|| {
-            self.enlist(interest, task);
-            check(&mut self.communicator.local().engine())
+        ready!(self.fairness.proceed(task));
+        let found = self.look(&mut check).or_else(|| {
+            let has_enlisted = self.pause(interest, task);
+            has_enlisted.then(|| check(&mut self.communicator.local().engine()))?
         });
         if found.is_some() {
+            self.communicator.local().engine().backoff().renew_tasks();
+            self.fairness.note_ready();
             self.leave();
         }
         found.map_or(Poll::Pending, Poll::Ready)
     }
 
-    fn enlist(&mut self, interest: Interest, task: &task::Context<'_>) {
+    /// Runs `check`, and makes progress for it unless the waking thread would hear of any work.
+    #[inline]
+    fn look<T>(&self, mut check: impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
+        let local = &**self.communicator.local();
+        let (reactor, mut engine) = (&local.reactor, local.engine());
+        let (mut found, mut is_news) = (check(&mut engine), false);
+        if found.is_none() {
+            let is_on_watch = reactor.is_on_watch(&mut engine);
+            if !is_on_watch {
+                engine.alarms().clear(Sleeper::Futures);
+            }
+            if !is_on_watch || engine.backoff().may_tasks_poll() {
+                (found, is_news) = drive(&mut engine, check);
+            }
+            if is_news {
+                engine.backoff().renew_tasks();
+            }
+            is_news |= reactor.looked_at.replace(engine.activity()) != engine.activity();
+        }
+        local.finish_call(engine);
+        if is_news && !reactor.probes.borrow().is_empty() {
+            wake_answered(local, self.key);
+        }
+        found
+    }
+
+    /// Has the task polled again, at once or when there is news. Says whether it is the latter.
+    fn pause(&mut self, interest: Interest, task: &task::Context<'_>) -> bool {
+        let local = &**self.communicator.local();
+        let (spinner, pause) = (
+            &local.reactor.spinner,
+            local.engine().backoff().choose_for_task(),
+        );
+        // The one that spins would not see a store to a lane or a halo, so those spin too.
+        if interest == Interest::Anything {
+            spinner.release(&mut self.ticket);
+        }
+        if matches!(pause, Pause::Sleep(_)) || !spinner.claim(&mut self.ticket) {
+            spinner.release(&mut self.ticket);
+            self.enlist(interest, task, matches!(pause, Pause::Sleep(_)));
+            return true;
+        }
+        if pause == Pause::Yield {
+            let taken = yield_core();
+            local.engine().backoff().note_yield(taken);
+        }
+        delist(local, self.key.take());
+        task.waker().wake_by_ref();
+        false
+    }
+
+    fn enlist(&mut self, interest: Interest, task: &task::Context<'_>, sleeps: bool) {
         let local = &**self.communicator.local();
         let reactor = &local.reactor;
         let thread = reactor.thread(&mut local.engine());
@@ -72,60 +153,83 @@ impl Waiter {
             Interest::Request(id) => _ = local.engine().set_cookie(id, cookie),
             probe => _ = reactor.probes.borrow_mut().insert(key, probe),
         }
-        keep_watch(local, thread);
+        match sleeps {
+            true => keep_watch(local, thread, Some(key)),
+            false => thread.stand_by(),
+        }
     }
 
-    /// This future may be the one that was woken to drive the engine, so it hands that on.
+    /// This future may be the one that drives the engine, so it hands that on.
+    #[inline]
     fn leave(&mut self) {
+        if self.key.is_some() || self.ticket != 0 {
+            self.hand_on();
+        }
+    }
+
+    fn hand_on(&mut self) {
         let local = &**self.communicator.local();
-        if let (Some(key), Some(thread)) = (self.key.take(), local.reactor.thread.get()) {
-            local.reactor.probes.borrow_mut().remove(&key);
-            if thread.remove(key) {
-                keep_watch(local, thread);
+        let reactor = &local.reactor;
+        reactor.spinner.release(&mut self.ticket);
+        delist(local, self.key.take());
+        let Some(thread) = reactor.thread.get().filter(|thread| thread.has_wakers()) else {
+            return;
+        };
+        if local.is_in_engine() {
+            return thread.stand_by();
+        }
+        let mut engine = local.engine();
+        let (may_poll, is_on_watch) = (
+            engine.backoff().may_tasks_poll(),
+            reactor.is_on_watch(&mut engine),
+        );
+        drop(engine);
+        if !may_poll {
+            keep_watch(local, thread, None);
+        } else if !is_on_watch {
+            thread.stand_by();
+            if reactor.spinner.is_vacant() {
+                thread.wake_one();
             }
         }
     }
 }
 
 impl Drop for Waiter {
+    #[inline]
     fn drop(&mut self) {
         self.leave();
     }
 }
 
-/// Makes progress until `check` finds something or nothing is left to do.
-fn drive<T>(local: &Local, mut check: impl FnMut(&mut Engine) -> Option<T>) -> Option<T> {
-    let mut engine = local.engine();
-    let mut found = check(&mut engine);
-    if found.is_none() && !local.reactor.is_on_watch(&mut engine) {
-        engine.alarms().clear(Sleeper::Futures);
-        for _ in 0..ROUNDS {
-            let busy = engine.progress_once();
-            found = check(&mut engine);
-            if found.is_some() || !busy {
-                break;
-            }
-        }
+fn delist(local: &Local, key: Option<Key>) {
+    if let (Some(key), Some(thread)) = (key, local.reactor.thread.get()) {
+        local.reactor.probes.borrow_mut().remove(&key);
+        thread.remove(key);
     }
-    local.finish_call(engine);
-    found
 }
 
-/// Wakes the futures that are ready, and leaves the waking thread asleep on behalf of the rest.
-fn keep_watch(local: &Local, thread: &WakingThread) {
+/// Leaves the waking thread asleep on behalf of all futures, and wakes those that may be ready.
+fn keep_watch(local: &Local, thread: &WakingThread, own: Option<Key>) {
     if local.reactor.is_on_watch(&mut local.engine()) {
         return;
     }
-    let mut engine = local.engine();
     // The waking thread has the alarm already, and making one is all that can fail.
-    let _ = engine.set_alarm(Sleeper::Futures);
+    let _ = local.engine().set_alarm(Sleeper::Futures);
     thread.put_to_sleep();
+    wake_answered(local, own);
+}
+
+/// Wakes the futures that may be ready, except for the caller's `own`, which looks for itself.
+fn wake_answered(local: &Local, own: Option<Key>) {
+    let mut engine = local.engine();
     let ready: Vec<Key> = (local.reactor.probes.borrow().iter())
-        .filter(|&(_, &probe)| engine.satisfies(probe))
+        .filter(|&(&key, _)| Some(key) != own)
+        .filter(|&(_, &probe)| probe == Interest::Anything || engine.satisfies(probe))
         .map(|(&key, _)| key)
         .collect();
     local.finish_call(engine);
-    for key in ready {
-        thread.wake(key..=key);
+    if let Some(thread) = local.reactor.thread.get() {
+        ready.into_iter().for_each(|key| thread.wake(key..=key));
     }
 }

@@ -36,6 +36,10 @@ struct State {
     latest: Key,
     /// The thread sleeps on the alarm, or is about to.
     asleep: bool,
+    /// It has nothing to watch, and waits to be told of some.
+    resting: bool,
+    /// Some future has been polled since the thread last looked, so the engine is being driven.
+    polled: bool,
     ended: bool,
 }
 
@@ -54,19 +58,37 @@ impl WakingThread {
 
     pub fn insert(&self, key: Key, waker: Waker) {
         let mut state = self.0.lock();
-        state.latest = key;
+        (state.latest, state.polled) = (key, true);
         let old = state.wakers.insert(key, waker);
         drop(state);
         contain(|| drop(old));
     }
 
-    /// Forgets a future. Says whether others are left.
-    pub fn remove(&self, key: Key) -> bool {
+    /// Forgets a future.
+    pub fn remove(&self, key: Key) {
         let mut state = self.0.lock();
-        let (old, others) = (state.wakers.remove(&key), !state.wakers.is_empty());
+        let old = state.wakers.remove(&key);
+        state.polled = true;
         drop(state);
         contain(|| drop(old));
-        others
+    }
+
+    pub fn has_wakers(&self) -> bool {
+        !self.0.lock().wakers.is_empty()
+    }
+
+    /// Wakes the future that is likeliest to be polled.
+    pub fn wake_one(&self) {
+        let waker = self.0.lock().next();
+        contain(|| waker.into_iter().for_each(Waker::wake));
+    }
+
+    /// Has the thread wake a future now and then, with no alarm set. That is for when another future
+    /// drives the engine, since its task may set it aside.
+    pub fn stand_by(&self) {
+        if std::mem::take(&mut self.0.lock().resting) {
+            self.0.changed.notify_one();
+        }
     }
 
     pub fn wake(&self, keys: RangeInclusive<Key>) {
@@ -109,7 +131,8 @@ impl Inner {
     }
 
     fn run(&self) {
-        let mut count = 1usize;
+        // How many futures to wake next.
+        let mut count = 0usize;
         let mut state = self.lock();
         while !state.ended {
             let unchanged = |state: &mut State| !(state.asleep || state.ended);
@@ -118,28 +141,32 @@ impl Inner {
                 self.alarm.sleep();
                 state = self.lock();
                 (state.asleep, count) = (false, 1);
-            } else if state.wakers.is_empty() {
-                let waited = self.changed.wait_while(state, unchanged);
+            } else if state.wakers.is_empty() && count > 1 {
+                state.resting = true;
+                let waited = (self.changed).wait_while(state, |it| it.resting && unchanged(it));
                 state = waited.unwrap_or_else(PoisonError::into_inner);
+                (state.resting, count) = (false, 0);
             } else {
-                let wakers = state.take(count);
+                let wakers: Vec<_> = std::iter::from_fn(|| state.next()).take(count).collect();
+                state.polled = false;
                 drop(state);
                 for waker in wakers {
                     contain(|| waker.wake());
                 }
-                count = count.saturating_mul(2);
                 let waited = (self.changed).wait_timeout_while(self.lock(), PATIENCE, unchanged);
                 state = waited.unwrap_or_else(PoisonError::into_inner).0;
+                count = match state.polled || count == 0 {
+                    true => 1,
+                    false => count.saturating_mul(2),
+                };
             }
         }
     }
 }
 
 impl State {
-    fn take(&mut self, count: usize) -> Vec<Waker> {
-        let latest = self.wakers.remove(&self.latest);
-        let others = std::iter::from_fn(|| Some(self.wakers.pop_last()?.1));
-        latest.into_iter().chain(others).take(count).collect()
+    fn next(&mut self) -> Option<Waker> {
+        (self.wakers.remove(&self.latest)).or_else(|| Some(self.wakers.pop_last()?.1))
     }
 }
 

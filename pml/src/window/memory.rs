@@ -6,10 +6,12 @@ use std::fmt;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use taglane_request::Id;
+use taglane_transports::Peer;
 
 use super::state::{AtomicRoute, Bounce, Epochs, Member, Regions, Registration};
 use crate::engine::coll::Call;
-use crate::engine::rma::{Notification, Rma, order};
+use crate::engine::rma::{AccessNumber, Notification, Rma, order};
 use crate::remote::{Block, End};
 use crate::{Communicator, Error, Persistent, RecvTag, Request, Result, Source, Storage};
 
@@ -225,13 +227,7 @@ impl<T: Pod> Window<T> {
         let end = &member.end;
         let start = |rma: &mut Rma<'_>| {
             let number = member.begin_flush(rma, notification)?;
-            order::flush();
-            if number.is_none() {
-                return rma.channel_outcome(end.channel).transpose().and(Ok(None));
-            }
-            let request = rma.create_request(end.peer)?;
-            rma.attach(end.channel, number, request);
-            Ok(Some(request))
+            request_of_flush(rma, (end.channel, end.peer), number)
         };
         let request = Request::new(&self.communicator, (), |()| end.local.with_rma(start));
         Ok(request?)
@@ -331,8 +327,23 @@ impl<T: Pod> Window<T> {
     }
 }
 
+/// The request of a flush that has just begun, unless that has ended already.
+pub(super) fn request_of_flush(
+    rma: &mut Rma<'_>,
+    (channel, peer): (Id, Peer),
+    number: Option<AccessNumber>,
+) -> Result<Option<Id>> {
+    order::flush();
+    if number.is_none() {
+        return rma.channel_outcome(channel).transpose().and(Ok(None));
+    }
+    let request = rma.create_request(peer)?;
+    rma.attach(channel, number, request);
+    Ok(Some(request))
+}
+
 #[cold]
-fn outside(offset: usize, count: usize, len: usize) -> Error {
+pub(super) fn outside(offset: usize, count: usize, len: usize) -> Error {
     Error::Invalid(format!(
         "{count} elements at {offset} are outside a window of {len}"
     ))

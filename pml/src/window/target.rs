@@ -23,12 +23,15 @@ impl<T> ElementsOf<T> for [T] {}
 impl<T, const N: usize> ElementsOf<T> for [T; N] {}
 impl<T> ElementsOf<T> for Vec<T> {}
 impl<T> ElementsOf<T> for Box<[T]> {}
-impl<T> ElementsOf<T> for std::rc::Rc<[T]> {}
-impl<T> ElementsOf<T> for std::sync::Arc<[T]> {}
+impl<T, O> ElementsOf<T> for crate::Owner<O, T> {}
 impl<T> ElementsOf<T> for crate::Storage<T> {}
 impl<T, D: ElementsOf<T>> ElementsOf<T> for crate::View<D> {}
 impl ElementsOf<u8> for str {}
 impl ElementsOf<u8> for String {}
+#[cfg(feature = "bytes")]
+impl ElementsOf<u8> for bytes::Bytes {}
+#[cfg(feature = "bytes")]
+impl ElementsOf<u8> for bytes::BytesMut {}
 impl ElementsOf<u8> for crate::buffers::foreign::Foreign {}
 
 impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &D {
@@ -36,6 +39,14 @@ impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &D {
 }
 
 impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &mut D {
+    const IS_TYPED: bool = D::IS_TYPED;
+}
+
+impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for std::rc::Rc<D> {
+    const IS_TYPED: bool = D::IS_TYPED;
+}
+
+impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for Arc<D> {
     const IS_TYPED: bool = D::IS_TYPED;
 }
 

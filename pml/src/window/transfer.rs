@@ -1,9 +1,11 @@
 //! Puts and gets, and the ways in which any access starts and completes.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use taglane_request::{Buffer, Id, Runs, Space};
-use taglane_tag::Tag;
+use taglane_tag::{Context, Tag};
 use taglane_transports::Peer;
 
 use super::memory::Window;
@@ -38,6 +40,23 @@ impl Prepared<'_> {
         engine.access_window(self.channel, &self.access, self.form)
     }
 
+    /// Starts it, and gives a request unless it has ended.
+    #[inline(always)]
+    pub fn start_request(&self, engine: &mut Engine) -> Result<Option<Id>> {
+        let request = engine.rma().create_request(self.peer)?;
+        let started = self.start(engine);
+        let number = *started.as_ref().unwrap_or(&None);
+        engine.with_rma(|rma| rma.attach(self.channel, number, request));
+        if number.is_none() {
+            engine.free(request);
+        }
+        // The request of a put promises what a flush does.
+        if self.access.remote {
+            order::flush();
+        }
+        Ok(started?.map(|_| request))
+    }
+
     #[inline(always)]
     pub fn into_get(mut self) -> Self {
         self.access.is_get = true;
@@ -67,6 +86,41 @@ fn unequal_layouts(len: usize, runs: &Runs) -> Error {
     ))
 }
 
+/// Checks that a buffer suits its place in a window of `T`, and describes the put of it.
+#[inline(always)]
+pub(super) fn describe<T, D: ElementsOf<T> + ?Sized>(
+    buffer: Buffer,
+    (target, runs): (Target, Option<&Arc<Runs>>),
+    context: Context,
+) -> Result<Access> {
+    let len = buffer.len();
+    if !D::IS_TYPED && !len.is_multiple_of(size_of::<T>()) {
+        let size = size_of::<T>();
+        return Err(Error::Invalid(format!(
+            "{len} bytes are no whole number of the window's {size}-byte elements"
+        )));
+    } else if let Some(runs) = runs.filter(|runs| runs.len() != len) {
+        return Err(unequal_layouts(len, runs));
+    }
+    let offset = target.offset.saturating_mul(size_of::<T>());
+    let notification = match target.tag {
+        Some(tag) => Some(Notification {
+            context,
+            rank: target.rank,
+            tag: Tag::new(tag).or_else(|error| match target.is_runtime {
+                true => Tag::runtime(tag),
+                false => Err(error),
+            })?,
+            extent: Extent::new(offset, len),
+        }),
+        None => None,
+    };
+    Ok(Access {
+        notification,
+        ..Access::put(buffer, None, offset)
+    })
+}
+
 impl<T: Pod> Window<T> {
     /// Checks a put, and waits until there is room for it.
     #[inline(always)]
@@ -78,29 +132,11 @@ impl<T: Pod> Window<T> {
     ) -> Result<Prepared<'a>> {
         let ((target, runs), len) = (place.parts(), buffer.len());
         let member = self.member(target.rank)?;
-        if !D::IS_TYPED && !len.is_multiple_of(size_of::<T>()) {
-            let size = size_of::<T>();
-            return Err(Error::Invalid(format!(
-                "{len} bytes are no whole number of the window's {size}-byte elements"
-            )));
-        } else if let Some(runs) = runs.filter(|runs| runs.len() != len) {
-            return Err(unequal_layouts(len, runs));
-        } else if !self.epochs.admit(member) && !target.is_runtime {
+        let access = describe::<T, D>(buffer, (target, runs), self.communicator.context())?;
+        if !self.epochs.admit(member) && !target.is_runtime {
             return Err(outside_epoch(target.rank));
         }
-        let offset = target.offset.saturating_mul(size_of::<T>());
-        let notification = match target.tag {
-            Some(tag) => Some(Notification {
-                context: self.communicator.context(),
-                rank: target.rank,
-                tag: Tag::new(tag).or_else(|error| match target.is_runtime {
-                    true => Tag::runtime(tag),
-                    false => Err(error),
-                })?,
-                extent: Extent::new(offset, len),
-            }),
-            None => None,
-        };
+        let offset = access.offset;
         let (local, peer) = (self.communicator.local(), member.end.peer);
         // Credits bound the long payloads of active messages, and a reply may not wait.
         if local.engine().rma().is_congested(peer, target.immediate) && !target.is_runtime {
@@ -117,10 +153,7 @@ impl<T: Pod> Window<T> {
             channel,
             peer,
             is_instant: member.mapped.is_some() && !member.is_dynamic,
-            access: Access {
-                notification,
-                ..Access::put(buffer, None, offset)
-            },
+            access: Access { offset, ..access },
             form: runs.map_or(Form::Plain, Form::Runs),
         })
     }
@@ -142,19 +175,7 @@ impl<T: Pod> Window<T> {
     /// Starts an access, and gives a request unless it has ended.
     #[inline(never)]
     pub(super) fn start_request(&self, prepared: Prepared<'_>) -> Result<Option<Id>> {
-        let mut engine = self.communicator.local().engine();
-        let request = engine.rma().create_request(prepared.peer)?;
-        let started = prepared.start(&mut engine);
-        let number = *started.as_ref().unwrap_or(&None);
-        engine.with_rma(|rma| rma.attach(prepared.channel, number, request));
-        if number.is_none() {
-            engine.free(request);
-        }
-        // The request of a put promises what a flush does.
-        if prepared.access.remote {
-            order::flush();
-        }
-        Ok(started?.map(|_| request))
+        prepared.start_request(&mut self.communicator.local().engine())
     }
 
     /// Does an access on borrowed memory, and returns when that is free again.

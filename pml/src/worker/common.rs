@@ -2,15 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
+use super::dropped_sends::{Charge, DroppedSends};
 use crate::engine::Engine;
 use crate::engine::threads::Locked;
+use crate::tasks::polling::Spinner;
 use crate::tasks::waking::contain;
 
 pub(crate) struct Common {
     pub engine: Locked<Engine>,
+    pub spinner: Spinner,
+    pub dropped_sends: Arc<DroppedSends>,
     /// By number. It is dropped after the engine, which may still use the buffers. Wakers and
     /// buffers are user code, so none is woken or dropped while this or the engine is locked.
     kept: Mutex<HashMap<u64, Kept>>,
@@ -23,13 +27,16 @@ pub(crate) struct Common {
 pub(crate) enum Kept {
     Waker(Waker),
     /// The buffer of a request that was dropped while it was in use.
-    Buffer(#[expect(dead_code, reason = "it is only kept alive")] Box<dyn Send>),
+    #[expect(dead_code, reason = "they are only kept alive")]
+    Buffer(Box<dyn Send>, Option<Charge>),
 }
 
 impl Common {
     pub fn new(engine: Engine) -> Self {
         Self {
             engine: Locked::new(engine),
+            spinner: Spinner::default(),
+            dropped_sends: Arc::default(),
             kept: Mutex::default(),
             numbers: AtomicU64::new(0),
             is_in_handler: AtomicBool::new(false),
@@ -61,7 +68,9 @@ impl Common {
         }
     }
 
+    /// Ends every wait outside the engine, because the worker has closed.
     pub fn wake_all(&self) {
+        self.dropped_sends.close();
         let is_waker = |_: &u64, kept: &mut Kept| matches!(kept, Kept::Waker(_));
         let wakers: Vec<_> = self.kept().extract_if(is_waker).collect();
         for (_, kept) in wakers {

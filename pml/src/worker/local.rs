@@ -281,6 +281,18 @@ impl Local {
         Ok((common, Cookie::Share.with(number)))
     }
 
+    /// What [`share`](Self::share) keeps under a cookie, if that was this worker's call.
+    pub fn kept_for<K: Clone + 'static>(&self, common: &Arc<Common>, cookie: u64) -> Option<K> {
+        self.engine
+            .shared()
+            .filter(|own| Arc::ptr_eq(own, common))?;
+        let shares = self.shares.borrow();
+        (shares
+            .get((cookie & Cookie::NUMBER) as usize)?
+            .downcast_ref())
+        .cloned()
+    }
+
     pub fn has_shares(&self) -> bool {
         !self.shares.borrow().is_empty()
     }

@@ -3,6 +3,7 @@
 mod cell;
 mod common;
 mod communicator;
+mod dropped_sends;
 mod join;
 mod local;
 mod rank;
@@ -10,6 +11,7 @@ mod service;
 
 pub(crate) use common::{Common, Kept};
 pub use communicator::Communicator;
+pub(crate) use dropped_sends::SEND_COST;
 pub use join::join;
 pub(crate) use local::{Cookie, Local, Service};
 pub use rank::{Worker, heap, worker};

@@ -1,10 +1,14 @@
-//! An executor with no reactor, and wakers that can be watched.
+//! An executor with no reactor, wakers that can be watched, and ranks on other threads.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
+
+use taglane::bootstrap::Threads;
+use taglane::{ProgressThread, Settings, SharedCommunicator, Worker};
+use taglane_tests::Job;
 
 /// Over every transport's eager limit.
 pub const LONG: usize = 600_000;
@@ -58,6 +62,33 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
 pub fn tokio() -> tokio::runtime::Runtime {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.enable_all().build().unwrap()
+}
+
+/// A job whose futures poll for a moment before they sleep, as they do by default.
+pub fn spinning_job(ranks: u32) -> Job {
+    Job::new(ranks).with(|settings| settings.spin = std::time::Duration::from_micros(20))
+}
+
+pub fn progress_threads<const RANKS: usize>(settings: &Settings) -> [ProgressThread; RANKS] {
+    let start = |mut member: Threads| {
+        let settings = settings.clone();
+        thread::spawn(|| ProgressThread::spawn(move || Worker::new(&mut member, settings)))
+    };
+    let started: Vec<_> = Threads::group(RANKS as u32)
+        .into_iter()
+        .map(start)
+        .collect();
+    let mut started = started.into_iter().map(|t| t.join().unwrap().unwrap());
+    [(); RANKS].map(|()| started.next().unwrap())
+}
+
+/// Runs `body` on another thread, while this one serves the worker.
+pub fn on_another_thread(worker: &Worker, body: impl FnOnce(SharedCommunicator) + Send) {
+    let shared = worker.world().share().unwrap();
+    thread::scope(|threads| {
+        threads.spawn(|| body(shared));
+        worker.serve();
+    });
 }
 
 /// A field of `/proc/self/task/*/status` for each thread that has this name.

@@ -4,13 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use taglane::bootstrap::Threads;
 use taglane::{Any, Error, Mode, ProgressThread, Settings, SharedCommunicator, Worker};
 use taglane_tests::{
     Job, assert_pattern, isolated, on_every_transport, on_transports, pattern, poll_until,
 };
 
-use crate::support::{LONG, block_on, thread_status};
+use crate::support::{LONG, block_on, progress_threads, thread_status};
 
 /// Each thread exchanges numbered messages with its twin on the other rank.
 fn exchange(shared: &SharedCommunicator, tag: i32) {
@@ -104,20 +103,10 @@ fn mistakes_are_errors(worker: &Worker) {
 
 on_transports!([loopback] Job::new(1) => no_sender_starves, mistakes_are_errors);
 
-fn progress_threads(settings: &Settings) -> [ProgressThread; 2] {
-    let start = |mut member: Threads| {
-        let settings = settings.clone();
-        thread::spawn(|| ProgressThread::spawn(move || Worker::new(&mut member, settings)))
-    };
-    let started: Vec<_> = Threads::group(2).into_iter().map(start).collect();
-    let mut started = started.into_iter().map(|t| t.join().unwrap().unwrap());
-    [(); 2].map(|()| started.next().unwrap())
-}
-
 #[test]
 fn tokio_spawns_requests_on_a_split_communicator() {
     isolated(|| {
-        let ranks = progress_threads(&Settings::default());
+        let ranks = progress_threads::<2>(&Settings::default());
         let reversed = |worker: &Worker| {
             let key = -(worker.world().rank() as i32);
             worker.world().split(Some(0), key)?.unwrap().share()

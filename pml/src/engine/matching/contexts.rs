@@ -52,6 +52,14 @@ impl Members {
         }
     }
 
+    /// The member that has a job rank.
+    pub fn rank_of(&self, peer: u32) -> Option<u32> {
+        match self {
+            Self::First(_) => self.get(peer),
+            Self::Listed(ranks) => (0..).zip(&**ranks).find(|it| *it.1 == peer).map(|it| it.0),
+        }
+    }
+
     /// Every member's job rank.
     pub fn iter(&self) -> impl Iterator<Item = u32> {
         (0..self.size()).filter_map(|rank| self.get(rank))
@@ -67,6 +75,8 @@ struct Entry {
     epochs: Vec<u16>,
     /// A receive or probe from any source has had to wait here.
     has_wildcards: bool,
+    /// Such a wait goes on when the other members are gone, since this rank may send to itself.
+    is_kept_open: bool,
 }
 
 impl Entry {
@@ -75,6 +85,7 @@ impl Entry {
         rank: Rank::MAX,
         epochs: Vec::new(),
         has_wildcards: false,
+        is_kept_open: false,
     };
 
     #[inline(always)]
@@ -118,7 +129,7 @@ impl Contexts {
             return;
         };
         let members = std::mem::replace(&mut entry.members, Members::First(0));
-        entry.has_wildcards = false;
+        (entry.has_wildcards, entry.is_kept_open) = (false, false);
         let needed = members.iter().max().map_or(0, |peer| peer as usize + 1);
         entry.epochs.resize(entry.epochs.len().max(needed), 0);
         for peer in members.iter() {
@@ -217,6 +228,15 @@ impl Contexts {
     #[inline]
     pub fn note_wildcard(&mut self, context: Context) {
         self.0[context.get() as usize].has_wildcards = true;
+    }
+
+    /// Has waits for any source in an open context outlast its other members.
+    pub fn keep_open(&mut self, context: Context) {
+        self.0[context.get() as usize].is_kept_open = true;
+    }
+
+    pub fn is_kept_open(&self, context: Context) -> bool {
+        self.get(context).is_some_and(|entry| entry.is_kept_open)
     }
 
     /// The contexts from number `first` on in which a wait for any source may be pending, and this

@@ -23,7 +23,8 @@ pub struct Faults {
     by_peer: HashMap<Peer, (Severity, Error)>,
     /// The peers that have become gone or silent, which `progress` has yet to tell the parts of.
     untold: VecDeque<Peer>,
-    gone: usize,
+    /// In the order in which that became known.
+    gone: Vec<Peer>,
 }
 
 impl Faults {
@@ -32,7 +33,8 @@ impl Faults {
         let fault = (self.by_peer.entry(peer)).or_insert_with(|| (Severity::Broken, cause.clone()));
         if severity > fault.0 {
             if fault.0 == Severity::Broken {
-                (fault.1, self.gone) = (cause, self.gone + 1);
+                fault.1 = cause;
+                self.gone.push(peer);
             }
             fault.0 = severity;
             self.untold.push_back(peer);
@@ -72,13 +74,18 @@ impl Faults {
     /// How many peers are gone.
     #[inline]
     pub fn count(&self) -> usize {
-        self.gone
+        self.gone.len()
+    }
+
+    /// The peer that was found to be gone after `earlier` others, and why.
+    pub fn departure(&self, earlier: usize) -> Option<(Peer, &Error)> {
+        let &peer = self.gone.get(earlier)?;
+        Some((peer, self.gone(peer)?))
     }
 
     /// The peers that are gone, in order.
     pub fn ranks(&self) -> Vec<Peer> {
-        let all = self.by_peer.keys().copied();
-        let mut ranks: Vec<Peer> = all.filter(|&peer| self.gone(peer).is_some()).collect();
+        let mut ranks = self.gone.clone();
         ranks.sort_unstable();
         ranks
     }

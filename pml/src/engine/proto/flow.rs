@@ -11,9 +11,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use taglane_tag::{Context, PackedTag, Ticket};
+use taglane_tag::{Context, Ticket};
 use taglane_transports::Peer;
 
+use super::fetch::Fetch;
 use super::parts::Parts;
 use super::rendezvous;
 use crate::engine::matching::Body;
@@ -54,15 +55,9 @@ fn take_held(parts: &mut Parts, ticket: Ticket) {
     if len > parts.peers.link(peer).eager_limit() || parts.peers.link(peer).is_closed() {
         return;
     }
-    let id = match (parts.requests).create_requeued(peer, message.as_match(PackedTag::default())) {
-        Ok(id) => id,
-        Err(_) => return parts.peers.give_up(peer, no_memory(peer)),
-    };
-    message.send_handshake = 0;
-    if let Body::Rts(key, attended) = std::mem::replace(&mut message.body, Body::Fetched(id)) {
-        parts.matcher.budget_mut().charge_fetched(peer, len);
-        rendezvous::accept_rts(parts, id, peer, send_handshake, key.bytes(), attended);
-        parts.release(peer, key);
+    match Fetch::prepare(&mut parts.requests, message) {
+        Ok(fetch) => fetch.start(parts),
+        Err(_) => parts.peers.give_up(peer, no_memory(peer)),
     }
 }
 

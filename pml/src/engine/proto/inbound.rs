@@ -176,13 +176,14 @@ fn begin_message(parts: &mut Parts, peer: Peer, len: usize) -> Result<Serial, Vi
     }
 }
 
-/// The oldest posted receive that takes a message, with the match recorded in it.
+/// Records a message in the oldest posted receive that takes it, and gives the request whose buffer
+/// gets its bytes.
 #[inline(always)]
 fn match_posted(parts: &mut Parts, peer: Peer, head: MessageHead, serial: Serial) -> Option<Id> {
     let (id, order) = parts.matcher.match_arrival(peer, head.envelope)?;
     let matched = Match::new(head.envelope.tag, head.len, order, serial);
     parts.requests.note_match(id, matched);
-    Some(id)
+    Some(parts.requests.destination(id, peer))
 }
 
 /// Queues a message that no receive has taken, unless it is to be dropped.
@@ -234,7 +235,9 @@ fn handle_eager(
     rendezvous::send_fin(&mut parts.peers, peer, head.send_handshake, delivered);
     if !parts.requests.receive_whole(id, tag, order, bytes) {
         let matched = Match::new(tag, len, order, serial);
-        (parts.requests.note_match(id, matched).buffer()).write(0, bytes);
+        parts.requests.note_match(id, matched);
+        let id = parts.requests.destination(id, peer);
+        parts.requests[id].buffer().write(0, bytes);
         parts.requests.complete_receive(id);
     }
     Ok(())

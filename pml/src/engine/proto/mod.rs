@@ -13,6 +13,7 @@
 //! A fast path does exactly what the general one would, for the common case only, and otherwise
 //! does nothing and says so. It makes no calls, so that its state stays in registers.
 
+mod fetch;
 pub mod flow;
 mod handshakes;
 pub mod inbound;
@@ -26,6 +27,7 @@ pub mod send;
 mod standstill;
 #[cfg(test)]
 mod tests;
+pub mod whole;
 pub mod withdraw;
 
 pub use parts::Parts;

@@ -61,7 +61,7 @@ fn match_waiting(parts: &mut Parts, id: Id, pattern: Pattern) -> bool {
 pub(super) fn deliver(parts: &mut Parts, id: Id, tag: PackedTag, message: Message) {
     let (peer, send_handshake, matched) =
         (message.peer, message.send_handshake, message.as_match(tag));
-    let buffer = parts.requests.note_match(id, matched).buffer();
+    parts.requests.note_match(id, matched);
     let payload = match message.body {
         Body::Requeued(earlier) => return parts.requests.await_requeued(id, earlier),
         Body::Fetched(earlier) => {
@@ -69,11 +69,13 @@ pub(super) fn deliver(parts: &mut Parts, id: Id, tag: PackedTag, message: Messag
             return parts.requests.await_requeued(id, earlier);
         }
         Body::Rts(key, attended) => {
+            let id = parts.requests.destination(id, peer);
             rendezvous::accept_rts(parts, id, peer, send_handshake, key.bytes(), attended);
             key
         }
         Body::Eager(payload) => {
-            buffer.write(0, payload.bytes());
+            let id = parts.requests.destination(id, peer);
+            parts.requests[id].buffer().write(0, payload.bytes());
             rendezvous::send_fin(&mut parts.peers, peer, send_handshake, FinStatus::Delivered);
             parts.requests.complete_receive(id);
             payload
@@ -118,11 +120,13 @@ pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<St
     }
 }
 
-/// An error if every other member of a context is gone, and this rank has sent itself nothing.
+/// An error if every other member of a context is gone, and this rank has sent itself nothing and
+/// has not said that it may.
 pub(super) fn check_any_source(parts: &Parts, context: Context) -> Result<()> {
     let (rank, faults) = (parts.peers.rank(), parts.peers.faults());
     let others = || (parts.matcher.contexts().members(context).iter()).filter(|&peer| peer != rank);
     if faults.count() == 0
+        || parts.matcher.contexts().is_kept_open(context)
         || others().any(|peer| faults.gone(peer).is_none())
         || expects_from_itself(parts)
     {
@@ -139,12 +143,12 @@ pub fn expects_from_itself(parts: &Parts) -> bool {
 }
 
 /// Starts the receive of a message that a matched probe has claimed.
-pub fn start_claimed(parts: &mut Parts, claim: Id, buffer: Buffer) -> Result<Id> {
+pub fn start_claimed(parts: &mut Parts, flags: Flags, claim: Id, buffer: Buffer) -> Result<Id> {
     parts.requests.check_open()?;
     if !parts.matcher.is_claimed(claim) {
         return Err(Error::Stale);
     }
-    let id = (parts.requests).create(Flags::ACTIVE, ANY_PEER, Role::Other, buffer)?;
+    let id = (parts.requests).create(flags, ANY_PEER, Role::Other, buffer)?;
     parts.requests.trace_start(id);
     match parts.matcher.take_claimed(claim) {
         Some((tag, message)) => deliver(parts, id, tag, message),

@@ -76,7 +76,7 @@ pub fn unclaim(parts: &mut Parts, claim: Id) {
     }
 }
 
-fn requeue(parts: &mut Parts, tag: PackedTag, message: Message) {
+pub(super) fn requeue(parts: &mut Parts, tag: PackedTag, message: Message) {
     // A probe that sleeps may be waiting for it.
     parts.peers.request_wake();
     if let Some((id, message)) = parts.matcher.requeue(tag, message) {

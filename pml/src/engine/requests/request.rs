@@ -97,6 +97,8 @@ pub(super) struct Rare {
     pub tickets: Vec<Ticket>,
     /// For a requeued receive, the receive that its message is copied to.
     pub successor: Option<Id>,
+    /// For a receive that was truncated, the requeued one that holds all of its message.
+    pub whole: Option<Id>,
     /// For a receive of notifications, the size of its window's elements.
     pub element: Option<NonZeroUsize>,
     /// The address of those elements, which is only ever prefetched.
@@ -182,8 +184,15 @@ impl Request {
     /// may then start it without [`Requests::restart`](super::Requests::restart).
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.flags.difference(Flags::NOTIFY) == Flags::PERSISTENT
+        const IGNORED: Flags = Flags::NOTIFY.union(Flags::REQUEUEABLE);
+        self.flags.difference(IGNORED) == Flags::PERSISTENT
             && self.rare.as_ref().is_none_or(|rare| rare.error.is_none())
+    }
+
+    /// Whether it is a receive whose owner could still drop it, and so requeue its message.
+    #[inline(always)]
+    pub(super) fn may_requeue(&self) -> bool {
+        self.flags & (Flags::REQUEUEABLE | Flags::DETACHED) == Flags::REQUEUEABLE
     }
 
     /// The registration that lasts as long as it does, if it has one.

@@ -17,6 +17,10 @@ use crate::error::{Error, Result};
 /// So many rare parts are kept. More would serve only bursts, and hold on to their memory.
 const MOST_SPARE: usize = 256;
 
+/// A message of up to this length is kept whole with no look at the memory that is free. Looking
+/// reads a file, which costs little beside moving so much.
+const KEPT_UNASKED: usize = 16 << 20;
+
 #[derive(Default)]
 pub struct Requests {
     table: Table<Request>,
@@ -154,8 +158,11 @@ impl Requests {
             if rare.unreported.take() {
                 self.undelivered = (self.undelivered.0 + 1, request.peer);
             }
+            if let Some(whole) = rare.whole.take() {
+                self.end_requeued(whole);
+            }
         }
-        Ok(request)
+        Ok(&self.table[id])
     }
 
     /// The fast path of [`restart`](Self::restart), for a ready receive that `post` agrees to put
@@ -313,6 +320,9 @@ impl Requests {
         self.unpinned
             .extend(rare.pinned.map(|pinned| (peer, pinned)));
         self.copies.recycle(rare.copy);
+        if let Some(whole) = rare.whole {
+            self.end_requeued(whole);
+        }
     }
 
     #[inline(always)]
@@ -392,7 +402,8 @@ impl Requests {
         const PLAIN: Flags = Flags::ACTIVE
             .union(Flags::PERSISTENT)
             .union(Flags::NOTIFY)
-            .union(Flags::ONE_SHOT);
+            .union(Flags::ONE_SHOT)
+            .union(Flags::REQUEUEABLE);
         let Some(mut request) = self.table.entry(id) else {
             return false;
         };
@@ -508,6 +519,36 @@ impl Requests {
 // Requeueing. A receive that is dropped after it has matched goes on into its own buffer, which
 // its front keeps alive. The next eligible receive is its successor, and gets a copy at the end.
 impl Requests {
+    /// Notes that a receive which has matched nothing yet may be dropped and requeued.
+    #[inline(always)]
+    pub fn allow_requeue(&mut self, id: Id) {
+        self.table[id].flags.insert(Flags::REQUEUEABLE);
+    }
+
+    /// The request whose buffer takes the message that a receive has just matched. That is a
+    /// stand-in if the receive is too short and may yet be dropped, and memory allows.
+    #[inline(always)]
+    pub fn destination(&mut self, id: Id, peer: Peer) -> Id {
+        let request = &self.table[id];
+        match request.status.len() > request.buffer.len() && request.may_requeue() {
+            true => self.stand_in_for_truncated(id, peer),
+            false => id,
+        }
+    }
+
+    #[cold]
+    fn stand_in_for_truncated(&mut self, id: Id, peer: Peer) -> Id {
+        let len = self.table[id].status.len();
+        // Memory is overcommitted, so running out would call the out-of-memory killer.
+        let fits = len <= KEPT_UNASKED
+            || taglane_sys::memory::available().is_none_or(|free| len < free / 2);
+        let Some(Ok(whole)) = fits.then(|| self.create_stand_in(id, peer, len)) else {
+            return id;
+        };
+        self.await_requeued(id, whole);
+        whole
+    }
+
     /// The message that a receive in `context` has matched, if it has one that can be requeued.
     pub fn matched(&self, id: Id, context: Context) -> Option<Match> {
         let request = self
@@ -530,6 +571,10 @@ impl Requests {
             self.free(id);
             return earlier;
         }
+        if let Some(whole) = (self.table[id].rare.as_mut()).and_then(|rare| rare.whole.take()) {
+            self.free(id);
+            return whole;
+        }
         self.table[id]
             .flags
             .insert(Flags::REQUEUED | Flags::DETACHED);
@@ -539,8 +584,7 @@ impl Requests {
 
     /// Makes a requeued receive with a buffer of its own, for a message that no receive wants yet.
     pub fn create_requeued(&mut self, peer: Peer, message: Match) -> Result<Id> {
-        let mut copy = self.copies.take(message.len)?;
-        copy.resize(message.len, 0);
+        let copy = self.copies.take_zeroed(message.len)?;
         let flags = Flags::ACTIVE | Flags::REQUEUED | Flags::DETACHED;
         let id = self.create(flags, peer, Role::Other, Buffer::EMPTY)?;
         self.use_copy(id, copy);
@@ -586,15 +630,33 @@ impl Requests {
         let (to, len) = (self[successor].buffer, status.len().min(from.len()));
         let status = self[successor].status;
         let mut piece = [0; 4096];
-        for at in (0..len).step_by(piece.len()) {
-            let piece = &mut piece[..(len - at).min(4096)];
+        let copied = len.min(to.len());
+        for at in (0..copied).step_by(piece.len()) {
+            let piece = &mut piece[..(copied - at).min(4096)];
             from.read(at, (&mut *piece).into());
             to.write(at, (&*piece).into());
         }
-        self.end_requeued(requeued);
+        match failure.is_none() && len > to.len() && self[successor].may_requeue() {
+            true => self.table[successor].rare().whole = Some(requeued),
+            false => self.end_requeued(requeued),
+        }
         let capacity = from.len().min(to.len());
         let truncated = (status.len() > capacity).then_some(Error::Truncated { status, capacity });
         self.end(successor, failure.or(truncated));
+    }
+
+    /// Whether a receive from [`create_requeued`](Self::create_requeued) has all of its message.
+    pub fn holds_copy(&self, id: Id) -> bool {
+        !self.is_active(id) && (self[id].rare.as_ref()).is_some_and(|rare| rare.error.is_none())
+    }
+
+    /// Ends such a receive, and gives its buffer away.
+    pub fn take_copy(&mut self, id: Id) -> Vec<u8> {
+        let request = &mut self.table[id];
+        request.buffer = Buffer::EMPTY;
+        let copy = std::mem::take(&mut request.rare().copy);
+        self.end_requeued(id);
+        copy
     }
 
     /// Lets a requeued receive end as any freed request does, since its message is not wanted.

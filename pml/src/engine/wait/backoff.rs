@@ -17,6 +17,11 @@ const DIRECT_POLLS: u32 = 4096;
 /// little beside a wait of this length.
 const YIELD_TIME: Duration = Duration::from_millis(2);
 
+/// Futures are polled for this many times the `spin` setting before they sleep. That outlasts the
+/// waking of a peer that slept, so two ranks find their way back to polling. It is shorter than a
+/// thread's wait, since an executor is expected to be quiet between bursts.
+const TASK_SPINS: u32 = 4;
+
 /// A yield that takes this long has run another task. An empty one takes a fraction of it.
 const SWITCHED: Duration = Duration::from_nanos(1500);
 
@@ -91,6 +96,16 @@ pub enum Pause {
     Sleep(Duration),
 }
 
+/// The one wait of all futures. A new future does not begin it again, since a loop that selects
+/// makes one in each round.
+#[derive(Clone, Copy, Debug, Default)]
+enum TaskWait {
+    Renewed,
+    Since(Instant),
+    #[default]
+    Over,
+}
+
 /// What is remembered between waits.
 #[derive(Debug, Default)]
 pub struct BackOff {
@@ -102,6 +117,7 @@ pub struct BackOff {
     /// It follows from `crowded`, and is kept because every fast receive reads it.
     direct_polls: u32,
     turns: Turns,
+    tasks: TaskWait,
 }
 
 impl BackOff {
@@ -151,6 +167,39 @@ impl BackOff {
         Pause::Sleep(limits.fold(Duration::MAX, Duration::min))
     }
 
+    /// A future has ended or found work, so more may happen soon.
+    #[inline(always)]
+    pub fn renew_tasks(&mut self) {
+        self.tasks = TaskWait::Renewed;
+    }
+
+    /// Whether something happened so lately that futures may still poll instead of sleeping.
+    #[inline]
+    pub fn may_tasks_poll(&self) -> bool {
+        !matches!(self.tasks, TaskWait::Over) && !self.spin.is_zero()
+    }
+
+    /// As [`choose`](Self::choose), for a future, which spins by having its task polled again.
+    pub fn choose_for_task(&mut self) -> Pause {
+        let waited = match self.tasks {
+            TaskWait::Over => Duration::MAX,
+            TaskWait::Since(since) => since.elapsed(),
+            TaskWait::Renewed => {
+                self.tasks = TaskWait::Since(Instant::now());
+                self.slice_lost = self.slice_lost.saturating_sub(1);
+                Duration::ZERO
+            }
+        };
+        if waited < self.spin && self.crowded == 0 {
+            Pause::Spin
+        } else if waited < self.spin.saturating_mul(TASK_SPINS) && self.slice_lost == 0 {
+            Pause::Yield
+        } else {
+            self.tasks = TaskWait::Over;
+            Pause::Sleep(Duration::MAX)
+        }
+    }
+
     /// Shortens a sleep from which nothing may wake the rank, in proportion to the wait so far. A
     /// message is then late by at most an eighth of the time that it was waited for.
     pub fn unwoken_sleep(idle: &Idle, limit: Duration) -> Duration {
@@ -187,5 +236,16 @@ mod tests {
         );
         backoff.note_yield(SLICE_LOST);
         assert_eq!(choose(&mut backoff), Pause::Sleep(NAP));
+    }
+
+    #[test]
+    fn futures_poll_only_for_a_while_after_something_has_happened() {
+        let mut backoff = BackOff::new(Duration::from_micros(50));
+        assert_eq!(backoff.choose_for_task(), Pause::Sleep(Duration::MAX));
+        backoff.renew_tasks();
+        assert_eq!(backoff.choose_for_task(), Pause::Spin);
+        std::thread::sleep(Duration::from_millis(1));
+        assert_eq!(backoff.choose_for_task(), Pause::Sleep(Duration::MAX));
+        assert!(!backoff.may_tasks_poll());
     }
 }

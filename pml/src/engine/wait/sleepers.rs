@@ -21,6 +21,10 @@ pub enum Interest {
     Request(Id),
     /// An answer to a probe with this source and tag.
     Probe(Context, Option<u32>, Option<Tag>),
+    /// The same, and the message is not just on its way into this rank's memory.
+    Whole(Context, Option<u32>, Option<Tag>),
+    /// More peers than this being gone.
+    Departure(usize),
 }
 
 /// Ends one sleep of a follower, also if that has yet to begin.
