@@ -198,3 +198,21 @@ impl<T> Drop for Guard<'_, T> {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn threads_that_take_the_bias_from_each_other_lose_no_update() {
+    const TURNS: u32 = 20 * STREAK;
+    let lock = Lock::new(0);
+    lock.allow_bias();
+    let count = || {
+        (0..TURNS).for_each(|turn| {
+            *lock.lock() += 1;
+            (turn % (2 * STREAK) == 0).then(yield_now);
+        })
+    };
+    count();
+    assert_eq!(lock.lock().is_biased(), allow_barriers());
+    std::thread::scope(|scope| (0..CLAIMS + 2).for_each(|_| drop(scope.spawn(count))));
+    assert_eq!(*lock.lock(), TURNS * (CLAIMS as u32 + 3));
+}

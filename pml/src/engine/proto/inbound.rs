@@ -411,6 +411,10 @@ fn deliver_run<'a>(
     {
         packets.skip(raw.payload.len());
         bytes += raw.payload.len();
+        // A look at the next slot would be a cache miss, which holds up the program's reply.
+        if matcher.posted().is_empty() {
+            break;
+        }
     }
     bytes
 }

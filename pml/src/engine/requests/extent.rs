@@ -1,31 +1,32 @@
 //! The payload of a notification.
 
-/// The offset and the length in bytes of an access, in 60 bits each. One byte more would not fit
-/// in an entry of the unexpected queue, so that each early notification would need a block.
+/// The offset and the length in bytes of an access, in seven bytes and eight. One byte more would
+/// not fit in an entry of the unexpected queue, so that each early notification would need a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent(pub [u8; Self::BYTES]);
 
 impl Extent {
     pub const BYTES: usize = 15;
 
-    /// No offset or length reaches this, which is more than any address space.
-    pub const LIMIT: usize = 1 << 60;
+    /// No offset reaches this, which is the size of the largest address space.
+    pub const LIMIT: usize = 1 << 56;
 
     #[inline(always)]
     pub fn new(offset: usize, len: usize) -> Self {
-        let bits = (len as u128) << Self::LIMIT.ilog2() | offset as u128;
-        let [bytes @ .., _] = bits.to_le_bytes();
+        let mut bytes = [0; Self::BYTES];
+        bytes[..8].copy_from_slice(&(offset as u64).to_le_bytes());
+        bytes[7..].copy_from_slice(&(len as u64).to_le_bytes());
         Self(bytes)
     }
 
-    /// The offset and the length.
-    #[inline]
-    pub fn get(self) -> (usize, usize) {
-        let mut bytes = [0; 16];
-        bytes[..Self::BYTES].copy_from_slice(&self.0);
-        let bits = u128::from_le_bytes(bytes);
-        let len = bits >> Self::LIMIT.ilog2();
-        (bits as usize % Self::LIMIT, len as usize)
+    /// The offset and the length in a payload. That was copied as two words which overlap, and a
+    /// load that spans both stores would wait for them.
+    #[inline(always)]
+    pub fn read(payload: &[u8]) -> Option<(usize, usize)> {
+        let bytes = payload.first_chunk::<{ Self::BYTES }>()?;
+        let half = |at: usize| Some(u32::from_le_bytes(*bytes[at..].first_chunk()?) as usize);
+        let len = u64::from_le_bytes(*bytes.last_chunk()?) as usize;
+        Some((half(0)? | half(3)? << 24, len))
     }
 }
 
@@ -33,6 +34,9 @@ impl Extent {
 fn the_largest_numbers_stay_apart() {
     let most = Extent::LIMIT - 1;
     for (offset, len) in [(0, most), (most, 0), (most, most), (8, 3)] {
-        assert_eq!(Extent::new(offset, len).get(), (offset, len));
+        assert_eq!(
+            Extent::read(&Extent::new(offset, len).0),
+            Some((offset, len))
+        );
     }
 }

@@ -209,9 +209,9 @@ impl Request {
     #[inline(always)]
     pub fn prefetch_access(&self) {
         if let Some(rare) = self.rare.as_ref().filter(|rare| rare.window != 0)
-            && let Some(&bytes) = rare.copy.first_chunk()
+            && let Some((offset, _)) = Extent::read(&rare.copy)
         {
-            let line = rare.window.wrapping_add(Extent(bytes).get().0);
+            let line = rare.window.wrapping_add(offset);
             taglane_sys::cache::prefetch(std::ptr::without_provenance(line));
         }
     }
@@ -219,14 +219,14 @@ impl Request {
     /// The status that its owner sees. That of a notification tells of the access.
     #[inline(never)]
     pub(super) fn reported_status(&self) -> Status {
-        let element = self.rare.as_ref().and_then(|rare| rare.element);
-        let Some(element) = element.filter(|_| self.status.len() == Extent::BYTES) else {
-            return self.status;
-        };
-        let mut extent = Extent::new(0, 0);
-        self.buffer.read(0, (&mut extent.0[..]).into());
-        let (offset, len) = extent.get();
-        self.status.of_access(offset / element, len)
+        let told = self
+            .rare
+            .as_ref()
+            .filter(|_| self.status.len() == Extent::BYTES);
+        match told.and_then(|rare| Some((rare.element?, Extent::read(&rare.copy)?))) {
+            Some((element, (offset, len))) => self.status.of_access(offset / element, len),
+            None => self.status,
+        }
     }
 
     /// Why its last run failed, if it did. Asking counts as having been told.

@@ -268,7 +268,7 @@ impl Requests {
     #[allow(unsafe_code)]
     fn use_copy(&mut self, id: Id, mut copy: Vec<u8>) {
         let request = &mut self.table[id];
-        // SAFETY: the request owns the vector below, and never touches it until it is destroyed.
+        // SAFETY: the request owns the vector below, and at most reads it until it is destroyed.
         request.buffer = unsafe { Buffer::contiguous(copy.as_mut_ptr(), copy.len()) };
         request.rare = request.rare.take().or_else(|| self.spare.pop());
         request.rare().copy = copy;
