@@ -55,7 +55,7 @@ struct adapter {
     __typeof__(tl_try_send) *try_send; /* the form that suits `threaded` */
     /* A request of another component has completed, so that component has work to do. */
     volatile bool others_have_work;
-    /* After how many more tests or probes the other components get a turn in any case. */
+    /* After how many more calls the other components get a turn in any case. */
     volatile int polls_until_others;
     /* How many requests have failed for a reason other than truncation. */
     volatile int32_t failures;
@@ -228,12 +228,16 @@ HOT bool poll_once(void) {
     return true;
 }
 
-/* Follows a poll of a test or probe that has found nothing. opal_progress costs several such polls,
- * so it runs only now and then, unless it has work or is to yield the core. */
+/* For each call that a program may repeat for ever without waiting. opal_progress costs several
+ * such calls, so it runs only now and then, unless it has work. */
 HOT void poll_others_if_due(void) {
-    if (OPAL_UNLIKELY(--adapter.polls_until_others < 0 || adapter.others_have_work ||
-                      opal_progress_yield_when_idle))
-        poll_others();
+    if (OPAL_UNLIKELY(--adapter.polls_until_others < 0 || adapter.others_have_work)) poll_others();
+}
+
+/* The same after a test or probe that has found nothing, when opal_progress may yield the core. */
+HOT void poll_others_if_idle(void) {
+    if (OPAL_UNLIKELY(opal_progress_yield_when_idle)) adapter.polls_until_others = 0;
+    poll_others_if_due();
 }
 
 HOT void wait_begin(struct tl_wait *wait) {

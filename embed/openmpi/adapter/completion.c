@@ -16,7 +16,7 @@ static bool creating_communicators(void) {
     return &ompi_comm_request_progress_active && ompi_comm_request_progress_active;
 }
 
-/* opal_progress follows one test in this many. Fewer would add more than a few percent to each. */
+/* opal_progress follows one call in this many. Fewer would add more than a few percent to each. */
 enum { POLLS_PER_OTHERS = 128 };
 
 static bool others_need_polling(void) {
@@ -49,10 +49,10 @@ HOT bool any_is_foreign(size_t count, ompi_request_t **requests) {
 HOT void poll_for(size_t count, ompi_request_t **requests) {
     if (any_is_foreign(count, requests))
         poll_others();
-    else if (!poll_once())
+    else if (poll_once())
         poll_others_if_due();
-    else if (adapter.others_have_work)
-        poll_others();
+    else
+        poll_others_if_idle();
 }
 
 /* A callback runs before its request counts as complete, and a thread that woke in between would

@@ -138,6 +138,7 @@ static int pml_recv(void *buffer, MESSAGE, ompi_communicator_t *comm,
     void *base;
     size_t len;
     struct tl_result result;
+    poll_others_if_due();
     if (OPAL_UNLIKELY(!is_one_run(buffer, count, type, &base, &len) ||
                       !tl_try_receive(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base,
                                       len, status == MPI_STATUS_IGNORE ? NULL : &result)))
@@ -271,12 +272,13 @@ APART int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_m
     uint64_t id, *claim = message ? &id : NULL;
     struct tl_result result;
     if (message) *message = MPI_MESSAGE_NULL;
+    poll_others_if_due();
     if (found) {
         struct tl_op *ended = NULL;
         *found = tl_probe(adapter.rank, pattern, claim, &result, &ended);
         complete_all(ended);
         if (!*found) {
-            poll_others_if_due();
+            poll_others_if_idle();
             return MPI_SUCCESS;
         }
     } else {
@@ -295,7 +297,7 @@ HOT int pml_improbe(int peer, int tag, ompi_communicator_t *comm, int *found,
         return probe(peer, tag, comm, found, message, status);
     *found = false;
     if (message) *message = MPI_MESSAGE_NULL;
-    poll_others_if_due();
+    poll_others_if_idle();
     return MPI_SUCCESS;
 }
 

@@ -93,3 +93,34 @@ CASE(first_bsends_free_their_room) {
     }
     detach();
 }
+
+/* Rank 0 works through messages that have all come, so none of its calls has to wait. Rank 1's
+ * access, which osc/pt2pt serves during those calls, must end before they run out. */
+CASE(calls_that_never_wait_serve_windows) {
+    enum { MESSAGES = 20000 };
+    int cell = 0, found;
+    MPI_Win window;
+    MPI_Win_create(&cell, sizeof cell, sizeof cell, MPI_INFO_NULL, WORLD, &window);
+    for (int probes = 0; probes < 2; probes++) {
+        const char *busy = probes ? "probing" : "receiving", *served = probes ? "probed" : "received";
+        for (int i = 0; rank == 1 && i < MESSAGES; i++) MPI_Send(NULL, 0, MPI_INT, 0, 0, WORLD);
+        MPI_Sendrecv(NULL, 0, MPI_INT, peer, 1, NULL, 0, MPI_INT, peer, 1, WORLD, MPI_STATUS_IGNORE);
+        int left = rank == 0 ? MESSAGES : 0;
+        if (rank == 0) tell(busy);
+        for (int calls = 1; rank == 0 && access(served, F_OK) != 0; calls++) {
+            CHECK(calls < MESSAGES && usleep(500) == 0);
+            if (probes) MPI_Iprobe(1, 0, WORLD, &found, MPI_STATUS_IGNORE);
+            if (!probes) left--, MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+        }
+        while (left-- > 0) MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+        if (rank == 1) {
+            compute_until(busy);
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+            MPI_Accumulate(&rank, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_SUM, window);
+            MPI_Win_unlock(0, window);
+            tell(served);
+        }
+    }
+    MPI_Win_free(&window);
+    CHECK(cell == (rank == 0 ? 2 : 0));
+}

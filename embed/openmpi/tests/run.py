@@ -418,6 +418,7 @@ TESTS = {
     "allocations-locked": partial(cases, 2, ["--threads", "threads_allocate"]),
     "allocations-ucx": partial(cases, 2, ["allocations_are_private", *ALLOCATIONS], "ucx"),
     "allocations-off": partial(cases, 2, ["allocations_are_private"], flags=NO_MPOOL),
+    "overlap-windows": partial(cases, 2, ["calls_that_never_wait_serve_windows"]),
     "passive-target": partial(cases, 2, ["passive_target_stays_awake"], flags=OSC_UCX),
     "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
     "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),

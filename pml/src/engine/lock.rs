@@ -114,7 +114,9 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn take_mutex(&self, thread: usize) -> Entry<'_> {
-        let mut streak = self.mutex.try_lock().unwrap_or_else(|_| self.queue());
+        // The error of a poisoned mutex holds the guard, so it is dropped before the wait.
+        let free = self.mutex.try_lock().ok();
+        let mut streak = free.unwrap_or_else(|| self.queue());
         if let Some(claim) = self.claims.get(self.biased.load(Relaxed)) {
             self.biased.store(CLAIMS, Relaxed);
             barrier();
@@ -215,4 +217,16 @@ fn threads_that_take_the_bias_from_each_other_lose_no_update() {
     assert_eq!(lock.lock().is_biased(), allow_barriers());
     std::thread::scope(|scope| (0..CLAIMS + 2).for_each(|_| drop(scope.spawn(count))));
     assert_eq!(*lock.lock(), TURNS * (CLAIMS as u32 + 3));
+}
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn a_panic_under_the_lock_leaves_it_free() {
+    let (lock, (sender, receiver)) = (Lock::new(7), std::sync::mpsc::channel());
+    std::thread::spawn(move || {
+        let panics = std::panic::AssertUnwindSafe(|| assert_eq!(*lock.lock(), 0));
+        sender.send((std::panic::catch_unwind(panics).is_err(), *lock.lock()))
+    });
+    let deadline = std::time::Duration::from_secs(60);
+    assert_eq!(receiver.recv_timeout(deadline), Ok((true, 7)));
 }

@@ -1034,7 +1034,7 @@ impl Engine {
         }
         let (was_armed, longest) = (self.core.parts.peers.is_armed(), self.arm());
         // Arming clears the readiness of a put that a device landed since the last poll.
-        if !was_armed || longest.is_zero() || self.core.parts.peers.has_arrival() {
+        if !was_armed || longest.is_zero() || self.core.parts.peers.has_arrival(None) {
             return None;
         }
         Some(allowed.min(match longest {

@@ -23,7 +23,7 @@ use crate::error::Result;
 /// often, and keep a thread that has something to send waiting for longer.
 const POLLS_PER_TURN: u32 = 16;
 
-/// The same for a thread that has had the lock to itself, which takes about a microsecond.
+/// The same for a thread that has had the lock and its core to itself.
 const POLLS_ALONE: u32 = 256;
 
 /// An engine, or a front's state around one, that several threads may use.
@@ -128,7 +128,7 @@ impl<T: AsMut<Engine>> Locked<T> {
     ) -> Option<R> {
         self.let_others_in();
         let mut held = self.lock();
-        let most = match held.is_alone() && !wait.is_brief {
+        let most = match held.is_alone() && !wait.is_brief && held.as_mut().backoff.may_spin() {
             true => POLLS_ALONE,
             false => POLLS_PER_TURN,
         };

@@ -71,10 +71,18 @@ impl Peers {
         &self.polled.peers
     }
 
-    /// Whether a ring that is polled holds a packet.
-    pub fn has_arrival(&self) -> bool {
-        let mut links = self.polled().iter().filter_map(|&peer| self.find(peer));
-        links.any(|link| link.has_arrival())
+    /// Whether a ring that is polled holds a packet, other than the ring of `but`.
+    #[inline(always)]
+    pub fn has_arrival(&self, but: Option<Peer>) -> bool {
+        for &peer in self.polled() {
+            if Some(peer) != but
+                && let Some(link) = self.find(peer)
+                && link.has_arrival()
+            {
+                return true;
+            }
+        }
+        false
     }
 
     /// Whether the next poll would find nothing, unless in the ring of `but`.
@@ -85,15 +93,7 @@ impl Peers {
                 return false;
             }
         }
-        for &peer in self.polled() {
-            if Some(peer) != but
-                && let Some(link) = self.find(peer)
-                && link.has_arrival()
-            {
-                return false;
-            }
-        }
-        !self.has_pending_output()
+        !(self.has_arrival(but) || self.has_pending_output())
     }
 
     /// Polls a peer's ring from now on.

@@ -136,6 +136,12 @@ impl BackOff {
         self.direct_polls
     }
 
+    /// False while other tasks want this core.
+    #[inline(always)]
+    pub fn may_spin(&self) -> bool {
+        self.crowded == 0
+    }
+
     /// Counts a poll that found nothing. Says whether it is time to [`choose`](Self::choose).
     #[inline(always)]
     pub fn count_poll(&self, idle: &mut Idle) -> bool {
