@@ -122,5 +122,6 @@ pub mod raw {
     pub use crate::limits::LIMITS;
     pub use crate::messages::request::start_handles;
     pub use crate::messages::select::{EitherTag, TagFilter};
+    pub use crate::tasks::fronts::Pending;
     pub use crate::worker::{heap, join, worker};
 }

@@ -3,7 +3,8 @@
 // - A function returns TAGLANE_OK or an error code. taglane_error_message() then says why.
 // - Handles are small values that may be copied. One whose id is zero is null. A call that frees a
 //   handle takes its address and makes it null, and using a copy after that is an error.
-// - A worker, and all that is made from it, belongs to the thread that opened it.
+// - A worker, and all that is made from it, belongs to the thread that opened it. Other threads use
+//   what taglane_comm_share, taglane_window_share and taglane_thread_open give.
 // - Lengths and offsets are in bytes. `options`, `status` and `statuses` may be NULL.
 // - Zero a struct that has `struct_size`, and set that to its sizeof. Zero is each default.
 // - Memory that you give to a lane, halo plan or window is the library's until that is closed. If
@@ -326,6 +327,16 @@ typedef struct {
     uint64_t unexpected_bytes_peak;
 } taglane_counters;
 
+// A member that is gone, and a place in the order of departures. Zero it to begin with the first.
+typedef struct {
+    // Its rank in the communicator.
+    int rank;
+    // A `TAGLANE_DEPARTURE_*`.
+    int departure;
+    // The library's own count.
+    size_t place;
+} taglane_departed;
+
 // Which bytes, from an address or an offset on, take part in a message or an access. It is strided
 // or listed. The call that is given it makes a copy.
 typedef struct {
@@ -389,7 +400,8 @@ typedef struct {
     // For a callback, the bytes in one element, which may need an alignment of up to 16.
     size_t element_size;
     // Sets each of the `count` elements of `into` to the operation of the one in `left` and itself.
-    // It runs inside whichever call makes progress, and cannot call into the library.
+    // It runs inside whichever call makes progress, on any thread if the worker has been shared, and
+    // cannot call into the library.
     void (*callback)(const void *left, void *into, size_t count, void *context);
     void *context;
 } taglane_reduction;
@@ -553,6 +565,14 @@ typedef struct {
     uint64_t id;
 } taglane_active;
 
+// A worker on a thread of its own. Any thread may use this handle.
+typedef struct {
+    uint64_t id;
+} taglane_thread;
+
+// What `taglane_thread_run` runs. It returns `TAGLANE_OK`, or an error code that is passed on.
+typedef int (*taglane_task)(void *context, taglane_worker worker);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -628,6 +648,14 @@ int taglane_comm_split(taglane_comm comm, int colour, int key, taglane_comm *par
 // Makes a communicator of the members that share memory with this one, in the order that they have
 // here. Every member must call it.
 int taglane_comm_split_by_host(taglane_comm comm, taglane_comm *part);
+
+// Waits for the next other member to die or leave, after the one in `departed`, and puts it there.
+// What that member sent may still be waiting to be received. The call connects to every member.
+int taglane_comm_next_departure(taglane_comm comm, int64_t timeout_ns, taglane_departed *departed);
+
+// Has receives from `TAGLANE_ANY` go on waiting once every other member is gone, for a runtime that
+// also sends to its own rank.
+int taglane_comm_keep_inbox_open(taglane_comm comm);
 
 // Frees a communicator, without waiting for its other members. What was made from it goes on.
 int taglane_comm_free(taglane_comm *comm);
@@ -1107,6 +1135,14 @@ int taglane_notification_init(taglane_window window,
                               uint32_t count,
                               taglane_request *request);
 
+// Starts a request that completes after `count` notifications of a shared window, which has no
+// persistent ones.
+int taglane_notified(taglane_window window,
+                     int from,
+                     int tag,
+                     uint32_t count,
+                     taglane_request *request);
+
 // Gives the offset of the access that a completed notification request was last told of.
 int taglane_notification_offset(taglane_request request, size_t *offset);
 
@@ -1214,6 +1250,40 @@ int taglane_active_flush(taglane_active active, int64_t timeout_ns);
 // Runs handlers until every member has called this and no message is left, and frees them. Their
 // window can be closed afterwards.
 int taglane_active_close(taglane_active *active);
+
+// As `taglane_worker_open`, on a new thread that keeps the worker's transfers moving, and sleeps
+// when there are none. That thread blocks all signals, and is the one that calls `all_gather`.
+int taglane_thread_open(const taglane_worker_options *options, taglane_thread *thread);
+
+// Gives the shared communicator of all ranks. It is the same each time.
+int taglane_thread_world(taglane_thread thread, taglane_comm *world);
+
+// Runs `task` on the progress thread, waits for it, and returns its code with that thread's last
+// message. Tasks run one at a time. One may make any call on its `worker` but close it, and the
+// handles that it makes last for later tasks.
+int taglane_thread_run(taglane_thread thread, taglane_task task, void *context);
+
+// As `taglane_worker_close`, from any thread, and ends the progress thread. What other threads are
+// waiting for fails with `TAGLANE_ERROR_STALE`. While a task runs it is `TAGLANE_ERROR_ACTIVE`.
+int taglane_thread_close(taglane_thread *thread);
+
+// Gives a handle to the same communicator that any thread may use, until `taglane_comm_free` frees
+// that handle or the worker is closed. From now on every call on the worker takes a lock.
+//
+// It takes all sends, receives, probes and collective calls that are not persistent, and their
+// requests and messages are shared too. A thread that waits makes progress for all. The worker's own
+// thread may start and test such calls, but one that would block it is `TAGLANE_ERROR_INVALID`.
+int taglane_comm_share(taglane_comm comm,
+                       taglane_comm *shared);
+
+// Gives a handle to the same window that any thread may use, for puts, gets, flushes,
+// `taglane_fetch_and_op` and `taglane_notified`. Those need no epoch, and cannot reach attached
+// bytes. `taglane_window_close` frees only that handle, and must do so before it closes the window.
+int taglane_window_share(taglane_window window, taglane_window *shared);
+
+// Makes progress for other threads, and sleeps when there is none to make, until they have freed
+// every handle that was shared from this worker, and every request of those.
+int taglane_worker_serve(taglane_worker worker);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -14,6 +14,8 @@ use crate::reduction::{
     TAGLANE_NUMBER_DOUBLE, TAGLANE_NUMBER_FLOAT, TAGLANE_NUMBER_INT32, TAGLANE_NUMBER_INT64,
     TAGLANE_NUMBER_UINT32, TAGLANE_NUMBER_UINT64,
 };
+use crate::shared::windows as shared;
+use crate::table::is_shared;
 
 /// The number stays as it is.
 pub const TAGLANE_ATOMIC_READ: c_int = 1;
@@ -230,10 +232,7 @@ pub unsafe extern "C" fn taglane_fetch_and_op(
     offset: usize,
 ) -> c_int {
     call(|objects| {
-        let (window, target) = (
-            objects.windows.get(window.id)?,
-            Target::new(rank_of(rank)?, offset),
-        );
+        let target = Target::new(rank_of(rank)?, offset);
         // SAFETY: the caller keeps to the header.
         unsafe {
             let (number, op) = atomic_of(number, op, expected)?;
@@ -241,8 +240,16 @@ pub unsafe extern "C" fn taglane_fetch_and_op(
                 Atomic::Read => 0,
                 _ => bits_at(operand, number, "operand")?,
             };
-            let old =
-                window.fetch_and_op_untyped((number, op, !result.is_null()), operand, target)?;
+            let op = (number, op, !result.is_null());
+            let old = match is_shared(window.id) {
+                true => shared::window(window.id)?
+                    .0
+                    .fetch_and_op_untyped(op, operand, target),
+                false => objects
+                    .windows
+                    .get(window.id)?
+                    .fetch_and_op_untyped(op, operand, target),
+            }?;
             match number.size() {
                 _ if result.is_null() => {}
                 4 => result.cast::<u32>().write_unaligned(old as u32),

@@ -10,7 +10,7 @@ use taglane::{ActiveMessage, Payload};
 use crate::arguments::{const_array, duration_of, rank_of, required};
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_active, taglane_comm, taglane_window};
-use crate::objects::{call, guard};
+use crate::objects::{call, guard, without_calls};
 
 /// The offset of an active message whose payload lands in no window: a short or a medium one.
 pub const TAGLANE_NO_OFFSET: i64 = -2147483645;
@@ -70,7 +70,7 @@ impl Addresses {
         let outer = CURRENT.replace(ptr::from_mut(message).cast());
         if let Some(handler) = handler {
             // SAFETY: by the caller's contract.
-            unsafe { handler(self.0, &given) };
+            without_calls(|| unsafe { handler(self.0, &given) });
         }
         CURRENT.set(outer);
     }

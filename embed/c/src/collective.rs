@@ -3,9 +3,8 @@
 use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
-use taglane::Communicator;
 use taglane::raw::{Buffer, Collective, Foreign, Operation as Kind, Reduction};
 
 use crate::arguments::{check_array, const_array, rank_of, required};
@@ -13,6 +12,9 @@ use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_request};
 use crate::objects::{Objects, Operation, call};
 use crate::reduction::taglane_reduction;
+use crate::shared::Membership;
+use crate::shared::messages::{self as shared, Ending};
+use crate::table::is_shared;
 
 /// The forms of a collective call. This one returns when the call has ended, and ignores `request`.
 ///
@@ -35,12 +37,22 @@ fn make(
     objects: &mut Objects,
     comm: taglane_comm,
     (form, request): Form<'_>,
-    kept: Option<Box<dyn Any>>,
+    kept: Option<Arc<taglane_reduction>>,
     collective: Collective,
 ) -> Result {
-    let comm = objects.comms.entry(comm.id)?;
     // SAFETY: it has no bytes. The buffers are C's, so the request owns nothing.
     let nothing = unsafe { Foreign::new(std::ptr::null_mut(), 0, None) };
+    if is_shared(comm.id) {
+        let ending = match form {
+            TAGLANE_BLOCKING => Ending::Wait(None),
+            TAGLANE_NONBLOCKING => Ending::Request(request),
+            _ => return Err(invalid!("a shared communicator has no persistent calls")),
+        };
+        let kept = kept.map(|kept| Box::new(kept) as Box<dyn Send>);
+        return shared::collective(comm.id, (nothing, kept), collective, ending);
+    }
+    let comm = objects.comms.entry(comm.id)?;
+    let kept = kept.map(|kept| Box::new(kept) as Box<dyn Any>);
     let make = || {
         Ok(match form {
             TAGLANE_NONBLOCKING => {
@@ -59,13 +71,12 @@ fn make(
 fn run(
     comm: taglane_comm,
     form: Form<'_>,
-    describe: impl FnOnce(&Communicator) -> Result<Collective>,
+    describe: impl FnOnce(&Membership) -> Result<Collective>,
 ) -> c_int {
     call(|objects| {
-        let members = objects.comms.get(comm.id)?;
-        let collective = describe(members)?;
-        match is_blocking(form.0)? {
-            true => Ok(members.run_collective(collective)?),
+        let collective = describe(&Membership::of(objects, comm.id)?)?;
+        match is_blocking(form.0)? && !is_shared(comm.id) {
+            true => Ok(objects.comms.get(comm.id)?.run_collective(collective)?),
             false => make(objects, comm, form, None, collective),
         }
     })
@@ -129,7 +140,7 @@ unsafe fn listed(
 }
 
 /// The root, and how many blocks this member's buffer of them all has.
-fn root_of(comm: &Communicator, root: c_int) -> Result<(u32, u32)> {
+fn root_of(comm: &Membership, root: c_int) -> Result<(u32, u32)> {
     let root = rank_of(root)?;
     Ok((root, if root == comm.rank() { comm.size() } else { 0 }))
 }
@@ -147,9 +158,13 @@ unsafe fn reduce(
     kind: impl FnOnce(Reduction, u32) -> Kind,
 ) -> c_int {
     call(|objects| {
-        let (members, root) = (objects.comms.get(comm.id)?, root.map(rank_of).transpose()?);
+        let (members, root) = (
+            Membership::of(objects, comm.id)?,
+            root.map(rank_of).transpose()?,
+        );
         let has_output = root.is_none_or(|root| root == members.rank());
-        let is_blocking = is_blocking(form.0)?;
+        // A shared call is a request even if it blocks.
+        let is_blocking = is_blocking(form.0)? && !is_shared(comm.id);
         // SAFETY: by the caller's contract. A copy of a callback's struct is kept for a request.
         unsafe {
             let (input, output) = (
@@ -157,25 +172,26 @@ unsafe fn reduce(
                 buffer(output, len, has_output.into(), "output")?,
             );
             let given = taglane_reduction::read(reduction)?;
-            let kept = (!is_blocking && given.has_callback()).then(|| Rc::new(given));
+            let kept = (!is_blocking && given.has_callback()).then(|| Arc::new(given));
             match kind(
                 kept.as_deref().unwrap_or(&given).describe()?,
                 root.unwrap_or(0),
             ) {
-                Kind::Allreduce(it) if is_blocking => Ok(members.run_allreduce(input, output, it)?),
-                kind if is_blocking => {
-                    Ok(members.run_collective(Collective::new(kind, input, output))?)
-                }
-                kind => {
-                    let kept = kept.map(|kept| Box::new(kept) as Box<dyn Any>);
-                    make(
-                        objects,
-                        comm,
-                        form,
-                        kept,
-                        Collective::new(kind, input, output),
-                    )
-                }
+                Kind::Allreduce(it) if is_blocking => Ok(objects
+                    .comms
+                    .get(comm.id)?
+                    .run_allreduce(input, output, it)?),
+                kind if is_blocking => Ok(objects
+                    .comms
+                    .get(comm.id)?
+                    .run_collective(Collective::new(kind, input, output))?),
+                kind => make(
+                    objects,
+                    comm,
+                    form,
+                    kept,
+                    Collective::new(kind, input, output),
+                ),
             }
         }
     })
@@ -189,7 +205,9 @@ pub extern "C" fn taglane_barrier(
     request: Option<&mut taglane_request>,
 ) -> c_int {
     match form {
-        TAGLANE_BLOCKING => call(|objects| Ok(objects.comms.get(comm.id)?.barrier()?)),
+        TAGLANE_BLOCKING if !is_shared(comm.id) => {
+            call(|objects| Ok(objects.comms.get(comm.id)?.barrier()?))
+        }
         _ => run(comm, (form, request), |_| {
             Ok(Collective::new(Kind::Barrier, Buffer::EMPTY, Buffer::EMPTY))
         }),

@@ -91,6 +91,29 @@ impl Fault {
     }
 }
 
+/// An error and all that is known of it, on its way to another thread.
+#[derive(Clone)]
+pub(crate) struct Record(c_int, Box<[u8; MESSAGE_BYTES]>, c_int, c_int);
+
+impl Record {
+    pub(crate) fn of(fault: Fault) -> Self {
+        Self(
+            fault.0,
+            Box::new(MESSAGE.get()),
+            RANK.get(),
+            DEPARTURE.get(),
+        )
+    }
+
+    /// Makes it this thread's last error.
+    pub(crate) fn restore(self) -> Fault {
+        MESSAGE.set(*self.1);
+        RANK.set(self.2);
+        DEPARTURE.set(self.3);
+        Fault(self.0)
+    }
+}
+
 /// Records that an argument is wrong.
 macro_rules! invalid {
     ($($message:tt)+) => {
@@ -125,6 +148,16 @@ pub(crate) fn classify(error: &Error) -> (c_int, Option<u32>) {
     }
 }
 
+pub(crate) fn code_of(departure: Departure) -> c_int {
+    match departure {
+        Departure::Closed => TAGLANE_DEPARTURE_CLOSED,
+        Departure::Panicked => TAGLANE_DEPARTURE_PANICKED,
+        Departure::Failed => TAGLANE_DEPARTURE_FAILED,
+        Departure::Lost => TAGLANE_DEPARTURE_LOST,
+        _ => TAGLANE_DEPARTURE_UNKNOWN,
+    }
+}
+
 impl From<Error> for Fault {
     #[cold]
     fn from(error: Error) -> Self {
@@ -132,13 +165,7 @@ impl From<Error> for Fault {
         let fault = Self::new(code, &error);
         RANK.set(rank.unwrap_or(NULL_RANK) as c_int);
         if let Error::PeerGone { departure, .. } = error {
-            DEPARTURE.set(match departure {
-                Departure::Closed => TAGLANE_DEPARTURE_CLOSED,
-                Departure::Panicked => TAGLANE_DEPARTURE_PANICKED,
-                Departure::Failed => TAGLANE_DEPARTURE_FAILED,
-                Departure::Lost => TAGLANE_DEPARTURE_LOST,
-                _ => TAGLANE_DEPARTURE_UNKNOWN,
-            });
+            DEPARTURE.set(code_of(departure));
         }
         fault
     }

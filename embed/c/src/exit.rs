@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Once;
 
 use crate::objects::call;
+use crate::progress::close_at_exit as close_threads;
 
 #[used]
 #[unsafe(link_section = ".fini_array")]
@@ -127,10 +128,11 @@ extern "C" fn close_workers() {
     call(|objects| {
         let here = 0;
         let (status, frame) = (EXIT.get()).unwrap_or((0, (&raw const here).addr() + 4096));
+        let ended = || ended_stack(frame).unwrap_or(frame.saturating_sub(8 << 20)..frame);
         for rank in objects.workers.values() {
-            let ended = ended_stack(frame).unwrap_or(frame.saturating_sub(8 << 20)..frame);
-            rank.worker.close_at_exit(status != 0, ended);
+            rank.worker.close_at_exit(status != 0, ended());
         }
+        close_threads(|| (status != 0, ended()));
         Ok(())
     });
 }

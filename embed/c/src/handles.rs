@@ -55,3 +55,10 @@ pub struct taglane_active {
 pub struct taglane_window {
     pub id: u64,
 }
+
+/// A worker on a thread of its own. Any thread may use this handle.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct taglane_thread {
+    pub id: u64,
+}

@@ -9,7 +9,9 @@ use crate::error::Result;
 use crate::handles::{taglane_comm, taglane_request};
 use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
-use crate::request::{report, taglane_status};
+use crate::shared::messages::{self as shared, Ending};
+use crate::status::{report, taglane_status};
+use crate::table::is_shared;
 
 #[inline(always)]
 fn start(
@@ -38,6 +40,9 @@ pub unsafe extern "C" fn taglane_send(
     call(|objects| {
         // SAFETY: the caller keeps to the header.
         let (mode, data) = unsafe { Transfer::new(data, len, "data", options) }?.for_send()?;
+        if is_shared(comm.id) {
+            return shared::send(comm.id, (mode, data), to, tag, Ending::Wait(None));
+        }
         Ok(objects
             .comms
             .get(comm.id)?
@@ -59,6 +64,9 @@ pub unsafe extern "C" fn taglane_recv(
     call(|objects| {
         // SAFETY: the caller keeps to the header.
         let mut buffer = unsafe { Transfer::new(buffer, len, "buffer", options) }?.standard()?;
+        if is_shared(comm.id) {
+            return shared::recv(comm.id, buffer, from, tag, Ending::Wait(status));
+        }
         let comm = objects.comms.get(comm.id)?;
         Ok(report(
             comm.recv(&mut buffer, source_of(from)?, filter_of(tag)),
@@ -92,6 +100,14 @@ pub unsafe extern "C" fn taglane_sendrecv(
                 Transfer::new(buffer, recv_len, "buffer", recv_options)?.standard()?,
             )
         };
+        if is_shared(comm.id) {
+            return shared::sendrecv(
+                comm.id,
+                (data, to, send_tag),
+                (buffer, from, recv_tag),
+                status,
+            );
+        }
         let (comm, to, from) = (objects.comms.get(comm.id)?, rank_of(to)?, source_of(from)?);
         let outcome = comm.sendrecv(
             &data,
@@ -116,6 +132,13 @@ pub unsafe extern "C" fn taglane_isend(
     options: *const taglane_options,
     request: Option<&mut taglane_request>,
 ) -> c_int {
+    if is_shared(comm.id) {
+        return call(|_| {
+            // SAFETY: the caller keeps to the header.
+            let data = unsafe { Transfer::new(data, len, "data", options) }?.for_send()?;
+            shared::send(comm.id, data, to, tag, Ending::Request(request))
+        });
+    }
     start(comm, request, |comm| {
         // SAFETY: the caller keeps to the header.
         let (mode, data) = unsafe { Transfer::new(data, len, "data", options) }?.for_send()?;
@@ -139,6 +162,13 @@ pub unsafe extern "C" fn taglane_irecv(
     options: *const taglane_options,
     request: Option<&mut taglane_request>,
 ) -> c_int {
+    if is_shared(comm.id) {
+        return call(|_| {
+            // SAFETY: the caller keeps to the header.
+            let buffer = unsafe { Transfer::new(buffer, len, "buffer", options) }?.standard()?;
+            shared::recv(comm.id, buffer, from, tag, Ending::Request(request))
+        });
+    }
     start(comm, request, |comm| {
         // SAFETY: the caller keeps to the header.
         let buffer = unsafe { Transfer::new(buffer, len, "buffer", options) }?.standard()?;

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_int};
 use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
@@ -18,9 +19,40 @@ use crate::table::Table;
 
 /// A worker, and what C has been lent from it.
 pub(crate) struct Rank {
-    pub worker: Worker,
+    pub worker: Holder,
     pub world: u64,
     pub report: CString,
+}
+
+/// Who has a worker.
+pub(crate) enum Holder {
+    Owned(Worker),
+    /// This is its progress thread, which takes this out of the table before the worker moves.
+    Lent(*const Worker),
+}
+
+impl Deref for Holder {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        match self {
+            Self::Owned(worker) => worker,
+            // SAFETY: see the variant.
+            Self::Lent(worker) => unsafe { &**worker },
+        }
+    }
+}
+
+impl Rank {
+    /// The worker, for what a progress thread does by itself.
+    pub(crate) fn owned(&self) -> Result<&Worker> {
+        match &self.worker {
+            Holder::Owned(worker) => Ok(worker),
+            Holder::Lent(_) => Err(invalid!(
+                "a progress thread serves its own worker, and taglane_thread_close closes it"
+            )),
+        }
+    }
 }
 
 /// What a request handle names.
@@ -92,6 +124,19 @@ thread_local! {
 }
 
 impl Objects {
+    /// Gives handles to a worker and to its world.
+    pub(crate) fn add_worker(&mut self, out: &mut u64, worker: Holder) -> Result {
+        let rank = Rank {
+            worker,
+            world: 0,
+            report: CString::default(),
+        };
+        self.workers.add(out, 0, || Ok(rank))?;
+        let Rank { worker, world, .. } = self.workers.get_mut(*out)?;
+        let added = self.comms.add(world, *out, || Ok(worker.world().clone()));
+        added.inspect_err(|_| drop(self.workers.take(out)))
+    }
+
     /// Drops all that was made from a worker that has been taken out.
     pub(crate) fn sweep(&mut self, worker: u64) {
         self.actives.sweep(worker);
@@ -123,6 +168,15 @@ pub(crate) fn with_objects(body: impl FnOnce(&mut Objects) -> Result) -> Result 
             "the library was called from a handler of an active message, a signal handler or a callback"
         )),
     }
+}
+
+/// Runs a handler or a callback, in which calls are refused. They would be anyway inside a call, but
+/// a progress thread runs these between its tasks too.
+pub(crate) fn without_calls<T>(callback: impl FnOnce() -> T) -> T {
+    OBJECTS.with(|objects| {
+        let _borrowed = objects.try_borrow_mut();
+        callback()
+    })
 }
 
 /// Turns an outcome or a panic into a code.

@@ -8,7 +8,9 @@ use crate::arguments::{duration_of, filter_of, required, source_of};
 use crate::handles::{taglane_comm, taglane_message, taglane_request};
 use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
-use crate::request::{report, taglane_status};
+use crate::shared::messages::{self as shared, Ending};
+use crate::status::{report, taglane_status};
+use crate::table::is_shared;
 
 /// Waits for a message that a receive with this source and tag would take, and leaves it.
 #[unsafe(no_mangle)]
@@ -20,6 +22,9 @@ pub extern "C" fn taglane_probe(
     status: Option<&mut taglane_status>,
 ) -> c_int {
     call(|objects| {
+        if is_shared(comm.id) {
+            return shared::probe(comm.id, (from, tag), timeout_ns, status);
+        }
         let (comm, from, tag) = (
             objects.comms.get(comm.id)?,
             source_of(from)?,
@@ -44,6 +49,9 @@ pub extern "C" fn taglane_mprobe(
     status: Option<&mut taglane_status>,
 ) -> c_int {
     call(|objects| {
+        if is_shared(comm.id) {
+            return shared::mprobe(comm.id, (from, tag), timeout_ns, message, status);
+        }
         let (out, comm) = (required(message, "message")?, objects.comms.entry(comm.id)?);
         objects.messages.add(&mut out.id, comm.owner, || {
             let (comm, from, tag) = (&comm.value, source_of(from)?, filter_of(tag));
@@ -73,9 +81,11 @@ pub unsafe extern "C" fn taglane_mrecv(
     call(|objects| {
         // SAFETY: the caller keeps to the header.
         let mut buffer = unsafe { Transfer::new(buffer, len, "buffer", options) }?.standard()?;
-        let message = objects
-            .messages
-            .take(&mut required(message, "message")?.id)?;
+        let id = &mut required(message, "message")?.id;
+        if is_shared(*id) {
+            return shared::mrecv(id, buffer, Ending::Wait(status));
+        }
+        let message = objects.messages.take(id)?;
         Ok(report(message.recv(&mut buffer), status)?)
     })
 }
@@ -94,6 +104,11 @@ pub unsafe extern "C" fn taglane_imrecv(
             &mut required(message, "message")?.id,
             required(request, "request")?,
         );
+        if is_shared(*id) {
+            // SAFETY: the caller keeps to the header.
+            let buffer = unsafe { Transfer::new(buffer, len, "buffer", options) }?.standard()?;
+            return shared::mrecv(id, buffer, Ending::Request(Some(out)));
+        }
         let owner = objects.messages.entry(*id)?.owner;
         objects.requests.add(&mut out.id, owner, || {
             // SAFETY: the caller keeps to the header.
@@ -107,9 +122,11 @@ pub unsafe extern "C" fn taglane_imrecv(
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_message_free(message: Option<&mut taglane_message>) -> c_int {
     call(|objects| {
-        objects
-            .messages
-            .take(&mut required(message, "message")?.id)
-            .map(drop)
+        let id = &mut required(message, "message")?.id;
+        if is_shared(*id) {
+            let message = crate::shared::objects().messages.take(id);
+            return message.map(drop);
+        }
+        objects.messages.take(id).map(drop)
     })
 }

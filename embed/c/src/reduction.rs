@@ -6,6 +6,7 @@ use taglane::raw::{Number, Operator, Reduction};
 
 use crate::arguments::required;
 use crate::error::{Result, invalid};
+use crate::objects::without_calls;
 use crate::options::read;
 
 /// The built-in operations of a reduction. Integers wrap.
@@ -47,7 +48,8 @@ pub struct taglane_reduction {
     /// For a callback, the bytes in one element, which may need an alignment of up to 16.
     pub element_size: usize,
     /// Sets each of the `count` elements of `into` to the operation of the one in `left` and itself.
-    /// It runs inside whichever call makes progress, and cannot call into the library.
+    /// It runs inside whichever call makes progress, on any thread if the worker has been shared, and
+    /// cannot call into the library.
     pub callback: Option<
         unsafe extern "C" fn(
             left: *const c_void,
@@ -58,6 +60,11 @@ pub struct taglane_reduction {
     >,
     pub context: *mut c_void,
 }
+
+// SAFETY: the header lets any thread run the callback with its context.
+unsafe impl Send for taglane_reduction {}
+// SAFETY: nothing changes it.
+unsafe impl Sync for taglane_reduction {}
 
 impl taglane_reduction {
     /// # Safety
@@ -83,7 +90,7 @@ impl taglane_reduction {
                 std::ptr::from_ref(self).cast(),
                 operation == TAGLANE_REDUCE_COMMUTATIVE,
             );
-            // SAFETY: by the caller's contract. Only the worker's own thread drives its engine.
+            // SAFETY: by the caller's contract. The header lets any thread run the callback.
             return Ok(unsafe { Reduction::custom(call_back, state, self.element_size, commutes) });
         }
         let operator = match operation {
@@ -122,7 +129,9 @@ unsafe fn call_back(state: *const (), left: *const u8, into: *mut u8, len: usize
         let count = len / reduction.element_size;
         reduction
             .callback
-            .map(|callback| callback(left.cast(), into.cast(), count, reduction.context))
+            .map(|callback| {
+                without_calls(|| callback(left.cast(), into.cast(), count, reduction.context))
+            })
             .is_some()
     }
 }

@@ -1,54 +1,16 @@
-//! Requests and their statuses: starting, cancelling and freeing.
+//! Requests: starting, cancelling and freeing.
 
 use std::ffi::c_int;
 
+use taglane::Handle;
 use taglane::raw::start_handles;
-use taglane::{Error, Handle, Status};
 
-use crate::arguments::{TAGLANE_RUNTIME_TAGS, const_array, required};
-use crate::error::{Fault, Result, TAGLANE_OK, classify, invalid};
+use crate::arguments::{const_array, required};
+use crate::error::{Fault, Result, invalid};
 use crate::handles::taglane_request;
 use crate::objects::{Operation, call};
-
-/// How a receive, a probe or a request ended.
-#[repr(C)]
-pub struct taglane_status {
-    /// The sender's rank in the communicator, or `TAGLANE_NULL_RANK` if no message was received.
-    pub source: c_int,
-    pub tag: c_int,
-    /// The message's whole length in bytes, even if it was truncated.
-    pub len: usize,
-    /// `TAGLANE_OK`, or its error.
-    pub error: c_int,
-    /// Whether it was withdrawn, and so moved nothing.
-    pub cancelled: c_int,
-}
-
-/// Leaves an outcome in the caller's status, if there is one.
-#[inline(always)]
-pub(crate) fn report(
-    outcome: taglane::Result<Status>,
-    out: Option<&mut taglane_status>,
-) -> taglane::Result<()> {
-    if let Some(out) = out {
-        let (status, error) = match &outcome {
-            Ok(status) => (*status, TAGLANE_OK),
-            Err(error @ Error::Truncated { status, .. }) => (*status, classify(error).0),
-            Err(error) => (Status::EMPTY, classify(error).0),
-        };
-        *out = taglane_status {
-            source: status.source() as c_int,
-            tag: match status.tag() {
-                tag @ ..0 => TAGLANE_RUNTIME_TAGS + tag,
-                tag => tag,
-            },
-            len: status.len(),
-            error,
-            cancelled: status.is_cancelled().into(),
-        };
-    }
-    outcome.map(drop)
-}
+use crate::shared::requests as shared;
+use crate::table::is_shared;
 
 impl Operation {
     #[inline(always)]
@@ -137,6 +99,9 @@ pub unsafe extern "C" fn taglane_start_all(
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_cancel(request: taglane_request) -> c_int {
     call(|objects| {
+        if is_shared(request.id) {
+            return shared::cancel(request.id);
+        }
         objects.requests.get(request.id)?.handle().cancel();
         Ok(())
     })
@@ -147,6 +112,9 @@ pub extern "C" fn taglane_cancel(request: taglane_request) -> c_int {
 pub extern "C" fn taglane_request_free(request: Option<&mut taglane_request>) -> c_int {
     call(|objects| {
         let id = &mut required(request, "request")?.id;
-        objects.requests.take(id).map(Operation::detach)
+        match is_shared(*id) {
+            true => shared::free(id),
+            false => objects.requests.take(id).map(Operation::detach),
+        }
     })
 }

@@ -1,6 +1,6 @@
 //! Objects by handle.
 //!
-//! A handle is a slot and a serial number. Serial numbers are unique in the process until 2^35 have
+//! A handle is a slot and a serial number. Serial numbers are unique in the process until 2^34 have
 //! been used, so a handle that is stale, or of another table or thread, finds nothing.
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,8 +9,9 @@ use crate::error::{Fault, Result, TAGLANE_ERROR_EXHAUSTED, TAGLANE_ERROR_STALE};
 
 const SLOT_BITS: u32 = 28;
 const SLOTS: usize = 1 << SLOT_BITS;
-/// Set in every handle, so that none is zero.
-const LIVE: u64 = 1 << 63;
+/// The top two bits of a handle, so that none is zero, and so that its sign tells its kind.
+const OF_ONE_THREAD: u64 = 2 << 62;
+const SHARED: u64 = 1 << 62;
 /// A table takes this many serial numbers at once, so that threads seldom share a cache line.
 const BATCH: u64 = 1 << 12;
 
@@ -23,6 +24,7 @@ pub(crate) struct Entry<T> {
 
 pub(crate) struct Table<T> {
     noun: &'static str,
+    kind: u64,
     slots: Vec<Option<Entry<T>>>,
     /// It has room for every slot, so freeing one never allocates.
     free: Vec<u32>,
@@ -33,10 +35,19 @@ fn slot_of(id: u64) -> usize {
     id as usize % SLOTS
 }
 
+/// Whether any thread may use this handle.
+#[inline(always)]
+pub(crate) fn is_shared(id: u64) -> bool {
+    id as i64 >= SHARED as i64
+}
+
 #[cold]
-fn stale(noun: &str, id: u64) -> Fault {
+fn stale(noun: &str, kind: u64, id: u64) -> Fault {
     let why = match id {
         0 => "is null",
+        _ if is_shared(id) && kind == SHARED => "was freed already, or its worker was closed",
+        _ if is_shared(id) => "is shared, and this call takes only those of one thread",
+        _ if kind == SHARED => "is not shared, and this call takes only those that are",
         _ => "was freed already, or belongs to another thread",
     };
     Fault::new(
@@ -47,8 +58,17 @@ fn stale(noun: &str, id: u64) -> Fault {
 
 impl<T> Table<T> {
     pub(crate) const fn new(noun: &'static str) -> Self {
+        Self::of_kind(noun, OF_ONE_THREAD)
+    }
+
+    pub(crate) const fn shared(noun: &'static str) -> Self {
+        Self::of_kind(noun, SHARED)
+    }
+
+    const fn of_kind(noun: &'static str, kind: u64) -> Self {
         Self {
             noun,
+            kind,
             slots: Vec::new(),
             free: Vec::new(),
             serial: 0,
@@ -75,7 +95,7 @@ impl<T> Table<T> {
         if self.serial.is_multiple_of(BATCH) {
             self.serial = NEXT_BATCH.fetch_add(BATCH, Ordering::Relaxed);
         }
-        let id = LIVE | self.serial << SLOT_BITS | u64::from(slot);
+        let id = self.kind | (self.serial << SLOT_BITS) & (SHARED - 1) | u64::from(slot);
         self.serial += 1;
         self.slots[slot as usize] = Some(Entry { id, owner, value });
         *out = id;
@@ -109,7 +129,7 @@ impl<T> Table<T> {
     pub(crate) fn entry(&self, id: u64) -> Result<&Entry<T>> {
         match self.slots.get(slot_of(id)) {
             Some(Some(entry)) if entry.id == id => Ok(entry),
-            _ => Err(stale(self.noun, id)),
+            _ => Err(stale(self.noun, self.kind, id)),
         }
     }
 
@@ -122,7 +142,7 @@ impl<T> Table<T> {
     pub(crate) fn get_mut(&mut self, id: u64) -> Result<&mut T> {
         match self.slots.get_mut(slot_of(id)) {
             Some(Some(entry)) if entry.id == id => Ok(&mut entry.value),
-            _ => Err(stale(self.noun, id)),
+            _ => Err(stale(self.noun, self.kind, id)),
         }
     }
 
@@ -135,21 +155,29 @@ impl<T> Table<T> {
     pub(crate) fn take(&mut self, id: &mut u64) -> Result<T> {
         let slot = self.slots.get_mut(slot_of(*id));
         let entry = slot.and_then(|slot| slot.take_if(|entry| entry.id == *id));
-        let entry = entry.ok_or_else(|| stale(self.noun, *id))?;
+        let entry = entry.ok_or_else(|| stale(self.noun, self.kind, *id))?;
         self.free.push(slot_of(*id) as u32);
         *id = 0;
         Ok(entry.value)
     }
 
-    /// Drops the objects of a worker. A table that is left empty gives its memory back.
-    pub(crate) fn sweep(&mut self, owner: u64) {
+    /// Takes out the objects that are chosen. A table that is left empty gives its memory back.
+    pub(crate) fn take_if(&mut self, mut is_chosen: impl FnMut(&Entry<T>) -> bool) -> Vec<T> {
+        let mut taken = Vec::new();
         for (slot, entry) in self.slots.iter_mut().enumerate() {
-            if entry.take_if(|entry| entry.owner == owner).is_some() {
+            if let Some(entry) = entry.take_if(|entry| is_chosen(entry)) {
                 self.free.push(slot as u32);
+                taken.push(entry.value);
             }
         }
         if self.free.len() == self.slots.len() {
             (self.slots, self.free) = (Vec::new(), Vec::new());
         }
+        taken
+    }
+
+    /// Takes out the objects of a worker.
+    pub(crate) fn sweep(&mut self, owner: u64) -> Vec<T> {
+        self.take_if(|entry| entry.owner == owner)
     }
 }

@@ -9,8 +9,10 @@ use crate::arguments::{array, duration_of, required};
 use crate::error::{Fault, Result};
 use crate::handles::taglane_request;
 use crate::objects::{Listed, Operation, Scratch, call};
-use crate::request::{different_workers, report, taglane_status};
-use crate::table::Table;
+use crate::request::different_workers;
+use crate::shared::requests as shared;
+use crate::status::{report, taglane_status};
+use crate::table::{Table, is_shared};
 
 impl AsRef<Handle> for Listed<'_> {
     #[inline(always)]
@@ -116,7 +118,12 @@ pub extern "C" fn taglane_wait(
     status: Option<&mut taglane_status>,
 ) -> c_int {
     call(|objects| {
-        let id = &mut required(request, "request")?.id;
+        let request = required(request, "request")?;
+        if is_shared(request.id) {
+            let statuses = status.map(std::slice::from_mut).unwrap_or_default();
+            return shared::wait_all(std::slice::from_mut(request), timeout_ns, statuses);
+        }
+        let id = &mut request.id;
         let operation = objects.requests.get(*id)?;
         let outcome = match duration_of(timeout_ns)? {
             None => operation.handle().wait(),
@@ -151,6 +158,9 @@ pub unsafe extern "C" fn taglane_wait_all(
                 statuses_of(statuses, count)?,
             )
         };
+        if shared::are_shared(requests) {
+            return shared::wait_all(requests, timeout_ns, statuses);
+        }
         match duration_of(timeout_ns)? {
             // Reaping waits for each in turn.
             None => visit(&objects.requests, requests, |_| {})?,
@@ -189,6 +199,11 @@ pub unsafe extern "C" fn taglane_wait_any(
         *index = count;
         // SAFETY: the caller keeps to the header.
         let requests = unsafe { array(requests, count, "requests") }?;
+        if shared::are_shared(requests) {
+            let found = (std::slice::from_mut(index), &mut 0);
+            let statuses = status.map(std::slice::from_mut).unwrap_or_default();
+            return shared::wait_some(requests, timeout_ns, found, statuses);
+        }
         let found = objects
             .scratch
             .with_listed(&objects.requests, requests, |listed, _| {
@@ -232,6 +247,9 @@ pub unsafe extern "C" fn taglane_wait_some(
                 statuses_of(statuses, count)?,
             )
         };
+        if shared::are_shared(requests) {
+            return shared::wait_some(requests, timeout_ns, (indices, completed), statuses);
+        }
         *completed =
             objects
                 .scratch

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::rc::Rc;
 
-use taglane::{Error, Target, Window};
+use taglane::{Error, SharedWindow, Target, Window};
 
 use crate::arguments::{
     TAGLANE_NO_TAG, check_array, duration_of, filter_of, rank_of, required, source_of, storage_of,
@@ -12,6 +12,10 @@ use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_request, taglane_window};
 use crate::objects::{Operation, call};
 use crate::options::{Transfer, taglane_options};
+use crate::shared::Request;
+use crate::shared::messages::Ending;
+use crate::shared::windows as shared;
+use crate::table::is_shared;
 
 #[inline(always)]
 fn target_of(rank: c_int, offset: usize, tag: c_int, transfer: &Transfer) -> Result<Target> {
@@ -40,6 +44,14 @@ fn start(
             .requests
             .add(&mut out.id, window.owner, || make(&window.value))
     })
+}
+
+fn start_shared(
+    window: taglane_window,
+    request: Option<&mut taglane_request>,
+    make: impl FnOnce(&SharedWindow<u8>) -> Result<Request>,
+) -> c_int {
+    call(|_| shared::access(window.id, Ending::Request(request), make))
 }
 
 /// Opens a window of `len` bytes on this rank. Every member must call it, each with a length of its
@@ -140,7 +152,10 @@ pub extern "C" fn taglane_window_len(
     len: Option<&mut usize>,
 ) -> c_int {
     call(|objects| {
-        *required(len, "len")? = objects.windows.get(window.id)?.len_of(rank_of(rank)?)?;
+        *required(len, "len")? = match is_shared(window.id) {
+            true => shared::window(window.id)?.0.len_of(rank_of(rank)?),
+            false => objects.windows.get(window.id)?.len_of(rank_of(rank)?),
+        }?;
         Ok(())
     })
 }
@@ -162,6 +177,11 @@ pub unsafe extern "C" fn taglane_put(
         // SAFETY: the caller keeps to the header.
         let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
         let target = target_of(to, offset, tag, &transfer)?;
+        if is_shared(window.id) {
+            return shared::access(window.id, Ending::Wait(None), |window| {
+                Ok(Request::Transfer(window.iput(transfer.buffer, target)))
+            });
+        }
         Ok(objects
             .windows
             .get(window.id)?
@@ -185,6 +205,11 @@ pub unsafe extern "C" fn taglane_get(
         // SAFETY: the caller keeps to the header.
         let mut transfer = unsafe { Transfer::new(buffer, len, "buffer", options) }?;
         let target = target_of(from, offset, tag, &transfer)?;
+        if is_shared(window.id) {
+            return shared::access(window.id, Ending::Wait(None), |window| {
+                Ok(Request::Transfer(window.iget(transfer.buffer, target)))
+            });
+        }
         Ok(objects
             .windows
             .get(window.id)?
@@ -204,11 +229,19 @@ pub unsafe extern "C" fn taglane_iput(
     options: *const taglane_options,
     request: Option<&mut taglane_request>,
 ) -> c_int {
-    start(window, request, |window| {
+    let prepare = || {
         // SAFETY: the caller keeps to the header.
         let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
-        let target = target_of(to, offset, tag, &transfer)?;
-        Ok(Operation::Once(window.iput(transfer.buffer, target)?))
+        target_of(to, offset, tag, &transfer).map(|target| (transfer.buffer, target))
+    };
+    if is_shared(window.id) {
+        return start_shared(window, request, |window| {
+            prepare().map(|(bytes, target)| Request::Transfer(window.iput(bytes, target)))
+        });
+    }
+    start(window, request, |window| {
+        let (bytes, target) = prepare()?;
+        Ok(Operation::Once(window.iput(bytes, target)?))
     })
 }
 
@@ -257,11 +290,19 @@ pub unsafe extern "C" fn taglane_iget(
     options: *const taglane_options,
     request: Option<&mut taglane_request>,
 ) -> c_int {
-    start(window, request, |window| {
+    let prepare = || {
         // SAFETY: the caller keeps to the header.
         let transfer = unsafe { Transfer::new(buffer, len, "buffer", options) }?;
-        let target = target_of(from, offset, tag, &transfer)?;
-        Ok(Operation::Once(window.iget(transfer.buffer, target)?))
+        target_of(from, offset, tag, &transfer).map(|target| (transfer.buffer, target))
+    };
+    if is_shared(window.id) {
+        return start_shared(window, request, |window| {
+            prepare().map(|(bytes, target)| Request::Transfer(window.iget(bytes, target)))
+        });
+    }
+    start(window, request, |window| {
+        let (bytes, target) = prepare()?;
+        Ok(Operation::Once(window.iget(bytes, target)?))
     })
 }
 
@@ -278,6 +319,25 @@ pub extern "C" fn taglane_notification_init(
     start(window, request, |window| {
         let request = window.notification(source_of(from)?, filter_of(tag), count)?;
         Ok(Operation::Notification(request))
+    })
+}
+
+/// Starts a request that completes after `count` notifications of a shared window, which has no
+/// persistent ones.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_notified(
+    window: taglane_window,
+    from: c_int,
+    tag: c_int,
+    count: u32,
+    request: Option<&mut taglane_request>,
+) -> c_int {
+    start_shared(window, request, |window| {
+        Ok(Request::Plain(window.notified(
+            source_of(from)?,
+            filter_of(tag),
+            count,
+        )))
     })
 }
 
@@ -308,6 +368,9 @@ pub extern "C" fn taglane_window_flush(
     timeout_ns: i64,
 ) -> c_int {
     call(|objects| {
+        if is_shared(window.id) {
+            return shared::flush(window.id, source_of(rank)?, duration_of(timeout_ns)?);
+        }
         let window = objects.windows.get(window.id)?;
         Ok(match (source_of(rank)?, duration_of(timeout_ns)?) {
             (Some(rank), None) => window.flush(rank),
@@ -325,6 +388,11 @@ pub extern "C" fn taglane_window_iflush(
     rank: c_int,
     request: Option<&mut taglane_request>,
 ) -> c_int {
+    if is_shared(window.id) {
+        return start_shared(window, request, |window| {
+            Ok(Request::Plain(window.iflush(rank_of(rank)?)))
+        });
+    }
     start(window, request, |window| {
         Ok(Operation::Flush(window.iflush(rank_of(rank)?)?))
     })
@@ -342,8 +410,19 @@ pub extern "C" fn taglane_window_fence(window: taglane_window) -> c_int {
 pub extern "C" fn taglane_window_close(window: Option<&mut taglane_window>) -> c_int {
     call(|objects| {
         let handle = required(window, "window")?;
-        if Rc::strong_count(objects.windows.get(handle.id)?) > 1 {
-            return Err(invalid!("close the window's active messages first"));
+        if is_shared(handle.id) {
+            let window = crate::shared::objects().windows.take(&mut handle.id);
+            return window.map(drop);
+        }
+        let window = objects.windows.entry(handle.id)?;
+        if Rc::strong_count(&window.value) > 1 {
+            // The worker lets go of a shared handle that has been freed in its next call.
+            objects.workers.get(window.owner)?.worker.progress();
+        }
+        if Rc::strong_count(&window.value) > 1 {
+            return Err(invalid!(
+                "close the window's active messages first, and its shared handles"
+            ));
         }
         let window = Rc::into_inner(objects.windows.take(&mut handle.id)?);
         window.map(Window::close).transpose()?;

@@ -7,7 +7,7 @@ use crate::arguments::{array, required};
 use crate::bootstrap::{join, taglane_worker_options};
 use crate::error::invalid;
 use crate::handles::{taglane_comm, taglane_worker};
-use crate::objects::{Rank, call, guard, with_objects};
+use crate::objects::{Holder, call, guard, with_objects};
 use crate::options;
 
 /// A worker's counters. Bytes are those of payloads.
@@ -70,19 +70,7 @@ pub unsafe extern "C" fn taglane_worker_open(
         // SAFETY: the caller keeps to the header.
         let worker = unsafe { join(options::read(options)?) }?;
         crate::exit::prepare();
-        with_objects(|objects| {
-            let rank = Rank {
-                worker,
-                world: 0,
-                report: CString::default(),
-            };
-            objects.workers.add(out, 0, || Ok(rank))?;
-            let Rank { worker, world, .. } = objects.workers.get_mut(*out)?;
-            let added = objects
-                .comms
-                .add(world, *out, || Ok(worker.world().clone()));
-            added.inspect_err(|_| drop(objects.workers.take(out)))
-        })
+        with_objects(|objects| objects.add_worker(out, Holder::Owned(worker)))
     })
 }
 
@@ -94,8 +82,13 @@ pub extern "C" fn taglane_worker_close(worker: Option<&mut taglane_worker>) -> c
     call(|objects| {
         let handle = required(worker, "worker")?;
         let owner = handle.id;
-        let closed = objects.workers.take(&mut handle.id)?.worker.close();
+        objects.workers.get(owner)?.owned()?;
+        let closed = match objects.workers.take(&mut handle.id)?.worker {
+            Holder::Owned(worker) => worker.close(),
+            Holder::Lent(_) => Ok(()),
+        };
         objects.sweep(owner);
+        crate::shared::sweep(owner);
         Ok(closed?)
     })
 }

@@ -15,6 +15,7 @@ const MODULES: &[&str] = &[
     "messages",
     "allocation",
     "probe",
+    "status",
     "request",
     "wait",
     "reduction",
@@ -26,6 +27,7 @@ const MODULES: &[&str] = &[
     "access",
     "epoch",
     "active",
+    "threads",
 ];
 
 #[test]

@@ -46,6 +46,11 @@ passed='^[0-9]+ passed$'
 expect 0 "$passed" env TAGLANE_TRANSPORTS=shm taglane run -n 3 -- ./cases
 expect 0 "$passed" env TAGLANE_TRANSPORTS=ucx UCX_TLS=tcp taglane run -n 2 -- ./cases
 expect 0 "$passed" ./cases threads_are_ranks
+for script in threads_share_a_worker a_progress_thread_serves_every_thread an_exit_closes_a_progress_thread; do
+    for transport in shm ucx; do
+        expect 0 "$passed" env TAGLANE_TRANSPORTS=$transport UCX_TLS=tcp taglane run -n 2 -- ./cases $script
+    done
+done
 expect 0 '^closed at exit$' taglane run -n 2 -- ./cases exits_leave_the_worker_alone
 for transport in shm ucx ofi; do
     expect 0 "$passed" env TAGLANE_TRANSPORTS=$transport UCX_TLS=tcp TAGLANE_OFI_PROVIDER=tcp \

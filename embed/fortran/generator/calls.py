@@ -21,9 +21,12 @@ BY_HAND = {
     "taglane_version",
 }
 # Those that it wraps. Their generated forms are private, and begin with `raw_`.
-WRAPPED = {"taglane_worker_counters", "taglane_worker_open", "taglane_worker_report"}
+WRAPPED = {"taglane_thread_open", "taglane_worker_counters", "taglane_worker_open", "taglane_worker_report"}
 # Those to which it adds forms, so that they must be generic.
 EXTENDED = {"taglane_lane_acquire"}
+
+# The callbacks that src/ has abstract interfaces for. Others are passed as a `type(c_funptr)`.
+PROCEDURES = {"taglane_task"}
 
 BUFFERS = {"buffer", "data", "input", "output", "payload"}
 # The numbers of an atomic operation, whose type Fortran can tell.
@@ -197,6 +200,9 @@ class Call:
         if name == "number" and self.has("operand"):
             self.before.append("int number = atomic_type(&call, operand, expected, result);")
             return name
+        if given.base in PROCEDURES:
+            self.dummies.append(Dummy(name, f"procedure({given.base})", "void"))
+            return f"({given.base}){name}"
         c_type, expression = given.base, f"*{name}"
         if given.base in ("size_t", "uint32_t") or name == "offset":
             is_small = name in SMALL or name in POSITIONS

@@ -1,5 +1,5 @@
 module memory
-  use, intrinsic :: iso_c_binding, only: c_f_pointer, c_funloc, c_funptr, c_loc, c_ptr
+  use, intrinsic :: iso_c_binding, only: c_f_pointer, c_funloc, c_funptr, c_int, c_loc, c_ptr
   use, intrinsic :: iso_fortran_env, only: int64, real32, real64
   use harness
   use taglane
@@ -16,6 +16,7 @@ contains
     call wrong_plans()
     call windows()
     call active_messages()
+    call progress_thread()
   end subroutine test_memory
 
   subroutine lanes()
@@ -181,4 +182,28 @@ contains
     call taglane_active_close(active)
     call check(total == 3 + 100 * left, "a handler")
   end subroutine active_messages
+
+  function share_world(context, own) bind(c) result(code)
+    type(c_ptr), value :: context
+    type(taglane_worker), value :: own
+    integer(c_int) :: code
+    type(taglane_comm), pointer :: shared
+    type(taglane_comm) :: comm
+
+    call c_f_pointer(context, shared)
+    call taglane_worker_world(own, comm)
+    call taglane_comm_share(comm, shared, code)
+  end function share_world
+
+  subroutine progress_thread()
+    type(taglane_thread) :: thread
+    type(taglane_comm), target :: shared
+    integer :: total
+
+    call taglane_thread_open(thread)
+    call taglane_thread_run(thread, share_world, context=c_loc(shared))
+    call taglane_allreduce(shared, 2, total, TAGLANE_REDUCE_SUM)
+    call check(total == 2 * ranks, "a shared communicator")
+    call taglane_thread_close(thread)
+  end subroutine progress_thread
 end module memory

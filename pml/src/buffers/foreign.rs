@@ -23,6 +23,9 @@ pub struct Foreign {
     layout: Option<Layout<u8>>,
 }
 
+// SAFETY: the contract of `new` is about the bytes, whichever thread has this value.
+unsafe impl Send for Foreign {}
+
 impl Foreign {
     /// Says that this process lends memory which it frees by itself. A worker that ends while a
     /// peer may still write to its memory then waits for that write, instead of leaking.
@@ -35,8 +38,8 @@ impl Foreign {
     /// # Safety
     /// While a call or an active request has this value, the chosen bytes must be valid: unchanged
     /// for a send, and writable and otherwise unused for a receive. A receive that is dropped
-    /// unreported, and not detached, stays active until its worker closes. This thread must have
-    /// called [`expect`](Self::expect).
+    /// unreported, and not detached, stays active until its worker closes. The worker's thread must
+    /// have called [`expect`](Self::expect).
     #[inline]
     pub unsafe fn new(base: *mut u8, extent: usize, layout: Option<Layout<u8>>) -> Self {
         Self {

@@ -37,16 +37,21 @@ struct Watch<W> {
     left: u32,
 }
 
+/// Connects to the other members, since a network reports the death only of a connected peer.
+pub(super) fn watch(engine: &mut Engine, members: &Members) -> Result<()> {
+    let own = engine.rank();
+    if engine.is_closing() {
+        return Err(Error::Closed);
+    }
+    for peer in members.iter().filter(|&peer| peer != own) {
+        engine.watch(peer)?;
+    }
+    Ok(())
+}
+
 impl<W: Wait> Watch<W> {
-    /// Connects to the other members, since a network reports the death only of a connected peer.
     fn new(engine: &mut Engine, wait: W, members: &Members) -> Result<Self> {
-        let own = engine.rank();
-        if engine.is_closing() {
-            return Err(Error::Closed);
-        }
-        for peer in members.iter().filter(|&peer| peer != own) {
-            engine.watch(peer)?;
-        }
+        watch(engine, members)?;
         Ok(Self {
             wait,
             members: members.clone(),
@@ -79,7 +84,7 @@ impl<W: Wait> Watch<W> {
     }
 }
 
-fn describe(rank: u32, why: Error) -> Departed {
+pub(super) fn describe(rank: u32, why: Error) -> Departed {
     let (departure, cause) = match why {
         Error::PeerGone {
             departure, cause, ..

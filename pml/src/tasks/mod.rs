@@ -2,6 +2,7 @@
 
 pub mod departures;
 mod fairness;
+pub mod fronts;
 pub mod future;
 pub mod outbox;
 pub mod polling;

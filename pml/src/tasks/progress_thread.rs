@@ -50,6 +50,15 @@ pub struct ProgressThread {
 impl ProgressThread {
     /// Starts the thread, and waits until `join` has made the worker there.
     pub fn spawn(join: impl FnOnce() -> Result<Worker> + Send + 'static) -> Result<Self> {
+        Self::spawn_with(join, Worker::close)
+    }
+
+    /// As [`spawn`](Self::spawn), where `close` ends the worker on its thread.
+    #[doc(hidden)]
+    pub fn spawn_with(
+        join: impl FnOnce() -> Result<Worker> + Send + 'static,
+        close: impl FnOnce(Worker) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
         let (calls, called) = mpsc::channel();
         let (started, start) = mpsc::channel();
         let thread = spawn_without_signals("taglane-worker", move || {
@@ -57,7 +66,7 @@ impl ProgressThread {
             // The spawning thread is waiting for it.
             let _ = started.send(worker.world().share()?);
             serve(&worker, &called);
-            worker.close()
+            close(worker)
         })?;
         match start.recv() {
             Ok(world) => Ok(Self {

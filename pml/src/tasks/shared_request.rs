@@ -74,6 +74,22 @@ impl<B> SharedRequest<B> {
         *self.id.as_ref().ok()?
     }
 
+    pub(super) fn parts(&self) -> (&Share, Option<Id>) {
+        (&self.enlisted.share, self.id())
+    }
+
+    /// The error that kept it from starting, if any.
+    #[doc(hidden)]
+    pub fn started(&self) -> Result<()> {
+        self.id.clone().map(drop)
+    }
+
+    /// Makes dropping it the same as [`Request::detach`](crate::Request::detach).
+    #[doc(hidden)]
+    pub fn count_as_reported(&self) {
+        self.reported.store(true, Ordering::Relaxed);
+    }
+
     pub(super) fn is_active(&self) -> bool {
         (self.id()).is_some_and(|id| self.enlisted.share.engine().is_active(id))
     }

@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use taglane_request::{Buffer, Id};
 use taglane_transports::Peer;
 
-use super::atomics::{Atomic, AtomicElement};
+use super::atomics::{Atomic, AtomicElement, UntypedAtomic};
 use super::memory::{Window, outside, request_of_flush};
 use super::target::{ElementsOf, Target, TargetOf};
 use super::transfer::{Prepared, describe};
@@ -72,6 +72,12 @@ impl<T: Pod> Window<T> {
     /// Hands the window to the worker, and gives a handle to it for any thread. The window is dropped
     /// with the last handle and request. This is local, so other members need not do the same.
     pub fn share(self) -> Result<SharedWindow<T>> {
+        Rc::new(self).share_held()
+    }
+
+    /// As [`share`](Self::share), for the C library, which goes on using the window itself.
+    #[doc(hidden)]
+    pub fn share_held(self: Rc<Self>) -> Result<SharedWindow<T>> {
         let members = self.members.iter().map(|member| Member {
             channel: member.end.channel,
             peer: member.end.peer,
@@ -81,7 +87,7 @@ impl<T: Pod> Window<T> {
         let (members, base) = (members.collect(), self.as_ptr().expose_provenance());
         let communicator = self.communicator.clone();
         Ok(SharedWindow {
-            share: Arc::new(Share::new(&communicator, Box::new(Rc::new(self)))?),
+            share: Arc::new(Share::new(&communicator, Box::new(self))?),
             members,
             base,
             elements: PhantomData,
@@ -267,6 +273,36 @@ impl<T: AtomicElement> SharedWindow<T> {
         T: Send,
     {
         Ok(self.iget_accumulate(op, vec![operand], at).await?.0[0])
+    }
+}
+
+/// For the C library.
+#[doc(hidden)]
+impl SharedWindow<u8> {
+    /// How many members it has.
+    pub fn size(&self) -> u32 {
+        self.members.len() as u32
+    }
+
+    /// An error on the worker's own thread, which cannot wait.
+    pub fn check_may_block(&self) -> Result<()> {
+        self.share.may_block()
+    }
+
+    /// As `Window::fetch_and_op_untyped`. It waits even if it does not fetch.
+    pub fn fetch_and_op_untyped(&self, op: UntypedAtomic, operand: u64, at: Target) -> Result<u64> {
+        self.share.may_block()?;
+        let ((number, atomic, fetches), mut value) = (op, vec![0u8; op.0.size()]);
+        number.write(operand, &mut value);
+        let request = SharedRequest::start(&self.share, value, |engine, value| {
+            // SAFETY: the request owns the value, and gives nobody access while it is active.
+            let buffer = unsafe { Buffer::contiguous(value.as_mut_ptr(), value.len()) };
+            let mut access = self.prepare::<Vec<u8>>(engine, buffer, &at)?;
+            access.access.is_get = fetches;
+            access.form = Form::Atomic(atomic.on(number, |bits| bits)?);
+            access.start_request(engine)
+        });
+        Ok(number.read(&request.finish()?.0))
     }
 }
 

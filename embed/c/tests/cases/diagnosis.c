@@ -95,6 +95,8 @@ SCRIPT(a_killed_rank_is_named) {
     OK(taglane_lane_open(world, 8, right, left, 0, NULL, &lane));
     OK(taglane_lane_connect(lane, FOREVER));
     OK(taglane_halo_open(world, &grid, &field, 1, 0, FOREVER, &halo));
+    taglane_departed departed = {0};
+    FAILS(taglane_comm_next_departure(world, -2, &departed), INVALID, "timeout");
     OK(taglane_lane_slot_len(lane, &count));
     CHECK(count == 8);
     void *cells;
