@@ -21,7 +21,12 @@ BY_HAND = {
     "taglane_version",
 }
 # Those that it wraps. Their generated forms are private, and begin with `raw_`.
-WRAPPED = {"taglane_thread_open", "taglane_worker_counters", "taglane_worker_open", "taglane_worker_report"}
+WRAPPED = {
+    "taglane_thread_open",
+    "taglane_worker_counters",
+    "taglane_worker_open",
+    "taglane_worker_report",
+}
 # Those to which it adds forms, so that they must be generic.
 EXTENDED = {"taglane_lane_acquire"}
 

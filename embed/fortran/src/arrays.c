@@ -47,7 +47,9 @@ static void measure(call_state *call, span *bytes, const CFI_cdesc_t *array, con
     bytes->len = array ? elements(array) * array->elem_len : 0;
     bytes->options = (taglane_options){.struct_size = sizeof bytes->options};
     if (array && is_assumed_size(array)) {
-        refuse(call, "`%s` is an assumed-size array; give a section such as a(1:n)", name);
+        // gfortran describes an empty a(n:n-2) in the same way.
+        refuse(call, "`%s` is an assumed-size array, or its last bounds are n:n-2; give a section "
+                     "such as a(1:n), or a(1:0) for none", name);
     }
 }
 

@@ -1,5 +1,5 @@
 module collectives
-  use, intrinsic :: iso_c_binding, only: c_associated, c_f_pointer, c_ptr, c_size_t
+  use, intrinsic :: iso_c_binding, only: c_associated, c_f_pointer, c_int, c_ptr, c_size_t
   use, intrinsic :: iso_fortran_env, only: int8, int16, int64, real32, real64
   use harness
   use taglane
@@ -13,6 +13,7 @@ contains
     call reductions()
     call blocks()
     call mistakes()
+    call own_runtime()
   end subroutine test_collectives
 
   ! Writes the digits of one number after those of the other, which does not commute.
@@ -125,4 +126,30 @@ contains
     call taglane_gather(world, 1, root=rank, ierror=ierror)
     call refused(ierror, "`output` is missing")
   end subroutine mistakes
+
+  function gather_over_world(context, mine, length, all) bind(c) result(code)
+    type(c_ptr), value :: context, mine, all
+    integer(c_size_t), value :: length
+    integer(c_int) :: code
+    integer(int8), pointer :: own(:), everybody(:)
+
+    call check(.not. c_associated(context), "no context")
+    call c_f_pointer(mine, own, [length])
+    call c_f_pointer(all, everybody, [length * ranks])
+    call taglane_allgather(world, own, everybody, code)
+  end function gather_over_world
+
+  subroutine own_runtime()
+    type(taglane_worker) :: second
+    type(taglane_comm) :: comm
+    integer :: ierror, total
+
+    call taglane_worker_open(second, ierror, settings=["TAGLANE_STATS=0  ", "TAGLANE_SPIN=soon"])
+    call check(ierror == TAGLANE_ERROR_SETTINGS, "a wrong setting")
+    call taglane_worker_open(second, all_gather=gather_over_world, rank=rank, size=ranks)
+    call taglane_worker_world(second, comm)
+    call taglane_allreduce(comm, 1, total, TAGLANE_REDUCE_SUM)
+    call check(total == ranks, "a job that an all-gather formed")
+    call taglane_worker_close(second)
+  end subroutine own_runtime
 end module collectives
