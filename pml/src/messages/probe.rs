@@ -73,7 +73,7 @@ impl Communicator {
         self.probe_for(from, tag, None)
     }
 
-    /// As [`probe`](Self::probe), or [`Error::Timeout`].
+    /// As [`probe`](Self::probe), or [`Error::Timeout`](crate::Error::Timeout).
     pub fn probe_timeout(
         &self,
         from: impl Source,
