@@ -11,7 +11,7 @@ lint-python: $(PYTHON_TOOLS)/installed
 	$(PYTHON_TOOLS)/bin/ruff check --no-cache --line-length 100 $(call sources,*.py)
 	$(PYTHON_TOOLS)/bin/ruff format --no-cache --line-length 100 --check $(call sources,*.py)
 	$(PYTHON_TOOLS)/bin/mypy --strict --cache-dir $(PYTHON_TOOLS)/cache \
-		$(wildcard bench/*.py embed/fortran/generator/*.py scripts/*.py tests/docs/*.py)
+		$(wildcard bench/*.py embed/fortran/generator/*.py scripts/*.py tests/docs/*.py tests/launchers/*.py)
 
 $(PYTHON_TOOLS)/installed: scripts/python.mk
 	python3 -m venv $(PYTHON_TOOLS)

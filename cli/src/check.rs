@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use taglane::Settings;
-use taglane::bootstrap::{Bootstrap, Launched};
 use taglane::raw::warn;
 use taglane_transports::{DRIVERS, Driver};
 
@@ -31,7 +30,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Under mpirun, srun or aprun: a directory that all ranks share, where they find each other
+    /// Under a launcher with neither PMIx nor PMI-1: a shared directory, where the ranks find each other
     #[arg(long)]
     dir: Option<PathBuf>,
 
@@ -60,7 +59,8 @@ pub fn main(args: &Args) -> crate::Outcome {
     let settings = match args.relay {
         // The parent has given the warnings.
         true => Settings::from_vars(std::env::vars_os())?.0,
-        false => Settings::from_env()?,
+        // Once connected, a rank that fails ends the job, whose other ranks would wait for it.
+        false => Settings::from_env().inspect_err(|_| drop(taglane::bootstrap::from_env(None)))?,
     };
     let names = Some(&args.transports).filter(|names| !names.is_empty());
     let names = names.or(settings.transports.as_ref());
@@ -82,9 +82,9 @@ pub fn main(args: &Args) -> crate::Outcome {
         let mut directory = Directory::join(dir, rank, size, plan.patience * 5)?;
         ranks::take_part(&plan, &mut directory, &mut report)?;
         directory.leave()?;
-    } else if let Some(mut launched) = Launched::from_env()? {
-        launcher::agree(launched.size(), args.ranks)?;
-        ranks::take_part(&plan, &mut launched, &mut report)?;
+    } else if let Some(mut job) = launcher::join(&plan.settings)? {
+        launcher::agree(job.size(), args.ranks)?;
+        ranks::take_part(&plan, &mut *job, &mut report)?;
     } else {
         launcher::ensure_alone()?;
         for driver in &plan.drivers {

@@ -144,14 +144,12 @@ fn a_library_that_hangs_fails_only_its_own_transport() {
 }
 
 #[test]
-fn under_mpirun_the_ranks_meet_in_a_directory_and_leave_it_empty() {
-    let dir = scratch("mpirun");
+fn under_mpirun_the_ranks_meet_through_pmix() {
     let mut command = Command::new("mpirun");
     command.args(["--allow-run-as-root", "--oversubscribe", "-n", "3"]);
-    command.args([TAGLANE, "check", "--json", "--dir", &dir, "shm"]);
+    command.args([TAGLANE, "check", "--json", "shm"]);
     command.env("OMPI_MCA_oob_tcp_if_include", "lo");
     assert_all_ran(&finish(&mut command), "shm", 3);
-    assert_eq!(fs::read_dir(dir).unwrap().count(), 0);
 }
 
 #[test]
@@ -178,6 +176,7 @@ fn each_launchers_variables_place_a_rank() {
         assert_eq!(report(&first, 1)["transports"][0]["usable"], false);
         assert_eq!((second.code, &*second.stdout), (Some(1), ""));
     }
+    assert_eq!(fs::read_dir(dir).unwrap().count(), 0);
 }
 
 #[test]

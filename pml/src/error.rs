@@ -6,6 +6,8 @@ use taglane_request::Status;
 use taglane_tag::RangeError;
 use taglane_transports::Failure;
 
+use crate::blame;
+
 /// The result of a call into the library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -65,7 +67,7 @@ pub enum Error {
         element: usize,
     },
     /// The peer has died, shut down or broken the protocol. Other peers are unaffected.
-    #[error("rank {rank} is gone: {cause}")]
+    #[error("rank {rank} is gone: {}", blame::reported(.cause))]
     #[non_exhaustive]
     PeerGone {
         /// Its rank in the whole job.
@@ -203,6 +205,7 @@ impl Error {
     }
 
     fn gone(rank: u32, departure: Departure, cause: impl ToString) -> Self {
+        blame::notice();
         Self::PeerGone {
             rank,
             cause: cause.to_string(),

@@ -34,6 +34,7 @@
 //! between two ranks in one communicator never overtake each other.
 
 mod active;
+mod blame;
 pub mod bootstrap;
 mod buffers;
 mod collective;

@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::fs::{FileType, fstat};
-use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::io::{DupFlags, Errno, FdFlags, dup3, fcntl_dupfd_cloexec, fcntl_getfd, fcntl_setfd};
 
 /// Makes one call on a number, which fails if that is not open. The call must not read, write or
 /// close the file.
@@ -44,6 +45,20 @@ pub fn duplicate(fd: RawFd, lowest: RawFd) -> io::Result<OwnedFd> {
 /// Keeps a descriptor from the programs that this process starts.
 pub fn close_on_exec(fd: RawFd) -> io::Result<()> {
     with_number(fd, |fd| fcntl_setfd(fd, FdFlags::CLOEXEC))
+}
+
+/// Whether `fd` is a socket that could have come from the parent: it is not closed on exec.
+pub fn is_inheritable_socket(fd: RawFd) -> bool {
+    let flags = with_number(fd, |fd| fcntl_getfd(fd));
+    identify_socket(fd).is_ok() && flags.is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+}
+
+/// Puts `socket` in the place of the inherited socket at `fd`, closed on exec.
+pub fn replace_socket(fd: RawFd, socket: OwnedFd) -> io::Result<()> {
+    identify_socket(fd)?;
+    // SAFETY: the number is open and stays so, for whoever owns it, and it is not closed here.
+    let mut place = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
+    Ok(dup3(socket, &mut place, DupFlags::CLOEXEC)?)
 }
 
 /// Makes `command`, and no other child, inherit a descriptor under its present number.

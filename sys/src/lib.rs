@@ -12,6 +12,7 @@ pub mod copy;
 pub mod descriptor;
 pub mod environment;
 pub mod event;
+pub mod exit;
 pub mod file;
 pub mod float;
 pub mod fork;

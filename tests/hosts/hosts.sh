@@ -1,6 +1,19 @@
 # shellcheck shell=bash
-# Two hosts in one machine, for test.sh. Each has its own network, hostname, IPC and /dev/shm, and
-# a veth pair called `wire` joins them. The caller is inside namespaces of its own.
+# Two hosts in one machine. Each has its own network, hostname, IPC and /dev/shm, and a veth pair
+# called `wire` joins them. The caller first goes inside namespaces of its own.
+
+# isolate SUITE UNSHARE-OPTION COMMAND...: becomes the command, in namespaces with no way out that
+# end with it.
+isolate() {
+    local outer=(unshare "$2" --net --uts --mount --pid --fork --kill-child --mount-proc) why
+    local probe='mount -t sysfs sysfs /sys && ip link add wire type veth peer name other'
+    type unshare nsenter ip hostname >/dev/null
+    if ! why=$("${outer[@]}" sh -c "$probe" 2>&1); then
+        echo "$1: SKIPPED, since this user cannot make namespaces joined by veth: $why"
+        exit 0
+    fi
+    exec "$(dirname "${BASH_SOURCE[0]}")/../../scripts/test-env.sh" "${outer[@]}" "${@:3}"
+}
 
 # The process that holds each host's namespaces.
 holders=()

@@ -4,24 +4,15 @@
 # Everything happens inside one outer set of namespaces with no way out, and ends with it.
 set -euo pipefail
 
-if [[ ${1-} != --inside ]]; then
-    outer=(unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc)
-    probe='mount -t sysfs sysfs /sys && ip link add wire type veth peer name other'
-    type unshare nsenter ip hostname >/dev/null
-    if ! why=$("${outer[@]}" sh -c "$probe" 2>&1); then
-        echo "hosts: SKIPPED, since this user cannot make namespaces joined by veth: $why"
-        exit 0
-    fi
-    exec "$(dirname "$0")/../../scripts/test-env.sh" "${outer[@]}" "$0" --inside "$(realpath "$1")" "${2-}"
-fi
+# shellcheck source=tests/hosts/hosts.sh
+source "$(dirname "$0")/hosts.sh"
+[[ ${1-} == --inside ]] || isolate hosts --map-root-user "$0" --inside "$(realpath "$1")" "${2-}"
 
 taglane=$2/taglane
 heat=$2/examples/heat
 cg=$2/examples/cg
 chatter=$2/examples/chatter
 prefix=$3
-# shellcheck source=tests/hosts/hosts.sh
-source "$(dirname "$0")/hosts.sh"
 
 # The hosts choose their own interfaces, as a user's would.
 unset UCX_NET_DEVICES FI_TCP_IFACE

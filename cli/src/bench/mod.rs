@@ -74,9 +74,9 @@ fn select(prefixes: &[String]) -> Result<Vec<&'static Case>> {
 
 pub fn main(args: &Args) -> crate::Outcome {
     let cases = select(&args.prefixes)?;
-    match taglane::bootstrap::Launched::from_env()? {
+    match taglane::bootstrap::from_env(None)? {
         Some(mut job) => {
-            let worker = Worker::new(&mut job, taglane::Settings::from_env()?)?;
+            let worker = Worker::new(&mut *job, taglane::Settings::from_env()?)?;
             take_part(args, cases, worker.world())?;
             worker.close()?;
             Ok(ExitCode::SUCCESS)

@@ -1,8 +1,16 @@
 //! A rank's place in a job that some other launcher started, from that launcher's variables.
 
-use taglane::bootstrap::Task;
+use taglane::Settings;
+use taglane::bootstrap::{self, Bootstrap, Task};
 
 pub const MAX_RANKS: u32 = taglane_tag::Rank::MAX.get() + 1;
+
+/// The job of the launcher that started this process, if any did.
+pub fn join(settings: &Settings) -> Result<Option<Box<dyn Bootstrap>>, String> {
+    bootstrap::from_env(Some(settings)).map_err(|error| {
+        format!("{error}. The checks can also meet in a directory that all ranks share, with --dir")
+    })
+}
 
 /// This rank and the size of its job. `given` is the value of `-n`.
 pub fn place(given: Option<u32>) -> Result<(u32, u32), String> {

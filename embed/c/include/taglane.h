@@ -589,9 +589,9 @@ int taglane_error_departure(void);
 // The version of the library that is running. `TAGLANE_VERSION` is that of this header.
 const char *taglane_version(void);
 
-// Joins the job that `taglane run` started, or the one that `options` describes, or else forms a
-// job of this process alone. Every rank must call it, and none returns before all have. In one of
-// several tasks of `mpirun` or `srun` it needs an `all_gather`, and fails without one.
+// Joins the job that `options` describes, or that of whatever started this process: `taglane run`,
+// or a launcher with PMIx or PMI-1, such as `mpirun`, `mpiexec` and `srun`. With no launcher it
+// forms a job of this process alone. Every rank must call it, and none returns before all have.
 int taglane_worker_open(const taglane_worker_options *options, taglane_worker *worker);
 
 // Delivers the sends that are under way and leaves the job, without waiting for the other ranks

@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_void};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
-use taglane::bootstrap::{self, Bootstrap};
+use taglane::bootstrap::Bootstrap;
 use taglane::{Error, Settings, Worker};
 
 use crate::error::{Fault, Result, TAGLANE_ERROR_SETTINGS, invalid};
@@ -144,8 +144,7 @@ pub(crate) unsafe fn join(options: Option<taglane_worker_options>) -> Result<Wor
                 "`rank` and `size` are set, but `all_gather` is a null pointer"
             ));
         }
-        let settings = settings?;
-        return Ok(Worker::new(&mut *bootstrap::from_env()?, settings)?);
+        return Worker::under_launcher(settings);
     }
     if !(0..size).contains(&rank) {
         return Err(invalid!("rank {rank} is not in a job of {size} ranks"));

@@ -54,9 +54,9 @@ pub extern "C" fn taglane_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Joins the job that `taglane run` started, or the one that `options` describes, or else forms a
-/// job of this process alone. Every rank must call it, and none returns before all have. In one of
-/// several tasks of `mpirun` or `srun` it needs an `all_gather`, and fails without one.
+/// Joins the job that `options` describes, or that of whatever started this process: `taglane run`,
+/// or a launcher with PMIx or PMI-1, such as `mpirun`, `mpiexec` and `srun`. With no launcher it
+/// forms a job of this process alone. Every rank must call it, and none returns before all have.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_worker_open(
     options: *const taglane_worker_options,

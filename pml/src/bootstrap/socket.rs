@@ -15,7 +15,7 @@ pub(super) use taglane_sys::socket::send_all as send;
 /// Far above any address, yet small enough that stray text read as a length is refused.
 const MAX_PIECE: usize = 64 << 20;
 
-fn check_length(length: usize) -> io::Result<()> {
+pub(super) fn check_length(length: usize) -> io::Result<()> {
     if length <= MAX_PIECE {
         return Ok(());
     }

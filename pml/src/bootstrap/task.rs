@@ -4,12 +4,14 @@ use std::{env, io};
 
 /// The variables for the rank and, where there is one, the size. Launchers run inside each other's
 /// jobs and inherit their variables, so the batch systems come last.
-const VARIABLES: [(&str, Option<&str>); 9] = [
+const VARIABLES: [(&str, Option<&str>); 10] = [
     ("TAGLANE_RANK", Some("TAGLANE_SIZE")),
     ("OMPI_COMM_WORLD_RANK", Some("OMPI_COMM_WORLD_SIZE")),
     ("MV2_COMM_WORLD_RANK", Some("MV2_COMM_WORLD_SIZE")),
     // MPICH, Intel MPI, and Slurm with PMI-2.
     ("PMI_RANK", Some("PMI_SIZE")),
+    // Hydra with `-pmi-port`.
+    ("PMI_ID", None),
     // Cray's aprun, and the mpiexec of HPE's later machines.
     ("ALPS_APP_PE", None),
     ("PALS_RANKID", None),
@@ -31,7 +33,7 @@ pub struct Task {
     pub size: Option<u32>,
 }
 
-fn number(variable: &str) -> Result<Option<u32>, String> {
+pub(super) fn number(variable: &str) -> Result<Option<u32>, String> {
     let Some(text) = env::var_os(variable).filter(|text| !text.is_empty()) else {
         return Ok(None);
     };
@@ -63,18 +65,19 @@ impl Task {
     }
 }
 
-/// Refuses to let each task of another launcher's job form a job of its own.
+/// Refuses to let each task of a job that cannot be joined form a job of its own.
 pub(super) fn ensure_alone() -> io::Result<()> {
     // A rank's separate child keeps the variables of `taglane run`, which come first.
     let task = find(&VARIABLES[1..]).map_err(io::Error::other)?;
-    match task.filter(|task| task.size.map_or(task.rank > 0, |size| size > 1)) {
+    match task.filter(|task| task.size != Some(1)) {
         None => Ok(()),
         Some(Task { variable, rank, .. }) => Err(io::Error::other(format!(
-            "{variable}={rank} says that mpirun, mpiexec or srun started this process as one of \
-             several tasks, and each would form a job of its own. Start the job with `taglane run \
-             -n N`, or join it through MPI: with `bootstrap::Mpi` in Rust, and with an \
-             `all_gather` in the worker's options in C. For separate jobs of one rank, start each \
-             task as `taglane run -n 1 -- PROGRAM`"
+            "{variable}={rank} says that a launcher started this process as a task of a job, but \
+             it offers neither PMIx nor PMI-1, so each task would form a job of its own. Give srun \
+             `--mpi=pmix` or `--mpi=pmi2`, or start the job with `taglane run -n N`, or join it \
+             through MPI: with `bootstrap::Mpi` in Rust, and with an `all_gather` in the worker's \
+             options in C. For separate jobs of one rank, start each task as `taglane run -n 1 -- \
+             PROGRAM`"
         ))),
     }
 }

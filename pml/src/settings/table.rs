@@ -9,6 +9,7 @@ use taglane_transports::{DRIVERS, DriverOption, LOOPBACK};
 
 use super::syntax::{parse_size, parse_switch, parse_time, show_size, show_time};
 use super::values::{Setting, Settings};
+use crate::bootstrap::PMIX_LIBRARY_VARIABLE;
 use crate::error::SettingsError;
 
 const RING_SIZES: RangeInclusive<usize> = 16 << 10..=4 << 20;
@@ -131,6 +132,13 @@ const FIELDS: &[Field] = &[
         accepts: || "the path of a directory".into(),
         set: |s, v| (!v.raw.is_empty()).then(|| s.trace = Some(v.raw.into())),
         get: |s| s.trace.as_ref().map(|path| path.display().to_string()),
+    },
+    Field {
+        name: PMIX_LIBRARY_VARIABLE,
+        help: "Path of libpmix, for joining a launcher's job. Unset: the launcher's own, or the loader's choice",
+        accepts: || "the path of a library".into(),
+        set: |s, v| (!v.raw.is_empty()).then(|| s.pmix_library = Some(v.raw.into())),
+        get: |s| (s.pmix_library.as_ref()).map(|path| path.display().to_string()),
     },
 ];
 

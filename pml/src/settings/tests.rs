@@ -150,6 +150,7 @@ fn the_listing_reads_back() {
         stats: true,
         stall_report: Some(Duration::from_secs(7)),
         trace: Some("Traces".into()),
+        pmix_library: Some("/Opt/libpmix.so.2".into()),
         driver_options: BTreeMap::new(),
     };
     settings.check().unwrap();

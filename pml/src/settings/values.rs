@@ -42,6 +42,9 @@ pub struct Settings {
     pub stall_report: Option<Duration>,
     /// `TAGLANE_TRACE`: the directory into which each rank writes a timeline.
     pub trace: Option<PathBuf>,
+    /// `TAGLANE_PMIX_LIB`: the PMIx library through which to join a launcher's job. `None` takes
+    /// the one that this process or its launcher has loaded, or else `libpmix.so.2`.
+    pub pmix_library: Option<PathBuf>,
     /// The transports' own settings, by the whole name of the variable, such as `TAGLANE_UCX_LIB`.
     pub driver_options: BTreeMap<String, String>,
 }
@@ -60,6 +63,7 @@ impl Default for Settings {
             stats: false,
             stall_report: None,
             trace: None,
+            pmix_library: None,
             driver_options: BTreeMap::new(),
         }
     }

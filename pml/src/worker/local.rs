@@ -300,7 +300,7 @@ impl Local {
     pub fn close(&self) -> Result<()> {
         self.run_deferred();
         let mut engine = self.engine();
-        let closed = engine.close();
+        let closed = crate::blame::unnoticed(|| engine.close());
         self.finish_call(engine);
         self.engine.shared().inspect(|common| common.wake_all());
         drop(self.shares.take());

@@ -11,10 +11,10 @@ use taglane_transports::{Failure, Heap};
 use super::communicator::Communicator;
 use super::join::join;
 use super::local::Local;
-use crate::bootstrap::{self, Bootstrap};
+use crate::bootstrap::{self, Alone, Bootstrap};
 use crate::engine::Engine;
 use crate::engine::matching::Members;
-use crate::{Allocation, Counters, Result, Settings};
+use crate::{Allocation, Counters, Error, Result, Settings};
 
 /// One rank of a job, on one thread. Workers on different threads share nothing.
 ///
@@ -25,12 +25,35 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Joins the job that `taglane run` started, or else forms a job of this process alone, with
-    /// the settings in the environment. In one of several tasks of `mpirun` or `srun` it is an
-    /// error, which says how to join those.
+    /// Joins the job of whatever started this process, with the settings in the environment. That
+    /// is `taglane run`, or any launcher with PMIx or PMI-1, such as `mpirun`, `mpiexec` and `srun`.
+    /// With no launcher it forms a job of this process alone, and under one that offers neither it
+    /// is an error.
+    ///
+    /// Under PMIx and PMI-1, a process that later exits with a status other than zero ends the
+    /// whole job with that status.
     pub fn from_env() -> Result<Self> {
-        let settings = Settings::from_env()?;
-        Self::new(&mut *bootstrap::from_env()?, settings)
+        Self::under_launcher(Settings::from_env().map_err(Error::from))
+    }
+
+    /// As [`from_env`](Self::from_env), with settings of your own.
+    pub fn with_settings(settings: Settings) -> Result<Self> {
+        Self::under_launcher(Ok(settings))
+    }
+
+    /// Connects to the launcher even if the settings are wrong: some launchers leave the other
+    /// ranks waiting for ever for a process that exits without a word.
+    #[doc(hidden)]
+    pub fn under_launcher<E: From<Error>>(settings: Result<Settings, E>) -> Result<Self, E> {
+        let job = bootstrap::from_env(settings.as_ref().ok());
+        let settings = settings?;
+        let mut job = job?.unwrap_or_else(|| Box::new(Alone));
+        let worker = Self::new(&mut *job, settings)?;
+        if job.needs_barrier_after_drop() {
+            drop(job);
+            worker.world.barrier()?;
+        }
+        Ok(worker)
     }
 
     /// Joins a job. Every rank must call this, and none returns before all have.
@@ -91,9 +114,6 @@ impl Worker {
     /// [`Error::Undelivered`] counts the sends, published slots and puts that did not reach their
     /// peers, unless another call has reported that. It gives up on them when none has ended for
     /// `TAGLANE_LINGER`.
-    ///
-    /// [`Error::Closed`]: crate::Error::Closed
-    /// [`Error::Undelivered`]: crate::Error::Undelivered
     pub fn close(self) -> Result<()> {
         self.world.local().close()
     }

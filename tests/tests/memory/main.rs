@@ -14,6 +14,7 @@ mod launchers;
 mod meshes;
 mod mistakes;
 mod model;
+mod pmi;
 mod polling;
 mod stranded;
 mod subdomains;

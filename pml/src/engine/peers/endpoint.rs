@@ -155,7 +155,7 @@ impl Endpoint {
 
     /// Whether a peer can be reached with no network. One whose address is unusable counts, since
     /// no network would help it.
-    pub(super) fn shares_host(&mut self, peer: Peer, address: &[u8]) -> bool {
+    pub(crate) fn shares_host(&mut self, peer: Peer, address: &[u8]) -> bool {
         let Ok(theirs) = address::decode(peer, self.settings.ring_size.unwrap_or(0), address)
         else {
             return true;

@@ -1,0 +1,76 @@
+//! Which launcher started this process.
+//!
+//! Launchers run inside each other's jobs, and a process inherits the variables of all of them.
+//! Their sockets are not passed on, so one that is open belongs to the innermost.
+
+use std::path::PathBuf;
+use std::{env, io};
+
+use taglane_sys::descriptor::is_inheritable_socket;
+
+use super::interface::{Bootstrap, Client, PMIX_LIBRARY_VARIABLE};
+use super::launched::Launched;
+use super::session::{Job, Session};
+use super::task::{ensure_alone, number};
+use super::{pmi, pmix};
+use crate::{Error, Result, Settings};
+
+/// The job that a launcher has started, or `None` if this process is on its own. It is an error if
+/// it is a task of a job that cannot be joined. Without `settings`, the environment's are used.
+pub fn from_env(settings: Option<&Settings>) -> Result<Option<Box<dyn Bootstrap>>> {
+    let find = || -> io::Result<Option<Box<dyn Bootstrap>>> {
+        if let Some(launched) = Launched::from_env()? {
+            return Ok(Some(Box::new(launched)));
+        }
+        let session = Session::get_or_connect(|| connect(settings))?;
+        let job = session.map(Job::begin).transpose()?;
+        Ok(job
+            .filter(|job| job.size() > 1)
+            .map(|job| Box::new(job) as _))
+    };
+    find().map_err(|cause| Error::Bootstrap(cause.to_string()))
+}
+
+/// A job that is known to have one task needs no connection. It may be a shell, which the failure
+/// of a program that was started in it must not end.
+fn connect(settings: Option<&Settings>) -> io::Result<Option<Client>> {
+    let number = |variable| number(variable).map_err(io::Error::other);
+    let descriptor = number("PMI_FD")?.map(|fd| fd.try_into().unwrap_or(-1));
+    let namespace = env::var("PMIX_NAMESPACE").unwrap_or_default();
+    match descriptor {
+        Some(fd) if namespace.is_empty() || is_inheritable_socket(fd) => {
+            match (number("PMI_RANK")?, number("PMI_SIZE")?) {
+                (Some(0), Some(1)) => Ok(None),
+                (Some(rank), Some(size)) if rank < size => pmi::connect(fd, rank, size).map(Some),
+                _ => Err(io::Error::other(
+                    "PMI_FD is set, but PMI_RANK and PMI_SIZE do not give a rank below a size",
+                )),
+            }
+        }
+        _ if namespace.is_empty() => ensure_alone().map(|()| None),
+        _ => {
+            let is_slurm = namespace.starts_with("slurm.pmix.");
+            let size = number(match is_slurm {
+                true => "SLURM_STEP_NUM_TASKS",
+                false => "OMPI_COMM_WORLD_SIZE",
+            })?;
+            if size == Some(1) {
+                return Ok(None);
+            }
+            let launcher = pmix::Launcher {
+                namespace,
+                ends_failed_job: !is_slurm && size.is_some(),
+            };
+            pmix::connect(launcher, pmix_library(settings).as_deref()).map(Some)
+        }
+    }
+}
+
+fn pmix_library(settings: Option<&Settings>) -> Option<PathBuf> {
+    if let Some(settings) = settings {
+        return settings.pmix_library.clone();
+    }
+    // Another setting may be wrong.
+    let variable = (PMIX_LIBRARY_VARIABLE, env::var_os(PMIX_LIBRARY_VARIABLE)?);
+    Settings::from_vars([variable]).ok()?.0.pmix_library
+}

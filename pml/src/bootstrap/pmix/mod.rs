@@ -1,0 +1,8 @@
+//! PMIx, which Open MPI's `mpirun`, `prterun` and `srun --mpi=pmix` serve. Its library is loaded at
+//! run time.
+
+mod client;
+mod library;
+mod search;
+
+pub(super) use client::{Launcher, connect};

@@ -1,0 +1,65 @@
+//! Where the PMIx library may be.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// The name that the loader knows, in releases 2 to 6.
+pub(super) const FILE: &str = "libpmix.so.2";
+
+/// Open MPI 4 has its own PMIx inside this component, unless it was built with another.
+const EMBEDDED: &str = "mca_pmix_pmix3x.so";
+
+/// How many wrappers may stand between a launcher and its rank.
+const GENERATIONS: usize = 16;
+
+/// The libraries to try, best first.
+///
+/// A process can have only one client, so a copy that it has loaded comes first. The launcher's
+/// copy suits its server and its MPI, and is often in no place that the loader searches.
+pub(super) fn candidates() -> Vec<PathBuf> {
+    let family = std::iter::successors(Some("self".to_owned()), |process| parent(process));
+    let found = family
+        .take(GENERATIONS)
+        .find_map(|process| loaded_by(&process));
+    found.into_iter().chain([FILE.into()]).collect()
+}
+
+/// The library that this process has loaded.
+pub(super) fn loaded() -> Option<PathBuf> {
+    loaded_by("self")
+}
+
+fn loaded_by(process: &str) -> Option<PathBuf> {
+    let maps = fs::read(format!("/proc/{process}/maps")).ok()?;
+    mapped_library(&String::from_utf8_lossy(&maps))
+}
+
+fn parent(process: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+    Some(parent.trim().to_owned())
+}
+
+fn mapped_library(maps: &str) -> Option<PathBuf> {
+    maps.lines().find_map(|line| {
+        let path = Path::new(&line[line.find('/')?..]);
+        let name = path.file_name()?.to_str()?;
+        (name.starts_with(FILE) || name == EMBEDDED).then(|| path.to_owned())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_library_is_found_among_a_processs_mappings() {
+        let others = "5000-6000 rw-p 00000000 00:00 0      [heap]\n\
+                      7000-8000 r--p 00000000 fe:00 41     /lib/pmix/libpmix_extra.so\n";
+        assert_eq!(mapped_library(others), None);
+        for path in ["/my mpi/libpmix.so.2.6.2", "/lib/mca_pmix_pmix3x.so"] {
+            let maps = format!("{others}9000-a000 r--p 00000000 fe:00 42     {path}\n");
+            assert_eq!(mapped_library(&maps), Some(path.into()));
+        }
+    }
+}
