@@ -303,6 +303,11 @@ pub trait Transport: Send {
         None
     }
 
+    /// What [`host`](Self::host) gives on the rank that has an address. The bytes are untrusted.
+    fn host_of(&self, _address: &[u8]) -> Option<u64> {
+        None
+    }
+
     /// Readies operations to a peer that [`reach`](Self::reach) accepted. It is called once per
     /// peer, and the peer need not have called it yet.
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()>;

@@ -5,6 +5,7 @@
 static int priority = 40;
 
 static void construct(collective_module_t *module) {
+    module->placement = NOT_KNOWN;
     memset(&module->below, 0, sizeof module->below);
 }
 

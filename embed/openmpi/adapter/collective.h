@@ -17,6 +17,7 @@
 /* The component's part in one communicator. The engine keeps all the state of its calls. */
 typedef struct {
     mca_coll_base_module_t super;
+    enum placement { NOT_KNOWN, ONE_HOST, SEVERAL_HOSTS } placement;
     /* What Open MPI would have called, for the calls that are left to it. */
     struct {
 #define FUNCTIONS(name)                                                                            \

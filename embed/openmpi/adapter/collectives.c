@@ -1,7 +1,7 @@
 /* MPI's collective calls as the engine's, and the choice to leave one to the component below.
  *
- * Every member must make that choice alike. So it goes by the call, the operation, the size of the
- * communicator and lengths in bytes, and never by a member's own counts or datatypes. */
+ * Every member must make that choice alike. So it goes by the call, the operation, the size and
+ * hosts of the communicator and lengths in bytes, and never by a member's own counts or types. */
 #include "collective.h"
 
 #include <dlfcn.h>
@@ -13,8 +13,13 @@ enum { DECLINED = INT_MIN };
  * to each member. Open MPI does the same, and its messages can do without a copy. */
 enum { LONGEST_ROOTED_BLOCK = 1 << 10, LONGEST_ALLTOALL = 32 << 10 };
 
+/* Between hosts the engine copies all data through its rings, where Open MPI's long messages go
+ * straight from buffer to buffer. Over TCP that loses from about this length on. */
+enum { LONGEST_BETWEEN_HOSTS = 64 << 10 };
+
 /* How a call was made. A blocking one has no handle. */
 struct form {
+    collective_module_t *module;
     ompi_communicator_t *comm;
     ompi_request_t **handle;
     void *caller;
@@ -40,6 +45,16 @@ APART bool is_in_mpi_function(void *address) {
  * another place among the program's calls, and the engine would pair them with the wrong ones. */
 HOT bool may_be_out_of_order(struct form form, size_t len) {
     return form.handle && len == sizeof(int) && !is_in_mpi_function(form.caller);
+}
+
+HOT bool is_too_long(struct form form, size_t len) {
+    enum placement *placement = &form.module->placement;
+    if (OPAL_LIKELY(len <= LONGEST_BETWEEN_HOSTS)) return false;
+    if (*placement == NOT_KNOWN) {
+        bool together = tl_is_on_one_host(adapter.rank, (uint16_t)form.comm->c_contextid);
+        *placement = together ? ONE_HOST : SEVERAL_HOSTS;
+    }
+    return *placement == SEVERAL_HOSTS;
 }
 
 /* A member whose count is zero may not get this far, so a call with no bytes does nothing. */
@@ -68,7 +83,7 @@ APART int start(struct tl_call *call, struct staging *staging, ompi_communicator
 /* Carries out or starts a call whose buffers are set. */
 HOT int run(struct tl_call *call, struct staging *staging, struct form form) {
     struct tl_result result;
-    if (form.handle || (call->kind != TL_BARRIER && call->kind != TL_ALLREDUCE) ||
+    if (form.handle ||
         !tl_try_collective(adapter.rank, (uint16_t)form.comm->c_contextid, call, &result))
         return start(call, staging, form.comm, form.handle);
     if (OPAL_UNLIKELY(staging)) result.code = unstage(staging, result.code);
@@ -93,7 +108,8 @@ HOT int offer_bcast(void *buffer, int count, ompi_datatype_t *type, int root, st
     struct tl_call call = {.kind = TL_BROADCAST, .root = (uint32_t)root};
     struct data data = {buffer, (size_t)count, type};
     if (length_of(data) == 0) return do_nothing(form);
-    if (may_be_out_of_order(form, length_of(data))) return DECLINED;
+    if (may_be_out_of_order(form, length_of(data)) || is_too_long(form, length_of(data)))
+        return DECLINED;
     bool is_root = root == ompi_comm_rank(form.comm);
     return move(&call, is_root ? data : NOTHING, is_root ? NOTHING : data, form);
 }
@@ -108,7 +124,8 @@ HOT int offer_reduction(enum tl_kind kind, REDUCTION, int root, struct form form
     struct data output = {to, (size_t)count, type};
     int rank = ompi_comm_rank(form.comm);
     if (length_of(input) == 0) return do_nothing(form);
-    if (!is_predefined_reduction(op, type) || may_be_out_of_order(form, length_of(input)))
+    if (!is_predefined_reduction(op, type) || may_be_out_of_order(form, length_of(input)) ||
+        is_too_long(form, length_of(input)))
         return DECLINED;
     if (kind == TL_REDUCE && rank != root) output = NOTHING;
     if (OPAL_LIKELY(choose_built_in(&call, op, type))) return move(&call, input, output, form);
@@ -165,6 +182,7 @@ HOT int offer_allgather(BLOCKS, struct form form) {
     struct data own = {from, (size_t)sent, sent_type}, first = {to, (size_t)count, type};
     if (from == MPI_IN_PLACE) own = own_block(first, form);
     if (length_of(own) == 0) return do_nothing(form);
+    if (is_too_long(form, length_of(own) * (size_t)ompi_comm_size(form.comm))) return DECLINED;
     return move(&(struct tl_call){.kind = TL_ALLGATHER}, own, all_blocks(first, form), form);
 }
 
@@ -176,13 +194,15 @@ HOT int offer_allgatherv(LISTED_BLOCKS, struct form form) {
     int rank = ompi_comm_rank(form.comm), members = ompi_comm_size(form.comm);
     for (int i = 0; i < members; i++) all.count += (size_t)counts[i];
     if (length_of(all) == 0) return do_nothing(form);
+    if (is_too_long(form, length_of(all))) return DECLINED;
     if (from == MPI_IN_PLACE) own = part_of(all, starts[rank], (size_t)counts[rank]);
     return run_staged(&call, stage_blocks(&call, own, all, counts, starts, members), form);
 }
 
 HOT int offer_alltoall(BLOCKS, struct form form) {
     struct data output = all_blocks((struct data){to, (size_t)count, type}, form), input = output;
-    if (from != MPI_IN_PLACE) input = all_blocks((struct data){from, (size_t)sent, sent_type}, form);
+    if (from != MPI_IN_PLACE)
+        input = all_blocks((struct data){from, (size_t)sent, sent_type}, form);
     if (length_of(output) == 0) return do_nothing(form);
     if (length_of(output) > LONGEST_ALLTOALL) return DECLINED;
     return move(&(struct tl_call){.kind = TL_ALLTOALL}, input, output, form);
@@ -191,16 +211,17 @@ HOT int offer_alltoall(BLOCKS, struct form form) {
 /* Defines both forms of a call. The lists are in brackets, and end with a comma unless empty. */
 #define LIST(...) __VA_ARGS__
 #define APPLY(function, ...) function(__VA_ARGS__)
-#define BELOW(name) ((collective_module_t *)module)->below.name
+#define BELOW(name) form.module->below.name
 #define DEFINE(name, parameters, arguments)                                                        \
     static int name(LIST parameters ompi_communicator_t *comm, mca_coll_base_module_t *module) {   \
-        struct form form = {comm, NULL, NULL};                                                     \
+        struct form form = {(collective_module_t *)module, comm, NULL, NULL};                      \
         int error = APPLY(offer_##name, LIST arguments form);                                      \
         return error != DECLINED ? error : BELOW(name)(LIST arguments comm, BELOW(name##_module)); \
     }                                                                                              \
     static int i##name(LIST parameters ompi_communicator_t *comm, ompi_request_t **handle,         \
                        mca_coll_base_module_t *module) {                                           \
-        struct form form = {comm, handle, __builtin_return_address(0)};                            \
+        struct form form = {(collective_module_t *)module, comm, handle,                           \
+                            __builtin_return_address(0)};                                          \
         int error = APPLY(offer_##name, LIST arguments form);                                      \
         if (error != DECLINED) return error;                                                       \
         return BELOW(i##name)(LIST arguments comm, handle, BELOW(i##name##_module));               \

@@ -193,11 +193,13 @@ struct tl_call {
 };
 _Static_assert(sizeof(struct tl_call) == 64, "see Call in collective.rs");
 
-/* The fast path of a barrier or short allreduce. After false, tl_collective must make the call. */
+/* The fast path of a blocking call. After false, tl_collective must make that call. */
 bool tl_try_collective(struct tl_rank *, uint16_t context, const struct tl_call *,
                        struct tl_result *);
 /* Starts a call in the operation's context, and answers as tl_send does. */
 bool tl_collective(struct tl_rank *, struct tl_op *, const struct tl_call *);
+/* Whether all the members of a context can share memory. It may look up each one's address. */
+bool tl_is_on_one_host(struct tl_rank *, uint16_t context);
 
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);

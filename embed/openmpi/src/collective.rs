@@ -145,7 +145,7 @@ unsafe extern "C" fn tl_try_collective(
             Kind::Allreduce => {
                 (state.engine).try_allreduce(context, call.buffers().each_ref(), &call.reduction()?)
             }
-            _ => None,
+            _ => (state.engine).try_collective(context, &mut call.collective().ok()?),
         };
         Some(match ended? {
             Ok(()) => Outcome::of(Status::EMPTY, 0),
@@ -174,4 +174,9 @@ unsafe extern "C" fn tl_collective(rank: &Rank, operation: *mut Operation, call:
     };
     // SAFETY: by the contract.
     unsafe { with_operation(rank, operation, work) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_is_on_one_host(rank: &Rank, context: u16) -> bool {
+    rank.with(|state| state.engine.is_on_one_host(Context::new(context)))
 }

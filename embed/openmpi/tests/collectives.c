@@ -132,7 +132,8 @@ CASE(long_collectives) {
 }
 
 CASE(scatter_leaves_its_input_alone) {
-    int *all = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), own = 0;
+    int *all = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int own = 0;
     for (int i = 0; i < size; i++) all[i] = i;
     CHECK(mprotect(all, 4096, PROT_READ) == 0);
     MPI_Scatter(all, 1, MPI_INT, rank ? &own : MPI_IN_PLACE, 1, MPI_INT, 0, WORLD);
@@ -146,7 +147,8 @@ CASE(barriers_wait_for_all) {
         int done;
         if (rank != late) {
             MPI_Ibarrier(WORLD, &request);
-            for (int i = 0; i < 100; i++) MPI_Test(&request, &done, MPI_STATUS_IGNORE), CHECK(!done);
+            for (int i = 0; i < 100; i++)
+                MPI_Test(&request, &done, MPI_STATUS_IGNORE), CHECK(!done);
             MPI_Send(NULL, 0, MPI_INT, late, 1, WORLD);
         } else {
             for (int i = 1; i < size; i++)
@@ -231,7 +233,8 @@ CASE(many_communicators) {
     CHECK(resident_kib() - before < 16 << 10);
     for (int i = 0; i < MANY; i++) CHECK(sum_of(i, comms[i]) == i * size), MPI_Comm_free(&comms[i]);
     before = resident_kib();
-    for (int i = 0; i < MANY; i++) use_for_long_data(*comms = forgiving_world()), MPI_Comm_free(comms);
+    for (int i = 0; i < MANY; i++)
+        use_for_long_data(*comms = forgiving_world()), MPI_Comm_free(comms);
     CHECK(resident_kib() - before < 4 << 10);
 }
 
@@ -256,7 +259,8 @@ CASE(threads_call_collectives) {
     pthread_t threads[3];
     MPI_Comm comms[3];
     for (int i = 0; i < 3; i++) comms[i] = forgiving_world();
-    for (int i = 0; i < 3; i++) CHECK(!pthread_create(&threads[i], NULL, call_collectives, &comms[i]));
+    for (int i = 0; i < 3; i++)
+        CHECK(!pthread_create(&threads[i], NULL, call_collectives, &comms[i]));
     for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
     for (int i = 0; i < 3; i++) MPI_Comm_free(&comms[i]);
 }

@@ -5,8 +5,9 @@
 
 enum call { ALLREDUCE, REDUCE, SCAN, EXSCAN, CALLS };
 
-/* Counts on both sides of every change of algorithm. */
-static const int COUNTS[] = {1, 3, 29, 700, 9001};
+/* Counts on both sides of every change of algorithm. The longest of 8 bytes is the engine's between
+ * hosts too, because Open MPI 4.1.4 compares MPI_UNSIGNED_LONG as if it had a sign. */
+static const int COUNTS[] = {1, 3, 29, 700, 8001};
 
 /* A variant is a call, its form, and whether it works in place. */
 enum { VARIANTS = 4 * CALLS };

@@ -16,7 +16,11 @@ impl Communicator {
     /// Makes a call, and returns when it has ended.
     #[doc(hidden)]
     #[inline(never)]
-    pub fn run_collective(&self, call: Collective) -> Result<()> {
+    pub fn run_collective(&self, mut call: Collective) -> Result<()> {
+        let tried = (self.local().engine()).try_collective(self.context(), &mut call);
+        if let Some(ended) = tried {
+            return ended;
+        }
         let id = self
             .local()
             .engine()

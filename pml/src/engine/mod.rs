@@ -866,6 +866,27 @@ impl Engine {
         self.with_coll(|coll| coll.try_allreduce(context, buffers, reduction, polls))
     }
 
+    /// The same for any other call, which it declines unless that takes one round on one host.
+    #[inline]
+    pub fn try_collective(
+        &mut self,
+        context: Context,
+        call: &mut Collective,
+    ) -> Option<Result<()>> {
+        self.count_fast_call();
+        let polls = self.backoff.direct_polls();
+        self.with_coll(|coll| coll.try_call(context, call, polls))
+    }
+
+    /// Whether all the members of a context are on one host, which each of them finds alike.
+    pub fn is_on_one_host(&mut self, context: Context) -> bool {
+        let members = self.contexts().members(context).clone();
+        let (own, size) = (self.contexts().rank(context).unwrap_or(0), members.size());
+        // Each begins with its neighbour, so that not all ask for the same member's address.
+        let mut others = (1..size).filter_map(|distance| members.get((own + distance) % size));
+        others.all(|peer| self.core.parts.peers.has_same_host(peer))
+    }
+
     /// The freed contexts that are still open for their last collective calls.
     pub(crate) fn closing_contexts(&self) -> impl Iterator<Item = Context> {
         self.core.collectives.closing()

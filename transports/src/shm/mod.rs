@@ -322,6 +322,10 @@ impl Transport for Shm {
         Some(self.peers.own.address.host())
     }
 
+    fn host_of(&self, address: &[u8]) -> Option<u64> {
+        Some(Address::decode(address).ok()?.host())
+    }
+
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         self.learn(peer, address)?;
         self.peers.connect(peer)?;

@@ -48,6 +48,12 @@ impl Width {
         self.layout().cell - 8 - self.data_offset()
     }
 
+    /// The narrower one that takes a post of `len` bytes.
+    #[inline(always)]
+    pub fn holding(len: usize) -> Option<Self> {
+        ([Self::Narrow, Self::Wide].into_iter()).find(|width| len <= width.capacity())
+    }
+
     /// On how many such boards a rank may sit, which comes to 0.5 MiB and 1 MiB. Further
     /// communicators use messages, which are slower and cost nothing while they are idle.
     const fn most(self) -> usize {

@@ -157,16 +157,24 @@ impl Cells {
     /// reading them, and that is not `excused` because it will read nothing more.
     #[inline(always)]
     pub fn claim(&mut self, beat: u64, excused: impl Fn(u32) -> bool) -> Result<*mut u8, u32> {
-        let index = self.index(beat);
+        let (index, mut others, mut least) = (self.index(beat), 0, u64::MAX);
         while let (old, readers) = self.posts[index]
             && old > self.cleared
             && let Some(reader) = readers.iter(self.seats).next_back()
         {
-            // Pairs with `release`: the reader's loads come before this member's next stores.
-            if reader != self.own && self.word(reader, 0).0.read() < old && !excused(reader) {
-                return Err(reader);
+            if reader != self.own {
+                // Pairs with `release`: the reader's loads come before this member's next stores.
+                let released = self.word(reader, 0).0.read();
+                if released < old && !excused(reader) {
+                    return Err(reader);
+                }
+                (others, least) = (others + 1, least.min(released));
             }
             self.posts[index].1.count -= 1;
+        }
+        // What all the others have released needs no loads in the claims that follow.
+        if others != 0 && others + 1 == self.seats {
+            self.cleared = self.cleared.max(least);
         }
         Ok(self.cell(self.own, beat).1)
     }

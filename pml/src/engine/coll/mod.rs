@@ -14,7 +14,7 @@
 //! | `schedule` | The steps, and the choice between a board and messages |
 //! | `trees`, `reducing`, `moving`, `relay`, `algorithms` | The algorithms |
 //! | `site`, `memory`, `transfers`, `run` | Learning the hosts and making the boards, and carrying a schedule out |
-//! | `state`, `calls`, `fast` | The queues of calls, and the fast path of a barrier or short allreduce |
+//! | `state`, `calls`, `fast` | The queues of calls, and the fast path of a call that takes one round |
 //! | `failure`, `waits` | What lets every member return from a call that cannot complete |
 
 mod algorithms;

@@ -3,16 +3,18 @@
 //! The order in which elements are combined depends only on the length, the operation and the
 //! hosts. Where several members work out the same value, they do it in the same order.
 
+use std::ops::Range;
+
 use super::call::distances;
 use super::cells::Set;
 use super::hosts::{Hosts, Leaders, Team};
 use super::reduction::Reduction;
-use super::schedule::{Schedule, Span, pieces};
+use super::schedule::{Round, Schedule, Span, pieces};
 use super::trees::{self, LONG_MESSAGE, PIECE};
 
 /// Up to this length a host reduces in a tree, which has the fewest rounds. Past it each member
 /// reduces a slice, so that all work at once.
-const TREE_LIMIT: usize = 4 << 10;
+pub const TREE_LIMIT: usize = 4 << 10;
 
 /// A shorter slice would cost more in flags to read than it saves in work.
 const SHORTEST_SLICE: usize = 512;
@@ -26,6 +28,33 @@ pub struct Reducer<'a> {
     is_commutative: bool,
     /// Slices cost many messages where there is no wide board.
     may_slice: bool,
+}
+
+/// The round in which the owners of a piece's slices have posted them, reduced.
+#[derive(Clone, Copy)]
+struct Slices<'a> {
+    round: Round<'a>,
+    /// Where they belong, and the length of each but the last.
+    result: Span,
+    step: usize,
+}
+
+/// The part of `len` bytes that a member reduces.
+fn slice(len: usize, step: usize, owner: u32) -> Range<usize> {
+    len.min(owner as usize * step)..len.min((owner as usize + 1) * step)
+}
+
+impl Slices<'_> {
+    fn collect(self, schedule: &mut Schedule) {
+        let (own, len) = (self.round.team.own, self.result.len);
+        let owners = len.div_ceil(self.step) as u32;
+        let others = (Set::run(own % owners, owners).iter(owners)).filter(|&it| it != own);
+        for owner in others {
+            let part = self.result.part(slice(len, self.step, owner));
+            schedule.read(self.round, owner, 0, part);
+        }
+        schedule.release(self.round, Set::run(0, owners));
+    }
 }
 
 pub fn barrier(schedule: &mut Schedule, hosts: &Hosts, rank: u32) {
@@ -124,35 +153,42 @@ impl<'a> Reducer<'a> {
 
     /// Reduces within this member's host, for one seat or for all.
     fn reduce_host(self, schedule: &mut Schedule, target: Option<u32>, spans: [Span; 2]) {
-        let team = self.hosts.local(self.rank);
+        let (team, mut posted) = (self.hosts.local(self.rank), None);
         for piece in pieces(spans[0].len, self.piece()) {
             let spans = spans.map(|span| span.part(piece.clone()));
-            match piece.len() <= TREE_LIMIT || team.size == 1 || !self.may_slice {
-                true => trees::reduce(schedule, team, target, spans),
-                false => self.reduce_in_slices(schedule, team, target, spans),
+            if piece.len() <= TREE_LIMIT || team.size == 1 || !self.may_slice {
+                posted
+                    .take()
+                    .inspect(|it: &Slices<'_>| it.collect(schedule));
+                trees::reduce(schedule, team, target, spans);
+            } else {
+                posted = self.reduce_in_slices(schedule, (team, target), spans, posted);
             }
         }
+        posted.inspect(|it| it.collect(schedule));
     }
 
-    /// The first few members each reduce one slice, straight from the others' posts.
+    /// The first few members each reduce one slice, straight from the others' posts. A member that
+    /// wants the result is given the slices to collect. It collects those of the `last` piece only
+    /// after it has posted this one, and so waits for the others once in a piece and not twice.
     fn reduce_in_slices(
         self,
         schedule: &mut Schedule,
-        team: Team<'_>,
-        target: Option<u32>,
+        (team, target): (Team<'a>, Option<u32>),
         [mine, result]: [Span; 2],
-    ) {
+        last: Option<Slices<'a>>,
+    ) -> Option<Slices<'a>> {
         let (Team { size, own, .. }, len) = (team, mine.len);
         let step = (len.div_ceil(size as usize).max(SHORTEST_SLICE))
             .next_multiple_of(64)
             .next_multiple_of(self.element);
-        let slice =
-            |owner: u32| len.min(owner as usize * step)..len.min((owner as usize + 1) * step);
+        let slice = |owner: u32| slice(len, step, owner);
         let (owners, everyone) = (len.div_ceil(step) as u32, Set::run(0, size));
         let is_target = target.is_none_or(|target| target == own);
 
         let round = schedule.round(team, len);
         schedule.post_parts(round, Set::run(0, owners), mine, slice(own), slice);
+        last.inspect(|it| it.collect(schedule));
         let (offset, mine) = (slice(own).start, mine.part(slice(own)));
         let sum = match is_target {
             true => result.part(slice(own)),
@@ -172,15 +208,11 @@ impl<'a> Reducer<'a> {
         if own < owners {
             schedule.post(round, target.map_or(everyone, Set::one), sum);
         }
-        if is_target {
-            for owner in Set::run(own % owners, owners)
-                .iter(owners)
-                .filter(|&it| it != own)
-            {
-                schedule.read(round, owner, 0, result.part(slice(owner)));
-            }
-            schedule.release(round, Set::run(0, owners));
-        }
+        is_target.then_some(Slices {
+            round,
+            result,
+            step,
+        })
     }
 
     /// Recursive doubling. With long data each round halves what a member keeps, and the halves

@@ -259,8 +259,7 @@ impl Schedule {
     /// The next beat of a team, whose posts have at most `len` bytes. Every member of a host must
     /// ask for the same beats, also those in which it has no part.
     pub fn round<'a>(&mut self, team: Team<'a>, len: usize) -> Round<'a> {
-        let fits = |width: &Width| team.is_local() && team.size > 1 && len <= width.capacity();
-        let width = [Width::Narrow, Width::Wide].into_iter().find(fits);
+        let width = Width::holding(len).filter(|_| team.is_local() && team.size > 1);
         self.lacks_wide_board |= width == Some(Width::Wide) && !self.boards[1];
         let beat = width.filter(|&it| self.boards[it as usize]).map(|width| {
             self.beats[width as usize] += 1;

@@ -129,7 +129,8 @@ impl Site {
 
     /// Whether the fast path has posted for a call that has not begun.
     pub fn has_posted_ahead(&mut self) -> bool {
-        (self.board(Width::Narrow)).is_some_and(|board| board.cells.has_posted(board.beat + 1))
+        let has_posted = |board: &mut Board| board.cells.has_posted(board.beat + 1);
+        ([Width::Narrow, Width::Wide].into_iter()).any(|it| self.board(it).is_some_and(has_posted))
     }
 
     pub fn has_boards(&self) -> [bool; 2] {

@@ -199,6 +199,13 @@ impl Collectives {
         self.groups.get(usize::from(context.get()))?.as_deref()
     }
 
+    #[inline(always)]
+    pub(super) fn find_mut(&mut self, context: Context) -> Option<&mut Group> {
+        self.groups
+            .get_mut(usize::from(context.get()))?
+            .as_deref_mut()
+    }
+
     /// A group that is known to exist.
     #[inline(always)]
     pub(super) fn group(&mut self, context: Context) -> &mut Group {

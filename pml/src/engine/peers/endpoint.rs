@@ -168,6 +168,17 @@ impl Endpoint {
         })
     }
 
+    /// Whether a peer's preferred transport is this rank's, and gives it the same [`host`](Self::host).
+    /// Unlike being within reach, that holds among all of a set of ranks or fails for each of them.
+    pub(super) fn has_same_host(&mut self, peer: Peer, address: &[u8]) -> bool {
+        let theirs = address::decode(peer, self.settings.ring_size.unwrap_or(0), address);
+        let preferred = theirs.ok().and_then(|all| all.first().copied());
+        (preferred.zip(self.devices.get_mut(1))).is_some_and(|((name, address), device)| {
+            let own = device.host().filter(|_| name == device.name());
+            own.is_some() && own == device.transport().host_of(address)
+        })
+    }
+
     /// A peer's address on one device, if it has that open.
     pub(super) fn address_on(&self, device: usize, peer: Peer, address: &[u8]) -> Option<Vec<u8>> {
         let theirs = address::decode(peer, self.settings.ring_size.unwrap_or(0), address).ok()?;

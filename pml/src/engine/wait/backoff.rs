@@ -34,6 +34,10 @@ const SLICE_LOST: Duration = Duration::from_micros(700);
 const CROWD_MEMORY: u8 = 8;
 const LOST_SLICE_MEMORY: u8 = 100;
 
+/// A lone lost slice is remembered for only so many waits, since it mostly went to a rank that was
+/// computing and has now joined the call. Each that follows is remembered four times as long.
+const FIRST_SLICE_MEMORY: u8 = 6;
+
 /// The state of one waiting loop.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Idle {
@@ -114,6 +118,8 @@ pub struct BackOff {
     crowded: u8,
     /// While it is not zero, waits sleep in place of yielding.
     slice_lost: u8,
+    /// What that was last set to, less one for each quick yield since.
+    slice_memory: u8,
     /// It follows from `crowded`, and is kept because every fast receive reads it.
     direct_polls: u32,
     turns: Turns,
@@ -217,8 +223,13 @@ impl BackOff {
 
     /// Learns from the time that a yield took whether the core is shared.
     pub fn note_yield(&mut self, taken: Duration) {
+        self.slice_memory = self.slice_memory.saturating_sub(1);
         match taken {
-            _ if taken >= SLICE_LOST && self.crowded > 0 => self.slice_lost = LOST_SLICE_MEMORY,
+            _ if taken >= SLICE_LOST && self.crowded > 0 => {
+                let longer = self.slice_memory.saturating_mul(4);
+                self.slice_memory = longer.clamp(FIRST_SLICE_MEMORY, LOST_SLICE_MEMORY);
+                self.slice_lost = self.slice_memory;
+            }
             _ if taken >= SWITCHED => self.crowded = CROWD_MEMORY,
             _ => self.crowded = self.crowded.saturating_sub(1),
         }
@@ -229,6 +240,17 @@ impl BackOff {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lost_slices_are_remembered_for_long_only_while_they_keep_coming() {
+        let mut backoff = BackOff::new(Duration::ZERO);
+        let mut lose_after = |quick_yields| {
+            (0..quick_yields).for_each(|_| backoff.note_yield(SWITCHED));
+            backoff.note_yield(SLICE_LOST);
+            backoff.slice_lost
+        };
+        assert_eq!([1, 1, 1, 1, 200].map(&mut lose_after), [6, 16, 56, 100, 6]);
+    }
 
     #[test]
     fn a_wait_sleeps_in_place_of_yielding_after_a_yield_has_cost_a_time_slice() {
