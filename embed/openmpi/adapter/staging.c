@@ -62,6 +62,8 @@ struct staging *stage_blocks(struct tl_call *call, struct data input, struct dat
         total += (size_t)counts[i] * size;
     }
     bool has_gaps = !set_output(call, part_of(output, first, (size_t)(last - first)));
+    /* MPI forbids blocks that overlap, but Open MPI takes them, and benchmarks rely on that. */
+    has_gaps = has_gaps || call->output_len < total;
     if (has_gaps) call->output_len = total;
     size_t parts = has_gaps ? (size_t)members * sizeof output : 0;
     size_t lists = parts + (size_t)members * sizeof(struct tl_run);

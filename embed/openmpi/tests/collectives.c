@@ -141,6 +141,13 @@ CASE(scatter_leaves_its_input_alone) {
     munmap(all, 4096);
 }
 
+CASE(gathered_blocks_may_overlap) {
+    int counts[size], starts[size], any = GAP;
+    for (int i = 0; i < size; i++) counts[i] = 1, starts[i] = 0;
+    MPI_Allgatherv(&rank, 1, MPI_INT, &any, counts, starts, MPI_INT, WORLD);
+    CHECK(any >= 0 && any < size);
+}
+
 CASE(barriers_wait_for_all) {
     for (int late = 0; late < size; late++) {
         MPI_Request request;

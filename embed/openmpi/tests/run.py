@@ -89,6 +89,7 @@ COLLECTIVES = [
     "members_differ_in_datatypes",
     "long_collectives",
     "scatter_leaves_its_input_alone",
+    "gathered_blocks_may_overlap",
     "barriers_wait_for_all",
     "collectives_overlap",
     "collectives_during_a_duplication",
