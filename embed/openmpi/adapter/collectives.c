@@ -83,6 +83,7 @@ APART int start(struct tl_call *call, struct staging *staging, ompi_communicator
 /* Carries out or starts a call whose buffers are set. */
 HOT int run(struct tl_call *call, struct staging *staging, struct form form) {
     struct tl_result result;
+    if (!form.handle) poll_others_if_due();
     if (form.handle ||
         !tl_try_collective(adapter.rank, (uint16_t)form.comm->c_contextid, call, &result))
         return start(call, staging, form.comm, form.handle);
