@@ -88,8 +88,12 @@ fn keys_outside_the_file_are_refused() {
     let region = b.allocate(LEN, 1);
     let key = b.key(region);
     let (flags, start, len) = (1, 2, 3);
+    let lent = with_word(&key, flags, |_| 8);
     for bad in [
-        with_word(&key, flags, |_| 8),
+        with_word(&key, flags, |_| 16),
+        with_word(&lent, flags, |flags| flags | 1),
+        with_word(&lent, len, |len| len + (1 << 16)),
+        with_word(&lent, start, |start| start + (1 << 40)),
         with_word(&key, start, |_| 0),
         with_word(&key, start, |start| start + 8),
         with_word(&key, start, |start| start + (1 << 16)),

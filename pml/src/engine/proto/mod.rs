@@ -6,7 +6,7 @@
 //! | `outbound` | Writes a peer's backlog: eager messages, and the packets of handshakes |
 //! | `inbound` | Reads a peer's ring, and matches or queues the messages in it |
 //! | `rendezvous` | Moves a long message once a receive has matched its RTS |
-//! | `pulls` | Learns whether a long message on shared memory is faster pulled or through the ring |
+//! | `pulls` | Learns whether the kernel's copy of a long message is faster than the ring's two |
 //! | `flow` | Takes the messages that were held back, and grows the budget if only it is in the way |
 //! | `withdraw` | Ends requests early: cancelling, requeueing, and the failure of a peer |
 //!

@@ -1,8 +1,7 @@
-//! Whether a long message on shared memory is pulled or streamed through the ring.
+//! Whether the kernel's copy of a long message is faster than the ring's two.
 //!
-//! A pull is one copy, and the ring is two. Yet the ring can be the faster: the kernel's copy is
-//! slow on some processors, and a core reads slowly from a distant core's cache, which the ring's
-//! streaming stores avoid. So a receiver times both ways now and then.
+//! That can be so when the receiver is sending too, and so makes two copies itself. It depends on the
+//! processor and the kernel, so a receiver times both ways now and then.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -26,18 +25,13 @@ const BREAK_EVEN: f32 = 1.8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Class {
     peer: Peer,
-    /// The sender's buffer is mapped, so the kernel takes no part.
-    is_mapped: bool,
     magnitude: u32,
 }
 
 impl Class {
-    pub fn new(peer: Peer, is_mapped: bool, len: usize) -> Self {
-        Self {
-            peer,
-            is_mapped,
-            magnitude: len.ilog2() / 2,
-        }
+    pub fn new(peer: Peer, len: usize) -> Self {
+        let magnitude = len.ilog2() / 2;
+        Self { peer, magnitude }
     }
 }
 
@@ -72,13 +66,12 @@ struct Record {
 }
 
 impl Record {
-    fn faster(&self) -> Option<Way> {
+    fn faster(&self) -> Way {
         let [ring, pull] = self.costs.map(|[older, newer]| older.min(newer));
-        let faster = match pull < BREAK_EVEN * ring {
+        match pull > 0.0 && pull < BREAK_EVEN * ring {
             true => Way::Pull,
             false => Way::Ring,
-        };
-        (ring > 0.0 && pull > 0.0).then_some(faster)
+        }
     }
 }
 
@@ -87,11 +80,12 @@ impl Record {
 pub(super) struct Pulls(HashMap<Class, Record>);
 
 impl Pulls {
-    /// The way for the next message, and its trial if it is to be timed. The kernel's copy is an
-    /// option only for a rank that `is_sending` too. Otherwise the ring's two run side by side.
+    /// The way for the next message, and its trial if it is to be timed. The ring's two copies run
+    /// side by side unless this rank `is_sending` too.
     pub fn choose(&mut self, class: Class, is_sending: bool) -> (Way, Option<Trial>) {
+        // The record is made in any case, so that a warm loop never allocates.
         let record = self.0.entry(class).or_default();
-        if !(class.is_mapped || is_sending) {
+        if !is_sending {
             return (Way::Ring, None);
         }
         let turn = record.turn;
@@ -99,8 +93,7 @@ impl Pulls {
         let way = match turn {
             _ if RING_TRIALS.contains(&turn) => Way::Ring,
             _ if PULL_TRIALS.contains(&turn) => Way::Pull,
-            _ if class.is_mapped => return (record.faster().unwrap_or(Way::Pull), None),
-            _ => return (record.faster().unwrap_or(Way::Ring), None),
+            _ => return (record.faster(), None),
         };
         let trial = Trial {
             class,
@@ -139,7 +132,7 @@ mod tests {
 
     #[test]
     fn each_class_follows_its_own_costs() {
-        let [first, second] = [1, 2].map(|peer| Class::new(peer, false, 1 << 20));
+        let [first, second] = [1, 2].map(|peer| Class::new(peer, 1 << 20));
         let mut pulls = Pulls::default();
         assert_eq!(pulled(&mut pulls, first, || [30, 90]), 3);
         assert!(pulled(&mut pulls, second, || [60, 80]) > 390);
@@ -152,7 +145,7 @@ mod tests {
     #[test]
     fn one_interrupted_trial_changes_nothing() {
         let mut costs = [[9000, 90]].into_iter();
-        let (class, costs) = (Class::new(1, false, 1), || costs.next().unwrap_or([30, 90]));
+        let (class, costs) = (Class::new(1, 1), || costs.next().unwrap_or([30, 90]));
         assert_eq!(pulled(&mut Pulls::default(), class, costs), 3);
     }
 }

@@ -13,7 +13,7 @@
 //!
 //! On shared memory a buffer in its rank's heap is lent to the peer, which maps it. If that is the
 //! receiver's, the message goes by put, whose source stays in one core's cache. A receiver that sees
-//! none coming recalls its buffer and pulls. For the rest, `pulls` chooses between copy and get.
+//! none coming recalls its buffer and pulls. For the rest, see [`choose_way`].
 
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
@@ -358,19 +358,26 @@ fn pullable_key(parts: &mut Parts, id: Id) -> Option<bool> {
     (can_read && parts.peers.link(*peer).is_mapped()).then_some(is_mapped)
 }
 
-/// Whether to pull a message at once, on shared memory.
+/// Whether to pull a message at once, on shared memory. Never from a core that is known to be
+/// distant: its next write to the buffer would have to fetch each line back, which costs it more
+/// than a copy into the ring.
 fn choose_way(parts: &mut Parts, id: Id) -> Way {
     let (key, handshakes) = (pullable_key(parts, id), &mut parts.handshakes);
     let handshake = &mut handshakes.table[id];
-    let (peer, len) = (handshake.peer, handshake.len);
+    let (peer, len, link) = (
+        handshake.peer,
+        handshake.len,
+        parts.peers.link(handshake.peer),
+    );
+    let (is_long, is_near) = (len > link.eager_limit(), !link.writer().streams());
     match key.filter(|_| !handshake.is_lent) {
-        Some(is_mapped) if len > parts.peers.link(peer).eager_limit() => {
-            let class = Class::new(peer, is_mapped, len);
-            let (way, trial) = handshakes.pulls.choose(class, handshakes.long_sends != 0);
+        Some(true) if is_near || !is_long => Way::Pull,
+        Some(false) if is_long => {
+            let is_sending = is_near && handshakes.long_sends != 0;
+            let (way, trial) = handshakes.pulls.choose(Class::new(peer, len), is_sending);
             handshake.trial = trial;
             way
         }
-        Some(true) => Way::Pull,
         _ => Way::Ring,
     }
 }

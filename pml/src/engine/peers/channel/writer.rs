@@ -191,6 +191,11 @@ impl Writer {
         fence(Ordering::SeqCst);
     }
 
+    /// Whether streaming stores have proved the faster, as for a reader that shares no cache.
+    pub fn streams(&self) -> bool {
+        self.trials.stores() == Stores::Streaming
+    }
+
     /// Whether the reader of a mapped ring needs a doorbell to see what was just stored.
     #[inline]
     pub fn needs_doorbell(&self) -> bool {
