@@ -48,6 +48,8 @@ pub struct Lock<T> {
     /// The claim that has the bias, or [`CLAIMS`]. It changes only under the mutex.
     biased: AtomicUsize,
     claims: [Claim; CLAIMS],
+    /// The thread that is inside by the mutex, or zero. Only that thread ever acts on it.
+    holder: AtomicUsize,
     /// How many threads wait for the mutex.
     queued: AtomicUsize,
 }
@@ -62,7 +64,10 @@ pub struct Guard<'a, T> {
 
 enum Entry<'a> {
     Biased(&'a AtomicBool),
-    Mutex { _guard: MutexGuard<'a, Streak> },
+    Mutex {
+        holder: &'a AtomicUsize,
+        _guard: MutexGuard<'a, Streak>,
+    },
 }
 
 impl<T> Lock<T> {
@@ -73,6 +78,7 @@ impl<T> Lock<T> {
             mutex: Mutex::default(),
             biased: AtomicUsize::new(CLAIMS),
             claims: Default::default(),
+            holder: AtomicUsize::new(0),
             queued: AtomicUsize::new(0),
         }
     }
@@ -83,7 +89,7 @@ impl<T> Lock<T> {
         self.queue().may_bias = may_bias;
     }
 
-    /// Takes the lock. A thread that holds it already waits for ever.
+    /// Takes the lock. It panics if this thread holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         let thread = thread_key();
@@ -116,6 +122,9 @@ impl<T> Lock<T> {
     fn take_mutex(&self, thread: usize) -> Entry<'_> {
         // The error of a poisoned mutex holds the guard, so it is dropped before the wait.
         let free = self.mutex.try_lock().ok();
+        if free.is_none() || self.biased.load(Relaxed) != CLAIMS {
+            self.refuse_reentry(thread);
+        }
         let mut streak = free.unwrap_or_else(|| self.queue());
         if let Some(claim) = self.claims.get(self.biased.load(Relaxed)) {
             self.biased.store(CLAIMS, Relaxed);
@@ -135,7 +144,20 @@ impl<T> Lock<T> {
                 return Entry::Biased(flag);
             }
         }
-        Entry::Mutex { _guard: streak }
+        self.holder.store(thread, Relaxed);
+        Entry::Mutex {
+            holder: &self.holder,
+            _guard: streak,
+        }
+    }
+
+    /// A reduction's closure runs under the lock, and would wait for itself if it made a call.
+    #[cold]
+    fn refuse_reentry(&self, thread: usize) {
+        let has_me =
+            |claim: &Claim| claim.thread.load(Relaxed) == thread && claim.is_inside.load(Relaxed);
+        let is_inside = self.holder.load(Relaxed) == thread || self.claims.iter().any(has_me);
+        assert!(!is_inside, "the library was called from inside itself");
     }
 
     /// Gives the bias to the thread that has the mutex, and puts it inside.
@@ -195,8 +217,9 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Entry::Biased(is_inside) = self.entry {
-            is_inside.store(false, Release);
+        match self.entry {
+            Entry::Biased(is_inside) => is_inside.store(false, Release),
+            Entry::Mutex { holder, .. } => holder.store(0, Relaxed),
         }
     }
 }
@@ -221,11 +244,15 @@ fn threads_that_take_the_bias_from_each_other_lose_no_update() {
 
 #[cfg(all(test, not(loom)))]
 #[test]
-fn a_panic_under_the_lock_leaves_it_free() {
+fn taking_it_twice_panics_and_leaves_it_free() {
     let (lock, (sender, receiver)) = (Lock::new(7), std::sync::mpsc::channel());
+    lock.allow_bias();
     std::thread::spawn(move || {
-        let panics = std::panic::AssertUnwindSafe(|| assert_eq!(*lock.lock(), 0));
-        sender.send((std::panic::catch_unwind(panics).is_err(), *lock.lock()))
+        let twice = || std::panic::AssertUnwindSafe(|| drop((lock.lock(), lock.lock())));
+        let by_mutex = std::panic::catch_unwind(twice()).is_err();
+        (0..STREAK).for_each(|_| drop(lock.lock()));
+        let by_bias = std::panic::catch_unwind(twice()).is_err();
+        sender.send((by_mutex && by_bias, *lock.lock()))
     });
     let deadline = std::time::Duration::from_secs(60);
     assert_eq!(receiver.recv_timeout(deadline), Ok((true, 7)));

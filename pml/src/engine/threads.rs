@@ -102,7 +102,7 @@ impl<T: AsMut<Engine>> Locked<T> {
         NonNull::from(&self.value).cast()
     }
 
-    /// Takes the lock, which this thread must not hold already.
+    /// Takes the lock, and panics if this thread holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Held<'_, T> {
         let (sleepers, value) = (self.sleepers.lock(), self.as_ptr());

@@ -231,7 +231,9 @@ impl Local {
                 None if !engine.has_completion() => None,
                 found => Some(found),
             };
-            found = common.engine.turn(&mut wait, interest, look).flatten();
+            // A reduction's closure may run in the turn, and must find this thread in the engine.
+            found = (self.engine)
+                .without_entry(|| common.engine.turn(&mut wait, interest, look).flatten());
         }
     }
 

@@ -82,6 +82,20 @@ fn long_calls_agree_with_the_model() {
     });
 }
 
+/// A relay takes its hosts, and a leader its members, in windows of 32.
+#[test]
+fn relays_among_more_than_a_window_agree_with_the_model() {
+    let many_hosts = Vec::from_iter((0..34u64).map(|rank| rank % 33));
+    let many_members = Vec::from_iter((0..35u64).map(|rank| rank / 33));
+    isolated(|| {
+        for (hosts, seed) in [&many_hosts, &many_members].into_iter().zip(seeds(2)) {
+            run(hosts, (seed, true), |worker| {
+                check_program(worker.world(), seed, &[1, 300])
+            });
+        }
+    });
+}
+
 /// The first host's trees have two levels, and the job has more ranks than a window of receives.
 #[test]
 fn a_crowded_host_agrees_with_the_model() {

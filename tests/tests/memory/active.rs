@@ -342,12 +342,14 @@ thread_local! {
     static DOOMED: RefCell<Vec<Box<dyn std::any::Any>>> = const { RefCell::new(Vec::new()) };
 }
 
-// The second round drops from a reduction's closure, which runs inside the engine itself.
+// Later rounds drop from a reduction's closure, which runs inside the engine itself. In the last,
+// the worker has been shared.
 on_transports!([shm] job(2) => a_drop_inside_a_handler_or_closure_frees_nothing_in_use = |worker| {
     let (world, (rank, _, peer)) = (worker.world(), ring(worker));
     let handlers = world.active_messages(()).handler(ASK, |_, _| drop(DOOMED.take()));
     let handlers = handlers.open().unwrap();
-    for round in 0..2 {
+    for round in 0..3 {
+        let _shared = (round == 2).then(|| world.duplicate().unwrap().share().unwrap());
         let bytes: Rc<[u8]> = Rc::new([7; 8]);
         let send = world.isend_in(taglane::Mode::Synchronous, Rc::clone(&bytes), peer, round);
         let window = world.register_window(vec![0u8; 64]).unwrap();
