@@ -19,6 +19,7 @@ mod engine;
 mod lane;
 mod lock;
 mod memory;
+mod permits;
 mod stand_ins;
 mod window;
 

@@ -20,6 +20,7 @@ mod os;
 mod peer;
 mod peer_heaps;
 mod peers;
+mod permit;
 mod process;
 mod ration;
 mod regions;
@@ -194,7 +195,10 @@ impl Shm {
                 }
                 let is_last = remote_offset + len == transfer.remote.len;
                 let ticket = ticket.ok_or_else(read_only)?;
-                return ticket.while_open(lender, is_last, || copy(local, remote));
+                return match ticket.while_open(lender.permits(), is_last, || copy(local, remote)) {
+                    true => Ok(()),
+                    false => Err(Error::Denied("it has taken its buffer back".into())),
+                };
             }
             Backing::Private {
                 writable: false, ..
@@ -386,7 +390,9 @@ impl Transport for Shm {
 
     fn recall(&mut self, region: Region) -> Recall {
         let ticket = self.regions.loan(region).and_then(|loan| loan.ticket);
-        ticket.map_or(Recall::Over, |ticket| ticket.recall(&self.peers.own.header))
+        ticket.map_or(Recall::Over, |ticket| {
+            ticket.recall(self.peers.own.header.permits())
+        })
     }
 
     unsafe fn release(&mut self, region: Region) {

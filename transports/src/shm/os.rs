@@ -35,7 +35,7 @@ pub fn grow(file: &File, len: u64) -> Result<()> {
 
 /// Refuses a length that the host cannot back. Trying would call the out-of-memory killer.
 pub fn check_available(len: usize) -> Result<()> {
-    // Reading the figures takes about 10 us, which is nothing beside backing this much.
+    // Reading the figures takes tens of microseconds, which is nothing beside backing this much.
     match (len >= 16 << 20).then(memory::available).flatten() {
         Some(free) if len > free => Err(Error::Exhausted(format!(
             "{len} bytes of shared memory are needed, but the host has {free} available"

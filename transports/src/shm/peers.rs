@@ -13,9 +13,9 @@ use taglane_sys::{is_shortage, process};
 use super::address::{Address, Route};
 use super::doorbell::{ATTENTION, NOTIFIED, POLL};
 use super::handover::{self, Mailbox, Note};
-use super::loans::Ticket;
 use super::os;
 use super::peer::{End, Known, Link};
+use super::permit::Permit;
 use super::ration::Ration;
 use super::segment::{self, Header, Layout};
 use super::wake::{self, Waker};
@@ -522,12 +522,14 @@ impl Peers {
 
     /// Makes sure that a peer never again writes a buffer that was lent to it. False if it is
     /// writing, and has neither finished nor died in some time.
-    pub fn end_loan(&mut self, peer: Peer, ticket: Option<Ticket>) -> bool {
+    pub fn end_loan(&mut self, peer: Peer, ticket: Option<Permit>) -> bool {
         let (own, mut began) = (&self.own.header, None);
-        while let Some(ticket) = ticket.filter(|ticket| ticket.recall(own) == Recall::Busy) {
+        while let Some(ticket) =
+            ticket.filter(|ticket| ticket.recall(own.permits()) == Recall::Busy)
+        {
             let end = |known: &Known| known.end.or_else(|| known.find_end(own));
             if self.get(peer).ok().and_then(end).is_some() {
-                ticket.void(own);
+                ticket.void(own.permits());
             } else if began.get_or_insert_with(Instant::now).elapsed() >= WRITER_PATIENCE {
                 return false;
             } else {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use slab::Slab;
 use taglane_sys::file::punch;
 
-use super::loans::Ticket;
 use super::peer_heaps::PeerHeaps;
+use super::permit::Permit;
 use super::segment::{Header, Layout};
 use super::views::{View, Views};
 use crate::common::regions::{Imports, check_range};
@@ -36,7 +36,7 @@ const LENT: u64 = 8;
 pub enum Backing {
     Mapped(View),
     /// In the peer's heap. Without a ticket it is read-only.
-    Lent(View, Option<Ticket>),
+    Lent(View, Option<Permit>),
     /// In the peer's private memory. `direct` is whether the peer allows access to that.
     Private {
         address: u64,
@@ -82,8 +82,8 @@ impl Key {
     }
 
     /// Its range of the file and its ticket, if it names a loan.
-    pub fn loan(&self) -> Option<(Range<u64>, Option<Ticket>)> {
-        let ticket = NonZeroU64::new(self.flags >> 8).map(Ticket);
+    pub fn loan(&self) -> Option<(Range<u64>, Option<Permit>)> {
+        let ticket = NonZeroU64::new(self.flags >> 8).map(Permit);
         (self.flags & LENT != 0).then(|| (self.start..self.start + self.len as u64, ticket))
     }
 
@@ -116,7 +116,7 @@ pub fn allocate<M>(
 pub struct Loan {
     pub peer: Peer,
     /// It has one if the peer may write.
-    pub ticket: Option<Ticket>,
+    pub ticket: Option<Permit>,
     offset: u64,
 }
 
@@ -189,7 +189,7 @@ impl Regions {
         let offset = self.heap.offset(base, len)?;
         let ticket = match access {
             Protection::Read => None,
-            Protection::ReadWrite => Some(Ticket::issue(header, &mut self.last_ticket)?),
+            Protection::ReadWrite => Some(Permit::issue(header.permits(), &mut self.last_ticket)?),
         };
         let loan = Loan {
             peer,
