@@ -7,6 +7,7 @@
 //! in any release.
 
 pub mod cache;
+mod cgroup;
 pub mod clock;
 pub mod copy;
 pub mod descriptor;

@@ -196,14 +196,17 @@ pub fn check_room_for_mapping() -> io::Result<()> {
     }
 }
 
-/// How many more bytes the host can back with memory and swap, if it says.
+/// How many more bytes the host can back with memory and swap, if it says, within the limits of this
+/// process's control groups.
 pub fn available() -> Option<usize> {
     let text = read_text("/proc/meminfo")?;
     let bytes = |name| {
         let line = text.lines().find_map(|line| line.strip_prefix(name))?;
         Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
     };
-    Some(bytes("MemAvailable:")? + bytes("SwapFree:").unwrap_or(0))
+    let host = bytes("MemAvailable:")? + bytes("SwapFree:").unwrap_or(0);
+    let groups = read_text("/proc/self/cgroup").unwrap_or_default();
+    Some(host.min(crate::cgroup::room(&groups, &read_text)))
 }
 
 /// Whether the kernel refuses memory that it could not back (`vm.overcommit_memory` is 2).

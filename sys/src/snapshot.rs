@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -15,6 +15,9 @@ use slab::Slab;
 
 use crate::Errno;
 use crate::memory::{self, Mapping};
+
+/// So much is copied between two looks at the available memory, each of which costs far less.
+const PIECE: usize = 8 << 20;
 
 /// A shared mapping of a range of a sparse file.
 struct Mapped {
@@ -56,19 +59,28 @@ impl Snapshots {
         all.filter(|mapped| mapped.is_shared)
     }
 
-    /// Copies them before a fork, if the host could bear that with a rank forking on every core.
+    /// Copies them before a fork. Other ranks may be doing the same, so it looks at the available
+    /// memory as it goes, and gives up when half of that has gone.
     pub fn take(&mut self) {
-        let mut used = 0;
-        for mapped in self.shared() {
-            let _ = mapped.for_each_used(|_, len| {
-                used += len;
-                Ok(())
-            });
-        }
-        // SAFETY: it takes no pointer.
-        let cores = || unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
-        if used == 0 || memory::available().is_none_or(|free| used <= free / 2 / cores()) {
-            (self.shared()).for_each(|mapped| mapped.copy = mapped.copy_aside().ok());
+        let (mut floor, mut unchecked) = (None, PIECE);
+        let mut may_copy = |len: usize| {
+            unchecked += len;
+            unchecked < PIECE || {
+                unchecked = 0;
+                memory::available().is_none_or(|free| free >= *floor.get_or_insert(free / 2))
+            }
+        };
+        let copied = self.shared().try_for_each(|mapped| {
+            mapped.copy = Some(mapped.copy_aside(&mut may_copy)?);
+            io::Result::Ok(())
+        });
+        if let Err(error) = copied {
+            self.discard();
+            let _ = writeln!(
+                io::stderr(),
+                "taglane: a forked child gets no copy of its parent's shared allocations ({error}), \
+                 so it sees the parent's later writes to them"
+            );
         }
     }
 
@@ -102,12 +114,16 @@ impl Mapped {
         Ok(())
     }
 
-    fn copy_aside(&self) -> io::Result<Mapping> {
+    fn copy_aside(&self, may_copy: &mut impl FnMut(usize) -> bool) -> io::Result<Mapping> {
         let copy = Mapping::private(self.len)?;
         self.for_each_used(|at, len| {
             // SAFETY: the run lies inside the new mapping, which nothing else uses.
             let to = unsafe { std::slice::from_raw_parts_mut(copy.base().as_ptr().add(at), len) };
-            self.file.read_exact_at(to, self.offset + at as u64)
+            let mut pieces = to.chunks_mut(PIECE).zip((at..).step_by(PIECE));
+            pieces.try_for_each(|(piece, at)| match may_copy(piece.len()) {
+                true => self.file.read_exact_at(piece, self.offset + at as u64),
+                false => Err(io::ErrorKind::OutOfMemory.into()),
+            })
         })?;
         Ok(copy)
     }
