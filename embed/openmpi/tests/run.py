@@ -408,6 +408,7 @@ TESTS = {
     **{f"overlap-{name}": partial(cases, 3, OVERLAP, name) for name in ("shm", "ucx", "ofi")},
     "overlap-34": partial(cases, 34, [*OVERLAP, *UNATTENDED], flags=[]),
     "overlap-34-ucx": partial(cases, 34, OVERLAP, "ucx"),
+    "overlap-34-ofi": partial(cases, 34, OVERLAP, "ofi"),
     "overlap-unattended": partial(cases, 2, UNATTENDED),
     "allocations": partial(
         cases,

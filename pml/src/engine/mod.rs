@@ -1186,7 +1186,7 @@ impl Engine {
 // Shutdown.
 impl Engine {
     /// Fails posted receives, refuses further messages, and waits until this rank's own sends
-    /// are delivered, or until nothing has moved for the `linger` setting. Sends that are left
+    /// are delivered, or until none of them has ended for the `linger` setting. Sends that are left
     /// stay active, so their buffers must outlive the engine. Calling it again does nothing.
     pub fn close(&mut self) -> Result<()> {
         if self.is_closing() || self.is_forked() {

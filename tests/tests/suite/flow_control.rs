@@ -160,3 +160,18 @@ fn a_wait_for_a_slow_rank_stays_within_the_budget(worker: &Worker) {
 }
 
 on_transports!([shm] small_rings(3) => a_wait_for_a_slow_rank_stays_within_the_budget);
+
+/// No inquiry follows rank 0's wait, and rank 2, which could end it, is not throttled.
+fn a_wildcard_behind_a_flood_gets_through_beside_a_third_rank(worker: &Worker) {
+    let (world, count) = (worker.world(), (BUDGET + BUDGET / 4) as u64 / 4000);
+    if world.rank() == 0 {
+        expect(world, 1, 8, Any, 2);
+        drain(worker, 0..count);
+    } else if world.rank() == 1 {
+        (0..count).for_each(|stamp| world.send(&pattern(stamp, 4000), 0, 1).unwrap());
+        world.send(&pattern(1, 8), 0, 2).unwrap();
+    }
+    world.barrier().unwrap();
+}
+
+on_transports!([shm] small_rings(3) => a_wildcard_behind_a_flood_gets_through_beside_a_third_rank);

@@ -31,8 +31,8 @@ const PATIENCE: Duration = Duration::from_millis(300);
 /// library, so one may be there all the same, but mostly the awaited rank is only slow.
 const PATIENCE_IN_DOUBT: Duration = Duration::from_secs(10);
 
-/// Past this size the first time grows with the budget, and the second with its cube. So the budget
-/// of a receiver that is only slow depends on its longest pause, and hardly even on that.
+/// Past this size the times grow with the budget. Where inquiries could have shown a deadlock, the
+/// second grows with its cube, so the budget of a receiver that is only slow hardly depends on how slow.
 const PATIENT_FROM: usize = 64 << 20;
 
 /// Takes an unexpected message that its sender holds back, or else notes it for later.
@@ -120,7 +120,8 @@ pub fn tick(
         parts.standstill.since = None;
         return;
     }
-    let (awaited, is_direct) = awaited(parts, probes);
+    let (awaited, is_direct, has_wildcards) = awaited(parts, probes);
+    let is_untraceable = has_slept && (has_wildcards || awaited.is_empty());
     let passing = parts
         .standstill
         .passing
@@ -133,7 +134,7 @@ pub fn tick(
     let waits = has_slept || is_direct || !awaited.is_empty() || !parts.matcher.posted().is_empty();
     if !(holds_back && waits) {
         parts.standstill.since = None;
-    } else if let Some(number) = watch(parts, now, is_direct) {
+    } else if let Some(number) = watch(parts, now, is_direct, is_untraceable) {
         inquiries.push((parts.peers.rank(), number));
     }
     for peer in awaited {
@@ -149,9 +150,12 @@ pub fn tick(
     }
 }
 
-/// The connected peers that this rank waits for by name, and whether some wait can end only by a
-/// peer that it throttles. Any member could end a wildcard, so no inquiry follows one.
-fn awaited(parts: &Parts, probes: impl Iterator<Item = (Context, Peer)>) -> (BTreeSet<Peer>, bool) {
+/// The connected peers that this rank waits for by name, whether some wait can end only by a peer
+/// that it throttles, and whether it has wildcards. Any member could end one, so no inquiry follows it.
+fn awaited(
+    parts: &Parts,
+    probes: impl Iterator<Item = (Context, Peer)>,
+) -> (BTreeSet<Peer>, bool, bool) {
     let (throttled, peers) = (parts.matcher.budget().throttled(), &parts.peers);
     let posted = parts.matcher.posted().iter();
     let posted = posted.map(|(pattern, &id)| (pattern.context(), parts.requests[id].peer()));
@@ -164,7 +168,7 @@ fn awaited(parts: &Parts, probes: impl Iterator<Item = (Context, Peer)>) -> (BTr
         };
     }
     let mut is_direct = !awaited.is_disjoint(throttled);
-    for context in wildcards {
+    for &context in &wildcards {
         let members = parts
             .matcher
             .contexts()
@@ -175,12 +179,22 @@ fn awaited(parts: &Parts, probes: impl Iterator<Item = (Context, Peer)>) -> (BTr
         is_direct |= alive.all(|peer| throttled.contains(&peer));
     }
     awaited.retain(|&peer| peer != peers.rank() && peers.find(peer).is_some_and(Link::is_open));
-    (awaited, is_direct)
+    (awaited, is_direct, !wildcards.is_empty())
+}
+
+/// For how long nothing must have moved before a budget grows of which so much is used.
+fn patience(used: usize, is_deadlock: bool, is_untraceable: bool) -> Duration {
+    let factor = (used as f64 / PATIENT_FROM as f64).clamp(1.0, 1e5);
+    match (is_deadlock, is_untraceable) {
+        (true, _) => PATIENCE.mul_f64(factor),
+        (false, true) => PATIENCE_IN_DOUBT.mul_f64(factor),
+        (false, false) => PATIENCE_IN_DOUBT.mul_f64(factor.powi(3)),
+    }
 }
 
 /// Grows the budget of a rank that waits and holds messages back, if nothing has moved for long
 /// enough. Gives the number of an inquiry, if one should be made.
-fn watch(parts: &mut Parts, now: Duration, is_direct: bool) -> Option<u64> {
+fn watch(parts: &mut Parts, now: Duration, is_direct: bool, is_untraceable: bool) -> Option<u64> {
     let moved = parts.moved();
     let (standstill, budget) = (&mut parts.standstill, parts.matcher.budget_mut());
     if standstill.since.is_none_or(|(before, _)| before != moved) {
@@ -189,13 +203,7 @@ fn watch(parts: &mut Parts, now: Duration, is_direct: bool) -> Option<u64> {
         return None;
     }
     let (used, is_deadlock) = (budget.usage().0, is_direct || standstill.is_proven);
-    let factor = (used as f64 / PATIENT_FROM as f64).max(1.0);
-    let waited = (now - standstill.since?.1).as_secs_f64();
-    let patience = match is_deadlock {
-        true => PATIENCE.as_secs_f64() * factor,
-        false => PATIENCE_IN_DOUBT.as_secs_f64() * factor.powi(3),
-    };
-    if waited < patience {
+    if now - standstill.since?.1 < patience(used, is_deadlock, is_untraceable) {
         standstill.inquiries.end += u64::from(!is_deadlock);
         return (!is_deadlock).then(|| standstill.inquiries.end - 1);
     }
@@ -212,4 +220,17 @@ fn watch(parts: &mut Parts, now: Duration, is_direct: bool) -> Option<u64> {
         parts.peers.give_up(peer, no_memory(peer));
     }
     None
+}
+
+#[test]
+fn a_wait_that_no_inquiry_can_follow_gets_a_gibibyte_within_minutes() {
+    let sizes = std::iter::successors(Some(PATIENT_FROM), |used| Some(used + used / 2));
+    let steps = sizes.take_while(|&used| used < 1 << 30);
+    let time = |is_untraceable| {
+        steps
+            .clone()
+            .map(|used| patience(used, false, is_untraceable))
+            .sum::<Duration>()
+    };
+    assert!(time(true) < Duration::from_secs(360) && time(false) > Duration::from_secs(3600));
 }
