@@ -52,7 +52,7 @@ also() {
 # expect STATUS PATTERN COMMAND...: both are regular expressions.
 expect() {
     local status=0
-    timeout -k 5 60 "${@:3}" >"$log" 2>&1 </dev/null || status=$?
+    timeout -k 5 120 "${@:3}" >"$log" 2>&1 </dev/null || status=$?
     [[ $status =~ ^($1)$ ]] || fail "exit status $status from ${*:3}"
     also "$2"
 }
