@@ -31,6 +31,8 @@ compare: build openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),taglane openmpi
 	$(COMPARE) $(NATIVE) --program ring
 	$(COMPARE) --tcp pingpong stream
 	$(COMPARE) --tcp --program workloads exchange ssend poll coll-allreduce coll-iall type-rows busy
+	scripts/install-packages.sh bench/debian-packages.txt
+	bench/applications.py --plugin target/openmpi
 	bench/node.py --plugin target/openmpi
 	$(MPICC) -O2 -Wall -Wextra -Werror -o target/bystander bench/bystander.c
 	$(LOOPBACK) $(CARGO_TARGET_DIR)/release/taglane mpirun --oversubscribe --bind-to none \
