@@ -44,6 +44,10 @@ expect 0 '100% tests passed' ctest --test-dir build
 expect 0 '^2 ranks passed a total of 1536000$' taglane run -n 2 -- build/ring-c++
 expect 0 '^2 ranks passed a total of 1536000$' taglane run -n 2 -- build/ring-static
 expect 0 '^128 x 32 x 32: every cell is right' taglane run -n 9 -- build/scale_rm 2
+mpirun=(mpirun --allow-run-as-root --oversubscribe)
+expect 0 '^2 ranks passed a total of 1536000$' "${mpirun[@]}" -n 1 build/ring : -n 1 build/ring-c++
+expect 0 'taglane stats: rank=1 .*halo_faces=[1-9]' env TAGLANE_STATS=1 "${mpirun[@]}" -n 2 build/scale_rm 1
+also '^40 x 20 x 20: every cell is right'
 
 # A project of Fortran alone builds the module from its source, where none was compiled for it.
 mkdir alone

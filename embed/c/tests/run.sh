@@ -66,8 +66,9 @@ expect 7 'exited with code 7' taglane run -n 1 -- ./cases an_exit_inside_a_call_
 expect 7 'exited with code 7' taglane run -n 1 -- ./cases an_exit_on_another_thread_is_safe
 
 mpirun=(mpirun --allow-run-as-root --oversubscribe)
-expect 1 'one of several tasks' "${mpirun[@]}" -n 2 ./ring
-expect 1 'one of several tasks' "${mpirun[@]}" -n 2 ./cases a_worker_with_options_opens
+expect 0 '^2 ranks passed' "${mpirun[@]}" -n 2 ./ring
+expect 0 "$passed" "${mpirun[@]}" -n 2 ./cases a_worker_with_options_opens
+expect 0 "$passed" "${mpirun[@]}" -n 2 ./cases an_exit_closes_a_progress_thread
 expect 0 '^1 ranks passed' "${mpirun[@]}" -n 1 ./ring
 
 expect 137 'rank 0 carried on' taglane run -n 3 --keep-going -- ./cases a_killed_rank_is_named
