@@ -9,7 +9,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use taglane::{Any, Departed, ProgressThread, SharedCommunicator, Worker};
+use taglane::{Any, Departed, Error, ProgressThread, SharedCommunicator, Worker};
 use tokio::time::{Instant, sleep, sleep_until};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -72,7 +72,11 @@ pub async fn supervise(world: &SharedCommunicator) -> Result<Summary> {
         // The branches that lose are dropped, and lose nothing.
         let unfinished = tokio::select! {
             Some(message) = answers.next() => {
-                let (bytes, status) = message?;
+                let (bytes, status) = match message {
+                    // A worker died with its answer on the way. Its departure requeues the job.
+                    Err(Error::PeerGone { .. }) => continue,
+                    message => message?,
+                };
                 let Answer { job, words } = serde_json::from_slice(&bytes)?;
                 summary.words.insert(job, words);
                 running.remove(&status.source());
@@ -94,11 +98,9 @@ pub async fn supervise(world: &SharedCommunicator) -> Result<Summary> {
         waiting.extend(unfinished.map(|(job, _)| (job, true)));
     }
     for rank in 1..world.size() {
-        match world
-            .isend(serde_json::to_vec(&Order::Stop)?, rank, ORDERS)
-            .await
-        {
-            Err(failure) if !matches!(failure.error, taglane::Error::PeerGone { .. }) => {
+        let stop = serde_json::to_vec(&Order::Stop)?;
+        match world.isend(stop, rank, ORDERS).await {
+            Err(failure) if !matches!(failure.error, Error::PeerGone { .. }) => {
                 return Err(failure.error.into());
             }
             _ => {}

@@ -646,13 +646,6 @@ impl Engine {
             .is_some()
     }
 
-    /// The length of a send that is active.
-    #[inline]
-    pub(crate) fn unsent_bytes(&self, id: Id) -> Option<usize> {
-        let request = self.core.parts.requests.get(id);
-        Some(request.filter(|it| it.is_owed())?.buffer().len())
-    }
-
     /// How a request's last run ended.
     #[inline]
     pub fn outcome(&self, id: Id) -> Result<Status> {

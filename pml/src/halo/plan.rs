@@ -108,12 +108,18 @@ impl HaloPlan {
     /// Cells are taken for arrays of `N`, a float or an integer, which wraps. A cell gets its own rank's ghosts
     /// first and then those of the others in order of rank, so every run gives the same bits.
     pub fn start_sum<N: Pod>(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
+        let (range, sum) = self.check_sum::<N>(fields)?;
+        self.launch(range, Some(sum)).map_err(|e| self.fail(e))
+    }
+
+    /// As [`check_start`](Self::check_start), for a sum.
+    fn check_sum<N: Pod>(&self, fields: impl RangeBounds<usize>) -> Result<(Range<usize>, Sum)> {
         let range = self.check_start(fields)?;
         if !self.is_mesh {
             return Err(Error::Invalid("only the plan of a mesh can sum".into()));
         }
         let sum = Sum::of::<N>(&self.fields[range.clone()], range.start)?;
-        self.launch(range, Some(sum)).map_err(|e| self.fail(e))
+        Ok((range, sum))
     }
 
     /// The numbers of some fields, if an exchange of them can start.
@@ -267,13 +273,25 @@ impl HaloPlan {
     /// the slot of an earlier exchange. If the future is dropped, no exchange has started.
     pub async fn start_async(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
         let range = self.check_start(fields)?;
+        self.await_slots().await?;
+        self.start(range)
+    }
+
+    /// As [`start_sum`](Self::start_sum), in the manner of [`start_async`](Self::start_async).
+    pub async fn start_sum_async<N: Pod>(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
+        let (range, _) = self.check_sum::<N>(fields)?;
+        self.await_slots().await?;
+        self.start_sum::<N>(range)
+    }
+
+    async fn await_slots(&mut self) -> Result<()> {
         for face in self.faces.iter_mut().filter(|face| !face.out.direct) {
             // The start meets the same error, and ends the plan.
             if face.out.lane()?.acquire_async().await.is_err() {
                 break;
             }
         }
-        self.start(range)
+        Ok(())
     }
 
     /// As [`finish`](Self::finish). If the future is dropped, the exchange is still under way.

@@ -74,7 +74,8 @@ impl<B: SendData + OwnedData + Send> Outbox<B> {
     /// keeps the message out of the branch that may lose.
     pub fn start(&mut self, data: B, tag: impl SendTag) {
         let bytes = data.memory().extent + SEND_COST;
-        let send = self.communicator.isend(data, self.to, tag);
+        let mut send = self.communicator.isend(data, self.to, tag);
+        send.never_block();
         self.sends.push_back((send, bytes));
         self.bytes += bytes;
     }

@@ -7,6 +7,7 @@ use super::share::Share;
 use super::shared_request::SharedRequest;
 use crate::engine::Engine;
 use crate::engine::wait::Interest;
+use crate::worker::Load;
 use crate::{
     Communicator, Failure, Mode, OwnedData, RecvData, RecvTag, Result, SendData, SendTag, Source,
     Status, Worker,
@@ -71,8 +72,9 @@ impl SharedCommunicator {
 
     /// Starts a send. Any error, also in an argument, is the request's outcome.
     ///
-    /// Await the request, or send through an [`Outbox`](crate::Outbox). While the sends that were
-    /// dropped unfinished hold over 64 MiB, this call blocks its thread to let them leave.
+    /// It never blocks. Await the request, or send through an [`Outbox`](crate::Outbox). While the
+    /// sends to `to` that were dropped unfinished hold over 64 MiB, dropping a further one that was
+    /// never polled blocks its thread to let them leave.
     #[inline]
     pub fn isend<B: SendData + OwnedData + Send>(
         &self,
@@ -92,14 +94,13 @@ impl SharedCommunicator {
         to: u32,
         tag: impl SendTag,
     ) -> SharedRequest<B> {
-        let dropped = &self.0.common.dropped_sends;
-        if dropped.is_full() && !self.0.is_on_workers_thread() {
-            dropped.wait_for_room();
-        }
-        SharedRequest::start(&self.0, data, |engine, data| {
+        SharedRequest::start_bounded(&self.0, data, |engine, data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
             let buffer = unsafe { data.memory().buffer() }?;
-            engine.send(self.0.context, to, tag.tag()?, &buffer, mode)
+            let id = engine.send(self.0.context, to, tag.tag()?, &buffer, mode)?;
+            // Only the null rank is no member, and a send to it is never unfinished.
+            let peer = || self.0.members.get(to).unwrap_or(to);
+            Ok(id.map(|id| (id, Load::of_send(peer(), buffer.len()))))
         })
     }
 
@@ -110,7 +111,7 @@ impl SharedCommunicator {
         from: impl Source,
         tag: impl RecvTag,
     ) -> SharedRequest<B> {
-        SharedRequest::start(&self.0, buffer, |engine, buffer| {
+        SharedRequest::start_receive(&self.0, buffer, |engine, buffer| {
             // SAFETY: the request owns the buffer, and gives nobody access while it is active.
             let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
             Ok(Some(engine.irecv_requeueable(
@@ -140,7 +141,13 @@ impl SharedCommunicator {
         from: impl Source,
         tag: impl RecvTag,
     ) -> Result<(B, Status), Failure<Option<B>>> {
-        self.irecv(self.may_block(buffer)?, from, tag).finish()
+        // Nobody can drop this receive, so it need not keep a message that is too long for it.
+        let start = |engine: &mut Engine, buffer: &mut B| {
+            // SAFETY: the request owns the buffer, and gives nobody access while it is active.
+            let (buffer, tag) = (unsafe { buffer.memory_mut().buffer() }?, tag.filter()?);
+            (engine.irecv(self.0.context, from.source(), tag, buffer)).map(Some)
+        };
+        SharedRequest::start_receive(&self.0, self.may_block(buffer)?, start).finish()
     }
 
     fn may_block<B>(&self, buffer: B) -> Result<B, Failure<Option<B>>> {

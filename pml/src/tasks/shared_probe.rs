@@ -33,7 +33,7 @@ impl SharedMessage {
 
     /// Starts to receive it, as [`SharedCommunicator::irecv`] does.
     pub fn irecv<B: RecvData + OwnedData + Send>(self, buffer: B) -> SharedRequest<B> {
-        SharedRequest::start(&self.share, buffer, |engine, buffer| {
+        SharedRequest::start_receive(&self.share, buffer, |engine, buffer| {
             // SAFETY: the request owns the buffer, and gives nobody access while it is active.
             let buffer = unsafe { buffer.memory_mut().buffer() }?;
             engine

@@ -13,14 +13,15 @@ use super::share::{Enlisted, Share};
 use crate::engine::Engine;
 use crate::engine::wait::Interest;
 use crate::messages::request::InFlight;
-use crate::worker::{Cookie, Kept};
+use crate::worker::{Cookie, Kept, Load, Spell};
 use crate::{Error, Failure, Result, Status};
 
 /// A send or receive on a [`SharedCommunicator`](crate::SharedCommunicator), which owns its buffer.
 /// It is a future that may move between threads, and gives what [`finish`](Self::finish) gives.
 ///
 /// Dropping it is as for a [`Request`](crate::Request): a send is still delivered, and a receive
-/// that has not been reported loses no message.
+/// that has not been reported loses no message. Dropping a send or an access that was never polled
+/// may block its thread: see [`isend`](crate::SharedCommunicator::isend).
 #[must_use = "a receive that is dropped is withdrawn, and a send's error is lost"]
 pub struct SharedRequest<B> {
     enlisted: Enlisted,
@@ -32,15 +33,52 @@ pub struct SharedRequest<B> {
     erase: fn(Option<InFlight<B>>) -> Box<dyn Send>,
     /// The outcome has been given to the caller.
     reported: AtomicBool,
+    /// What it counts for if it is dropped unfinished.
+    load: Option<Load>,
+    /// It was started while its rank's allowance was full, and no task has taken charge of it.
+    spell: Option<Spell>,
 }
 
 // The engine points at what the buffer owns, never into the request.
 impl<B> Unpin for SharedRequest<B> {}
 
 impl<B: Send + 'static> SharedRequest<B> {
-    /// Takes a request that `start` makes on what `buffer` owns.
+    /// Takes a request that `start` makes on what `buffer` owns, and that sends something.
     #[inline]
     pub(crate) fn start(
+        share: &Arc<Share>,
+        buffer: B,
+        start: impl FnOnce(&mut Engine, &mut B) -> Result<Option<Id>>,
+    ) -> Self {
+        Self::start_receive(share, buffer, |engine, buffer| {
+            // An answer may come soon, and the poll of a send that has left takes no lock.
+            engine.backoff().renew_tasks();
+            start(engine, buffer)
+        })
+    }
+
+    /// As [`start`](Self::start), for a send or an access, which `start` also gives the load of.
+    #[inline]
+    pub(crate) fn start_bounded(
+        share: &Arc<Share>,
+        buffer: B,
+        start: impl FnOnce(&mut Engine, &mut B) -> Result<Option<(Id, Load)>>,
+    ) -> Self {
+        let mut load = None;
+        let mut request = Self::start(share, buffer, |engine, buffer| {
+            let id;
+            (id, load) = start(engine, buffer)?.unzip();
+            Ok(id)
+        });
+        request.load = load;
+        request.spell = load.and_then(|load| share.common.dropped_sends.spell(load));
+        request
+    }
+
+    /// As [`start`](Self::start), for a request that only waits. That is no news, so a loop that
+    /// posts and drops receives does not keep futures polling.
+    #[inline]
+    pub(crate) fn start_receive(
         share: &Arc<Share>,
         buffer: B,
         start: impl FnOnce(&mut Engine, &mut B) -> Result<Option<Id>>,
@@ -48,8 +86,6 @@ impl<B: Send + 'static> SharedRequest<B> {
         let (buffer, id) = InFlight::start(buffer, |buffer| {
             let mut engine = share.engine();
             share.check_open(&engine)?;
-            // An answer may come soon, and the poll of a send that has left takes no lock.
-            engine.backoff().renew_tasks();
             start(&mut engine, buffer)
         });
         Self {
@@ -58,6 +94,8 @@ impl<B: Send + 'static> SharedRequest<B> {
             buffer: Mutex::new(Some(buffer)),
             erase: |buffer| Box::new(buffer),
             reported: AtomicBool::new(false),
+            load: None,
+            spell: None,
         }
     }
 }
@@ -88,6 +126,11 @@ impl<B> SharedRequest<B> {
     #[doc(hidden)]
     pub fn count_as_reported(&self) {
         self.reported.store(true, Ordering::Relaxed);
+    }
+
+    /// Keeps its drop from blocking, because its owner has another way to slow down.
+    pub(super) fn never_block(&mut self) {
+        self.spell = None;
     }
 
     pub(super) fn is_active(&self) -> bool {
@@ -162,6 +205,7 @@ impl<B> Future for SharedRequest<B> {
 
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
+        this.never_block();
         let outcome = ready!(match this.id() {
             Some(id) => {
                 let check = |engine: &mut Engine| outcome_of(engine, id);
@@ -184,10 +228,10 @@ impl<B> Drop for SharedRequest<B> {
             common, context, ..
         } = &*self.enlisted.share;
         let mut engine = common.engine.lock();
-        let unsent = engine.unsent_bytes(id);
+        let load = self.load.filter(|_| engine.is_active(id));
         let mut keep = || {
             let number = common.next_number();
-            let charge = unsent.map(|bytes| common.dropped_sends.charge(bytes));
+            let charge = load.map(|load| common.dropped_sends.charge(load));
             common.keep(number, Kept::Buffer((self.erase)(buffer.take()), charge));
             Cookie::Thread.with(number)
         };
@@ -196,6 +240,13 @@ impl<B> Drop for SharedRequest<B> {
             engine.abandon_request(id, requeue_in, keep);
         } else if engine.is_active(id) {
             keep();
+        }
+        drop(engine);
+        if let (Some(load), Some(spell)) = (load, self.spell)
+            && !self.enlisted.share.is_on_workers_thread()
+            && !std::thread::panicking()
+        {
+            common.dropped_sends.wait_out(load, spell);
         }
     }
 }

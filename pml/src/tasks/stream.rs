@@ -87,7 +87,8 @@ fn next<T: Pod>(
 /// An error that concerns one message does not end the stream. A message that is
 /// [too long](Error::TooLong), or no whole number of elements, stays in its queue until the stream
 /// is polled again, which drops it. The stream ends when the worker closes or no sender is left,
-/// with a last error if that sender did not close in good order.
+/// with a last error if one of them did not close in good order. A long message whose sender died
+/// before it was fetched is an item of [`Error::PeerGone`].
 #[must_use = "a stream does nothing until it is polled"]
 pub struct Messages<T>(Receiver<Waiter>, PhantomData<fn() -> T>);
 

@@ -20,6 +20,7 @@ use super::transfer::{Prepared, describe};
 use crate::engine::Engine;
 use crate::engine::rma::{Form, order};
 use crate::tasks::share::Share;
+use crate::worker::Load;
 use crate::{
     Error, Failure, OwnedData, RecvData, RecvTag, Result, SendData, SharedRequest, Source, Worker,
 };
@@ -30,6 +31,12 @@ struct Member {
     peer: Peer,
     bytes: usize,
     is_dynamic: bool,
+}
+
+/// Starts an access. Unless it has ended, gives its request and what that counts for if dropped.
+fn start(prepared: &Prepared<'_>, engine: &mut Engine) -> Result<Option<(Id, Load)>> {
+    let load = Load::of_access(prepared.peer, prepared.access.buffer.len());
+    Ok(prepared.start_request(engine)?.map(|id| (id, load)))
 }
 
 /// A [`Window`] that any thread may use. [`Window::share`] gives one.
@@ -48,7 +55,8 @@ struct Member {
 /// # Ok::<(), taglane::Error>(())
 /// ```
 ///
-/// Its accesses never wait to start, and need no epoch. Fences, locks, epochs and attached regions
+/// Its accesses never wait to start, and need no epoch. Those that are dropped unfinished are bounded
+/// as [sends](crate::SharedCommunicator::isend) are, and at most 1,024 to a rank fit. Fences, locks, epochs and attached regions
 /// belong to the rank as a whole, and are reached through [`with`](Self::with).
 pub struct SharedWindow<T> {
     share: Arc<Share>,
@@ -194,11 +202,11 @@ impl<T: Pod> SharedWindow<T> {
     where
         B: SendData + OwnedData + ElementsOf<T> + Send,
     {
-        SharedRequest::start(&self.share, data, |engine, data| {
+        SharedRequest::start_bounded(&self.share, data, |engine, data| {
             // SAFETY: the request owns the data, and gives nobody access while it is active.
             let mut put = self.prepare::<B>(engine, unsafe { data.memory().buffer() }?, &to)?;
             put.access.remote = true;
-            put.start_request(engine)
+            start(&put, engine)
         })
     }
 
@@ -207,28 +215,32 @@ impl<T: Pod> SharedWindow<T> {
     where
         B: RecvData + OwnedData + ElementsOf<T> + Send,
     {
-        SharedRequest::start(&self.share, buffer, |engine, buffer| {
+        SharedRequest::start_bounded(&self.share, buffer, |engine, buffer| {
             // SAFETY: the request owns the buffer, and gives nobody access while it is active.
             let buffer = unsafe { buffer.memory_mut().buffer() }?;
-            (self.prepare::<B>(engine, buffer, &from)?.into_get()).start_request(engine)
+            start(
+                &self.prepare::<B>(engine, buffer, &from)?.into_get(),
+                engine,
+            )
         })
     }
 
     /// As [`Window::iflush`]. It covers the accesses of all threads, also those that were dropped.
     pub fn iflush(&self, rank: u32) -> SharedRequest<()> {
-        SharedRequest::start(&self.share, (), |engine, ()| {
+        SharedRequest::start_bounded(&self.share, (), |engine, ()| {
             let &Member { channel, peer, .. } = self.member(rank)?;
-            engine.with_rma(|rma| {
+            let id = engine.with_rma(|rma| {
                 let number = rma.flush_channel(channel, None)?;
                 request_of_flush(rma, (channel, peer), number)
-            })
+            })?;
+            Ok(id.map(|id| (id, Load::of_access(peer, 0))))
         })
     }
 
     /// Starts a wait for `count` [notifications](Window::notification) from `from` with `tag`. If it
     /// is dropped with a count over one, those that it has counted are spent.
     pub fn notified(&self, from: impl Source, tag: impl RecvTag, count: u32) -> SharedRequest<()> {
-        SharedRequest::start(&self.share, (), |engine, ()| {
+        SharedRequest::start_receive(&self.share, (), |engine, ()| {
             let selection = (self.share.context, from.source(), tag.filter()?);
             let id = engine.notification_init(selection, count, (self.base, size_of::<T>()))?;
             engine.start(id).inspect_err(|_| _ = engine.free(id))?;
@@ -243,12 +255,12 @@ impl<T: AtomicElement> SharedWindow<T> {
     where
         B: SendData + OwnedData + ElementsOf<T> + Send,
     {
-        SharedRequest::start(&self.share, operands, |engine, operands| {
+        SharedRequest::start_bounded(&self.share, operands, |engine, operands| {
             // SAFETY: the request owns the operands, and gives nobody access while it is active.
             let mut atomic =
                 self.prepare::<B>(engine, unsafe { operands.memory().buffer() }?, &at)?;
             atomic.form = Form::Atomic(op.update()?);
-            atomic.start_request(engine)
+            start(&atomic, engine)
         })
     }
 
@@ -257,12 +269,12 @@ impl<T: AtomicElement> SharedWindow<T> {
     where
         B: RecvData + OwnedData + ElementsOf<T> + Send,
     {
-        SharedRequest::start(&self.share, values, |engine, values| {
+        SharedRequest::start_bounded(&self.share, values, |engine, values| {
             // SAFETY: the request owns the values, and gives nobody access while it is active.
             let buffer = unsafe { values.memory_mut().buffer() }?;
             let mut atomic = self.prepare::<B>(engine, buffer, &at)?.into_get();
             atomic.form = Form::Atomic(op.update()?);
-            atomic.start_request(engine)
+            start(&atomic, engine)
         })
     }
 
@@ -294,13 +306,13 @@ impl SharedWindow<u8> {
         self.share.may_block()?;
         let ((number, atomic, fetches), mut value) = (op, vec![0u8; op.0.size()]);
         number.write(operand, &mut value);
-        let request = SharedRequest::start(&self.share, value, |engine, value| {
+        let request = SharedRequest::start_bounded(&self.share, value, |engine, value| {
             // SAFETY: the request owns the value, and gives nobody access while it is active.
             let buffer = unsafe { Buffer::contiguous(value.as_mut_ptr(), value.len()) };
             let mut access = self.prepare::<Vec<u8>>(engine, buffer, &at)?;
             access.access.is_get = fetches;
             access.form = Form::Atomic(atomic.on(number, |bits| bits)?);
-            access.start_request(engine)
+            start(&access, engine)
         });
         Ok(number.read(&request.finish()?.0))
     }

@@ -1,13 +1,20 @@
-//! Back-pressure on threads that start sends faster than they leave, and drop the requests.
+//! Back-pressure on threads that start sends or accesses faster than they leave, and drop the requests.
 //!
-//! Nothing awaits such a send, so only the next call can slow its thread down. As at a receiver that
-//! is flooded, that may slow a program and never stop it: the allowance grows if nothing leaves.
+//! Nothing awaits such a request, so only its drop can slow its thread down. Each destination has its
+//! own allowance. As at a receiver that is flooded, that may slow a program and never stop it: the
+//! allowance grows if nothing leaves.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::collections::HashMap;
+use std::num::NonZeroU64;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// The bytes that dropped sends may hold before the next send waits.
+use taglane_transports::Peer;
+
+use crate::engine::rma::MOST_ACCESSES;
+
+/// The bytes that the dropped requests to one rank may hold before the next one waits.
 const ALLOWANCE: usize = 64 << 20;
 
 /// About what the library keeps for a send, besides its buffer.
@@ -21,88 +28,140 @@ const HEAVIEST: usize = ALLOWANCE / 16;
 /// growth so far. A program that needs a little more loses a second, and a flood comes to a crawl.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// What a request would count for if it were dropped unfinished.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Load {
+    peer: Peer,
+    bytes: u32,
+}
+
+impl Load {
+    #[inline]
+    pub fn of_send(peer: Peer, len: usize) -> Self {
+        let bytes = (len.min(HEAVIEST) + SEND_COST) as u32;
+        Self { peer, bytes }
+    }
+
+    /// However short they are, as many accesses fill the allowance as make a `Window` wait.
+    #[inline]
+    pub fn of_access(peer: Peer, len: usize) -> Self {
+        Self::of_send(peer, len.max(ALLOWANCE / MOST_ACCESSES - SEND_COST))
+    }
+}
+
+/// One stretch of time for which a rank's allowance is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Spell(NonZeroU64);
+
 #[derive(Debug, Default)]
 pub(crate) struct DroppedSends {
     state: Mutex<State>,
     freed: Condvar,
-    /// It follows from the state, and spares most sends the mutex.
-    is_full: AtomicBool,
+    /// How many accounts are full. It spares most sends the mutex.
+    full: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    bytes: usize,
-    /// What the allowance has grown by.
-    extra: usize,
-    /// How many sends have ended.
-    ended: u64,
+    /// Only of the ranks to which something is charged.
+    accounts: HashMap<Peer, Account>,
+    /// How many spells have begun.
+    spells: u64,
     is_closed: bool,
 }
 
-/// A dropped send's part of the allowance, until this is dropped.
-pub(crate) struct Charge(Arc<DroppedSends>, usize);
+#[derive(Clone, Copy, Debug, Default)]
+struct Account {
+    bytes: usize,
+    /// What the allowance has grown by.
+    extra: usize,
+    /// How many requests have ended.
+    ended: u64,
+    full: Option<Spell>,
+}
+
+/// A dropped request's part of the allowance, until this is dropped.
+pub(crate) struct Charge(Arc<DroppedSends>, Load);
 
 impl DroppedSends {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Once it is full, senders wait until an eighth is free, so that each end need not wake them.
-    fn review(&self, state: &mut State) {
-        let (allowance, was_full) = (ALLOWANCE + state.extra, self.is_full.load(Relaxed));
-        let is_full = state.bytes > allowance - usize::from(was_full) * (allowance / 8);
-        self.is_full.store(is_full && !state.is_closed, Relaxed);
-        if was_full && !self.is_full() {
+    /// Once an account is full, senders wait until an eighth is free, so that each end need not wake them.
+    fn update(&self, state: &mut State, peer: Peer, change: impl FnOnce(&mut Account)) {
+        let account = state.accounts.entry(peer).or_default();
+        change(account);
+        let (allowance, was_full) = (ALLOWANCE + account.extra, account.full.is_some());
+        let is_full = account.bytes > allowance - usize::from(was_full) * (allowance / 8);
+        if is_full && !was_full {
+            state.spells += 1;
+            account.full = NonZeroU64::new(state.spells).map(Spell);
+            self.full.fetch_add(1, Relaxed);
+        } else if was_full && !is_full {
+            account.full = None;
+            self.full.fetch_sub(1, Relaxed);
             self.freed.notify_all();
+        }
+        if account.bytes == 0 {
+            state.accounts.remove(&peer);
         }
     }
 
-    pub fn charge(self: &Arc<Self>, len: usize) -> Charge {
-        let (bytes, mut state) = (len.min(HEAVIEST) + SEND_COST, self.lock());
-        state.bytes += bytes;
-        self.review(&mut state);
-        Charge(Arc::clone(self), bytes)
+    pub fn charge(self: &Arc<Self>, load: Load) -> Charge {
+        self.update(&mut self.lock(), load.peer, |it| {
+            it.bytes += load.bytes as usize
+        });
+        Charge(Arc::clone(self), load)
     }
 
+    /// The present spell, if the allowance of a load's rank is full.
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.is_full.load(Relaxed)
+    pub fn spell(&self, load: Load) -> Option<Spell> {
+        match self.full.load(Relaxed) {
+            0 => None,
+            _ => self.lock().accounts.get(&load.peer)?.full,
+        }
     }
 
-    /// Blocks while it is full. The worker's own thread frees the sends, and so must not call this.
+    /// Blocks until a spell is over, so requests that were started together wait only once. The
+    /// worker's own thread frees the requests, and so must not call this.
     #[cold]
-    pub fn wait_for_room(&self) {
+    pub fn wait_out(&self, Load { peer, .. }: Load, spell: Spell) {
+        let if_full = |state: &State| {
+            let account = state.accounts.get(&peer).copied();
+            account.filter(|it| it.full == Some(spell) && !state.is_closed)
+        };
         let mut state = self.lock();
-        while self.is_full() {
-            let (before, growth) = (
-                (state.ended, state.extra),
-                1.0 + state.extra as f64 / ALLOWANCE as f64,
-            );
+        while let Some(before) = if_full(&state) {
+            let growth = 1.0 + before.extra as f64 / ALLOWANCE as f64;
             let patience = PATIENCE.mul_f64(growth * growth);
-            let waited = (self.freed).wait_timeout_while(state, patience, |_| self.is_full());
+            let waited =
+                (self.freed).wait_timeout_while(state, patience, |it| if_full(it).is_some());
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
-            if self.is_full() && (state.ended, state.extra) == before {
-                state.extra = (state.bytes + state.bytes / 2).saturating_sub(ALLOWANCE);
-                self.review(&mut state);
+            if if_full(&state).is_some_and(|now| now.ended == before.ended) {
+                self.update(&mut state, peer, |it| {
+                    it.extra = (it.bytes + it.bytes / 2).saturating_sub(ALLOWANCE);
+                });
             }
         }
     }
 
     /// Nobody waits from now on.
     pub fn close(&self) {
-        let mut state = self.lock();
-        state.is_closed = true;
-        self.review(&mut state);
+        self.lock().is_closed = true;
+        self.freed.notify_all();
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
-        (state.bytes, state.ended) = (state.bytes - self.1, state.ended + 1);
-        if state.bytes < ALLOWANCE / 2 {
-            state.extra = 0;
-        }
-        self.0.review(&mut state);
+        let Load { peer, bytes } = self.1;
+        self.0.update(&mut self.0.lock(), peer, |it| {
+            (it.bytes, it.ended) = (it.bytes - bytes as usize, it.ended + 1);
+            if it.bytes < ALLOWANCE / 2 {
+                it.extra = 0;
+            }
+        });
     }
 }

@@ -68,9 +68,25 @@ async fn halo(worker: &Worker) {
     }
 }
 
+/// Each rank has a ghost of the other's one cell.
+async fn sums(worker: &Worker) {
+    let (world, rank) = (worker.world(), u64::from(worker.world().rank()));
+    let mesh = world.mesh(&[rank], &[1 - rank]).unwrap();
+    let mut builder = world.halo_plan(5, &mesh).unwrap();
+    let field = builder.register(vec![0, 1 + rank]).unwrap();
+    let mut plan = builder.build().unwrap();
+    assert!(plan.start_sum_async::<f64>(..).await.is_err());
+    for round in 1..ROUNDS / 4 {
+        plan.start_sum_async::<u64>(..).await.unwrap();
+        plan.finish_async().await.unwrap();
+        assert_eq!(field.cells().unwrap()[0], round * (2 - rank));
+    }
+}
+
 fn lanes_and_halos_are_awaited(worker: &Worker) {
     block_on(lanes(worker));
     block_on(halo(worker));
+    block_on(sums(worker));
     block_on(worker.world().ibarrier().unwrap()).unwrap();
 }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use taglane::{Any, ProgressThread, Worker};
+use taglane::{Any, ProgressThread, Settings, Worker};
 use taglane_tests::isolated;
 
-use crate::support::tokio;
+use crate::support::{Bell, poll_with, progress_threads, tokio};
 
 const BACKLOG: usize = 4000;
 
@@ -76,5 +76,22 @@ fn a_message_that_has_arrived_wins_its_select() {
                 assert!(others < 200, "{taken} messages against {others} other jobs");
             }
         });
+    });
+}
+
+#[test]
+fn posting_a_receive_does_not_make_futures_spin() {
+    isolated(|| {
+        let mut settings = Settings::default();
+        settings.spin = Duration::from_millis(1);
+        let [progress] = progress_threads(&settings);
+        let spins = |_: &u32| {
+            let (mut receive, bell) = (progress.world().irecv(vec![0u8], 0, 1), Bell::new());
+            assert!(poll_with(&mut receive, bell.clone()).is_pending());
+            std::thread::sleep(Duration::from_millis(1));
+            bell.rings() != 0
+        };
+        let count = (0..50).filter(spins).count();
+        assert!(count < 15, "{count} of 50 idle rounds spun");
     });
 }

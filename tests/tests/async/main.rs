@@ -1,6 +1,7 @@
 //! Futures, threads and diagnosis.
 
 mod awaited;
+mod bounds;
 mod buffers;
 mod cancelling;
 mod descriptor;

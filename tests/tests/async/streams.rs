@@ -101,6 +101,10 @@ on_transports!([shm_no_cma ofi_tcp] Job::new(3) =>
     a_sender_that_computes_holds_up_no_timer_and_no_other_sender,
 );
 
+// The first fetch alone puts the budget over.
+on_transports!([shm_no_cma] Job::new(3).with(|settings| settings.unexpected_budget = 4 * LONG) =>
+    also_past_the_budget = a_sender_that_computes_holds_up_no_timer_and_no_other_sender);
+
 /// The same on both kinds of communicator.
 macro_rules! unfit_messages {
     ($world:expr) => {

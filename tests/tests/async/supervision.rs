@@ -6,7 +6,7 @@ use std::thread;
 use taglane::{Any, Departure, Error, Settings, Worker};
 use taglane_tests::{Job, Net, isolated, on_transports, pause};
 
-use crate::support::{Bell, block_on, on_another_thread, poll_with, progress_threads, tokio};
+use crate::support::{Bell, LONG, block_on, on_another_thread, poll_with, progress_threads, tokio};
 use crate::work_queue;
 
 /// Rank 1 closes, rank 2 panics and rank 3 is killed, each when the test says so.
@@ -55,7 +55,13 @@ fn departures_tell_their_causes(net: &str, is_shared: bool) {
             }};
         }
         if !is_shared {
-            return watch!(reversed);
+            watch!(reversed);
+            // The first of the world's other members is the one that closed.
+            let last = block_on(world.messages::<u8>(Any, 5, 10).next());
+            let Some(Err(Error::PeerGone { departure, .. })) = last else {
+                panic!("the stream ended with {last:?}");
+            };
+            return assert_eq!(departure, Departure::Panicked);
         }
         thread::scope(|threads| {
             let shared = reversed.share().unwrap();
@@ -170,5 +176,32 @@ fn the_work_queue_outlives_a_slow_job_and_a_crash() {
             .filter(|it| it.departure == Departure::Panicked);
         assert_eq!(crashes.count(), 1);
         zero.close().unwrap();
+    });
+}
+
+/// Rank 1 leaves with a long answer that was never fetched, and rank 2 does all the work.
+#[test]
+fn the_work_queue_outlives_an_answer_that_is_lost() {
+    isolated(|| {
+        let mut settings = Settings::default();
+        settings.linger = std::time::Duration::from_millis(50);
+        let [zero, one, two] = progress_threads(&settings);
+        drop(one.world().isend(vec![b' '; LONG], 0, 2));
+        zero.world().probe(1, 2).unwrap();
+        one.close().unwrap_err();
+        let worker = thread::spawn(move || {
+            loop {
+                let (order, _) = two.world().recv_vec::<u8>(0, 1, 1 << 20).unwrap();
+                let order: serde_json::Value = serde_json::from_slice(&order).unwrap();
+                let Some(count) = order.get("Count") else {
+                    return two.close().unwrap();
+                };
+                let answer = format!(r#"{{"job":{},"words":1}}"#, count["job"]);
+                two.world().send(answer, 0, 2).unwrap();
+            }
+        });
+        let summary = tokio().block_on(work_queue::supervise(zero.world()));
+        assert_eq!(summary.unwrap().words.len(), 24);
+        worker.join().unwrap();
     });
 }

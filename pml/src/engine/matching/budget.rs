@@ -99,6 +99,12 @@ impl Budget {
         self.is_over
     }
 
+    /// Whether a peer's long message may be fetched ahead of an older one. Past the allowance it may
+    /// only if little is charged to that peer, so that others' messages do not shut it out.
+    pub fn may_fetch_from(&self, peer: Peer) -> bool {
+        !self.is_over || self.share(peer) <= (self.allowance / 4).max(LARGEST_BLOCK)
+    }
+
     /// Whether a peer must hold its messages back. Past the allowance there is a quarter more, and
     /// a peer is throttled once it has half of what is left of that. So a flood stops its own
     /// sender first. Its headers may still use the quarter up, so a peer may always have a part of

@@ -5,7 +5,7 @@ use taglane_transports::{Error as DeviceError, Event, Peer};
 
 use crate::engine::coll::{Coll, Collectives};
 use crate::engine::peers::Owner;
-use crate::engine::proto::{Parts, flow, inbound, outbound, rendezvous, withdraw};
+use crate::engine::proto::{Parts, deferred, flow, inbound, outbound, rendezvous, withdraw};
 use crate::engine::rma::{ABSENT, QUERY, Rma, RmaState};
 use crate::error::Error;
 
@@ -59,7 +59,7 @@ impl Core {
         if self.parts.handshakes.may_pull() {
             busy |= rendezvous::pull_if_stalled(&mut self.parts);
         }
-        busy | self.dispatch()
+        busy | deferred::resume(&mut self.parts) | self.dispatch()
     }
 
     #[inline(always)]
@@ -204,7 +204,7 @@ impl Core {
             }
             self.parts.peers.review_rings(peer);
         }
-        busy |= self.dispatch();
+        busy |= self.dispatch() | deferred::tick(&mut self.parts);
         busy | withdraw::review_wildcards(&mut self.parts) | self.coll().tick() | self.dispatch()
     }
 

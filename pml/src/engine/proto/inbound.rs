@@ -179,11 +179,17 @@ fn begin_message(parts: &mut Parts, peer: Peer, len: usize) -> Result<Serial, Vi
 /// Records a message in the oldest posted receive that takes it, and gives the request whose buffer
 /// gets its bytes.
 #[inline(always)]
-fn match_posted(parts: &mut Parts, peer: Peer, head: MessageHead, serial: Serial) -> Option<Id> {
+fn match_posted(
+    parts: &mut Parts,
+    peer: Peer,
+    head: MessageHead,
+    serial: Serial,
+    is_rts: bool,
+) -> Option<Id> {
     let (id, order) = parts.matcher.match_arrival(peer, head.envelope)?;
     let matched = Match::new(head.envelope.tag, head.len, order, serial);
     parts.requests.note_match(id, matched);
-    Some(parts.requests.destination(id, peer))
+    Some(parts.requests.destination(id, peer, is_rts))
 }
 
 /// Queues a message that no receive has taken, unless it is to be dropped.
@@ -236,7 +242,7 @@ fn handle_eager(
     if !parts.requests.receive_whole(id, tag, order, bytes) {
         let matched = Match::new(tag, len, order, serial);
         parts.requests.note_match(id, matched);
-        let id = parts.requests.destination(id, peer);
+        let id = parts.requests.destination(id, peer, false);
         parts.requests[id].buffer().write(0, bytes);
         parts.requests.complete_receive(id);
     }
@@ -256,7 +262,7 @@ fn handle_rts(
     if head.send_handshake == 0 {
         return Err(Violation("a request to send names no handshake").into());
     }
-    let Some(id) = match_posted(parts, peer, head, serial) else {
+    let Some(id) = match_posted(parts, peer, head, serial, true) else {
         let key = parts.matcher.budget_mut().copy(peer, key)?;
         let body = Body::Rts(key, head.terms.attended);
         return queue_unexpected(parts, (peer, serial), head, body);
@@ -285,7 +291,7 @@ fn handle_first(
         return Err(Violation("a message's first packet has only some of its bytes").into());
     }
     let serial = begin_message(parts, peer, head.len)?;
-    let sink = match match_posted(parts, peer, head, serial) {
+    let sink = match match_posted(parts, peer, head, serial, false) {
         Some(id) => sink_of(&mut parts.requests, id),
         None => Sink::Copy(parts.matcher.budget_mut().begin(peer, head.len)?),
     };
@@ -316,7 +322,7 @@ fn handle_more(parts: &mut Parts, peer: Peer, bytes: Bytes<'_>) -> Result<(), St
     let (head, serial, len) = (partial.head, partial.serial, partial.head.len);
     // A receive may have been posted since the last piece.
     if let Sink::Copy(payload) = &partial.sink
-        && let Some(id) = match_posted(parts, peer, head, serial)
+        && let Some(id) = match_posted(parts, peer, head, serial, false)
     {
         parts.requests[id].buffer().write(0, payload.bytes());
         let sink = sink_of(&mut parts.requests, id);

@@ -7,12 +7,14 @@
 //! | `inbound` | Reads a peer's ring, and matches or queues the messages in it |
 //! | `rendezvous` | Moves a long message once a receive has matched its RTS |
 //! | `pulls` | Learns whether the kernel's copy of a long message is faster than the ring's two |
+//! | `deferred` | Starts those that had to wait for memory, because their receives are too short |
 //! | `flow` | Takes the messages that were held back, and grows the budget if only it is in the way |
 //! | `withdraw` | Ends requests early: cancelling, requeueing, and the failure of a peer |
 //!
 //! A fast path does exactly what the general one would, for the common case only, and otherwise
 //! does nothing and says so. It makes no calls, so that its state stays in registers.
 
+pub mod deferred;
 mod fetch;
 pub mod flow;
 mod handshakes;

@@ -69,12 +69,12 @@ pub(super) fn deliver(parts: &mut Parts, id: Id, tag: PackedTag, message: Messag
             return parts.requests.await_requeued(id, earlier);
         }
         Body::Rts(key, attended) => {
-            let id = parts.requests.destination(id, peer);
+            let id = parts.requests.destination(id, peer, true);
             rendezvous::accept_rts(parts, id, peer, send_handshake, key.bytes(), attended);
             key
         }
         Body::Eager(payload) => {
-            let id = parts.requests.destination(id, peer);
+            let id = parts.requests.destination(id, peer, false);
             parts.requests[id].buffer().write(0, payload.bytes());
             rendezvous::send_fin(&mut parts.peers, peer, send_handshake, FinStatus::Delivered);
             parts.requests.complete_receive(id);
@@ -121,7 +121,7 @@ pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<St
 }
 
 /// An error if every other member of a context is gone, and this rank has sent itself nothing and
-/// has not said that it may.
+/// has not said that it may. It names a member that did not close in good order, if there is one.
 pub(super) fn check_any_source(parts: &Parts, context: Context) -> Result<()> {
     let (rank, faults) = (parts.peers.rank(), parts.peers.faults());
     let others = || (parts.matcher.contexts().members(context).iter()).filter(|&peer| peer != rank);
@@ -132,7 +132,8 @@ pub(super) fn check_any_source(parts: &Parts, context: Context) -> Result<()> {
     {
         return Ok(());
     }
-    let first = others().find_map(|peer| faults.gone(peer));
+    let gone = others().filter_map(|peer| faults.gone(peer));
+    let first = gone.min_by_key(|error| error.is_orderly_close());
     first.cloned().map_or(Ok(()), Err)
 }
 

@@ -29,7 +29,7 @@ use super::pulls::{Class, Way};
 use crate::engine::peers::channel::Reach;
 use crate::engine::peers::channel::wire::{FinStatus, Header, Kind, Terms, Violation};
 use crate::engine::peers::{Control, Owner, Peers, Work};
-use crate::engine::requests::State;
+use crate::engine::requests::{Deferred, State};
 use crate::error::Error;
 
 /// A receiver pulls once its sender has written nothing for this long, which is several times what
@@ -301,6 +301,19 @@ pub(super) fn accept_rts(
     key: Bytes<'_>,
     attended: bool,
 ) {
+    if parts.requests[request].is_deferred() {
+        let mut copy = Vec::new();
+        key.append_to(&mut copy);
+        let (id, key) = (request, copy);
+        let rts = Deferred {
+            id,
+            peer,
+            send_handshake,
+            key,
+            attended,
+        };
+        return parts.requests.stand_ins.deferred.push_back(rts);
+    }
     let buffer = parts.requests[request].buffer();
     let len = parts.requests[request].status().len().min(buffer.len());
     if len == 0 {

@@ -5,6 +5,7 @@
 
 use taglane_request::Status;
 use taglane_tag::{PackedTag, Pattern, Rank};
+use taglane_transports::Peer;
 
 use super::fetch::Fetch;
 use super::parts::Parts;
@@ -29,6 +30,7 @@ enum Stage {
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     tag: PackedTag,
+    peer: Peer,
     len: usize,
     stage: Stage,
     /// Its number among all arrivals, which tells it from any other message.
@@ -52,6 +54,7 @@ fn oldest(parts: &mut Parts, pattern: Pattern) -> Option<Candidate> {
     };
     Some(Candidate {
         tag,
+        peer: message.peer,
         len: message.len,
         stage,
         order: message.order,
@@ -77,11 +80,13 @@ fn from_another(parts: &mut Parts, pattern: Pattern, slow: Rank) -> Option<Candi
             senders.push(tag.source());
         }
     }
-    let may_fetch = !parts.matcher.budget().is_over();
     let narrowed = |sender| Pattern::new(pattern.tag(), Some(sender), pattern.context());
-    (senders.into_iter())
-        .filter_map(|sender| oldest(parts, narrowed(sender)))
-        .find(|found| found.stage == Stage::Ended || found.stage == Stage::AtSender && may_fetch)
+    senders.into_iter().find_map(|sender| {
+        let found = oldest(parts, narrowed(sender))?;
+        let may_fetch = parts.matcher.budget().may_fetch_from(found.peer);
+        (found.stage == Stage::Ended || found.stage == Stage::AtSender && may_fetch)
+            .then_some(found)
+    })
 }
 
 /// A message that a receive from its sender would end with at once, or one whose length is not

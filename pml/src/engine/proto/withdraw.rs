@@ -8,7 +8,7 @@ use taglane_transports::{Peer, Recall};
 use super::handshakes::Step;
 use super::parts::Parts;
 use super::receive::{check_any_source, deliver, discard};
-use super::rendezvous;
+use super::{deferred, rendezvous};
 use crate::engine::matching::{Body, Message};
 use crate::engine::peers::channel::wire::FinStatus;
 use crate::engine::peers::{Control, Sink};
@@ -63,6 +63,7 @@ pub fn abandon(parts: &mut Parts, id: Id, context: Option<Context>, cookie: impl
     } else if parts.requests.free(id) {
         parts.requests.set_cookie(id, cookie());
     }
+    deferred::resume(parts);
 }
 
 /// Puts a message that a matched probe has claimed back in its place.
@@ -153,6 +154,7 @@ pub fn close_all(parts: &mut Parts) {
     for claim in parts.matcher.claims() {
         unclaim(parts, claim);
     }
+    deferred::resume(parts);
 }
 
 /// Fails the requests that depend on a peer that is gone. Its unexpected messages stay queued: an

@@ -2,10 +2,12 @@
 
 mod extent;
 mod request;
+mod stand_ins;
 mod table;
 #[cfg(test)]
 mod tests;
 
 pub use extent::Extent;
 pub use request::{ANY_PEER, Completion, Match, Mode, Pinned, Request, Role, State, status_of};
+pub use stand_ins::Deferred;
 pub use table::Requests;

@@ -99,6 +99,10 @@ pub(super) struct Rare {
     pub successor: Option<Id>,
     /// For a receive that was truncated, the requeued one that holds all of its message.
     pub whole: Option<Id>,
+    /// For such a stand-in, the bytes that it counts for.
+    pub charged: usize,
+    /// It is a stand-in that waits for room, and has no buffer yet.
+    pub is_deferred: bool,
     /// For a receive of notifications, the size of its window's elements.
     pub element: Option<NonZeroUsize>,
     /// The address of those elements, which is only ever prefetched.
@@ -193,6 +197,12 @@ impl Request {
     #[inline(always)]
     pub(super) fn may_requeue(&self) -> bool {
         self.flags & (Flags::REQUEUEABLE | Flags::DETACHED) == Flags::REQUEUEABLE
+    }
+
+    /// Whether it is a stand-in whose message must stay at its sender for now.
+    #[inline]
+    pub fn is_deferred(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.is_deferred)
     }
 
     /// The registration that lasts as long as it does, if it has one.

@@ -10,16 +10,13 @@ use taglane_transports::Peer;
 
 use super::extent::Extent;
 use super::request::{ANY_PEER, Completion, Match, Pinned, Rare, Request, Role, State, status_of};
+use super::stand_ins::StandIns;
 use crate::engine::diag::trace::Trace;
 use crate::engine::pool::Pool;
 use crate::error::{Error, Result};
 
 /// So many rare parts are kept. More would serve only bursts, and hold on to their memory.
 const MOST_SPARE: usize = 256;
-
-/// A message of up to this length is kept whole with no look at the memory that is free. Looking
-/// reads a file, which costs little beside moving so much.
-const KEPT_UNASKED: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Requests {
@@ -33,6 +30,7 @@ pub struct Requests {
     /// How many deliveries have failed with nobody told, and the peer of the last.
     undelivered: (usize, Peer),
     copies: Pool,
+    pub stand_ins: StandIns,
     /// The rare parts of requests that had copies, kept so that the next ones allocate nothing.
     #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
     spare: Vec<Box<Rare>>,
@@ -320,6 +318,9 @@ impl Requests {
         self.unpinned
             .extend(rare.pinned.map(|pinned| (peer, pinned)));
         self.copies.recycle(rare.copy);
+        if rare.charged != 0 {
+            self.stand_ins.release(rare.charged);
+        }
         if let Some(whole) = rare.whole {
             self.end_requeued(whole);
         }
@@ -526,27 +527,76 @@ impl Requests {
     }
 
     /// The request whose buffer takes the message that a receive has just matched. That is a
-    /// stand-in if the receive is too short and may yet be dropped, and memory allows.
+    /// stand-in if the receive is too short and may yet be dropped, and memory allows. If the
+    /// message `is_at_sender`, the stand-in may be [deferred](Request::is_deferred).
     #[inline(always)]
-    pub fn destination(&mut self, id: Id, peer: Peer) -> Id {
+    pub fn destination(&mut self, id: Id, peer: Peer, is_at_sender: bool) -> Id {
         let request = &self.table[id];
         match request.status.len() > request.buffer.len() && request.may_requeue() {
-            true => self.stand_in_for_truncated(id, peer),
+            true => self.stand_in_for_truncated(id, peer, is_at_sender),
             false => id,
         }
     }
 
     #[cold]
-    fn stand_in_for_truncated(&mut self, id: Id, peer: Peer) -> Id {
+    fn stand_in_for_truncated(&mut self, id: Id, peer: Peer, is_at_sender: bool) -> Id {
         let len = self.table[id].status.len();
-        // Memory is overcommitted, so running out would call the out-of-memory killer.
-        let fits = len <= KEPT_UNASKED
-            || taglane_sys::memory::available().is_none_or(|free| len < free / 2);
-        let Some(Ok(whole)) = fits.then(|| self.create_stand_in(id, peer, len)) else {
+        let Ok(whole) = self.create_stand_in(id, peer, 0) else {
             return id;
         };
+        self.table[whole].status = status_of(PackedTag::default(), len);
+        if is_at_sender && !self.stand_ins.has_room(len) {
+            self.table[whole].rare().is_deferred = true;
+        } else if !self.make_whole(whole) {
+            self.destroy(whole);
+            return id;
+        }
         self.await_requeued(id, whole);
         whole
+    }
+
+    /// Gives a stand-in a buffer of `len` bytes, if that can be had.
+    fn resize_stand_in(&mut self, id: Id, len: usize) -> bool {
+        let copy = self.copies.take_zeroed(len);
+        copy.map(|copy| self.use_copy(id, copy)).is_ok()
+    }
+
+    /// Gives a stand-in a buffer for all of its message, if memory allows.
+    fn make_whole(&mut self, id: Id) -> bool {
+        let len = self[id].status.len();
+        let is_whole = self.stand_ins.fits_memory(len) && self.resize_stand_in(id, len);
+        if is_whole {
+            self.table[id].rare().charged = len;
+            self.stand_ins.charge(len);
+        }
+        is_whole
+    }
+
+    /// Gives a deferred stand-in its buffer, unless it must go on waiting. It needs no room if its
+    /// message is no longer wanted, or has gone to a receive that holds it or cannot be dropped.
+    pub fn give_buffer(&mut self, id: Id) -> bool {
+        let successor = self.table[id].rare().successor;
+        let (len, successor) = (self[id].status.len(), successor.map(|it| &self[it]));
+        let taken = successor.map_or(0, |it| it.buffer.len().min(len));
+        let is_settled = self.closed
+            || !self[id].is(Flags::REQUEUED)
+            || successor.is_some_and(|it| taken == len || !it.may_requeue());
+        if !is_settled && !self.stand_ins.has_room(len) {
+            return false;
+        }
+        self.table[id].rare().is_deferred = false;
+        if is_settled || !self.make_whole(id) {
+            // Without that memory either, the receive is told that it has none of the bytes.
+            self.resize_stand_in(id, taken);
+        }
+        true
+    }
+
+    /// Lets the allowance of stand-ins grow, if a message has waited for too long.
+    pub fn tick_stand_ins(&mut self) {
+        if let Some(first) = self.stand_ins.deferred.front() {
+            self.stand_ins.tick(self.table[first.id].status.len());
+        }
     }
 
     /// The message that a receive in `context` has matched, if it has one that can be requeued.
