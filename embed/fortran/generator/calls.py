@@ -275,7 +275,9 @@ class Call:
         intent = "in" if given.is_const else "inout"
         is_positions = name == "indices"
         kind = "integer(c_int)" if is_positions else self.fortran_type(given)
-        declaration = f"{kind}, dimension(:), contiguous, intent({intent})"
+        # Without `target`, a compiler may assume that nothing is written through its pointers.
+        target = ", target" if given.base in self.header.structs else ""
+        declaration = f"{kind}, dimension(:), contiguous{target}, intent({intent})"
         self.dummies.append(Dummy(name, declaration, DESCRIPTOR, is_optional))
         needed = ENTRIES.get(name, "0")
         self.before.append(f'void *{name}_start = entries(&call, {name}, {needed}, "{name}");')

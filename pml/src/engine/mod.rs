@@ -1257,6 +1257,11 @@ impl Engine {
         !self.is_forked() && starts.any(|start| range.contains(&start))
     }
 
+    /// Whether any transport has yet to end.
+    pub(crate) fn has_transports(&self) -> bool {
+        self.core.parts.peers.device_count() != 0
+    }
+
     /// Ends the transports, unless one may still write to registered memory, and then says why.
     /// Afterwards the engine may only be asked for outcomes.
     pub(crate) fn try_end_transports(&mut self) -> Option<String> {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use taglane_request::Id;
 
 use super::share::{Enlisted, Share};
+use crate::buffers::foreign;
 use crate::engine::Engine;
 use crate::engine::wait::Interest;
 use crate::messages::request::InFlight;
@@ -102,6 +103,8 @@ impl<B: Send + 'static> SharedRequest<B> {
 
 fn outcome_of(engine: &Engine, id: Id) -> Option<Result<Status>> {
     match engine.outcome(id) {
+        // Lent memory goes back to its owner with this answer, so no peer may be using it still.
+        Err(Error::Active) if foreign::is_expected() && engine.has_transports() => None,
         Err(Error::Active) => engine.is_closing().then_some(Err(Error::Closed)),
         outcome => Some(outcome),
     }

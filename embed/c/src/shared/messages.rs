@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::time::Instant;
 
 use taglane::raw::{Collective, Foreign};
-use taglane::{Mode, SharedCommunicator};
+use taglane::{Error, Mode, NULL_RANK, SharedCommunicator};
 
 use super::requests;
 use super::store::{Request, comm, objects};
@@ -79,8 +79,16 @@ pub(crate) fn sendrecv(
 ) -> Result {
     let (comm, to, from) = (comm(id)?.0, rank_of(to)?, source_of(from)?);
     comm.check_may_block()?;
+    // A send that will be refused must not cost a message. This one is checked alike, and sends nothing.
+    let nobody = if to < comm.size() { NULL_RANK } else { to };
+    comm.isend(Vec::<u8>::new(), nobody, tag_of(send_tag))
+        .started()?;
     let receive = comm.irecv(buffer, from, filter_of(recv_tag));
     receive.started()?;
+    // If every rank of a ring is short of resources, no send will find its receive.
+    if let Err(error @ Error::Exhausted(_)) = receive.test() {
+        return Err(error.into());
+    }
     let sent = comm.isend(data, to, tag_of(send_tag)).wait();
     if sent.is_err() {
         receive.cancel();

@@ -19,7 +19,12 @@ static void join_all(pthread_t threads[THREADS]) {
 
 // Each thread has a tag of its own, and its messages keep their order.
 static void *pass_messages(void *number) {
-    int tag = (int)(size_t)number;
+    int tag = (int)(size_t)number, own = 100 + tag, kept;
+    OK(taglane_send(shared, &own, sizeof own, rank, own, NULL));
+    FAILS(taglane_sendrecv(shared, NULL, 0, size, own, NULL, &kept, sizeof kept, rank, own, NULL, NULL),
+          INVALID, "rank");
+    OK(taglane_recv(shared, &kept, sizeof kept, rank, own, NULL, NULL));
+    CHECK(kept == own);
     for (int round = 0; round < ROUNDS; round++) {
         size_t len = LENGTHS[round < 5 ? round : round % 3], index;
         unsigned char *out = pattern(len, rank + tag + round), *in = malloc(len + 1);
