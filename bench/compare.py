@@ -28,6 +28,7 @@ from jobs import ENV, Command, build, over_taglane
 from placement import Contender, Table, measure, native, self_probing
 
 OURS, NATIVE, FLOOR = "taglane", "native", "floor"
+UNDER_5 = "taglane-5.0"
 BASES = {OURS: "base", NATIVE: "base-native"}
 UCX = "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any"
 
@@ -76,6 +77,11 @@ def contenders(scratch: Path, args: argparse.Namespace) -> dict[str, Contender]:
         plugins = {BASES[OURS]: args.base / "openmpi"} if args.base else {}
         for name, plugin in (plugins | {OURS: args.plugin}).items():
             commands[name] = ["mpirun", *placing(args), *over_taglane(plugin), system]
+    if args.openmpi5:
+        mpi = args.openmpi5.resolve() / "mpi"
+        binary = build("cc", args.program, scratch / "under5", mpi)
+        launch = [f"{mpi}/bin/mpirun", *placing(args), *over_taglane(args.openmpi5, mpi)]
+        commands[UNDER_5] = [*launch, binary]
     found = {name: self_probing(name, command) for name, command in commands.items()}
     if args.native:
         programs = {BASES[NATIVE]: args.base / "taglane"} if args.base else {}
@@ -86,13 +92,17 @@ def contenders(scratch: Path, args: argparse.Namespace) -> dict[str, Contender]:
 
 def ratios(table: Table) -> Table:
     """Each of our columns over the best peer's, and over the base's."""
-    rivals = [table[name] for name in table if name not in (FLOOR, *BASES, *BASES.values())]
+    own = (FLOOR, UNDER_5, *BASES, *BASES.values())
+    rivals = [table[name] for name in table if name not in own]
     columns: Table = {}
     for name, base in BASES.items():
         for title, others in (("best", rivals), ("base", [table.get(base, {})])):
             for case, ns in table.get(name, {}).items():
                 if times := [other[case] for other in others if case in other]:
                     columns.setdefault(f"{name}/{title}", {})[case] = ns / min(times)
+    for case, ns in table.get(UNDER_5, {}).items():
+        if case in table.get(OURS, {}):
+            columns.setdefault("5.0/4.1", {})[case] = ns / table[OURS][case]
     return columns
 
 
@@ -125,6 +135,7 @@ def arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--plugin", type=Path, help="the folder with mca_pml_taglane.so")
+    add("--openmpi5", type=Path, help="the folder of `make openmpi5`, to run that component too")
     add("--native", type=Path, help="the taglane command, to run its bench too")
     add("--base", type=Path, help="a folder with another build's `taglane` and `openmpi/`")
     add("--peers", type=Path, help="the folder with the newer peers")

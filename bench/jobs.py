@@ -29,11 +29,12 @@ def build(compiler: str, program: str, binary: Path, prefix: Path | None = None)
     return str(binary)
 
 
-def over_taglane(plugin: Path) -> Command:
+def over_taglane(plugin: Path, prefix: Path | None = None) -> Command:
     """The flags that make mpirun use the component in the folder `plugin`."""
     if not (plugin / "mca_pml_taglane.so").exists():
         sys.exit(f"{plugin} holds no mca_pml_taglane.so")
-    info = subprocess.check_output(["ompi_info", "--path", "pkglibdir", "--parsable"], text=True)
+    ompi_info = f"{prefix}/bin/ompi_info" if prefix else "ompi_info"
+    info = subprocess.check_output([ompi_info, "--path", "pkglibdir", "--parsable"], text=True)
     path = f"{plugin.resolve()}:{info.strip().split(':')[-1]}"
     flags = ["--mca", "pml", "taglane", "--mca", "btl", "self"]
     return ["--mca", "mca_base_component_path", path, *flags]

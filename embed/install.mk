@@ -17,7 +17,7 @@ install-versioned = sed 's/@VERSION@/$(C_VERSION)/' $(1) | install -D -m 644 /de
 .PHONY: install install-command install-cmake dist
 
 install: install-c install-fortran install-cmake
-	@if embed/openmpi/check-version.sh $(MPICC); then $(MAKE) install-openmpi; \
+	@if embed/openmpi/check-version.sh $(MPICC) $(OPENMPI_SOURCE) >/dev/null; then $(MAKE) install-openmpi; \
 	else echo "taglane: installed without the Open MPI component"; fi
 
 # A command that was built for another processor cannot write its own pages here.

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Says why the component cannot be built with the given mpicc, if it cannot.
+# Prints the version of the Open MPI that an mpicc belongs to, or says why the components cannot be
+# built for it: check-version.sh MPICC [SOURCE-ARCHIVE]
 set -eu
 mpicc=$1
 
@@ -9,17 +10,24 @@ refuse() {
 }
 
 command -v "$mpicc" >/dev/null ||
-    refuse "$mpicc was not found; install Open MPI 4.1 (Debian: libopenmpi-dev) or set MPICC"
+    refuse "$mpicc was not found; install Open MPI 4.1 or 5.0 (Debian: libopenmpi-dev) or set MPICC"
 version=$("$mpicc" --showme:version 2>&1 | sed -n 's/.*Open MPI \([0-9][0-9.]*\).*/\1/p')
 case $version in
 4.1.[01]) refuse "Open MPI $version is not supported; the component needs 4.1.2 or a later 4.1" ;;
-4.1.*) ;;
-'') refuse "$mpicc is not Open MPI's; set MPICC to the mpicc of Open MPI 4.1" ;;
-*) refuse "Open MPI $version is not supported, only 4.1; set MPICC to the mpicc of that version" ;;
+4.1.* | 5.0.*) echo "$version" ;;
+'') refuse "$mpicc is not Open MPI's; set MPICC to the mpicc of Open MPI 4.1 or 5.0" ;;
+*) refuse "Open MPI $version is not supported, only 4.1 and 5.0; set MPICC to the mpicc of one" ;;
+esac
+[ -z "${2:-}" ] || exit 0
+
+# Packages of 5.0 may have all internal headers but those of its threads.
+case $version in
+4.*) needed=ompi/mca/pml/pml.h ;;
+*) needed=opal/mca/threads/pthreads/threads_pthreads_mutex.h ;;
 esac
 for directory in $("$mpicc" --showme:incdirs); do
-    for headers in "$directory" "$directory/openmpi"; do
-        if [ -f "$headers/ompi/mca/pml/pml.h" ]; then exit 0; fi
-    done
+    if [ -f "$directory/$needed" ] || [ -f "$directory/openmpi/$needed" ]; then exit 0; fi
 done
-refuse "this Open MPI has no internal headers; configure it with --with-devel-headers"
+refuse "this Open MPI lacks its internal headers. Get its source, such as" \
+    "https://download.open-mpi.org/release/open-mpi/v${version%.*}/openmpi-$version.tar.bz2," \
+    "and run \`make openmpi OPENMPI_SOURCE=ARCHIVE\`; or configure it with --with-devel-headers"

@@ -1,48 +1,30 @@
 MPICC ?= mpicc
+# The source archive of that Open MPI, if it lacks its internal headers.
+OPENMPI_SOURCE =
 
-OPENMPI_COMPONENT := target/openmpi/mca_pml_taglane.so
-# Open MPI finds the object's other components through links that are named for them.
-OPENMPI_LINKS := $(foreach framework,coll mpool,target/openmpi/mca_$(framework)_taglane.so)
 OPENMPI_ARCHIVE := $(CARGO_TARGET_DIR)/release/libtaglane_openmpi.a
-OPENMPI_ADAPTER := $(wildcard embed/openmpi/adapter/*)
+OPENMPI_CHECK = embed/openmpi/check-version.sh $(MPICC) $(OPENMPI_SOURCE)
 
-# Open MPI's internal headers are not written for -Wextra, so they count as the system's.
-OPENMPI_CFLAGS = -std=gnu11 -O2 -g -fPIC -fno-plt -fvisibility=hidden -Wall -Wextra -Werror \
-	$(foreach directory,$(shell $(MPICC) --showme:incdirs),-isystem $(directory) -isystem $(directory)/openmpi)
+.PHONY: openmpi openmpi-version openmpi-archive install-openmpi
 
-# They include one that is not installed.
-OPENMPI_CFLAGS += -idirafter embed/openmpi/missing
-
-# Its inline free lists use a 16-byte compare-and-swap.
-OPENMPI_CFLAGS += $(if $(filter x86_64%,$(shell $(MPICC) -dumpmachine)),-mcx16)
-
-# Open MPI unloads its components, but the Rust runtime may have registered thread destructors.
-OPENMPI_LDFLAGS := -shared -Wl,--version-script=embed/openmpi/adapter/exports.map \
-	-Wl,--gc-sections -Wl,-z,nodelete -Wl,--no-undefined -lopen-rte -lopen-pal -lpthread -ldl -lm
-
-.PHONY: openmpi openmpi-version install-openmpi
-
-openmpi: $(OPENMPI_COMPONENT) $(OPENMPI_LINKS)
+openmpi: openmpi-version openmpi-archive
+	@embed/openmpi/build.sh $(MPICC) $(OPENMPI_ARCHIVE) target/openmpi $(OPENMPI_SOURCE)
 
 openmpi-version:
-	@embed/openmpi/check-version.sh $(MPICC)
+	@$(OPENMPI_CHECK) >/dev/null
 
-# Cargo always runs, and decides whether the archive changes.
-$(OPENMPI_ARCHIVE): openmpi-version
+# The Rust half is the same for every Open MPI.
+openmpi-archive:
 	$(CARGO) build --locked --release -p taglane-openmpi
 
-$(OPENMPI_COMPONENT): $(OPENMPI_ARCHIVE) $(OPENMPI_ADAPTER) embed/openmpi/openmpi.mk
-	@mkdir -p $(@D)
-	$(MPICC) $(OPENMPI_CFLAGS) -o $@ $(filter %.c,$^) $(OPENMPI_ARCHIVE) $(OPENMPI_LDFLAGS)
-
-$(OPENMPI_LINKS): | $(OPENMPI_COMPONENT)
-	ln -sf $(notdir $(OPENMPI_COMPONENT)) $@
-
+# The components for each release of 5.0 have a folder of their own, beside those for 4.1.
 install-openmpi: openmpi
-	install -D -t '$(DESTDIR)$(PREFIX)/lib/taglane' $(OPENMPI_COMPONENT)
-	cp -Pf $(OPENMPI_LINKS) '$(DESTDIR)$(PREFIX)/lib/taglane'
+	folder='$(DESTDIR)$(PREFIX)'/lib/taglane/$$($(OPENMPI_CHECK) | sed -n 's/^5/openmpi-&/p') && \
+		install -D -t "$$folder" target/openmpi/mca_pml_taglane.so && \
+		find target/openmpi -maxdepth 1 -type l -exec cp -Pf {} "$$folder" ';'
 
 OPENMPI_CASES := target/openmpi-tests/cases
+OPENMPI_TEST_FLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread
 
 .PHONY: test-openmpi
 
@@ -50,7 +32,7 @@ suites: test-openmpi
 
 $(OPENMPI_CASES): $(wildcard embed/openmpi/tests/*.[ch])
 	@mkdir -p $(@D)
-	$(MPICC) -std=gnu11 -O2 -g -Wall -Wextra -Werror -pthread -o $@ $(filter %.c,$^) -ldl
+	$(MPICC) $(OPENMPI_TEST_FLAGS) -o $@ $(filter %.c,$^) -ldl
 
 # ONLY="PREFIX..." chooses some of the tests. The command's build is that of `test-rust`.
 test-openmpi: openmpi models $(OPENMPI_CASES)

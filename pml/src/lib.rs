@@ -104,6 +104,7 @@ pub use worker::{Communicator, Worker};
 pub mod raw {
     pub use taglane_request::{Buffer, Bytes, Id, Packer, Runs, Space};
     pub use taglane_tag::{Context, Tag};
+    pub use taglane_transports::Identity;
 
     pub use crate::buffers::allocation::Allocations;
     pub use crate::buffers::foreign::Foreign;
@@ -113,7 +114,7 @@ pub mod raw {
     pub use crate::engine::lock::Lock;
     pub use crate::engine::matching::Members;
     pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
-    pub use crate::engine::peers::{Addresses, Directory, Endpoint};
+    pub use crate::engine::peers::{Addresses, Directory, Endpoint, Registry};
     pub use crate::engine::requests::Completion;
     pub use crate::engine::rma::Number as AtomicNumber;
     pub use crate::engine::threads::{Locked, ThreadWait};

@@ -46,6 +46,8 @@ pub struct Config {
     pub rank: Peer,
     /// How many ranks the job has.
     pub size: u32,
+    /// The job's number, if it may meet processes of other jobs. It is the same on every rank.
+    pub job: Option<u32>,
     /// The length of each region from [`Transport::inboxes`]. It is the same on every rank.
     pub inbox_bytes: usize,
     /// How long a network path may stay dead before its peer counts as failed. A peer that is
@@ -61,6 +63,7 @@ impl Config {
         Self {
             rank,
             size,
+            job: None,
             inbox_bytes: 64 << 10,
             peer_timeout: Duration::from_secs(30),
             options: BTreeMap::new(),

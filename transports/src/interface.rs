@@ -20,8 +20,19 @@ use taglane_sys::memory::Mapping;
 use crate::memory::check_range;
 use crate::{Atomic, Atomics, Error, Failure, Heap, Protection, Region, Remote, Result};
 
-/// A rank's number in the whole job.
+/// A rank's number in the whole job. Numbers past the job's size are those of guests: processes of
+/// other jobs, which each rank numbers by itself as it [admits](Transport::admit) them.
 pub type Peer = u32;
+
+/// The name that every process has for a process, whichever job either is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(C)]
+pub struct Identity {
+    /// The launcher's number for its job.
+    pub job: u32,
+    /// Its rank in that job.
+    pub rank: u32,
+}
 
 /// The caller's name for an operation, handed back in [`Event::Completed`]. Any value is allowed,
 /// and several operations may share one.
@@ -291,6 +302,28 @@ pub trait Transport: Send {
     /// Learns of a peer and says whether there is a path to it, cheaply and without connecting.
     /// Both ends reach the same answer. The bytes are untrusted. Calling it again is harmless.
     fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
+
+    /// Gives a guest a number that is not in use. Neither of the two connects before each has
+    /// admitted the other and, on a mapped transport, [reached](Self::reach) it. Calling it again is
+    /// harmless. It needs [`Config::job`](crate::Config::job).
+    fn admit(&mut self, _peer: Peer, _identity: Identity) -> Result<()> {
+        Err(Error::Unreachable(
+            "it reaches only the ranks of this job".into(),
+        ))
+    }
+
+    /// Says goodbye to one guest, to which nothing is posted afterwards. If the two are connected, both
+    /// get an [`Event::PeerGone`], this rank once the guest has done the same or ended.
+    fn disconnect(&mut self, _peer: Peer) {}
+
+    /// Frees all that is kept for a guest that has been disconnected, its inboxes included. Its number
+    /// is then free, and it may be admitted again. False means not yet: make progress and call again.
+    ///
+    /// # Safety
+    /// Neither its inboxes nor what was imported from it may be used again.
+    unsafe fn dismiss(&mut self, _peer: Peer) -> bool {
+        true
+    }
 
     /// Whether [`reach`](Self::reach) would accept an address on this host. It remembers nothing.
     fn shares_host(&self, _address: &[u8]) -> bool {

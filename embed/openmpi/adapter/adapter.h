@@ -2,7 +2,7 @@
 #ifndef TAGLANE_ADAPTER_H
 #define TAGLANE_ADAPTER_H
 
-#include "ompi_config.h"
+#include "versions.h"
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
@@ -12,10 +12,6 @@
 #include "ompi/request/request.h"
 
 #include "core.h"
-
-#if OMPI_MAJOR_VERSION != 4 || OMPI_MINOR_VERSION != 1 || OMPI_RELEASE_VERSION < 2
-#error "taglane's component supports only Open MPI 4.1, from 4.1.2"
-#endif
 
 _Static_assert(MPI_ANY_SOURCE == -1 && MPI_PROC_NULL == -2, "see operation.rs");
 _Static_assert(MPI_ANY_TAG == -1 && MCA_COLL_BASE_TAG_NEIGHBOR_BASE == 1 - (1 << 30),
@@ -40,6 +36,7 @@ struct request {
     bool unusual;
     bool sends;           /* of a persistent request */
     bool buffered;        /* the engine never sees it, only its copy */
+    bool stranded;        /* see request_complete_slowly */
     bool spared;          /* see request_free */
     struct request *paired; /* see buffered.c */
     ompi_datatype_t *type;  /* if it is packed */
@@ -52,6 +49,8 @@ struct adapter {
     struct request *free_requests;
     struct request *callbacks; /* see callbacks.c */
     bool threaded;
+    bool has_guests;  /* it has met a process of another job */
+    bool accelerated; /* a buffer may be on a GPU */
     __typeof__(tl_try_send) *try_send; /* the form that suits `threaded` */
     /* A request of another component has completed, so that component has work to do. */
     volatile bool others_have_work;
@@ -61,6 +60,17 @@ struct adapter {
     volatile int32_t failures;
 };
 extern struct adapter adapter;
+
+/* component.c */
+void set_threaded(bool);
+
+/* addresses.c */
+void install_addresses(struct tl_host *);
+
+/* sessions.c */
+bool prepare_for_sessions(void);
+int agree_on_context(ompi_communicator_t *);
+void await_other_ranks(void);
 
 /* datatype.c */
 bool scatter_prepare(struct request *, const void *buffer, size_t count, ompi_datatype_t *,
@@ -79,6 +89,7 @@ void request_recycle_slowly(struct request *);
 int request_free(ompi_request_t **);
 void request_complete_slowly(struct request *);
 void request_signal(struct request *);
+void fail_if_stranded(ompi_request_t *);
 void requests_destroy(void);
 int mpi_error(enum tl_code);
 void release_after_error(ompi_communicator_t *);
@@ -112,8 +123,18 @@ enum tl_code unstage(struct staging *, enum tl_code);
 
 /* onesided.c */
 void prepare_for_windows(void);
+void start_btls_for_windows(bool progress_threads); /* before the addresses are exchanged */
 void keep_accumulates_in_order(void); /* once the osc framework is open */
 bool windows_need_polling(void);
+
+HOT uint16_t context_of(const ompi_communicator_t *comm) {
+    return (uint16_t)CONTEXT_OF(comm);
+}
+
+/* Only Open MPI's convertor may touch such a buffer. Its first byte decides. */
+HOT bool is_on_device(const void *first) {
+    return HAS_ACCELERATORS && OPAL_UNLIKELY(adapter.accelerated) && is_on_accelerator(first);
+}
 
 /* Whether osc/pt2pt keeps the communicator for a window. The field is the PML's to use. */
 HOT bool serves_window(const ompi_communicator_t *comm) {
@@ -124,7 +145,7 @@ HOT void mark_as_window(ompi_communicator_t *comm) {
     comm->c_pml_comm = (void *)comm;
 }
 
-/* Where the bytes of `count` elements are, if they are one run. */
+/* Where the bytes of `count` elements are, if they are one run of host memory. */
 HOT bool is_one_run(const void *buffer, size_t count, const ompi_datatype_t *type, void **base,
                     size_t *len) {
     const opal_datatype_t *layout = &type->super;
@@ -132,6 +153,7 @@ HOT bool is_one_run(const void *buffer, size_t count, const ompi_datatype_t *typ
     /* In integers, because the buffer may be MPI_BOTTOM. */
     *base = (void *)((uintptr_t)buffer + (uintptr_t)layout->true_lb);
     *len = count * layout->size;
+    if (is_on_device(*base)) return *len == 0;
     return OPAL_LIKELY((layout->flags & dense) == dense) || *len == 0 ||
            (count == 1 && (layout->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
 }
@@ -170,7 +192,7 @@ HOT struct request *request_for(void *base, size_t len, int peer, int tag,
     request->op.len = len;
     request->op.peer = peer;
     request->op.tag = tag;
-    request->op.context = (uint16_t)comm->c_contextid;
+    request->op.context = context_of(comm);
     return request;
 }
 

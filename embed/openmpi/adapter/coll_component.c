@@ -50,10 +50,10 @@ static int init_query(bool progress_threads, bool mpi_threads) {
 static int component_register(void);
 
 __attribute__((visibility("default")))
-mca_coll_base_component_2_0_0_t mca_coll_taglane_component = {
+mca_coll_base_component_t mca_coll_taglane_component = {
     .collm_version =
         {
-            MCA_COLL_BASE_VERSION_2_0_0,
+            COLL_VERSION,
             .mca_component_name = "taglane",
             MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
                                   OMPI_RELEASE_VERSION),

@@ -51,7 +51,7 @@ HOT bool is_too_long(struct form form, size_t len) {
     enum placement *placement = &form.module->placement;
     if (OPAL_LIKELY(len <= LONGEST_BETWEEN_HOSTS)) return false;
     if (*placement == NOT_KNOWN) {
-        bool together = tl_is_on_one_host(adapter.rank, (uint16_t)form.comm->c_contextid);
+        bool together = tl_is_on_one_host(adapter.rank, context_of(form.comm));
         *placement = together ? ONE_HOST : SEVERAL_HOSTS;
     }
     return *placement == SEVERAL_HOSTS;
@@ -85,7 +85,7 @@ HOT int run(struct tl_call *call, struct staging *staging, struct form form) {
     struct tl_result result;
     if (!form.handle) poll_others_if_due();
     if (form.handle ||
-        !tl_try_collective(adapter.rank, (uint16_t)form.comm->c_contextid, call, &result))
+        !tl_try_collective(adapter.rank, context_of(form.comm), call, &result))
         return start(call, staging, form.comm, form.handle);
     if (OPAL_UNLIKELY(staging)) result.code = unstage(staging, result.code);
     return OPAL_LIKELY(result.code == TL_OK) ? OMPI_SUCCESS : mpi_error(result.code);

@@ -76,6 +76,7 @@ static void ask_for_wake_up(size_t count, ompi_request_t **requests) {
 
 void let_others_progress(struct tl_wait *wait, size_t count, ompi_request_t **awaited) {
     if (wait->started && wait->about_to_sleep) ask_for_wake_up(count, awaited);
+    if (count == 1) fail_if_stranded(*awaited);
     wait->quiet = adapter.others_have_work = false;
     wait->alert = others_need_polling();
     wait->brief = any_is_foreign(count, awaited);
@@ -98,7 +99,8 @@ static int retire_slowly(ompi_request_t **handle, ompi_status_public_t *status, 
     int error = request->req_status.MPI_ERROR;
     if (request->req_persistent) {
         request->req_state = OMPI_REQUEST_INACTIVE;
-        if (error != MPI_SUCCESS && request->req_free == request_free)
+        if (FREES_FAILED_PERSISTENT_REQUESTS && error != MPI_SUCCESS &&
+            request->req_free == request_free)
             ((struct request *)request)->spared = true;
     } else if (error == MPI_SUCCESS) {
         error = ompi_request_free(handle);

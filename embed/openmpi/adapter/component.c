@@ -5,20 +5,14 @@
 #include "ompi/message/message.h"
 #include "ompi/op/op.h"
 #include "ompi/runtime/mpiruntime.h"
-#include "ompi/runtime/params.h"
 #include "ompi/win/win.h"
 #include "opal/datatype/opal_convertor.h"
-#include "opal/mca/pmix/pmix.h"
-#include "orte/runtime/orte_globals.h"
 
 /* The limits of the engine's packed tag. */
 enum { MAX_TAG = (1 << 23) - 1, MAX_CONTEXT = (1 << 16) - 1 };
 
 /* Open MPI considers this component only when it is named, and then it should beat the others. */
 static int priority = 100;
-/* A rank publishes under the second key if it opens networks late. Then every rank does. */
-static const char *const ADDRESS_KEYS[] = {"pml.taglane.address", "pml.taglane.address.2"};
-static int published;
 /* The networks are open, or known not to be needed. */
 static bool has_networks;
 
@@ -27,47 +21,22 @@ static ompi_request_fns_t replaced_functions;
 /* MPI_Finalize has begun to destroy communicators, whatever requests still refer to them. */
 static bool finalizing;
 
-static bool publish(const uint8_t *address, size_t len) {
-    int error;
-    char *key = (char *)ADDRESS_KEYS[published++];
-    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, key, address, (int32_t)len);
-    /* Open MPI commits the first. The barrier at the end of MPI_Init comes after the second. */
-    if (error == OPAL_SUCCESS && published == 2) error = opal_pmix.commit();
-    return error == OPAL_SUCCESS;
-}
-
-static uint8_t *look_up(uint32_t rank, size_t *len) {
-    opal_process_name_t name = {.jobid = OMPI_PROC_MY_NAME->jobid, .vpid = rank};
-    uint8_t *address = NULL;
-    int error;
-    OPAL_MODEX_RECV_STRING(error, ADDRESS_KEYS[published - 1], &name, &address, len);
-    return error == OPAL_SUCCESS ? address : NULL;
-}
-
 static void abort_job(void) {
     ompi_mpi_abort(MPI_COMM_WORLD, MPI_ERR_INTERN);
 }
 
-static bool is_in_this_job(opal_process_name_t name) {
-    if (name.jobid == OMPI_PROC_MY_NAME->jobid) return true;
-    fputs("taglane: processes of different jobs cannot communicate, so MPI_Comm_spawn, "
-          "MPI_Comm_connect, MPI_Comm_accept and MPI_Comm_join are not supported; "
-          "run this program with --mca pml ob1\n",
-          stderr);
-    return false;
-}
-
 /* Peers connect on first use. Ranks of one host may still need a network, as in containers. */
 static int add_procs(ompi_proc_t **procs, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (!is_in_this_job(procs[i]->super.proc_name)) return OMPI_ERR_NOT_SUPPORTED;
     if (!has_networks && !tl_open_networks_if_needed(adapter.rank)) return OMPI_ERROR;
     has_networks = true;
     return mca_pml_base_pml_check_selected("taglane", procs, count);
 }
 
+/* Open MPI calls this only as it finalizes. Processes of other jobs go with their communicators. */
 static int del_procs(ompi_proc_t **procs, size_t count) {
     (void)procs, (void)count;
+    finalizing = true;
+    await_other_ranks();
     return OMPI_SUCCESS;
 }
 
@@ -81,6 +50,7 @@ static int enable(bool on) {
         /* A rank that has closed its engine fails the probes and receives that name it, and
          * withdraws no send. The barrier of MPI_Finalize keeps it open while any rank may care. */
         ompi_async_mpi_finalize = false;
+        if (!prepare_for_sessions()) return OMPI_ERROR;
     }
     return OMPI_SUCCESS;
 }
@@ -89,42 +59,49 @@ static int progress(void) {
     return OPAL_LIKELY(!finalizing) && poll_once();
 }
 
+/* A program of sessions has no world, or one that is left over from before. */
+static bool is_whole_job(const ompi_group_t *group) {
+    return ompi_mpi_state < OMPI_MPI_STATE_FINALIZE_STARTED &&
+           group == ompi_mpi_comm_world.comm.c_remote_group;
+}
+
+/* The members may be of several jobs. Open MPI's barrier follows, so each has admitted the others
+ * before any uses the communicator. */
 static int add_comm(ompi_communicator_t *comm) {
     ompi_group_t *group = comm->c_remote_group;
-    int size = group->grp_proc_count, error = OMPI_SUCCESS;
-    if (comm->c_contextid > MAX_CONTEXT) return OMPI_ERR_OUT_OF_RESOURCE;
+    int size = group->grp_proc_count;
     /* A process that is left out of a new communicator frees it unused. */
     if (comm->c_my_rank < 0 || size == 0) return OMPI_SUCCESS;
+    int error = has_agreed_context(comm) ? OMPI_SUCCESS : agree_on_context(comm);
+    if (error != OMPI_SUCCESS) return error;
+    if (CONTEXT_OF(comm) > MAX_CONTEXT) return OMPI_ERR_OUT_OF_RESOURCE;
 
-    uint32_t *members = NULL;
-    if (group != ompi_mpi_comm_world.comm.c_remote_group) {
+    struct tl_identity *members = NULL;
+    if (!is_whole_job(group)) {
         members = malloc((size_t)size * sizeof *members);
         if (!members) return OMPI_ERR_OUT_OF_RESOURCE;
-        for (int i = 0; i < size && error == OMPI_SUCCESS; i++) {
+        for (int i = 0; i < size; i++) {
             opal_process_name_t name = ompi_group_get_proc_name(group, i);
-            members[i] = name.vpid;
-            if (!is_in_this_job(name)) error = OMPI_ERR_NOT_SUPPORTED;
+            members[i] = (struct tl_identity){name.jobid, name.vpid};
+            if (name.jobid != OMPI_PROC_MY_NAME->jobid) adapter.has_guests = true;
         }
     }
-    if (error == OMPI_SUCCESS &&
-        !tl_open_context(adapter.rank, comm->c_contextid, comm->c_my_rank, members, size))
-        error = OMPI_ERROR;
+    bool opened = tl_open_context(adapter.rank, context_of(comm), comm->c_my_rank, members, size);
     free(members);
-    return error;
+    return opened ? OMPI_SUCCESS : OMPI_ERROR;
 }
 
 /* Requests hold their communicator, so by now it has none, unless MPI is being finalized. */
 static int del_comm(ompi_communicator_t *comm) {
     if (OMPI_COMM_IS_INTRINSIC(comm)) finalizing = true;
-    if (comm->c_contextid <= MAX_CONTEXT)
-        tl_close_context(adapter.rank, (uint16_t)comm->c_contextid);
+    if (CONTEXT_OF(comm) <= MAX_CONTEXT) tl_close_context(adapter.rank, context_of(comm));
     return OMPI_SUCCESS;
 }
 
 static int dump(ompi_communicator_t *comm, int verbose) {
     (void)verbose;
     fprintf(stderr, "taglane: communicator \"%s\" has context %u, and this is its rank %d\n",
-            comm->c_name, comm->c_contextid, comm->c_my_rank);
+            comm->c_name, CONTEXT_OF(comm), comm->c_my_rank);
     tl_dump(adapter.rank);
     return OMPI_SUCCESS;
 }
@@ -139,6 +116,7 @@ static mca_pml_base_module_t module = {
     .pml_dump = dump,
     .pml_max_contextid = MAX_CONTEXT,
     .pml_max_tag = MAX_TAG,
+    .pml_flags = PML_FLAGS,
 };
 
 static int component_register(void);
@@ -153,7 +131,7 @@ static bool layouts_agree(bool complain) {
     } layouts[] = {
         LAYOUT(opal_object_t),   LAYOUT(opal_convertor_t), LAYOUT(ompi_communicator_t),
         LAYOUT(ompi_datatype_t), LAYOUT(ompi_request_t),   LAYOUT(opal_pointer_array_t),
-        LAYOUT(ompi_message_t),  LAYOUT(ompi_group_t),     LAYOUT(ompi_proc_t),
+        LAYOUT(ompi_message_t),  LAYOUT(ompi_group_t),     LAYOUT(opal_proc_t),
         LAYOUT(ompi_win_t),      LAYOUT(ompi_op_t),        LAYOUT(mca_coll_base_module_t),
     };
     for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
@@ -171,28 +149,72 @@ static bool layouts_agree(bool complain) {
     return true;
 }
 
+/* `taglane mpirun` looks for this text in the file. */
+#define TEXT(number) #number
+#define RELEASE(major, minor, release) TEXT(major) "." TEXT(minor) "." TEXT(release)
+#define MARK "taglane's components for Open MPI "
+static const char BUILT_FOR[] =
+    MARK RELEASE(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION);
+
+/* Structures change between releases of one series, even where their sizes do not. */
+static bool releases_agree(bool complain) {
+    char running[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int len, major = 0, minor = 0, release = 0;
+    PMPI_Get_library_version(running, &len);
+    /* A vendor's build may call itself otherwise, and only its layouts can be compared. */
+    bool agree = sscanf(running, "Open MPI v%d.%d.%d", &major, &minor, &release) != 3 ||
+                 (major == OMPI_MAJOR_VERSION && minor == OMPI_MINOR_VERSION &&
+                  release == OMPI_RELEASE_VERSION);
+    if (!agree && complain)
+        fprintf(stderr,
+                "taglane: these are %s, and this is Open MPI %d.%d.%d; build them for it with "
+                "`make openmpi MPICC=PATH`\n",
+                BUILT_FOR, major, minor, release);
+    return agree;
+}
+
 static int component_open(void) {
     const char *selection = ompi_pml_base_framework.framework_selection;
     bool named = selection && selection[0] != '^' && strstr(selection, "taglane");
-    if (!layouts_agree(named)) return OMPI_ERR_NOT_AVAILABLE;
+    if (!releases_agree(named) || !layouts_agree(named)) return OMPI_ERR_NOT_AVAILABLE;
     if (named) prepare_for_windows();
     return OMPI_SUCCESS;
 }
 
+void set_threaded(bool threaded) {
+    adapter.threaded = threaded;
+    adapter.try_send = threaded ? tl_try_send_locked : tl_try_send;
+    opal_output_verbose(10, ompi_pml_base_framework.framework_output, "taglane: calls take %s",
+                        threaded ? "a lock" : "no lock");
+}
+
+/* With sessions, a process may come here again after it has finalized. */
 static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bool mpi_threads) {
-    /* Only a rank that mpirun started has a daemon. */
-    bool launcher_ends_job = ompi_process_info.my_daemon_uri && !orte_enable_recovery;
-    struct tl_host host = {publish,        look_up,   scatter_pack,
-                           scatter_unpack, abort_job, launcher_ends_job};
+    if (wants_fault_tolerance()) {
+        fputs("taglane: ULFM is not supported; run without --with-ft, or with --mca pml ob1\n",
+              stderr);
+        return NULL;
+    }
+    struct tl_host host = {
+        .pack = scatter_pack,
+        .unpack = scatter_unpack,
+        .abort = abort_job,
+        .job = OMPI_PROC_MY_NAME->jobid,
+        .is_spawned = getenv("OMPI_PARENT_PORT"),
+        .launcher_ends_job = launcher_ends_job(),
+    };
+    install_addresses(&host);
     uint32_t size = ompi_process_info.num_procs;
     has_networks = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
-    /* Not opal_using_threads, which is true from MPI_THREAD_FUNNELED up. */
-    adapter.threaded = progress_threads || mpi_threads;
-    opal_output_verbose(10, ompi_pml_base_framework.framework_output, "taglane: calls take %s",
-                        adapter.threaded ? "a lock" : "no lock");
-    adapter.try_send = adapter.threaded ? tl_try_send_locked : tl_try_send;
+    finalizing = false;
+    /* Open MPI does not pass a session's level on. For MPI_Init, 4.1's opal_using_threads would not
+     * do, since it is true from MPI_THREAD_FUNNELED up. */
+    if (is_started_by_session()) mpi_threads = opal_using_threads();
+    set_threaded(progress_threads || mpi_threads);
+    adapter.accelerated = has_accelerator();
     adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, has_networks, adapter.threaded);
     if (!adapter.rank) return NULL;
+    start_btls_for_windows(progress_threads);
     install_messaging(&module);
     *bid = priority;
     return &module;
@@ -202,6 +224,7 @@ static int component_finalize(void) {
     if (!adapter.rank) return OMPI_SUCCESS;
     finalizing = true;
     if (replaced_functions.req_wait) ompi_request_functions = replaced_functions;
+    replaced_functions.req_wait = NULL;
     tl_close(adapter.rank);
     adapter.rank = NULL;
     requests_destroy();
@@ -212,7 +235,7 @@ static int component_finalize(void) {
 __attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_taglane_component = {
     .pmlm_version =
         {
-            MCA_PML_BASE_VERSION_2_0_0,
+            PML_VERSION,
             .mca_component_name = "taglane",
             MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
                                   OMPI_RELEASE_VERSION),

@@ -11,17 +11,36 @@
 struct tl_rank;
 struct tl_layout;
 
+/* A process of any job. */
+struct tl_identity {
+    uint32_t job, rank;
+};
+
 /* Called with the engine held, so none of these may call opal_progress or a tl_ function. */
 struct tl_host {
     bool (*publish)(const uint8_t *address, size_t len);
     uint8_t *(*look_up)(uint32_t rank, size_t *len);
+    /* The same for other jobs. A later address has networks that the first one lacks. */
+    bool (*publish_later)(const uint8_t *address, size_t len);
+    uint8_t *(*look_up_guest)(struct tl_identity, bool later, size_t *len);
     void (*pack)(void *scatter, size_t offset, uint8_t *to, size_t len);
     void (*unpack)(void *scatter, size_t offset, const uint8_t *from, size_t len);
     void (*abort)(void);
+    uint32_t job;
+    bool is_spawned;
     bool launcher_ends_job; /* when a rank dies */
 };
 
-enum tl_code { TL_OK, TL_CANCELLED, TL_TRUNCATED, TL_TAG, TL_RANK, TL_NO_MEMORY, TL_OTHER };
+enum tl_code {
+    TL_OK,
+    TL_CANCELLED,
+    TL_TRUNCATED,
+    TL_STRANDED, /* a user's receive, whose possible senders have all finalized */
+    TL_TAG,
+    TL_RANK,
+    TL_NO_MEMORY,
+    TL_OTHER,
+};
 
 enum tl_mode {
     TL_STANDARD,
@@ -90,9 +109,12 @@ void tl_add_to_environment(const char *entry);
 /* Delivers what it can. Operations that are left are never handed back. */
 void tl_close(struct tl_rank *);
 
-/* `members` are ranks of the job. Null stands for the first `size` of them. */
+/* Has every later call take the lock. No other thread may be in one. */
+bool tl_admit_threads(struct tl_rank *);
+
+/* Null `members` stand for the first `size` ranks of the job. */
 bool tl_open_context(struct tl_rank *, uint16_t context, uint32_t own_rank,
-                     const uint32_t *members, uint32_t size);
+                     const struct tl_identity *members, uint32_t size);
 void tl_close_context(struct tl_rank *, uint16_t context);
 
 struct tl_run {

@@ -1,5 +1,5 @@
-/* Data that is not one run. The engine packs it by its layout, or else streams it in pieces through
- * Open MPI's convertor. */
+/* Data that is not one run of host memory. The engine packs it by its layout, or else streams it
+ * in pieces through Open MPI's convertor. */
 #include "adapter.h"
 
 #include "opal/datatype/opal_convertor.h"
@@ -38,9 +38,8 @@ static struct scatter *convertor_for(const void *buffer, size_t count, ompi_data
 bool scatter_prepare(struct request *request, const void *buffer, size_t count,
                      ompi_datatype_t *type, bool sends) {
     struct tl_op *op = &request->op;
-    if (!(op->layout = layout_of(type, count)) &&
-        !(op->base = convertor_for(buffer, count, type, sends)))
-        return false;
+    op->layout = is_on_device(op->base) ? NULL : layout_of(type, count);
+    if (!op->layout && !(op->base = convertor_for(buffer, count, type, sends))) return false;
     OBJ_RETAIN(type);
     request->type = type;
     op->packed = request->unusual = true;

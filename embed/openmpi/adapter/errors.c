@@ -33,6 +33,7 @@ FATAL_HANDLER(eh_file_fn, MPI_File, "file", f_filename)
 
 void explain_fatal_errors(void) {
     ompi_errhandler_t *fatal = &ompi_mpi_errors_are_fatal.eh;
+    if (fatal->eh_comm_fn == eh_comm_fn) return;
     original = *fatal;
     fatal->eh_comm_fn = eh_comm_fn;
     fatal->eh_win_fn = eh_win_fn;

@@ -109,7 +109,7 @@ static int free_layout(MPI_Datatype type, int key, void *layout, void *unused) {
 
 static bool attach(ompi_datatype_t *type, struct tl_layout *layout) {
     ompi_attribute_fn_ptr_union_t copy, delete;
-    copy.attr_datatype_copy_fn = (MPI_Type_internal_copy_attr_function *)(void *)MPI_TYPE_NULL_COPY_FN;
+    copy.attr_datatype_copy_fn = (__typeof__(copy.attr_datatype_copy_fn))(void *)MPI_TYPE_NULL_COPY_FN;
     delete.attr_datatype_delete_fn = free_layout;
     return (keyval != MPI_KEYVAL_INVALID ||
             ompi_attr_create_keyval(TYPE_ATTR, copy, delete, &keyval, NULL, 0, NULL) == 0) &&

@@ -22,7 +22,7 @@ HOT struct request *describe(const void *buffer, MESSAGE, ompi_communicator_t *c
 HOT int hand_over(struct request *request, bool ended, ompi_request_t **handle) {
     if (ended) {
         enum tl_code code = request->op.result.code;
-        if (OPAL_UNLIKELY(code > TL_TRUNCATED)) {
+        if (OPAL_UNLIKELY(code > TL_STRANDED)) {
             request_discard(request);
             return mpi_error(code);
         }
@@ -38,7 +38,7 @@ HOT bool try_send(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mode,
     size_t len;
     return (mode == MCA_PML_BASE_SEND_STANDARD || mode == MCA_PML_BASE_SEND_READY) &&
            is_one_run(buffer, count, type, &base, &len) &&
-           adapter.try_send(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base, len);
+           adapter.try_send(adapter.rank, context_of(comm), peer, tag, base, len);
 }
 
 APART int start_buffered_send(struct request *request, ompi_request_t **handle) {
@@ -140,7 +140,7 @@ static int pml_recv(void *buffer, MESSAGE, ompi_communicator_t *comm,
     struct tl_result result;
     poll_others_if_due();
     if (OPAL_UNLIKELY(!is_one_run(buffer, count, type, &base, &len) ||
-                      !tl_try_receive(adapter.rank, (uint16_t)comm->c_contextid, peer, tag, base,
+                      !tl_try_receive(adapter.rank, context_of(comm), peer, tag, base,
                                       len, status == MPI_STATUS_IGNORE ? NULL : &result)))
         return receive_and_wait(buffer, count, type, peer, tag, comm, status);
     if (status != MPI_STATUS_IGNORE) set_status(status, &result);
@@ -268,7 +268,7 @@ APART void await_message(struct tl_pattern pattern, uint64_t *claim, struct tl_r
 /* All four probes. With `message` it takes what it finds, and without `found` it blocks. */
 APART int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
                 ompi_status_public_t *status) {
-    struct tl_pattern pattern = {peer, tag, (uint16_t)comm->c_contextid};
+    struct tl_pattern pattern = {peer, tag, context_of(comm)};
     uint64_t id, *claim = message ? &id : NULL;
     struct tl_result result;
     if (message) *message = MPI_MESSAGE_NULL;
@@ -293,7 +293,7 @@ APART int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_m
 
 HOT int pml_improbe(int peer, int tag, ompi_communicator_t *comm, int *found,
                     ompi_message_t **message, ompi_status_public_t *status) {
-    if (!tl_try_probe_in_vain(adapter.rank, (uint16_t)comm->c_contextid, peer, tag))
+    if (!tl_try_probe_in_vain(adapter.rank, context_of(comm), peer, tag))
         return probe(peer, tag, comm, found, message, status);
     *found = false;
     if (message) *message = MPI_MESSAGE_NULL;

@@ -33,8 +33,8 @@ static mca_mpool_base_module_t module = {
 /* It is asked at each allocation. Hints ask for another kind of memory, such as huge pages, and a
  * rank that is alone on its host has nobody to share with. */
 static int query(const char *hints, int *priority, mca_mpool_base_module_t **chosen) {
-    if (!adapter.rank || (hints && *hints) || ompi_process_info.num_local_peers == 0)
-        return OPAL_ERR_NOT_AVAILABLE;
+    bool is_alone = ompi_process_info.num_local_peers == 0 && !adapter.has_guests;
+    if (!adapter.rank || (hints && *hints) || is_alone) return OPAL_ERR_NOT_AVAILABLE;
     if (priority) *priority = PRIORITY;
     if (chosen) *chosen = &module;
     return OPAL_SUCCESS;
@@ -43,7 +43,7 @@ static int query(const char *hints, int *priority, mca_mpool_base_module_t **cho
 mca_mpool_base_component_t mca_mpool_taglane_component = {
     .mpool_version =
         {
-            MCA_MPOOL_BASE_VERSION_3_0_0,
+            MPOOL_VERSION,
             .mca_component_name = "taglane",
             MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
                                   OMPI_RELEASE_VERSION),

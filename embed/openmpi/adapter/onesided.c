@@ -1,10 +1,14 @@
 /* Keeping MPI's one-sided communication working on top of this PML. */
 #include "adapter.h"
 
+#include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/osc/base/base.h"
 #include "ompi/proc/proc.h"
 #include "ompi/win/win.h"
 #include "opal/util/argv.h"
+
+/* The other endpoints depend on the networks that Open MPI was built with. */
+_Static_assert(OMPI_PROC_ENDPOINT_TAG_BML == 0, "the BTLs' endpoint comes first in every build");
 
 /* Whether an osc component may have a network of its own, as osc/ucx has. The target of osc/sm does
  * nothing, osc/pt2pt uses this PML, and osc/monitoring wraps another. osc/rdma connects the BTLs
@@ -77,7 +81,13 @@ void keep_accumulates_in_order(void) {
     if (receives) *receives = 1;
 }
 
+/* Without BTLs osc/rdma declines every window, and it alone makes MPI_Win_create work everywhere. A
+ * failure here costs only those windows. */
+void start_btls_for_windows(bool progress_threads) {
+    if (!ALWAYS_STARTS_BTLS) mca_bml_base_init(progress_threads, adapter.threaded);
+}
+
 void prepare_for_windows(void) {
-    allow_osc_pt2pt();
+    if (HAS_OSC_PT2PT) allow_osc_pt2pt();
     quieten_unreachable_btls();
 }

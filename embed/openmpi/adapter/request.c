@@ -12,6 +12,7 @@ struct slab {
 };
 
 static struct slab *slabs;
+static ompi_communicator_t *kept; /* see release_after_error */
 
 HOT void with_pool(void (*work)(void *), void *argument) {
     if (adapter.threaded)
@@ -35,7 +36,6 @@ int mpi_error(enum tl_code code) {
 /* Open MPI frees a failed request and only then calls its communicator's error handler. If the
  * user has freed the communicator, it must live a little longer: until the next such error. */
 void release_after_error(ompi_communicator_t *comm) {
-    static ompi_communicator_t *kept;
     if (OMPI_COMM_IS_FREED(comm) || ((opal_object_t *)comm)->obj_reference_count == 1)
         comm = __atomic_exchange_n(&kept, comm, __ATOMIC_ACQ_REL);
     if (comm) OBJ_RELEASE(comm);
@@ -55,10 +55,27 @@ int request_free(ompi_request_t **handle) {
     return OMPI_SUCCESS;
 }
 
+/* Completes a stranded receive with this code. False if it is none, or another thread was first. */
+static bool end_stranded(struct request *request, enum tl_code code) {
+    if (!request->stranded || !__atomic_exchange_n(&request->stranded, false, __ATOMIC_ACQ_REL))
+        return false;
+    if (code != TL_CANCELLED)
+        fprintf(stderr, "taglane: rank %u waits for a message from a job that has finalized\n",
+                OMPI_PROC_MY_NAME->vpid);
+    request->op.result.code = code;
+    request_complete(request);
+    return true;
+}
+
+void fail_if_stranded(ompi_request_t *request) {
+    if (request->req_free == request_free) end_stranded((struct request *)request, TL_OTHER);
+}
+
 static int request_cancel(ompi_request_t *super, int unused) {
     struct request *request = (struct request *)super;
     bool to_itself = request->op.peer == super->req_mpi_object.comm->c_my_rank;
     (void)unused;
+    if (end_stranded(request, TL_CANCELLED)) return OMPI_SUCCESS;
     if (request->buffered)
         cancel_copy(request);
     else if (!is_complete(super))
@@ -132,6 +149,12 @@ void request_complete_slowly(struct request *request) {
         request->op.result.code = unstage(request->staging, request->op.result.code);
         request->staging = NULL;
     }
+    /* Another job may finalize while this one still has a receive posted, which it may then test or
+     * cancel. So the receive stays pending, and fails only when a call waits for it alone. */
+    if (request->op.result.code == TL_STRANDED) {
+        __atomic_store_n(&request->stranded, true, __ATOMIC_RELEASE);
+        return;
+    }
     int error = mpi_error(request->op.result.code);
     if (error != MPI_SUCCESS) {
         super->req_status.MPI_ERROR = error;
@@ -176,4 +199,5 @@ void requests_destroy(void) {
         free(slab);
     }
     adapter.free_requests = NULL;
+    kept = NULL;
 }

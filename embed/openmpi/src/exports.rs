@@ -4,13 +4,13 @@
 use std::ffi::{CStr, c_char};
 use std::io::Write;
 
-use taglane::raw::{Context, Id, Members, MessageId, warn};
+use taglane::raw::{Context, Id, Identity, Members, MessageId, warn};
 use taglane::{Error, Result};
 use taglane_sys::environment::Environment;
 
 use crate::host::Host;
 use crate::operation::{Operation, Outcome, SendMode, collect, destination, source};
-use crate::rank::{Rank, State};
+use crate::rank::{Rank, State, is_finalized};
 use crate::tags;
 use crate::wait::{Pattern, Wait};
 
@@ -61,23 +61,37 @@ unsafe extern "C" fn tl_close(rank: *mut Rank) {
 }
 
 /// # Safety
-/// `members` must be null or hold `size` ranks.
+/// `rank` must come from `tl_open`, and no other thread may be using it.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_admit_threads(rank: *mut Rank) -> bool {
+    // SAFETY: by the contract. Buffers point at its host, so no reference covers all of it.
+    unsafe {
+        let admitted = (*rank).host.guard(|| (*rank).state.admit_threads());
+        (*rank).threaded = admitted.map_err(warn).is_ok();
+        (*rank).threaded
+    }
+}
+
+/// # Safety
+/// `members` must be null or hold `size` identities.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_open_context(
     rank: &Rank,
     context: u16,
     own_rank: u32,
-    members: *const u32,
+    members: *const Identity,
     size: u32,
 ) -> bool {
     rank.with(|state| {
-        let members = match members.is_null() {
-            true => Members::First(size),
-            // SAFETY: by the contract.
-            false => Members::new(unsafe { std::slice::from_raw_parts(members, size as usize) }),
+        let (engine, context) = (&mut state.engine, Context::new(context));
+        let opened = match members.is_null() {
+            true => engine.open_context(context, own_rank, Members::First(size)),
+            false => {
+                // SAFETY: by the contract.
+                let members = unsafe { std::slice::from_raw_parts(members, size as usize) };
+                engine.open_context_with_guests(context, own_rank, members)
+            }
         };
-        let context = Context::new(context);
-        let opened = state.engine.open_context(context, own_rank, members);
         opened.map_err(|error| state.report(error)).is_ok()
     })
 }
@@ -248,9 +262,12 @@ unsafe extern "C" fn tl_probe(
             status
         }))
     };
+    let blocks = ended.is_none();
     let mut answer = move |state: &mut State| {
         let found = match look(state) {
             Ok(None) => return false,
+            // Another job may finalize while this one still looks for its messages.
+            Err(error) if !blocks && is_finalized(&error) => return false,
             Ok(Some(status)) => Outcome::of(status, pattern.tag),
             Err(error) => Outcome::failed(state, error, pattern.tag),
         };

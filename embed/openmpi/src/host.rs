@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::fmt::Arguments;
 
-use taglane::raw::{Bytes, Directory, Packer, Space, warn};
+use taglane::raw::{Bytes, Directory, Identity, Packer, Registry, Space, warn};
 use taglane::{Error, Result};
 
 /// `struct tl_host`. None of these calls back into this crate.
@@ -13,9 +14,14 @@ pub struct Host {
     pub publish: unsafe extern "C" fn(address: *const u8, len: usize) -> bool,
     /// The address in memory from `malloc`, or null.
     look_up: unsafe extern "C" fn(rank: u32, len: &mut usize) -> *mut u8,
+    publish_later: unsafe extern "C" fn(address: *const u8, len: usize) -> bool,
+    look_up_guest: unsafe extern "C" fn(guest: Identity, later: bool, len: &mut usize) -> *mut u8,
     pack: unsafe extern "C" fn(scatter: *mut c_void, offset: usize, to: *mut u8, len: usize),
     unpack: unsafe extern "C" fn(scatter: *mut c_void, offset: usize, from: *const u8, len: usize),
     abort: extern "C" fn(),
+    pub job: u32,
+    /// Another job has started this one.
+    pub is_spawned: bool,
     /// The launcher ends the whole job when a rank dies.
     pub launcher_ends_job: bool,
 }
@@ -37,22 +43,62 @@ impl Host {
     }
 }
 
+/// The address that `look_up` finds for the process that `name` describes.
+///
+/// # Safety
+/// `look_up` must give null, or as many bytes from `malloc` as it says, which are then freed.
+unsafe fn fetch(name: Arguments, look_up: impl FnOnce(&mut usize) -> *mut u8) -> Result<Vec<u8>> {
+    let mut len = 0;
+    let start = look_up(&mut len);
+    if start.is_null() {
+        return Err(Error::Bootstrap(format!(
+            "{name} has published no address; every rank must run with --mca pml taglane"
+        )));
+    }
+    // SAFETY: by the contract.
+    unsafe {
+        let address = std::slice::from_raw_parts(start, len).to_vec();
+        libc::free(start.cast());
+        Ok(address)
+    }
+}
+
+/// What a call that publishes an address has answered.
+pub fn check_published(is_accepted: bool) -> Result<()> {
+    let refusal = || Error::Bootstrap("Open MPI did not accept this rank's address".into());
+    is_accepted.then_some(()).ok_or_else(refusal)
+}
+
 impl Directory for Host {
     fn address(&mut self, rank: u32) -> Result<Vec<u8>> {
-        let mut len = 0;
-        // SAFETY: the callback takes any rank.
-        let start = unsafe { (self.look_up)(rank, &mut len) };
-        if start.is_null() {
-            return Err(Error::Bootstrap(format!(
-                "rank {rank} has published no address; every rank must run with --mca pml taglane"
-            )));
-        }
-        // SAFETY: the callback gave `len` bytes from `malloc`, which are ours to free.
+        // SAFETY: the callback takes any rank, and keeps that contract.
+        unsafe { fetch(format_args!("rank {rank}"), |len| (self.look_up)(rank, len)) }
+    }
+}
+
+impl Host {
+    fn guest_address(&self, guest: Identity, later: bool) -> Result<Vec<u8>> {
+        let Identity { job, rank } = guest;
+        // SAFETY: the callback takes any process, and keeps that contract.
         unsafe {
-            let address = std::slice::from_raw_parts(start, len).to_vec();
-            libc::free(start.cast());
-            Ok(address)
+            let look_up = |len: &mut usize| (self.look_up_guest)(guest, later, len);
+            fetch(format_args!("rank {rank} of job {job}"), look_up)
         }
+    }
+}
+
+impl Registry for Host {
+    fn first_address(&mut self, of: Identity) -> Result<Vec<u8>> {
+        self.guest_address(of, false)
+    }
+
+    fn later_address(&mut self, of: Identity) -> Result<Vec<u8>> {
+        self.guest_address(of, true)
+    }
+
+    fn publish_later(&mut self, address: &[u8]) -> Result<()> {
+        // SAFETY: the callback only reads the given range.
+        check_published(unsafe { (self.publish_later)(address.as_ptr(), address.len()) })
     }
 }
 

@@ -7,7 +7,7 @@ use taglane::raw::{Buffer, Context, Id, Runs};
 use taglane::{Error, Mode, NULL_RANK, RangeError, Result, Status};
 
 use crate::host::Host;
-use crate::rank::State;
+use crate::rank::{State, is_finalized};
 use crate::tags::ANY_TAG;
 
 /// `MPI_ANY_SOURCE`.
@@ -22,6 +22,7 @@ pub enum Code {
     Ok,
     Cancelled,
     Truncated,
+    Stranded,
     Tag,
     Rank,
     NoMemory,
@@ -219,6 +220,11 @@ impl Operation {
         let Some(id) = self.id else { return };
         match state.engine.outcome(id) {
             Ok(status) => self.outcome = Outcome::of(status, self.tag),
+            Err(error)
+                if is_finalized(&error) && self.tag >= ANY_TAG && state.engine.is_receive(id) =>
+            {
+                self.outcome = Outcome::empty(Code::Stranded);
+            }
             Err(error) => self.fail(state, error),
         }
         if !self.persistent {

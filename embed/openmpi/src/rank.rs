@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use taglane::raw::{Endpoint, Engine, Lock, Locked, warn};
-use taglane::{Error, Result, Settings};
+use taglane::raw::{Endpoint, Engine, Identity, Lock, Locked, warn};
+use taglane::{Departure, Error, Result, Settings};
 
-use crate::host::Host;
+use crate::host::{Host, check_published};
 
 /// How long the launcher gets to notice that a rank has died. It needs milliseconds; the limit is
 /// for a peer that is lost but alive, of which the launcher knows nothing.
@@ -37,6 +37,12 @@ impl AsMut<Engine> for State {
     }
 }
 
+/// Whether an error says that a peer has called `MPI_Finalize`, which only one of another job can
+/// have done before this rank.
+pub fn is_finalized(error: &Error) -> bool {
+    matches!(error, Error::PeerGone { departure, .. } if *departure == Departure::Closed)
+}
+
 impl State {
     /// An MPI error code cannot carry the cause, so it is printed.
     ///
@@ -44,9 +50,18 @@ impl State {
     /// aborts or exits, which would race with that news, so it first waits to be ended.
     #[cold]
     pub fn report(&mut self, error: Error) {
-        let lost = matches!(error, Error::PeerGone { .. } | Error::Unreachable { .. });
+        let (lost, guest) = match error {
+            Error::PeerGone { rank, .. } | Error::Unreachable { rank, .. } => (
+                !is_finalized(&error),
+                self.engine.identity(rank).zip(Some(rank)),
+            ),
+            _ => (false, None),
+        };
         if self.reported.as_ref() != Some(&error) {
-            warn(format_args!("rank {}: {error}", self.engine.rank()));
+            let guest = guest.map_or(String::new(), |(Identity { job, rank }, number)| {
+                format!(" (rank {number} stands for rank {rank} of job {job})")
+            });
+            warn(format_args!("rank {}: {error}{guest}", self.engine.rank()));
             self.reported = Some(error);
         }
         if lost && std::mem::take(&mut self.defers_to_launcher) {
@@ -58,17 +73,20 @@ impl State {
 impl Rank {
     /// Opens the transports and publishes their address.
     pub fn open(host: Host, rank: u32, size: u32, networks: bool, threaded: bool) -> Result<Self> {
-        let mut endpoint = Endpoint::open(Settings::from_env()?, rank, size)?;
+        let mut settings = Settings::from_env()?;
+        // It has its parent's settings, and its ranks would write over the parent's files.
+        if let Some(folder) = settings.trace.as_mut().filter(|_| host.is_spawned) {
+            folder.push(format!("job-{}", host.job));
+        }
+        let mut endpoint = Endpoint::open_in(Some(host.job), settings, rank, size)?;
         if networks {
             endpoint.open_networks();
         }
         let address = endpoint.address();
         // SAFETY: the callback only reads the given range.
-        if !unsafe { (host.publish)(address.as_ptr(), address.len()) } {
-            let why = "Open MPI did not accept this rank's address";
-            return Err(Error::Bootstrap(why.into()));
-        }
+        check_published(unsafe { (host.publish)(address.as_ptr(), address.len()) })?;
         let mut engine = Engine::new(endpoint, Box::new(host))?;
+        engine.expect_guests(Box::new(host));
         engine.complete_early_sends_locally();
         let state = Locked::new(State {
             engine,

@@ -195,10 +195,3 @@ CASE(peer_dies) {
 }
 
 /* The child runs no case, and fails in MPI_Init. */
-CASE(spawn) {
-    MPI_Comm children;
-    char program[4096] = {0};
-    CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
-    MPI_Comm_spawn(program, MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, WORLD, &children,
-                   MPI_ERRCODES_IGNORE);
-}

@@ -1,6 +1,7 @@
 #include "harness.h"
 
 int rank, size, peer;
+MPI_Comm all_ranks = MPI_COMM_WORLD;
 const int LENGTHS[] = {0, 1, 8, 57, 1000, 4096, 4097, 20000, 65536, 65537, 300001, LARGE};
 
 static struct {
@@ -81,17 +82,21 @@ uint32_t next_random(uint64_t *state) {
     return (uint32_t)(*state >> 33);
 }
 
-/* cases [--serialized | --threads] NAME... */
+/* cases [--serialized | --threads | --session] NAME... */
 int main(int argc, char **argv) {
     int wanted = MPI_THREAD_SINGLE, provided;
     if (argc > 1 && strcmp(argv[1], "--serialized") == 0) wanted = MPI_THREAD_SERIALIZED;
     if (argc > 1 && strcmp(argv[1], "--threads") == 0) wanted = MPI_THREAD_MULTIPLE;
-    MPI_Init_thread(&argc, &argv, wanted, &provided);
+    bool has_session = argc > 1 && strcmp(argv[1], "--session") == 0;
+    if (has_session)
+        WORLD = start_session(), provided = wanted;
+    else
+        MPI_Init_thread(&argc, &argv, wanted, &provided);
     CHECK(provided == wanted);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     peer = rank ^ 1;
-    for (int i = 1 + (wanted != MPI_THREAD_SINGLE); i < argc; i++) {
+    for (int i = 1 + (wanted != MPI_THREAD_SINGLE || has_session); i < argc; i++) {
         int found = 0;
         running = argv[i];
         while (found < case_count && strcmp(cases[found].name, running) != 0) found++;
@@ -101,6 +106,9 @@ int main(int argc, char **argv) {
         if (rank == 0) printf("finished %s\n", running);
         fflush(stdout);
     }
-    MPI_Finalize();
+    if (has_session)
+        end_session();
+    else
+        MPI_Finalize();
     return 0;
 }

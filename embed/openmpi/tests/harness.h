@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define WORLD MPI_COMM_WORLD
+#define WORLD all_ranks
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
@@ -23,6 +23,11 @@
 
 /* `peer` is the other of ranks 0 and 1. */
 extern int rank, size, peer;
+
+/* MPI_COMM_WORLD, or with --session a communicator of the same ranks. */
+extern MPI_Comm all_ranks;
+MPI_Comm start_session(void);
+void end_session(void);
 
 /* Lengths on both sides of every change of protocol. */
 enum { LARGE = 3 << 20 };
@@ -48,6 +53,10 @@ void attach(int len);
 void detach(void);
 
 bool was_cancelled(const MPI_Status *);
+
+/* The bytes of the blocks that the component has allocated since the first call, and not freed. */
+void count_component_heap(void);
+long component_heap(void);
 
 uint32_t next_random(uint64_t *state);
 

@@ -1,6 +1,7 @@
 """Run MPI programs over the component: run.py TAGLANE [TEST-PREFIX...]
 
-TAGLANE is the command's executable. `make test-openmpi` builds what this needs and runs it.
+TAGLANE is the command's executable. `make test-openmpi` builds what this needs and runs it, and
+`make test-openmpi5` does so for Open MPI 5.0.
 """
 
 import json
@@ -8,45 +9,34 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-TARGET = HERE.parents[2] / "target"
-COMPONENT = TARGET / "openmpi/mca_pml_taglane.so"
-COMPONENTS = sorted(COMPONENT.parent.glob("mca_*_taglane.so"))
-CASES = TARGET / "openmpi-tests/cases"
-TAGLANE = Path(sys.argv[1]).resolve()
-# Debian's python3-mpi4py is installed for this interpreter only.
-PYTHON = "/usr/bin/python3"
-DEADLINE = int(os.environ.get("TAGLANE_TEST_DEADLINE", "400"))
+import joining
+import version5
+from jobs import (
+    CASES,
+    COMPONENT,
+    COMPONENTS,
+    HERE,
+    JOB,
+    NO_BTL,
+    OPENMPI5,
+    PYTHON,
+    TAGLANE,
+    TRANSPORTS,
+    assert_carried,
+    by_hand,
+    cases,
+    execute,
+    mpi4py_tests,
+    mpirun,
+    refused,
+)
 
-# A cluster's own settings, or the job that this runs in, must not reach the tests.
-FOREIGN = ("TAGLANE_", "FI_", "UCX_", "OMPI_", "PMI_", "PMIX_", "SLURM_")
-ENV = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)} | {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "UCX_NET_DEVICES": "lo",
-    "FI_TCP_IFACE": "lo",
-    "TAGLANE_STATS": "1",
-}
-TRANSPORTS = {
-    "shm": {},
-    "ucx": {"TAGLANE_TRANSPORTS": "ucx", "UCX_TLS": "tcp,self"},
-    "ofi": {"TAGLANE_TRANSPORTS": "ofi", "TAGLANE_OFI_PROVIDER": "tcp"},
-    "utofu": {"TAGLANE_TRANSPORTS": "utofu", "TAGLANE_UTOFU_LIB": f"{TARGET}/models/libtofucom.so"},
-    "ugni": {"TAGLANE_TRANSPORTS": "ugni", "TAGLANE_UGNI_LIB": f"{TARGET}/models/libugni.so"},
-}
-NO_BTL = ["--mca", "btl", "self"]
 NO_COLL = [*NO_BTL, "--mca", "coll", "^taglane"]
 
 MESSAGES = [
@@ -106,84 +96,12 @@ ALLOCATIONS = ["allocations_carry_messages", "allocations_serve_windows", "alloc
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
 
-def execute(command, env=None):
-    """The exit code and all output of a command, run in an empty folder.
-
-    Open MPI's session folder goes there too. In the usual place, one mpirun can remove its parent
-    just as another is about to use it.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        process = subprocess.Popen(
-            [str(word) for word in command],
-            env=ENV | {"TMPDIR": folder} | (env or {}),
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        try:
-            output = process.communicate(timeout=DEADLINE)[0]
-        except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGTERM)
-            raise AssertionError(f"timed out\n{process.communicate(timeout=30)[0]}") from None
-    return process.returncode, output
-
-
-def assert_carried(output, ranks, transport):
-    for rank in range(ranks):
-        line = rf"taglane stats: rank={rank} transport={transport} .*received_messages=[1-9]"
-        assert re.search(line, output), f"rank {rank} received nothing over {transport}\n{output}"
-
-
-def mpirun(ranks, command, transport="shm", env=None):
-    """The output of a job that must succeed, with its messages carried by the transport."""
-    env = TRANSPORTS[transport] | (env or {})
-    code, output = execute([TAGLANE, "mpirun", "-n", ranks, *command], env)
-    assert code == 0, f"exit code {code}\n{output}"
-    assert_carried(output, ranks, transport)
-    return output
-
-
-def cases(ranks, names, transport="shm", flags=NO_BTL, env=None):
-    output = mpirun(ranks, [*flags, CASES, *names], transport, env)
-    assert "unable to reach" not in output, output
-    for name in names:
-        assert name.startswith("--") or f"finished {name}\n" in output, output
-    return output
-
-
-def refused(command, *complaints, env=None):
-    code, output = execute(command, env)
-    assert code != 0 and all(complaint in output for complaint in complaints), output
-
-
-def by_hand():
-    """The variables that select the component without `taglane mpirun`."""
-    folder = execute(["ompi_info", "--parsable", "--path", "pkglibdir"])[1].strip().split(":")[-1]
-    path = f"{COMPONENT.parent}:{folder}"
-    return {"OMPI_MCA_mca_base_component_path": path, "OMPI_MCA_pml": "taglane"}
-
-
 def random_programs(ranks, transport):
     ours = cases(ranks, ["random_programs"], transport)
     code, theirs = execute(["mpirun", "-n", ranks, "--mca", "pml", "ob1", CASES, "random_programs"])
     assert code == 0 and "taglane stats" not in theirs, theirs
     digests = [re.findall(r"seed \d+ digest \w+", output) for output in (ours, theirs)]
     assert len(digests[0]) == 25 and digests[0] == digests[1], f"{ours}\n{theirs}"
-
-
-def mpi4py_tests():
-    downloads = TARGET / "downloads"
-    runner = downloads / "mpi4py-3.1.4/test/runtests.py"
-    if not runner.exists():
-        pip = [PYTHON, "-m", "pip", "download", "--no-deps", "--no-binary", ":all:"]
-        code, output = execute([*pip, "--no-build-isolation", "-d", downloads, "mpi4py==3.1.4"])
-        assert code == 0, output
-        with tarfile.open(downloads / "mpi4py-3.1.4.tar.gz") as archive:
-            archive.extractall(downloads)
-    return runner
 
 
 def mpi4py(ranks, transport, pattern="p2p_|request|status|threads|cco_|comm", least=614):
@@ -219,7 +137,8 @@ def two_hosts():
     program = [CASES, "collectives", *COLLECTIVES, "windows"]
     first = ["--host", "first:2", "-n", 2, *program]
     second = ["--host", "second", "-n", 1, *program]
-    flags = ["--leave-session-attached", *NO_BTL]
+    # In 5.0 a window between hosts needs a BTL.
+    flags = ["--leave-session-attached", *(["--mca", "btl", "self,tcp"] if OPENMPI5 else NO_BTL)]
     env = {
         "OMPI_MCA_plm_rsh_agent": str(HERE / "enter-host.sh"),
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -227,6 +146,9 @@ def two_hosts():
         "UCX_TLS": "tcp,self",
         "TAGLANE_OFI_PROVIDER": "tcp",
     }
+    if OPENMPI5:
+        env = {name.replace("OMPI_MCA_plm_rsh", "PRTE_MCA_plm_ssh"): env[name] for name in env}
+        del env["OMPI_MCA_if_base_do_not_resolve"]
     code, output = execute([TAGLANE, "mpirun", *flags, *first, ":", *second], env)
     assert code == 0 and "finished windows" in output, output
     assert_carried(output, 2, "shm")
@@ -351,7 +273,7 @@ def installed_copy():
 def other_versions():
     with tempfile.TemporaryDirectory() as folder:
         mpicc, ompi_info = Path(folder, "mpicc"), Path(folder, "ompi_info")
-        for version in ("4.1.0", "4.1.1", "5.0.7"):
+        for version in ("4.1.0", "4.1.1", "6.0.0"):
             mpicc.write_text(f"#!/bin/sh\necho 'mpicc: Open MPI {version} (Language: C)'\n")
             ompi_info.write_text(f"#!/bin/sh\necho 'Open MPI v{version}'\n")
             mpicc.chmod(0o755)
@@ -379,7 +301,6 @@ NO_EAGER = {"TAGLANE_EAGER_LIMIT": "0"}
 ONE_CORE = [*NO_BTL, "taskset", "-c", min(os.sched_getaffinity(0))]
 NO_MPOOL = [*NO_BTL, "--mca", "mpool", "^taglane"]
 OSC_UCX = [*NO_BTL, "--mca", "osc", "ucx", "-x", "UCX_TLS=tcp,self"]
-JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
 
 TESTS = {
     **{f"pairs-{name}": partial(cases, 2, [*PAIRS, "leftovers"], name) for name in TRANSPORTS},
@@ -463,7 +384,7 @@ TESTS = {
         refused, [*JOB, "fatal_window_error"], 'MPI_Win_lock on window "cells"'
     ),
     "fatal-file": partial(refused, [*JOB, "fatal_file_error"], 'MPI_File_set_size on file "data"'),
-    "spawn": partial(refused, [*JOB, "spawn"], "MPI_Comm_spawn", "are not supported"),
+    **joining.TESTS,
     "bad-setting": bad_setting,
     "installed-copy": installed_copy,
     "other-versions": other_versions,
@@ -474,7 +395,10 @@ TESTS = {
 
 
 def main():
-    chosen = [name for name in TESTS if name.startswith(tuple(sys.argv[2:]) or "")]
+    if OPENMPI5:
+        TESTS.update(version5.TESTS)
+    prefixes = tuple(sys.argv[2:]) or (version5.CHOSEN if OPENMPI5 else "")
+    chosen = [name for name in TESTS if name.startswith(prefixes)]
     failed = 0
     for name in chosen:
         start, verdict = time.monotonic(), "ok"

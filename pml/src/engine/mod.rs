@@ -49,7 +49,7 @@ use std::time::{Duration, Instant};
 use taglane_request::{Buffer, Flags, Id, Status};
 use taglane_sys::event::Poller;
 use taglane_tag::{Context, Pattern, Rank, Tag};
-use taglane_transports::{Capabilities, Failure, Heap, Peer};
+use taglane_transports::{Capabilities, Failure, Heap, Identity, Peer};
 
 use self::coll::{Call, Coll, Collective, Reduction};
 use self::diag::counters::{Counters, Traffic};
@@ -57,11 +57,11 @@ use self::diag::report::{Awaited, Reporter};
 use self::diag::stall::Stall;
 use self::matching::{Contexts, Members};
 use self::peers::channel::word::Word;
-use self::peers::{Directory, Endpoint, NAP, TICK};
+use self::peers::{Directory, Endpoint, NAP, Registry, TICK};
 use self::progress::{Core, Timers};
 pub(crate) use self::proto::whole::Candidate;
 use self::proto::{Parts, flow, persistent, receive, send, whole, withdraw};
-use self::requests::{Completion, Extent, Mode, State};
+use self::requests::{Completion, Extent, Mode, Role, State};
 use self::rma::{Access, AccessNumber, Form, Rma, Update};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
 use crate::error::{Error, Result, print, warn};
@@ -182,6 +182,68 @@ impl Engine {
         if parts.peers.take_wake_request() || busy || parts.requests.has_completion() {
             self.wake_sleepers();
         }
+    }
+}
+
+// Guests: processes of other jobs. Wherever the engine takes or gives a rank of the job, one past
+// its size is a guest's number.
+impl Engine {
+    /// Readies a rank whose endpoint has a job's number for guests. It must be the first call.
+    pub fn expect_guests(&mut self, registry: Box<dyn Registry>) {
+        self.core.parts.peers.expect_guests(registry);
+    }
+
+    /// As [`open_context`](Self::open_context), for members of any jobs. Each of two processes must
+    /// have returned from this before the other uses the context. Once both have closed the last
+    /// context that has the other, they disconnect, and free what they kept for each other.
+    pub fn open_context_with_guests(
+        &mut self,
+        context: Context,
+        rank: u32,
+        members: &[Identity],
+    ) -> Result<()> {
+        if (members.iter()).any(|&member| self.core.parts.peers.is_admitted(member)) {
+            self.await_departures(members)?;
+        }
+        let parts = &mut self.core.parts;
+        let mut admit = |member| {
+            let peer = parts.peers.admit(member)?;
+            parts.matcher.budget_mut().admit(peer);
+            Ok(peer)
+        };
+        let peers: Result<Vec<_>> = members.iter().map(|&member| admit(member)).collect();
+        self.open_context(context, rank, Members::new(&peers?))
+    }
+
+    /// Waits until none of these processes is on its way out. They are in the same call.
+    fn await_departures(&mut self, members: &[Identity]) -> Result<()> {
+        let mut idle = Idle::until(Instant::now().checked_add(self.settings().peer_timeout));
+        // This links the guests that have called, so that they hear of the new context.
+        self.core.parts.peers.poll_every_device_next();
+        self.progress();
+        loop {
+            self.core.review_guests();
+            self.finish_now();
+            let peers = &self.core.parts.peers;
+            let Some(Identity { job, rank }) = members.iter().find(|&&it| peers.is_leaving(it))
+            else {
+                return Ok(());
+            };
+            if idle.is_late() {
+                return Err(Error::Bootstrap(format!(
+                    "rank {rank} of job {job} has not ended its last connection to this rank \
+                     within TAGLANE_PEER_TIMEOUT"
+                )));
+            }
+            if !self.advance() {
+                self.pause(&mut idle);
+            }
+        }
+    }
+
+    /// Who a number stands for, if that is a guest.
+    pub fn identity(&self, peer: u32) -> Option<Identity> {
+        self.core.parts.peers.identity(peer)
     }
 }
 
@@ -644,6 +706,12 @@ impl Engine {
         active
             .inspect(|request| request.prefetch_access())
             .is_some()
+    }
+
+    /// Whether a request is a receive that names its source and tag, or wildcards.
+    pub fn is_receive(&self, id: Id) -> bool {
+        let request = self.core.parts.requests.get(id);
+        request.is_some_and(|request| matches!(request.role(), Role::Receive(_)))
     }
 
     /// How a request's last run ended.

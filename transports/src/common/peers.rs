@@ -10,22 +10,50 @@ pub struct PeerTable<T> {
     /// By rank: one more than the position in `entries`, or zero.
     positions: Vec<u32>,
     entries: Vec<(Peer, T)>,
+    ranks: u32,
 }
 
 impl<T> PeerTable<T> {
     pub fn new(ranks: u32) -> Self {
         let (positions, entries) = (vec![0; ranks as usize], Vec::new());
-        Self { positions, entries }
+        Self {
+            positions,
+            entries,
+            ranks,
+        }
     }
 
     /// How many ranks the job has.
     pub fn ranks(&self) -> u32 {
-        self.positions.len() as u32
+        self.ranks
+    }
+
+    /// Whether a number is past those of the job.
+    #[inline]
+    pub fn is_guest(&self, peer: Peer) -> bool {
+        peer >= self.ranks
+    }
+
+    /// Makes room for a guest's entry.
+    pub fn admit(&mut self, peer: Peer) {
+        let len = self.positions.len().max(peer as usize + 1);
+        self.positions.resize(len, 0);
+    }
+
+    /// Takes a peer's entry out. The newest entry takes its place.
+    pub fn remove(&mut self, peer: Peer) -> Option<T> {
+        let at = self.position(peer)?;
+        let (_, entry) = self.entries.swap_remove(at);
+        if let Some(&(moved, _)) = self.entries.get(at) {
+            self.positions[moved as usize] = at as u32 + 1;
+        }
+        self.positions[peer as usize] = 0;
+        Some(entry)
     }
 
     pub fn check_rank(&self, peer: Peer) -> Result<()> {
         match self.ranks() {
-            ranks if peer < ranks => Ok(()),
+            _ if (peer as usize) < self.positions.len() => Ok(()),
             ranks => Err(Error::Invalid(format!(
                 "a job of {ranks} has no rank {peer}"
             ))),
@@ -52,16 +80,17 @@ impl<T> PeerTable<T> {
         self.get_mut(peer).ok_or_else(|| not_connected(peer))
     }
 
-    /// The entry of a rank of the job, which `make` makes if there is none.
+    /// The entry of a rank of the job or of a guest, which `make` makes if there is none.
     pub fn entry(&mut self, peer: Peer, make: impl FnOnce() -> T) -> &mut T {
         if self.position(peer).is_none() {
+            self.admit(peer);
             self.entries.push((peer, make()));
             self.positions[peer as usize] = self.entries.len() as u32;
         }
         &mut self[peer]
     }
 
-    /// The peer whose entry was the `index`th to be made. A loop over these borrows nothing.
+    /// The peer whose entry is the `index`th. A loop over these borrows nothing.
     pub fn nth(&self, index: usize) -> Option<Peer> {
         self.entries.get(index).map(|entry| entry.0)
     }

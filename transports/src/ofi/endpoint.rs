@@ -241,6 +241,16 @@ impl Endpoint {
         }
     }
 
+    /// Gives up a peer's address, and with it the provider's connection.
+    ///
+    /// # Safety
+    /// It must come from [`insert`](Self::insert), and no post to it may be pending or follow.
+    pub unsafe fn remove(&mut self, mut address: fi_addr_t) {
+        let (table, _untrapped) = (self.addresses, Untrapped::new());
+        // SAFETY: the table is open. If the provider refuses, the entry goes with the table.
+        unsafe { call!(table => ops.remove(table, &mut address, 1, 0)) };
+    }
+
     /// Registers memory for local use, and for peers too if `remote` says how.
     ///
     /// # Safety

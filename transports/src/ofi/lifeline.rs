@@ -11,6 +11,7 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -33,6 +34,10 @@ pub(super) enum Farewell {
 
 /// The first bytes on a lifeline: the cookie of the rank that it leads to, and its holder's rank.
 type Introduction = [u8; 12];
+
+/// What a guest gives for its rank, since it does not know its number here. So the two of them keep
+/// a lifeline each.
+pub(super) const GUEST: Peer = Peer::MAX;
 
 /// A socket that fails once its path has been dead for `timeout`.
 fn socket(address: SocketAddr, timeout: Duration) -> io::Result<Socket> {
@@ -67,6 +72,12 @@ impl Line {
         )
     }
 
+    /// Whether the other end has neither said farewell nor closed.
+    pub fn is_silent(&self) -> bool {
+        let peeked = self.socket.peek(&mut [std::mem::MaybeUninit::uninit()]);
+        peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+
     /// Sends what is still unsent and a farewell, and closes.
     pub fn end(mut self, unsent: &[u8], farewell: Farewell) {
         let bytes = [unsent, &[farewell as u8]].concat();
@@ -82,8 +93,9 @@ type Held = (Line, Option<Peer>);
 struct Port {
     listener: Line,
     held: Mutex<Vec<Held>>,
-    /// No job needs more than one for each rank.
+    /// No job needs more than one for each rank, and one for each guest.
     limit: usize,
+    guests: AtomicUsize,
 }
 
 impl Port {
@@ -94,7 +106,7 @@ impl Port {
     /// Takes the waiting connections, and says whether none is left.
     fn accept(&self) -> bool {
         let mut held = self.held();
-        while held.len() < self.limit {
+        while held.len() < self.limit + self.guests.load(Relaxed) {
             match self.listener.socket.accept() {
                 Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {
                     held.push((Line::new(socket), None));
@@ -133,6 +145,7 @@ impl Listener {
             listener: Line::new(listener),
             held: Mutex::default(),
             limit: config.size as usize + 16,
+            guests: AtomicUsize::new(0),
         });
         let accepting = Arc::clone(&shared);
         let _acceptor = Acceptor::start(listeners, move || accepting.accept())?;
@@ -142,6 +155,11 @@ impl Listener {
             cookie,
             port,
         })
+    }
+
+    /// Makes room for the lifelines of so many guests.
+    pub fn expect_guests(&self, count: usize) {
+        self.shared.guests.store(count, Relaxed);
     }
 
     /// Learns whose each new lifeline is, and ends those of strangers. It offers each of the others

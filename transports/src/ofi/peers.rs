@@ -9,7 +9,7 @@ use ofi_sys::fi_addr_t;
 use taglane_sys::reserve;
 
 use super::address::Address;
-use super::lifeline::{Farewell, Lifeline, Line, Listener};
+use super::lifeline::{Farewell, GUEST, Lifeline, Line, Listener};
 use super::profile::Profile;
 use super::segment;
 use crate::common::messaging::{Certainty, Completion, Shortage};
@@ -120,7 +120,11 @@ impl Peers {
         let endpoint = address
             .socket(profile)
             .filter(|_| self.listener.is_some() && address.port != 0);
-        let connect = |to| Lifeline::connect(self.rank, to, (cookie, address.port), self.timeout);
+        let holder = match self.paths.is_guest(peer) {
+            true => GUEST,
+            false => self.rank,
+        };
+        let connect = |to| Lifeline::connect(holder, to, (cookie, address.port), self.timeout);
         let file = segment::path(&address.name).filter(|_| profile.is_shm());
         match endpoint
             .map(connect)
@@ -142,6 +146,16 @@ impl Peers {
         if let Some(lifeline) = path.lifeline.take() {
             lifeline.end(Farewell::GaveUp);
         }
+    }
+
+    /// Forgets a guest, and gives the provider's address for it.
+    pub fn dismiss(&mut self, peer: Peer) -> Option<fi_addr_t> {
+        self.found.retain(|news| !news.concerns(peer));
+        let path = self.paths.remove(peer)?;
+        if let Some(pin) = path.pin {
+            let _ = std::fs::remove_file(pin);
+        }
+        path.address
     }
 
     /// Tells every peer that this rank has closed in good order.
@@ -173,7 +187,12 @@ impl Peers {
         let is_short = reserve::make_room(Shortage::ROOM) == 0;
         self.found.extend(self.shortage.observe(is_short));
         if let Some(listener) = &self.listener {
-            listener.review(|peer, line| place(line, peer < self.rank, self.paths.get_mut(peer)));
+            let peers = self.paths.iter().map(|(peer, _)| peer);
+            listener.expect_guests(peers.filter(|&peer| self.paths.is_guest(peer)).count());
+            listener.review(|peer, line| match peer {
+                GUEST => line.is_silent().then_some(line),
+                _ => place(line, peer < self.rank, self.paths.get_mut(peer)),
+            });
         }
         if let Some((connections, listed)) = &mut self.connections {
             let count = self.paths.iter().filter(|(_, path)| path.used).count();

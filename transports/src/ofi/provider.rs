@@ -477,6 +477,18 @@ impl Provider for Ofi {
         false
     }
 
+    fn dismiss(&mut self, peer: Peer) -> bool {
+        if (self.peers.paths.get(peer)).is_some_and(|path| path.slots > 0) {
+            return false;
+        }
+        // The shm provider of libfabric 1.17 may crash in a later poll once an address is removed.
+        if let Some(address) = self.peers.dismiss(peer).filter(|_| self.segment.is_none()) {
+            // SAFETY: its path is gone, and held no slot.
+            unsafe { self.endpoint.remove(address) };
+        }
+        true
+    }
+
     fn close(&mut self) -> Closed {
         self.peers
             .paths

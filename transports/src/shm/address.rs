@@ -26,6 +26,7 @@ const SETTING: [&str; 9] = [
     "job size",
     "inbox size",
 ];
+const JOB_SIZE: usize = 7;
 const WORDS: usize = 15 + SETTING.len();
 pub const ADDRESS_BYTES: usize = 8 * WORDS;
 
@@ -98,9 +99,30 @@ impl Address {
         })
     }
 
-    /// A digest of what two ranks must have in common.
+    /// A digest of what two processes must have in common, whichever jobs they are in.
     pub fn host(&self) -> u64 {
-        digest(self.setting.map(u64::to_le_bytes).as_flattened())
+        let setting = self.in_job_of(0).setting;
+        digest(setting.map(u64::to_le_bytes).as_flattened())
+    }
+
+    pub fn job_size(&self) -> u32 {
+        self.setting[JOB_SIZE] as u32
+    }
+
+    fn in_job_of(&self, size: u32) -> Self {
+        let mut address = self.clone();
+        address.setting[JOB_SIZE] = size.into();
+        address
+    }
+
+    /// Checks that this rank and a guest can share memory. The guest comes to the same answer.
+    pub fn check_guest(&self, guest: &Self) -> Result<()> {
+        match self.route_to(&guest.in_job_of(self.job_size()))? {
+            Route::Proc => Ok(()),
+            Route::Socket => Err(Error::Unreachable(
+                "it is of another job, and the two cannot open each other's files in /proc".into(),
+            )),
+        }
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -37,6 +37,12 @@ impl Departure<'_> {
         self.goodbyes[peer as usize / 32].fetch_or(bits, Ordering::Release);
     }
 
+    /// Readies the bits of a peer that has stopped writing for another peer.
+    pub fn clear(self, peer: u32) {
+        self.goodbyes[peer as usize / 32].fetch_and(!(3 << (peer % 32 * 2)), Ordering::Relaxed);
+        self.writers[peer as usize / 64].fetch_and(!(1 << (peer % 64)), Ordering::Relaxed);
+    }
+
     /// Why `peer` has closed, if that has been recorded.
     pub fn goodbye(self, peer: u32) -> Option<u64> {
         let word = self.goodbyes[peer as usize / 32].load(Ordering::Acquire);

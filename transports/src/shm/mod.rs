@@ -14,6 +14,7 @@ mod direct;
 mod doorbell;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
+mod guests;
 mod handover;
 mod loans;
 mod os;
@@ -48,9 +49,9 @@ use self::regions::{Backing, Key, Loan, Regions};
 use self::segment::{Header, Layout};
 use self::views::View;
 use crate::{
-    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Failure, Heap, Op,
-    Outcome, Peer, Protection, Readiness, Recall, Region, Remote, Result, Signal, Span, Token,
-    Transfer, Transport,
+    Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Failure, Heap,
+    Identity, Op, Outcome, Peer, Protection, Readiness, Recall, Region, Remote, Result, Signal,
+    Span, Token, Transfer, Transport,
 };
 
 const CMA: DriverOption = DriverOption {
@@ -78,6 +79,8 @@ enum Direction {
 struct Shm {
     line_size: usize,
     cma: bool,
+    /// Its file has slots for guests.
+    has_guests: bool,
     /// It is there until the transport closes.
     token_page: Option<TokenPage>,
     /// Why it is going to close, unless that is in good order.
@@ -133,6 +136,7 @@ impl Shm {
         Ok(Self {
             line_size,
             cma,
+            has_guests: config.job.is_some(),
             token_page: Some(token_page),
             failure: None,
             _reserve: reserve::Claim::stake(),
@@ -144,6 +148,9 @@ impl Shm {
     /// Starts to watch a peer.
     fn learn(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let address = Address::decode(address)?;
+        if peer >= self.peers.own.layout.ranks && self.has_guests {
+            return self.peers.learn_guest(peer, &address);
+        }
         if address.rank != peer {
             self.peers.own.address.route_to(&address)?;
             let rank = address.rank;
@@ -226,11 +233,12 @@ impl Shm {
             return result.or_else(|error| self.explain(peer, &error));
         }
         let (own, mut done) = (&self.peers.own, 0);
+        let slot = known.our_slot(own.address.rank).ok_or(Error::Left)?;
         while done < len {
             let range = own.header.prepare_write(remote + done as u64, len - done);
             // SAFETY: the remote range is inside a region that the peer registered for writing.
             let write = || unsafe { target.write(local.wrapping_add(done), len - done, range) };
-            match header.departure().while_open(own.address.rank, write) {
+            match header.departure().while_open(slot, write) {
                 Some(Ok(moved)) => done += moved,
                 Some(Err(error)) => return self.explain(peer, &error),
                 None => {
@@ -316,6 +324,25 @@ impl Transport for Shm {
 
     fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         self.learn(peer, address)
+    }
+
+    fn admit(&mut self, peer: Peer, _: Identity) -> Result<()> {
+        let refusal = || Error::Invalid(format!("rank {peer} cannot be a guest"));
+        self.has_guests.then_some(()).ok_or_else(refusal)
+    }
+
+    fn disconnect(&mut self, peer: Peer) {
+        self.peers.disconnect(peer);
+    }
+
+    unsafe fn dismiss(&mut self, peer: Peer) -> bool {
+        let is_over = self.peers.has_reported(peer);
+        let link = is_over.then(|| self.peers.dismiss(peer)).flatten();
+        if let Some((_, outbox)) = link.and_then(|link| link.inboxes) {
+            self.regions.imports.remove(outbox.id);
+            self.regions.peer_heaps.forget(peer);
+        }
+        is_over
     }
 
     fn shares_host(&self, address: &[u8]) -> bool {

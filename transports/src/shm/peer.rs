@@ -8,6 +8,8 @@ use taglane_sys::memory::Mapping;
 use taglane_sys::{is_shortage, process};
 
 use super::address::{Address, Locator, Route};
+use super::doorbell::ATTENTION;
+use super::guests::Guest;
 use super::process::Fate;
 use super::ration::Rationed;
 use super::segment::{self, Header, Layout};
@@ -30,6 +32,7 @@ pub enum End {
 pub struct Known {
     pub locator: Locator,
     pub link: Option<Box<Link>>,
+    pub guest: Option<Box<Guest>>,
     pub rank: Peer,
     pub route: Route,
     pub end: Option<End>,
@@ -80,11 +83,37 @@ impl Known {
         Self {
             locator: address.locator,
             link: None,
+            guest: None,
             rank: address.rank,
             route,
             end: None,
             reported: false,
         }
+    }
+
+    /// Its slot in this rank's file.
+    pub fn slot(&self) -> u32 {
+        self.guest.as_ref().map_or(self.rank, |guest| guest.slot)
+    }
+
+    /// The slot in its file that this rank may write by, given this rank's number.
+    #[inline]
+    pub fn our_slot(&self, own: Peer) -> Option<u32> {
+        match &self.guest {
+            None => Some(own),
+            Some(guest) => guest.our_slot.filter(|_| !guest.is_told),
+        }
+    }
+
+    /// The layout of its file, given that of this rank's.
+    pub fn layout<'a>(&'a self, own: &'a Layout) -> &'a Layout {
+        self.guest.as_ref().map_or(own, |guest| &guest.layout)
+    }
+
+    /// Maps the header of its file.
+    pub fn attach(&self, file: &File, own: &Layout) -> Result<Header> {
+        let rank = self.guest.as_ref().map_or(self.rank, |guest| guest.rank);
+        Header::attach(file, self.layout(own), rank, self.locator.token)
     }
 
     /// Fails if the peer is known to be gone.
@@ -130,8 +159,10 @@ impl Known {
 
     /// How it has closed, if it has said so.
     pub fn goodbye(&self, own: &Header) -> Option<End> {
-        let recorded = own.departure().goodbye(self.rank);
-        let reason = recorded.or_else(|| self.header()?.departure().reason())?;
+        let recorded = own.departure().goodbye(self.slot());
+        // A guest sets its flag before it records its goodbye, and must keep its slot until then.
+        let flagged = || self.header().filter(|_| self.guest.is_none());
+        let reason = recorded.or_else(|| flagged()?.departure().reason())?;
         Some(End::Left(Failure::from_number(reason)))
     }
 
@@ -171,9 +202,33 @@ impl Known {
             return self.header().map(work);
         }
         let file = segment::open(&self.locator, self.locator.file).ok()??;
-        let header = Header::attach(&file, layout, self.rank, self.locator.token);
+        let header = self.attach(&file, layout);
         drop(file);
         header.ok().as_ref().map(work)
+    }
+
+    /// Records this rank's goodbye in its header, and wakes it. False if that could not be done.
+    pub fn say_goodbye(&mut self, own: &Address, layout: &Layout, reason: u64) -> bool {
+        if let Some(guest) = self.guest.as_mut().filter(|it| it.our_slot.is_none())
+            && let Ok(Some(file)) = segment::open(&self.locator, self.locator.file)
+        {
+            guest.find_our_slot(&file, own.locator.token);
+        }
+        let Some(slot) = self.our_slot(own.rank) else {
+            return false;
+        };
+        let record = |header: &Header| {
+            header.departure().record_goodbye(slot, reason);
+            header.doorbell().raise(ATTENTION).then(|| header.pipe())
+        };
+        match self.with_header(layout, record) {
+            None => return false,
+            Some(None) => {}
+            Some(Some(_)) if self.link.is_some() => _ = self.wake(),
+            Some(Some(pipe)) => _ = Waker::default().wake(&self.locator, pipe),
+        }
+        self.guest.iter_mut().for_each(|guest| guest.is_told = true);
+        true
     }
 
     /// Ends the sleep of a connected peer. False if that must be tried again.

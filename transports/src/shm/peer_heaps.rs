@@ -90,6 +90,11 @@ impl PeerHeaps {
         Ok(view)
     }
 
+    /// Drops the mappings of a guest that has left.
+    pub fn forget(&mut self, peer: Peer) {
+        self.kept.retain(|kept| kept.peer != peer);
+    }
+
     /// Drops what a new range covers, and then the least recently used until that fits.
     fn make_way(&mut self, peer: Peer, new: &Range<u64>) {
         (self.kept).retain(|kept| kept.peer != peer || !holds(new, &kept.range));

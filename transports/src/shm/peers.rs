@@ -12,13 +12,14 @@ use taglane_sys::{is_shortage, process};
 
 use super::address::{Address, Route};
 use super::doorbell::{ATTENTION, NOTIFIED, POLL};
+use super::guests::GuestSlots;
 use super::handover::{self, Mailbox, Note};
 use super::os;
 use super::peer::{End, Known, Link};
 use super::permit::Permit;
 use super::ration::Ration;
 use super::segment::{self, Header, Layout};
-use super::wake::{self, Waker};
+use super::wake;
 use crate::common::peers::{PeerTable, not_connected};
 use crate::{Closed, Error, Event, Failure, Peer, Readiness, Recall, Result};
 
@@ -61,6 +62,7 @@ pub struct Peers {
     pub own: Own,
     mailbox: Mailbox,
     known: PeerTable<Known>,
+    guests: GuestSlots,
     /// What must be tried again.
     retries: Vec<(Peer, Retry)>,
     /// Whether `arm` has been called, with no event or `disarm` since.
@@ -77,6 +79,7 @@ impl Peers {
             own,
             mailbox,
             known: PeerTable::new(size),
+            guests: GuestSlots::default(),
             retries: Vec::new(),
             armed: false,
             watcher: Poller::default(),
@@ -114,7 +117,12 @@ impl Peers {
             }
             return Ok(());
         }
-        self.known.check_rank(new.rank)?;
+        if self.known.is_guest(new.rank) {
+            let (rank, ranks) = (new.rank, self.known.ranks());
+            return Err(Error::Invalid(format!(
+                "a job of {ranks} has no rank {rank}"
+            )));
+        }
         if new.may_say_hello() {
             self.own.header.doorbell().set_poll(true);
         }
@@ -123,6 +131,42 @@ impl Peers {
         }
         self.known.entry(new.rank, || new);
         Ok(())
+    }
+
+    /// Starts to watch a guest, and gives it a slot.
+    pub fn learn_guest(&mut self, peer: Peer, address: &Address) -> Result<()> {
+        let own = &self.own;
+        own.address.check_guest(address)?;
+        match self.known.get(peer) {
+            Some(known) if known.locator == address.locator => return Ok(()),
+            Some(_) => return Err(Error::Invalid("it already has another address".into())),
+            None => {}
+        }
+        let guest = (self.guests).assign((&own.file, &own.layout), peer, address)?;
+        let known = self.known.entry(peer, || Known::new(address, Route::Proc));
+        (known.rank, known.guest) = (peer, Some(Box::new(guest)));
+        Ok(())
+    }
+
+    /// Says goodbye to a guest.
+    pub fn disconnect(&mut self, peer: Peer) {
+        if let Some(known) = self.known.get_mut(peer) {
+            known.say_goodbye(&self.own.address, &self.own.layout, Failure::number(None));
+        }
+    }
+
+    /// Whether a guest can be dismissed: it writes no more, and that has been reported.
+    pub fn has_reported(&self, peer: Peer) -> bool {
+        self.known.get(peer).is_none_or(|known| known.reported)
+    }
+
+    /// Forgets such a guest, and gives its link.
+    pub fn dismiss(&mut self, peer: Peer) -> Option<Box<Link>> {
+        let (known, own) = (self.known.remove(peer)?, &self.own);
+        self.retries.retain(|retry| retry.0 != peer);
+        own.header.departure().clear(known.slot());
+        (self.guests).free((&own.file, &own.layout), known.guest.as_deref()?);
+        known.link
     }
 
     /// Opens a peer's file through `/proc`, or gives `None` and sees to its [`Event::PeerGone`].
@@ -155,7 +199,6 @@ impl Peers {
     pub fn connect(&mut self, peer: Peer) -> Result<()> {
         self.await_hello(peer);
         let (known, layout) = (&self.known[peer], self.own.layout);
-        let token = known.locator.token;
         let link = match known.route {
             _ if known.link.is_some() => {
                 self.watch(peer);
@@ -172,13 +215,20 @@ impl Peers {
             }
             Route::Proc => {
                 let (header, outbox) = match self.open(peer)? {
-                    Some(file) => (
-                        Some(Header::attach(&file, &layout, peer, token)?),
-                        layout.map_ring(&file, self.own.address.rank)?,
-                    ),
+                    Some(file) => {
+                        let (known, own) = (&mut self.known[peer], &self.own.address);
+                        let header = known.attach(&file, &layout)?;
+                        if let Some(guest) = &mut known.guest {
+                            guest.find_our_slot(&file, own.locator.token);
+                        }
+                        let unknown = || Error::Unreachable("it has not admitted this rank".into());
+                        let slot = known.our_slot(own.rank).ok_or_else(unknown)?;
+                        (Some(header), known.layout(&layout).map_ring(&file, slot)?)
+                    }
                     None => (None, os::map_private(layout.inbox_bytes)?),
                 };
-                Link::new(header, layout.map_ring(&self.own.file, peer)?, outbox)
+                let inbox = layout.map_ring(&self.own.file, self.known[peer].slot())?;
+                Link::new(header, inbox, outbox)
             }
         };
         self.known[peer].link = Some(link);
@@ -290,8 +340,10 @@ impl Peers {
     }
 
     pub fn notify(&mut self, peer: Peer) {
-        let rank = self.own.address.rank;
-        self.wake_if(peer, |header| header.doorbell().notify(rank));
+        let known = self.known.get(peer);
+        if let Some(slot) = known.and_then(|known| known.our_slot(self.own.address.rank)) {
+            self.wake_if(peer, |header| header.doorbell().notify(slot));
+        }
     }
 
     /// Wakes a peer, if it sleeps, for a put that has landed.
@@ -412,9 +464,10 @@ impl Peers {
         } else {
             summary
         };
-        self.own.header.doorbell().answer(groups, |peer| {
-            let reported = self.get(peer).is_ok_and(|known| known.reported);
-            if peer < self.known.ranks() && !reported {
+        self.own.header.doorbell().answer(groups, |slot| {
+            if let Some(peer) = self.guests.peer_in(&self.own.layout, slot)
+                && !self.known.get(peer).is_some_and(|known| known.reported)
+            {
                 events.push(Event::Doorbell(peer));
             }
         });
@@ -488,20 +541,13 @@ impl Peers {
             ..
         } = &self.own;
         for (_, known) in self.known.iter_mut() {
-            if known.end.is_some() || own.departure().has_goodbye(known.rank) {
-                continue;
-            }
-            let record_goodbye = |header: &Header| {
-                header.departure().record_goodbye(address.rank, reason);
-                header.doorbell().raise(ATTENTION).then(|| header.pipe())
-            };
-            match (known.with_header(layout, record_goodbye), known.route) {
-                (Some(Some(_)), _) if known.link.is_some() => _ = known.wake(),
-                (Some(Some(pipe)), _) => _ = Waker::default().wake(&known.locator, pipe),
-                (None, Route::Socket) => {
-                    _ = handover::send_goodbye(address, &known.locator, failure)
-                }
-                _ => {}
+            // A guest that has only disconnected lives on, and waits for this.
+            let has_ended = known.end.is_some() || own.departure().has_goodbye(known.slot());
+            if (known.guest.is_some() || !has_ended)
+                && !known.say_goodbye(address, layout, reason)
+                && known.route == Route::Socket
+            {
+                _ = handover::send_goodbye(address, &known.locator, failure);
             }
         }
     }
@@ -509,8 +555,11 @@ impl Peers {
     /// After [`leave`](Self::leave), makes sure that no peer still writes to private memory.
     pub fn end_writes(&mut self) -> Closed {
         let began = Instant::now();
-        for peer in 0..self.known.ranks() {
-            while self.own.header.departure().is_written_by(peer) && !self.revoke_write(peer) {
+        let ranks = (0..self.known.ranks()).map(|peer| (peer, peer));
+        let guests = self.known.iter().filter(|(_, known)| known.guest.is_some());
+        let guests = Vec::from_iter(guests.map(|(peer, known)| (peer, known.slot())));
+        for (peer, slot) in ranks.chain(guests) {
+            while self.own.header.departure().is_written_by(slot) && !self.revoke_write(peer) {
                 if began.elapsed() >= WRITER_PATIENCE {
                     return Closed::InUse(format!("rank {peer} has not finished a put"));
                 }

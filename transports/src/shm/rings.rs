@@ -28,7 +28,8 @@ pub fn share(peers: &mut Peers, peer: Peer, len: usize) -> Result<(u64, Mapping)
         (None, Route::Socket) => (&*own.file, &own.header, IN_MAKERS_FILE),
         (None, Route::Proc) => return Err(Error::Left),
     };
-    let (offset, memory) = allocate(file, header, &own.layout, len, |at| os::map(file, at, len))?;
+    let layout = known.layout(&own.layout);
+    let (offset, memory) = allocate(file, header, layout, len, |at| os::map(file, at, len))?;
     Ok((offset | place, memory))
 }
 

@@ -10,8 +10,9 @@
 //!    448  anyone        how much has been allocated
 //!    512  owner, target range of the owner's latest kernel write to a peer
 //!    640  owner, peers  permits to write buffers that the owner has lent
-//!   1664  peers         bitmaps by rank: doorbells, kernel writes under way, goodbyes (two bits)
-//!  pages  each peer     an inbox for each rank, backed when either end connects
+//!   1664  peers         bitmaps by slot: doorbells, kernel writes under way, goodbyes (two bits)
+//!  pages  each peer     an inbox for each slot, backed when either end connects
+//!  pages  owner         the token of the guest in each guest's slot, if the job may have guests
 //!  pages  anyone        regions, larger rings and the heap, at offsets that are never reused
 //! ```
 
@@ -50,6 +51,10 @@ const BITMAPS: usize = FIRST_PERMIT + PERMITS;
 /// How many buffers a rank can lend for writing at once: one for each rank of a large host.
 pub const PERMITS: usize = 128;
 
+/// A peer's bits and inbox are those of its slot. That is its rank, or for a guest one of this many
+/// more. They cost only address space, and are several for each core of a large host.
+pub const GUEST_SLOTS: u32 = 1024;
+
 /// Where things are in the file. It is the same for every rank of a job.
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -58,6 +63,9 @@ pub struct Layout {
     pub header_bytes: usize,
     /// Where allocations begin.
     pub heap: u64,
+    /// How many ranks the job has, and where the tokens of its guests are.
+    pub ranks: u32,
+    pub guest_tokens: u64,
     bitmap_words: usize,
     inbox_stride: u64,
 }
@@ -74,18 +82,23 @@ impl Layout {
             inbox_bytes,
             ..
         } = *config;
-        let bitmap_words = (size as usize).div_ceil(64).next_multiple_of(LINE);
+        let guests = config.job.map_or(0, |_| GUEST_SLOTS as usize);
+        let slots = size as usize + guests;
+        let bitmap_words = slots.div_ceil(64).next_multiple_of(LINE);
         let header_bytes = ((BITMAPS + 4 * bitmap_words) * 8).next_multiple_of(page);
         let layout = || {
             let inbox_stride = inbox_bytes.checked_next_multiple_of(page)? as u64;
-            let heap = inbox_stride
-                .checked_mul(size.into())?
+            let guest_tokens = inbox_stride
+                .checked_mul(slots as u64)?
                 .checked_add(header_bytes as u64)?;
+            let heap = guest_tokens.checked_add((8 * guests).next_multiple_of(page) as u64)?;
             Some(Self {
                 page,
                 inbox_bytes,
                 header_bytes,
                 heap,
+                ranks: size,
+                guest_tokens,
                 bitmap_words,
                 inbox_stride,
             })
@@ -117,13 +130,22 @@ impl Layout {
         Ok(())
     }
 
-    /// Backs and maps a file's ring for one peer of its owner. Both ends do, in either order; it
+    /// Backs and maps a file's ring for the peer in one slot. Both ends do, in either order; it
     /// never clears what is there.
-    pub fn map_ring(&self, file: &File, peer: Peer) -> Result<Mapping> {
-        let offset = self.header_bytes as u64 + self.inbox_stride * u64::from(peer);
+    pub fn map_ring(&self, file: &File, slot: u32) -> Result<Mapping> {
+        let offset = self.ring_offset(slot);
         os::check_available(self.inbox_bytes)?;
         os::back(file, offset, self.inbox_bytes)?;
         os::map(file, offset, self.inbox_bytes)
+    }
+
+    /// Gives back the memory of a ring that nobody writes, so that it is zeroed for its next user.
+    pub fn clear_ring(&self, file: &File, slot: u32) {
+        punch(file, self.ring_offset(slot), self.inbox_stride as usize);
+    }
+
+    fn ring_offset(&self, slot: u32) -> u64 {
+        self.header_bytes as u64 + self.inbox_stride * u64::from(slot)
     }
 }
 

@@ -425,6 +425,15 @@ impl Provider for Ucx {
         !self.requests.close(peer) && self.requests.abandon(peer)
     }
 
+    fn dismiss(&mut self, peer: Peer) -> bool {
+        let is_idle = !self.requests.has(peer, |_| true);
+        if is_idle {
+            self.found.retain(|news| !news.concerns(peer));
+            self.requests.connections.remove(peer);
+        }
+        is_idle
+    }
+
     fn stop(&mut self) {
         let (start, _untrapped) = (Instant::now(), Untrapped::new());
         let mut open = self.requests.connections.select(|_| true);

@@ -30,7 +30,7 @@ bindgen "$header" --output src/bindings.rs \
 rustfmt --edition 2024 src/bindings.rs
 
 # The entries of the objects' tables that are called. The others keep only their places.
-called='close|bind|control|domain|trywait|av_open|cq_open|endpoint|reg|insert|read|readerr'
+called='close|bind|control|domain|trywait|av_open|cq_open|endpoint|reg|insert|remove|read|readerr'
 called="$called|getopt|setname|getname|recv|sendmsg|readmsg|writemsg"
 called="$called|(readwrite|compwrite)(msg|valid)"
 CALLED=$called perl -0pi -e '

@@ -10,6 +10,7 @@ use taglane_transports::{Peer, Region};
 use super::call::Signature;
 use super::cells::{Cells, Layout, Set};
 use crate::engine::peers::{Imported, Link, Peers};
+use crate::engine::requests::ANY_PEER;
 use crate::error::Result;
 
 /// A communicator has a narrow board for short data, and gets a wide one when it has long data.
@@ -66,7 +67,8 @@ impl Width {
 
 #[derive(Debug)]
 enum Memory {
-    Made(Region),
+    /// With the device that made it.
+    Made(Region, usize),
     Mapped(Imported),
 }
 
@@ -174,7 +176,8 @@ impl Boards {
         members: Vec<Peer>,
     ) -> Option<(Board, Vec<u8>)> {
         self.admit(peers, width, members[1])?;
-        let (device, mut key) = (peers.device(members[1]).transport(), Vec::new());
+        let index = peers.link(members[1]).device();
+        let (device, mut key) = (peers.device_at(index).transport(), Vec::new());
         let region = device
             .allocate(members.len() * width.layout().seat())
             .ok()?;
@@ -182,7 +185,12 @@ impl Boards {
             key.clear();
         }
         Some((
-            self.add(region.base, width, (members, 0), Memory::Made(region)),
+            self.add(
+                region.base,
+                width,
+                (members, 0),
+                Memory::Made(region, index),
+            ),
             key,
         ))
     }
@@ -241,7 +249,7 @@ impl Boards {
     pub fn leave(&mut self, peers: &mut Peers, board: Board) {
         board.cells.leave();
         match board.memory {
-            Memory::Made(_) => self.left.push(board),
+            Memory::Made(..) => self.left.push(board),
             Memory::Mapped(_) => self.destroy(peers, board),
         }
     }
@@ -252,19 +260,29 @@ impl Boards {
         self.counts[board.width as usize] -= 1;
         match board.memory {
             // SAFETY: it is live and has no operations. A member's mapping outlasts it.
-            Memory::Made(region) => unsafe {
-                peers.device(board.peers[1]).transport().release(region)
+            Memory::Made(region, device) => unsafe {
+                peers.device_at(device).transport().release(region)
             },
             Memory::Mapped(imported) => peers.device(board.peers[0]).unimport(imported),
         }
+    }
+
+    /// Has no board wait for a guest that is gone, whose number may soon be another's.
+    pub fn forget_guest(&mut self, peers: &mut Peers, guest: Peer) {
+        let members = self.left.iter_mut().flat_map(|board| &mut board.peers);
+        (members.filter(|peer| **peer == guest)).for_each(|peer| *peer = ANY_PEER);
+        self.sweep(peers);
     }
 
     /// Releases the boards that every member has left.
     pub fn sweep(&mut self, peers: &mut Peers) {
         for index in (0..self.left.len()).rev() {
             let board = &self.left[index];
-            let is_away =
-                |(seat, &peer)| board.cells.has_left(seat) || peers.faults().gone(peer).is_some();
+            let is_away = |(seat, &peer)| {
+                board.cells.has_left(seat)
+                    || peer == ANY_PEER
+                    || peers.faults().gone(peer).is_some()
+            };
             if (0..).zip(&board.peers).all(is_away) {
                 let board = self.left.swap_remove(index);
                 self.destroy(peers, board);

@@ -396,4 +396,13 @@ impl Coll<'_> {
             }
         }
     }
+
+    /// Forgets a guest that is gone, and that no context has.
+    pub fn forget_guest(&mut self, guest: Peer) {
+        let notices = &mut self.state.notices;
+        notices.absent.retain(|key, _| key.1 != guest);
+        notices.early.retain(|key, _| key.1 != guest);
+        notices.queries.retain(|key, _| key.1 != guest);
+        (self.state.sites.boards).forget_guest(&mut self.parts.peers, guest);
+    }
 }

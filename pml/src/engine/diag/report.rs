@@ -282,6 +282,10 @@ impl Reporter<'_> {
     ) -> fmt::Result {
         let (peers, faults) = (&self.0.parts.peers, self.0.parts.peers.faults());
         writeln!(text, "rank {} of {}", peers.rank(), peers.size())?;
+        for (peer, guest) in peers.guests().filter(|guest| peers.find(guest.0).is_some()) {
+            let (rank, job) = (guest.rank, guest.job);
+            writeln!(text, "  rank {peer} stands for rank {rank} of job {job}")?;
+        }
         let posted: Summary<Label> = (self.0.parts.matcher.posted().iter())
             .map(|(pattern, &id)| (pattern, &self.0.parts.requests[id]))
             .map(|(pattern, r)| (Label::of_pattern(pattern, r.peer()), r.buffer().len()))

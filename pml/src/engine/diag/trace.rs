@@ -182,6 +182,11 @@ impl Trace {
         let id = (count.wrapping_mul(size).wrapping_add(from.into()))
             .wrapping_mul(size)
             .wrapping_add(to.into());
+        // A guest's end of the arrow is in another job's trace, and no rank's must be taken for it.
+        let id = match from.max(to) < self.size {
+            true => id,
+            false => 1 << 63 | count << 48 | u64::from(from) << 24 | u64::from(to),
+        };
         let (name, flow) = match leaves {
             true => ("send", "flow_out"),
             false => ("receive", "flow_in"),

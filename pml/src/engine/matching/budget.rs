@@ -80,6 +80,17 @@ impl Budget {
         }
     }
 
+    /// Makes room for a guest's share.
+    pub fn admit(&mut self, peer: Peer) {
+        (self.shares).resize(self.shares.len().max(peer as usize + 1), 0);
+    }
+
+    /// Stops minding a guest that has left.
+    pub fn forget(&mut self, peer: Peer) {
+        self.throttled.remove(&peer);
+        self.relieved.retain(|&other| other != peer);
+    }
+
     /// The bytes charged now, and the most that ever were.
     pub fn usage(&self) -> (usize, usize) {
         (self.used, self.peak)

@@ -137,6 +137,12 @@ impl Contexts {
         }
     }
 
+    /// Starts a guest's number again at the first epoch, as the guest does with this rank's.
+    pub fn forget(&mut self, peer: Peer) {
+        let epochs = (self.0.iter_mut()).filter_map(|entry| entry.epochs.get_mut(peer as usize));
+        epochs.for_each(|epoch| *epoch = 0);
+    }
+
     /// The members of a context. One that is not open has none.
     #[inline(always)]
     pub fn members(&self, context: Context) -> &Members {

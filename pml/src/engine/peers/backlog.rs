@@ -19,6 +19,8 @@ pub enum Control {
     Cancel(Id),
     Waits(Peer, u64),
     Goodbye(Option<Failure>),
+    /// How many contexts this rank has opened with a guest, and whether it offers to disconnect.
+    Contexts(u64, bool),
 }
 
 /// Each queue is oldest first.
@@ -42,9 +44,9 @@ impl Backlog {
 
     /// Whether anything waits that the peer needs before this rank may leave.
     pub fn owes(&self) -> bool {
+        use Control::{Contexts, Goodbye, Waits};
         self.sends.len() | self.streams.len() != 0
-            || (self.controls.iter())
-                .any(|&control| !matches!(control, Control::Goodbye(_) | Control::Waits(..)))
+            || (self.controls.iter()).any(|it| !matches!(it, Goodbye(_) | Waits(..) | Contexts(..)))
     }
 
     pub fn control(&self) -> Option<Control> {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use taglane_tag::Rank;
-use taglane_transports::{Config, DRIVERS, Driver, Heap, LOOPBACK, Peer, Span, Transport};
+use taglane_transports::{
+    Config, DRIVERS, Driver, Heap, Identity, LOOPBACK, Peer, Span, Transport,
+};
 
 use super::address;
 use super::channel::Geometry;
@@ -21,6 +23,7 @@ pub struct Endpoint {
     unavailable: Vec<String>,
     /// The name of this rank's host, if the front has chosen one.
     host: Option<u64>,
+    has_tried_networks: bool,
 }
 
 /// The ring of a rank to itself, and the least on a network. It takes 16 KiB in one packet and a
@@ -53,6 +56,7 @@ impl Endpoint {
             config,
             unavailable: Vec::new(),
             host: None,
+            has_tried_networks: false,
         };
         endpoint.demand(LOOPBACK)?;
         endpoint.config.inbox_bytes = mapped_inbox;
@@ -61,7 +65,13 @@ impl Endpoint {
 
     /// Opens the transports that the settings demand, or else those for ranks on this host.
     pub fn open(settings: Settings, rank: u32, size: u32) -> Result<Self> {
+        Self::open_in(None, settings, rank, size)
+    }
+
+    /// As [`open`](Self::open). A job that has a number may meet processes of other jobs.
+    pub fn open_in(job: Option<u32>, settings: Settings, rank: u32, size: u32) -> Result<Self> {
         let mut endpoint = Self::new(settings, rank, size)?;
+        endpoint.config.job = job;
         match endpoint.settings.transports.clone() {
             Some(names) => {
                 let drivers = names.iter().filter_map(|n| taglane_transports::driver(n));
@@ -69,7 +79,7 @@ impl Endpoint {
                     endpoint.demand(driver)?;
                 }
             }
-            None if size > 1 => endpoint.try_all(Span::Host),
+            None if size > 1 || job.is_some() => endpoint.try_all(Span::Host),
             None => {}
         }
         Ok(endpoint)
@@ -77,7 +87,9 @@ impl Endpoint {
 
     /// Also opens every network transport that works here, unless the settings name their own.
     pub fn open_networks(&mut self) {
-        if self.settings.transports.is_none() {
+        if self.settings.transports.is_none()
+            && !std::mem::replace(&mut self.has_tried_networks, true)
+        {
             let first = self.devices.len();
             self.try_all(Span::Network);
             // The sort is stable, so the drivers' own order decides among equals.
@@ -147,7 +159,7 @@ impl Endpoint {
     /// Whether an open transport reaches a peer, which is then watched for failure where the
     /// transport can do that without connecting. An incompatible peer is an error.
     pub fn reaches(&mut self, peer: u32, address: &[u8]) -> Result<bool> {
-        match self.route(peer, address) {
+        match self.route(peer, None, address) {
             Err(Error::Unreachable { .. }) => Ok(false),
             routed => routed.map(|_| true),
         }
@@ -187,12 +199,17 @@ impl Endpoint {
     }
 
     /// The device for a peer, and the peer's address on it. Both ends must choose alike, so the
-    /// lower rank's order of preference holds.
-    pub(super) fn route<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<(usize, &'a [u8])> {
+    /// order of preference of the lower rank holds, or with a guest that of the lower job.
+    pub(super) fn route<'a>(
+        &mut self,
+        peer: Peer,
+        guest: Option<Identity>,
+        address: &'a [u8],
+    ) -> Result<(usize, &'a [u8])> {
         let theirs = address::decode(peer, self.settings.ring_size.unwrap_or(0), address)?;
         let their_place = |device: &Device| theirs.iter().position(|t| t.0 == device.name());
         let mut order: Vec<usize> = (1..self.devices.len()).collect();
-        if peer < self.config.rank {
+        if guest.map_or(peer < self.config.rank, |it| Some(it.job) < self.config.job) {
             order.sort_by_key(|&index| their_place(&self.devices[index]));
         }
         let mut tried = Vec::new();
@@ -201,10 +218,18 @@ impl Endpoint {
             let name = device.name();
             match their_place(device).map(|place| theirs[place].1) {
                 None => tried.push(format!("{name}: it is not open on that rank")),
-                Some(address) => match device.transport().reach(peer, address) {
-                    Ok(()) => return Ok((index, address)),
-                    Err(cause) => tried.push(format!("{name}: {cause}")),
-                },
+                Some(address) => {
+                    let transport = device.transport();
+                    let admitted = guest.map_or(Ok(()), |guest| transport.admit(peer, guest));
+                    match admitted.and_then(|()| transport.reach(peer, address)) {
+                        Ok(()) => return Ok((index, address)),
+                        // The peer knows nothing of that, and would not choose another device.
+                        Err(cause @ taglane_transports::Error::Exhausted(_)) if guest.is_some() => {
+                            return Err(device.error(peer, cause));
+                        }
+                        Err(cause) => tried.push(format!("{name}: {cause}")),
+                    }
+                }
             }
         }
         tried.extend(self.unavailable.iter().cloned());
@@ -220,13 +245,15 @@ impl Endpoint {
         &self.settings
     }
 
-    /// The home ring of a link on a device. Both ends work it out alike.
-    pub(super) fn geometry(&self, device: usize) -> Geometry {
+    /// The home ring of a link on a device. Both ends work it out alike, and a guest's job has
+    /// another size.
+    pub(super) fn geometry(&self, device: usize, peer: Peer) -> Geometry {
         let share = NETWORK_RINGS / (self.config.size - 1).next_power_of_two() as usize;
         match self.settings.ring_size {
             Some(size) => Geometry::new(size),
             None if device == 0 => Geometry::new(MIDDLING_RING),
             None if self.devices[device].capabilities().mapped => Geometry::QUIET,
+            None if peer >= self.config.size => Geometry::new(MIDDLING_RING),
             None => Geometry::new(share.max(MIDDLING_RING)),
         }
     }

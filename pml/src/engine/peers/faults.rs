@@ -71,7 +71,12 @@ impl Faults {
         self.cause_at(peer, Severity::Quiesced).is_some()
     }
 
-    /// How many peers are gone.
+    /// Forgets a guest that has been dismissed.
+    pub(super) fn forget(&mut self, peer: Peer) {
+        self.by_peer.remove(&peer);
+    }
+
+    /// How many peers have gone. It never falls, so it also shows whether another has.
     #[inline]
     pub fn count(&self) -> usize {
         self.gone.len()

@@ -5,12 +5,14 @@
 //! operation that has ended or a peer that has failed, it queues for `progress`.
 
 mod address;
+mod admission;
 mod atomics;
 mod backlog;
 pub mod channel;
 mod device;
 mod endpoint;
 mod faults;
+mod guests;
 mod link;
 mod operations;
 mod output;
@@ -28,6 +30,7 @@ pub use backlog::Control;
 pub use device::Imported;
 pub use endpoint::Endpoint;
 pub use faults::Faults;
+pub use guests::Registry;
 pub use link::{Goodbye, Link, Partial, Sink};
 pub use operations::{AtomicPost, Owner, Work};
 pub use polling::{NAP, TICK};

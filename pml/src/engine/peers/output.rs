@@ -19,7 +19,7 @@ impl Peers {
     /// The most bytes of payload that any ring to a peer takes in one packet.
     pub fn max_payload(&mut self, peer: Peer) -> usize {
         let device = self.link(peer).device();
-        self.endpoint.geometry(device).max_payload()
+        self.endpoint.geometry(device, peer).max_payload()
     }
 
     /// Writes one packet, or adds it to the open batch. False if there is no room.

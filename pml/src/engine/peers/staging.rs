@@ -3,11 +3,12 @@
 //! Packets then gather in a staging ring at the sender, with the layout of the peer's data ring,
 //! and each batch travels as one put. A send completes with the put of its batch, since its owner
 //! may make no call after that.
+#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 
 use taglane_request::Id;
-use taglane_transports::{Region, Remote, Signal, Transfer};
+use taglane_transports::{Region, Remote, Signal, Transfer, Transport};
 
 use super::channel::Frame;
 use super::stillness::Stillness;
@@ -45,6 +46,7 @@ enum Phase {
 
 #[derive(Debug)]
 pub struct Staging {
+    own_inbox: Region,
     ring: Region,
     /// The peer's inbox, once its greeting has come.
     inbox: Option<Remote>,
@@ -62,8 +64,9 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub(super) fn new(ring: Region) -> Self {
+    pub(super) fn new(own_inbox: Region, ring: Region) -> Self {
         Self {
+            own_inbox,
             ring,
             inbox: None,
             sends: VecDeque::new(),
@@ -76,6 +79,19 @@ impl Staging {
             idle: Stillness::default(),
             parked: false,
             peer_parked_at: None,
+        }
+    }
+
+    /// Gives its memory back to the transport that made it.
+    ///
+    /// # Safety
+    /// Neither its link, nor an operation, nor the peer may use that memory again.
+    pub(super) unsafe fn free(&mut self, transport: &mut dyn Transport) {
+        // SAFETY: all three are live until now; the rest is the contract.
+        unsafe {
+            self.inbox.take().inspect(|&inbox| transport.forget(inbox));
+            transport.release(self.ring);
+            transport.release(self.own_inbox);
         }
     }
 

@@ -10,6 +10,7 @@ use super::channel::{Geometry, Reader, Writer};
 use super::device::Device;
 use super::endpoint::Endpoint;
 use super::faults::{Faults, Severity};
+use super::guests::Guests;
 use super::link::{Carrier, Link, Paths};
 use super::operations::Operations;
 use super::staging::Staging;
@@ -54,9 +55,9 @@ impl Due {
     }
 }
 
-/// Its methods for output, polling and sizing are in the files of those names.
+/// Its methods for output, polling, sizing and admission are in the files of those names.
 pub struct Peers {
-    /// By rank in the job. A peer that was never used costs only its empty entry.
+    /// By rank in the job, and then the guests. A peer that was never used costs only its empty entry.
     pub(super) links: Links,
     /// The peers that have a link.
     pub(super) connected: Vec<Peer>,
@@ -70,6 +71,9 @@ pub struct Peers {
     pub(super) operations: Operations,
     pub(super) due: Due,
     pub(super) endpoint: Endpoint,
+    pub(super) guests: Guests,
+    /// By device, the traffic of the guests that have been dismissed.
+    past_traffic: Vec<Traffic>,
     faults: Faults,
     /// The paths of a new link, and whether sends to one that is connecting may be copied.
     policy: (Paths, bool),
@@ -82,6 +86,11 @@ impl Links {
     #[inline(always)]
     pub fn of(&mut self, peer: Peer) -> &mut Link {
         self.0[peer as usize].as_mut().expect("the peer has a link")
+    }
+
+    /// Makes room for a guest's link.
+    pub fn admit(&mut self, peer: Peer) {
+        (self.0).resize_with(self.0.len().max(peer as usize + 1), || None);
     }
 }
 
@@ -101,6 +110,8 @@ impl Peers {
             grouped: None,
             operations: Operations::default(),
             due: Due::default(),
+            guests: Guests::default(),
+            past_traffic: Vec::new(),
             faults: Faults::default(),
             policy: (Paths::Any, false),
             endpoint,
@@ -118,8 +129,9 @@ impl Peers {
         self.endpoint.config().rank
     }
 
+    /// How many ranks the job has.
     pub fn size(&self) -> u32 {
-        self.links.0.len() as u32
+        self.endpoint.config().size
     }
 
     pub fn connected(&self) -> &[Peer] {
@@ -160,7 +172,9 @@ impl Peers {
         let devices = self.endpoint.devices().iter();
         let mut all: Vec<_> = devices.map(|d| (d.name(), Traffic::default())).collect();
         let links = self.connected.iter().filter_map(|&peer| self.find(peer));
-        (links.map(Link::counted)).for_each(|(device, traffic)| all[device].1.add(traffic));
+        let past = self.past_traffic.iter().copied().enumerate();
+        (links.map(Link::counted).chain(past))
+            .for_each(|(device, traffic)| all[device].1.add(traffic));
         all
     }
 
@@ -179,8 +193,10 @@ impl Peers {
 
     /// Says whether a send of `len` bytes is to be copied for that reason, and charges it.
     pub fn admit_early_copy(&mut self, peer: Peer, len: usize, overhead: usize) -> bool {
+        // Jobs part in calls that wait outside the library, where a copy would never leave.
+        let may_copy = self.policy.1 && peer < self.size();
         let link = self.links.of(peer);
-        let is_short = self.policy.1 && len <= link.eager_limit();
+        let is_short = may_copy && len <= link.eager_limit();
         is_short && (link.staging()).is_some_and(|staging| staging.admit_early_copy(len + overhead))
     }
 
@@ -229,11 +245,11 @@ impl Peers {
         }
         let bytes = match peer == self.rank() {
             true => self.device_at(0).address(),
-            false => self.directory.address(peer)?,
+            false => self.address_of(peer)?,
         };
         let (index, address) = match peer == self.rank() {
             true => (0, &bytes[..]),
-            false => self.endpoint.route(peer, &bytes)?,
+            false => self.endpoint.route(peer, self.identity(peer), &bytes)?,
         };
         let device = self.device_at(index);
         (device.transport().connect(peer, address)).map_err(|cause| device.error(peer, cause))?;
@@ -252,11 +268,15 @@ impl Peers {
     }
 
     pub(super) fn address_of(&mut self, peer: Peer) -> Result<Vec<u8>> {
-        self.directory.address(peer)
+        let guests = self.guest_address(peer);
+        guests.unwrap_or_else(|| self.directory.address(peer))
     }
 
     fn make_link(&mut self, peer: Peer, index: usize) -> Result<Box<Link>, DeviceError> {
-        let (geometry, settings) = (self.endpoint.geometry(index), self.endpoint.settings());
+        let (geometry, settings) = (
+            self.endpoint.geometry(index, peer),
+            self.endpoint.settings(),
+        );
         let eager_limit = settings.eager_limit;
         let device = self.device_at(index);
         let eager_limit = eager_limit.unwrap_or(device.capabilities().eager_limit);
@@ -270,7 +290,7 @@ impl Peers {
                 let mut key = Vec::new();
                 let mut prepare = || {
                     let own = transport.allocate(geometry.inbox_bytes())?;
-                    let staging = Staging::new(transport.allocate(geometry.data_bytes())?);
+                    let staging = Staging::new(own, transport.allocate(geometry.data_bytes())?);
                     transport
                         .export(own, &mut key)
                         .map(|()| (own, None, Carrier::Staged(staging)))
@@ -282,7 +302,7 @@ impl Peers {
             }
         };
         // SAFETY: inboxes have the geometry's length, and last as long as the transport, which
-        // the engine keeps for life.
+        // the engine keeps for life. Those of a guest are freed only with its link.
         let (reader, writer) = unsafe {
             let mut writer = Writer::new(geometry, own.base);
             if let Some(theirs) = theirs {
@@ -327,7 +347,7 @@ impl Peers {
     /// Connects to a peer that has called first. False if that cannot be done.
     pub fn accept(&mut self, peer: Peer) -> bool {
         // Its messages could never be read, so receives from it must fail rather than wait.
-        peer < self.size() && (self.connect(peer).map_err(|error| self.fail(peer, error))).is_ok()
+        self.is_peer(peer) && (self.connect(peer).map_err(|error| self.fail(peer, error))).is_ok()
     }
 
     /// Takes in the key of a peer's inbox, which opens the way to it. Says whether it did.
@@ -348,7 +368,7 @@ impl Peers {
             Some(staging) => match device.transport().import(peer, key) {
                 Ok(inbox) if inbox.len >= needed => {
                     let ring = staging.open(inbox);
-                    // SAFETY: the staging ring has the data ring's length and is never released.
+                    // SAFETY: the staging ring has the data ring's length and lasts as long as the link.
                     unsafe { link.writer().open_staged(ring) };
                     return true;
                 }
@@ -380,6 +400,9 @@ impl Peers {
     pub fn fail(&mut self, peer: Peer, error: Error) {
         self.faults.record(peer, Severity::Gone, error);
         self.request_dispatch();
+        if peer >= self.size() {
+            self.guests.changed.insert(peer);
+        }
         if let Some(link) = self.links.0[peer as usize].as_deref_mut() {
             link.set_paths(Paths::Closed);
             // What its last credit covers has arrived.
@@ -397,6 +420,44 @@ impl Peers {
     pub fn fail_quiesced(&mut self, peer: Peer, error: Error) {
         self.fail(peer, error.clone());
         self.faults.record(peer, Severity::Quiesced, error);
+    }
+
+    /// Frees all that this part and the devices keep for a guest that is gone and disconnected.
+    /// False means not yet.
+    pub(super) fn remove_link(&mut self, peer: Peer) -> bool {
+        let is_busy = |link: &Link| {
+            link.has_operations() || link.has_handshakes() || !self.faults.is_quiesced(peer)
+        };
+        if self.faults.has_untold()
+            || self.find(peer).is_some_and(is_busy)
+            || self.backlogged.contains(&peer)
+        {
+            return false;
+        }
+        if self.find(peer).is_some() {
+            self.review_rings(peer);
+        }
+        if let Some(mut link) = self.links.0[peer as usize].take() {
+            self.connected.retain(|&other| other != peer);
+            self.polled.peers.retain(|&other| other != peer);
+            let (device, traffic) = link.counted();
+            (self.past_traffic).resize(self.endpoint.devices().len(), Traffic::default());
+            self.past_traffic[device].add(traffic);
+            if let Some(staging) = link.staging() {
+                // SAFETY: the link is dropped here. It has no operation, and nothing lands from its peer.
+                unsafe { staging.free(self.device_at(device).transport()) };
+            }
+        }
+        let mut is_free = true;
+        for device in self.endpoint.devices_mut() {
+            device.unlinked().remove(&peer);
+            // SAFETY: the link is gone, and the parts above have closed what they had imported.
+            is_free &= unsafe { device.transport().dismiss(peer) };
+        }
+        if is_free {
+            self.faults.forget(peer);
+        }
+        is_free
     }
 
     /// Gives up on a peer that broke the protocol.

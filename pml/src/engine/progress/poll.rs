@@ -204,8 +204,22 @@ impl Core {
             }
             self.parts.peers.review_rings(peer);
         }
-        busy |= self.dispatch() | deferred::tick(&mut self.parts);
+        busy |= self.dispatch() | deferred::tick(&mut self.parts) | self.review_guests();
         busy | withdraw::review_wildcards(&mut self.parts) | self.coll().tick() | self.dispatch()
+    }
+
+    /// Takes the guests that are leaving as far as they can go. Says whether a request may have ended.
+    pub fn review_guests(&mut self) -> bool {
+        let mut busy = false;
+        for peer in self.parts.peers.disconnect_guests() {
+            busy |= self.dispatch();
+            self.unpin_freed();
+            self.coll().forget_guest(peer);
+            if withdraw::forget_guest(&mut self.parts, peer) && self.rma.forget_guest(peer) {
+                self.parts.peers.dismiss(peer);
+            }
+        }
+        busy
     }
 
     // A peer can fail in the three ways below. Each time, what it had sent is read first, and so
@@ -215,7 +229,7 @@ impl Core {
     #[cold]
     fn handle_peer_gone(&mut self, device: usize, peer: Peer, cause: DeviceError) {
         let peers = &mut self.parts.peers;
-        if peer < peers.size() && peers.find(peer).is_none_or(|link| link.device() == device) {
+        if peers.is_peer(peer) && peers.find(peer).is_none_or(|link| link.device() == device) {
             let error = match cause {
                 DeviceError::Exhausted(_) => peers.device_at(device).error(peer, cause),
                 _ => peers.device_at(device).fatal_error(peer, cause),

@@ -158,6 +158,7 @@ fn handle_packet(
         }
         Packet::Rma(verb, bytes) => upper(parts, peer, verb, bytes)?,
         Packet::Waits(origin, number) => flow::handle_waits(parts, peer, origin, number),
+        Packet::Contexts(opened, offers) => parts.peers.handle_contexts(peer, opened, offers)?,
         Packet::Park => parts.peers.handle_park(peer),
         Packet::Goodbye(why) => {
             (parts.peers).fail(peer, Error::left(peer, Failure::from_number(why)))

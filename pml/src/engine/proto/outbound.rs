@@ -66,6 +66,7 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
         }
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
         Control::Waits(origin, number) => (Kind::Waits, origin.into(), &[number]),
+        Control::Contexts(opened, offers) => (Kind::Contexts, opened, &[offers.into()]),
         Control::Goodbye(failure) => (Kind::Goodbye, Failure::number(failure), &[]),
     };
     parts

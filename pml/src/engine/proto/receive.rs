@@ -167,10 +167,11 @@ pub fn open_context(
 ) -> Result<()> {
     parts.requests.check_open()?;
     let size = parts.peers.size();
-    if let Some(rank) = members.iter().find(|&peer| peer >= size) {
+    if let Some(rank) = members.iter().find(|&peer| !parts.peers.is_peer(peer)) {
         return Err(Error::NoSuchRank { rank, size });
     }
     (parts.matcher.contexts_mut()).open(context, rank, members.clone())?;
+    members.iter().for_each(|peer| parts.peers.hold(peer));
     let is_forged = |tag: PackedTag, message: &Message| {
         tag.context() == context && members.get(tag.source().get()) != Some(message.peer)
     };

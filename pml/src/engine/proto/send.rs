@@ -56,7 +56,11 @@ fn start_queued(
     parts.requests.trace_start(id);
     parts.peers.connect(peer)?;
     let buffer = parts.requests[id].buffer();
-    let mut is_early = || (parts.peers).admit_early_copy(peer, buffer.len(), size_of::<Request>());
+    // A runtime may follow its own sends with a wait outside the library, where no copy would leave.
+    let mut is_early = || {
+        envelope.tag.tag().get() >= 0
+            && (parts.peers).admit_early_copy(peer, buffer.len(), size_of::<Request>())
+    };
     if mode != Mode::Buffered && (mode == Mode::Synchronous || !is_early()) {
         return queue_and_write(parts, id, peer, more);
     }

@@ -130,7 +130,9 @@ fn unshare_buffer(parts: &mut Parts, id: Id, is_send: bool) -> bool {
 
 /// Frees a context: cancels its posted receives, and drops its messages. Its sends carry on.
 pub fn close_context(parts: &mut Parts, context: Context) {
+    let members = parts.matcher.contexts().members(context).clone();
     parts.matcher.contexts_mut().close(context);
+    members.iter().for_each(|peer| parts.peers.release(peer));
     for id in (parts.matcher).unpost_where(|pattern, _| pattern.context() == context) {
         if parts.requests.is_active(id) {
             parts.requests.complete_cancelled(id);
@@ -191,6 +193,19 @@ pub fn fail_peer(parts: &mut Parts, peer: Peer, error: &Error) {
             false => parts.requests.fail(request, error.clone()),
         }
     }
+}
+
+/// Drops what matching keeps of a guest that has no context, and says whether nothing is left.
+pub fn forget_guest(parts: &mut Parts, peer: Peer) -> bool {
+    if !parts.matcher.has_none_from(peer) {
+        for (_, message) in parts.matcher.take_where(|_, message| message.peer == peer) {
+            discard(parts, message, FinStatus::Refused);
+        }
+    }
+    parts.matcher.contexts_mut().forget(peer);
+    parts.matcher.budget_mut().forget(peer);
+    parts.handshakes.unreadable.retain(|&other| other != peer);
+    parts.matcher.has_none_from(peer)
 }
 
 /// Fails the receives from any source that nobody is left to satisfy. Says whether there were any.

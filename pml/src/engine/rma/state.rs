@@ -43,6 +43,8 @@ pub struct RmaState {
     pub(super) acquisitions: usize,
     /// How many of the accesses that have retired were on locks. A rank that repeats them is stalled.
     pub(super) lock_accesses: u64,
+    /// How many had retired in the queues of guests that have left.
+    retired_of_guests: u64,
     /// The copies that accesses make, and room for the words of one packet.
     pub(super) copies: Pool,
     pub(super) scratch: Vec<u64>,
@@ -456,6 +458,14 @@ impl RmaState {
         self.acquisitions != 0
     }
 
+    /// Drops what is kept of a guest that is gone, unless a channel to it is open. Says whether it did.
+    pub fn forget_guest(&mut self, peer: Peer) -> bool {
+        let is_unused = !self.has_work(peer) && self.channels.iter().all(|(_, it)| it.peer != peer);
+        let queues = self.queues.get_mut(peer as usize).filter(|_| is_unused);
+        self.retired_of_guests += queues.and_then(Option::take).map_or(0, |it| it.retired);
+        is_unused
+    }
+
     pub fn next_closed_window(&mut self) -> Option<(Peer, Name)> {
         self.closed_windows.pop()
     }
@@ -484,7 +494,7 @@ impl RmaState {
     /// How many accesses have ended.
     pub fn retired(&self) -> u64 {
         let all: u64 = self.all_queues().map(|(_, queues)| queues.retired).sum();
-        all - self.lock_accesses
+        all + self.retired_of_guests - self.lock_accesses
     }
 
     /// Where each region starts, and the buffer of each unfinished access.

@@ -21,7 +21,7 @@ impl<P: Provider> Session<P> {
                 // The wait may have passed with no calls, and its last messages may be unread.
                 self.drain();
                 self.post_due();
-                if self.is_silent(peer) && self.disconnect(peer) {
+                if self.is_silent(peer) && self.end_connection(peer) {
                     self.drain();
                     self.post_due();
                     self.report_end(peer);
@@ -37,7 +37,7 @@ impl<P: Provider> Session<P> {
     }
 
     /// Sends the last message, and says whether the provider has let go of our memory.
-    fn disconnect(&mut self, peer: Peer) -> bool {
+    fn end_connection(&mut self, peer: Peer) -> bool {
         let link = &mut self.links.table[peer];
         if let Health::Ending(ending, last @ Some(_)) = &mut link.health {
             // A peer that waits for our goodbye stays until our transfers to it have ended.
@@ -112,6 +112,30 @@ impl<P: Provider> Session<P> {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
+    }
+
+    /// Says goodbye to one guest, and asks for its own.
+    pub(super) fn part_from(&mut self, peer: Peer) {
+        self.catch_up();
+        if (self.links.table.get(peer)).is_some_and(Self::is_due_a_goodbye) {
+            self.say_goodbye(peer, true);
+            self.outbound().post_queue(peer);
+        }
+    }
+
+    /// Frees what is kept for a guest, unless its link or the provider still has work.
+    pub(super) fn free_guest(&mut self, peer: Peer) -> bool {
+        self.drive();
+        let is_over = |link: &Link<_>| match link.health {
+            Health::Good => link.contact.plan.is_none() && !link.contact.heard,
+            Health::Ending(..) => false,
+            Health::Gone(_) => true,
+        };
+        let is_free = self.links.table.get(peer).is_none_or(is_over) && self.provider.dismiss(peer);
+        if is_free {
+            self.links.dismiss(peer);
+        }
+        is_free
     }
 
     fn is_due_a_goodbye(link: &Link<P::Key>) -> bool {

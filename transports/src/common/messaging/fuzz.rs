@@ -18,7 +18,7 @@ pub fn parse(bytes: &[u8]) {
     regions.add(middle, 32, Origin::Allocated, ()).unwrap();
     let mut inbound = Inbound {
         cookie: 0,
-        links: &mut Links::<()>::new(2),
+        links: &mut Links::<()>::new(&crate::Config::new(0, 2)),
         regions: &regions,
         answered: &mut Vec::new(),
     };

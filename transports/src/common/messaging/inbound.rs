@@ -27,9 +27,11 @@ fn invalid(what: &str) -> Error {
 impl<K, R> Inbound<'_, K, R> {
     pub fn handle(&mut self, header: &[u8], body: &[u8]) {
         // What is not for this rank has no peer to blame.
-        let ranks = self.links.table.ranks();
-        let ours = |header: &Header| header.cookie == self.cookie && header.from < ranks;
-        if let Some(header) = Header::decode(header).filter(ours)
+        let ours = |header: Header| {
+            let from = self.links.names.sender(&header, self.cookie)?;
+            Some(Header { from, ..header })
+        };
+        if let Some(header) = Header::decode(header).and_then(ours)
             && let Err(error) = self.handle_in_order(&header, body)
         {
             self.links.reject(header.from, &error);

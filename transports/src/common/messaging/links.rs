@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use super::guests::Names;
 use super::message::{Arrivals, Header, Kind};
 use super::provider::{Certainty, Direction, Ending, Plan, Route};
 use crate::atomic::Old;
 use crate::common::flush::Flushes;
 use crate::common::peers::PeerTable;
 use crate::common::regions::{Key, Location, Table};
-use crate::{Atomic, Error, Event, Peer, Token};
+use crate::{Atomic, Config, Error, Event, Peer, Token};
 
 /// How many of the caller's operations a link accepts before it says `Retry`. More would only hold
 /// more memory for a stalled peer.
@@ -173,6 +174,7 @@ impl<K> Link<K> {
 
 pub struct Links<K> {
     pub table: PeerTable<Link<K>>,
+    pub names: Names,
     pub operations: Table<Operation<K>>,
     /// What the next `progress` reports.
     pub events: Vec<Event>,
@@ -187,9 +189,10 @@ pub struct Links<K> {
 }
 
 impl<K> Links<K> {
-    pub fn new(ranks: u32) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
-            table: PeerTable::new(ranks),
+            table: PeerTable::new(config.size),
+            names: Names::new(config),
             operations: Table::default(),
             events: Vec::new(),
             ending: Vec::new(),
@@ -202,6 +205,17 @@ impl<K> Links<K> {
     /// The link to a rank of the job, which is made if need be.
     pub fn link(&mut self, peer: Peer) -> &mut Link<K> {
         self.table.entry(peer, Link::new)
+    }
+
+    /// Forgets a guest that has been reported gone, or was never heard of.
+    pub fn dismiss(&mut self, peer: Peer) {
+        self.table.remove(peer);
+        self.names.dismiss(peer);
+        self.busy.retain(|&other| other != peer);
+        let theirs = self.operations.iter().filter(|(_, one)| one.peer == peer);
+        for id in theirs.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.operations.remove(id);
+        }
     }
 
     /// A copy of some bytes, in a buffer that [`recycle`](Self::recycle) takes back.

@@ -7,6 +7,7 @@
 mod ending;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
+mod guests;
 mod inbound;
 mod links;
 mod message;

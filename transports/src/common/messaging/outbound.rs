@@ -19,7 +19,6 @@ const SOURCES: usize = 8;
 
 /// What posting can change.
 pub struct Outbound<'a, P: Provider> {
-    pub rank: Peer,
     pub links: &'a mut Links<P::Key>,
     pub regions: &'a Regions<P::Registration>,
     pub provider: &'a mut P,
@@ -194,7 +193,7 @@ impl<P: Provider> Outbound<'_, P> {
                 }
             };
             let (len, mut piece) = (bytes.len(), *header);
-            (piece.cookie, piece.from) = (cookie, self.rank);
+            self.links.names.sign(&mut piece, peer, cookie);
             (piece.sequence, piece.len) = (link.sent, len as u32);
             match piece.kind {
                 Kind::Signal if left > 0 => piece.kind = Kind::Write,
@@ -279,7 +278,7 @@ impl<P: Provider> Outbound<'_, P> {
         let (link, why) = (&self.links.table[peer], why.to_string());
         let body = &why.as_bytes()[..why.len().min(256)];
         let mut header = Header::new(kind, 0);
-        (header.cookie, header.from) = (link.contact.cookie.unwrap_or(0), self.rank);
+        (self.links.names).sign(&mut header, peer, link.contact.cookie.unwrap_or(0));
         (header.sequence, header.len) = (link.sent, body.len() as u32);
         // SAFETY: the body is in no region, so it is copied. No operation has the id 0.
         let _ = unsafe { self.provider.send((peer, 0), &header.encode(), body, None) };

@@ -98,6 +98,13 @@ pub enum Completion {
     Shortage,
 }
 
+impl Completion {
+    /// Whether it is news of this peer.
+    pub fn concerns(&self, peer: Peer) -> bool {
+        matches!(*self, Self::Lost(other, ..) | Self::Probe(other) if other == peer)
+    }
+}
+
 /// Keeps descriptors free for connections.
 #[derive(Default)]
 pub struct Shortage {
@@ -256,6 +263,10 @@ pub trait Provider {
 
     /// Works towards touching no more memory for a peer, and says whether that is certain.
     fn disconnect(&mut self, peer: Peer, ending: &Ending, heard: bool) -> bool;
+
+    /// Forgets a guest that is disconnected or was never connected, so that its number can be used
+    /// again. False while a completion or a report may still name it.
+    fn dismiss(&mut self, peer: Peer) -> bool;
 
     /// Whether local memory can still be written, after the goodbyes.
     fn close(&mut self) -> Closed {

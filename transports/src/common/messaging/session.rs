@@ -56,7 +56,7 @@ impl<P: Provider> Session<P> {
         let own = |out: &mut Vec<u8>| out.extend(provider.address());
         seal(Self::label(rank), &[cookie], &mut address, own);
         Ok(Self {
-            links: Links::new(config.size),
+            links: Links::new(config),
             imports: Imports::default(),
             regions: Regions::default(),
             provider,
@@ -77,7 +77,6 @@ impl<P: Provider> Session<P> {
 
     pub(super) fn outbound(&mut self) -> Outbound<'_, P> {
         Outbound {
-            rank: self.rank,
             links: &mut self.links,
             regions: &self.regions,
             provider: &mut self.provider,
@@ -87,7 +86,7 @@ impl<P: Provider> Session<P> {
     /// Checks a peer's address and the path to it. It gives the cookie and the provider's part.
     pub(super) fn locate<'a>(&mut self, peer: Peer, address: &'a [u8]) -> Result<(u64, &'a [u8])> {
         self.links.table.check_rank(peer)?;
-        let ([cookie], address) = unseal(Self::label(peer), address)?;
+        let ([cookie], address) = unseal(Self::label(self.links.names.own_rank_of(peer)), address)?;
         // A rank's atomics on its own memory must pass through the device, like everyone else's.
         if peer == self.rank && self.provider.capabilities().atomics == Atomics::NONE {
             let text = format!("a rank does not reach itself through {}", P::NAME);
@@ -216,6 +215,8 @@ impl<P: Provider> Session<P> {
         match completion {
             Completion::Finished(id, result) => self.outbound().handle_finished(id, result),
             Completion::Lost(peer, error, how) => self.links.end(peer, error, how, None),
+            // Nothing follows a goodbye: a guest would take it for a part of the pair's next link.
+            Completion::Probe(peer) if self.links.link(peer).contact.leaving => {}
             Completion::Probe(peer) => self.links.tell(peer, Header::default(), &[]),
             Completion::Shortage => {
                 let is_unheard =

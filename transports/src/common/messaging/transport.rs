@@ -13,8 +13,8 @@ use crate::common::peers::not_connected;
 use crate::common::regions::{Key, Location, Origin, check_range};
 use crate::common::wire::push_words;
 use crate::{
-    Atomic, Capabilities, Closed, Error, Event, MAX_KEY, Op, Outcome, Peer, Protection, Readiness,
-    Region, Remote, Result, Signal, Token, Transfer, Transport,
+    Atomic, Capabilities, Closed, Error, Event, Identity, MAX_KEY, Op, Outcome, Peer, Protection,
+    Readiness, Region, Remote, Result, Signal, Token, Transfer, Transport,
 };
 
 impl<P: Provider> Session<P> {
@@ -187,6 +187,20 @@ impl<P: Provider> Transport for Session<P> {
 
     fn reach(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         self.locate(peer, address).map(drop)
+    }
+
+    fn admit(&mut self, peer: Peer, identity: Identity) -> Result<()> {
+        self.links.names.admit(peer, identity)?;
+        self.links.table.admit(peer);
+        Ok(())
+    }
+
+    fn disconnect(&mut self, peer: Peer) {
+        self.part_from(peer);
+    }
+
+    unsafe fn dismiss(&mut self, peer: Peer) -> bool {
+        self.free_guest(peer)
     }
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {

@@ -482,7 +482,14 @@ pub struct fi_ops_av {
     >,
     pub insertsvc: usize,
     pub insertsym: usize,
-    pub remove: usize,
+    pub remove: ::std::option::Option<
+        unsafe extern "C" fn(
+            av: *mut fid_av,
+            fi_addr: *mut fi_addr_t,
+            count: usize,
+            flags: u64,
+        ) -> ::std::os::raw::c_int,
+    >,
     pub lookup: usize,
     pub straddr: usize,
     pub av_set: usize,

@@ -64,6 +64,8 @@ pub enum Kind {
     /// A rank that holds messages back waits, perhaps through others, for the receiver of this. That
     /// rank; the number of its inquiry.
     Waits,
+    /// Between guests. How many contexts the two have opened; one if the sender offers to disconnect.
+    Contexts,
 }
 
 /// What a sender says of a message that has a handshake.
@@ -271,6 +273,7 @@ pub enum Packet<'a> {
     Waits(u64, u64),
     Park,
     Goodbye(u64),
+    Contexts(u64, bool),
     Rma(u64, Bytes<'a>),
 }
 
@@ -316,6 +319,7 @@ impl<'a> Packet<'a> {
             h if h.is(Kind::Waits) => Self::Waits(argument, word()?),
             h if h.is(Kind::Park) => Self::Park,
             h if h.is(Kind::Goodbye) => Self::Goodbye(argument),
+            h if h.is(Kind::Contexts) => Self::Contexts(argument, word()? != 0),
             _ => return Err(Violation("a packet is of an unknown kind")),
         })
     }

@@ -1,0 +1,81 @@
+"""Tests of processes that join later: spawned jobs, and jobs that connect."""
+
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from jobs import ENV, NO_BTL, PYTHON, cases, mpi4py_tests, mpirun
+
+# Opening these takes most of the time of each spawned process, and the tests use neither.
+QUICK = [*NO_BTL, "--mca", "osc", "^ucx", "--mca", "mtl", "^ofi"]
+# The children get an IPC namespace of their own, and no transport is named.
+APART = {"APART": "1", "UCX_TLS": "tcp,self", "TAGLANE_OFI_PROVIDER": "tcp"}
+ALONE = ["siblings_meet", "peers_meet_again", "sockets_join", "children_finalize_first"]
+
+
+def spawning(ranks: int, names: list[str], transport: str = "shm") -> None:
+    output = cases(ranks, names, transport, QUICK)
+    complaints = re.findall(r"taglane: .*", output)
+    assert "children_finalize_first" in names or not complaints, output
+
+
+def networks_open_late() -> None:
+    """The parents share memory and open no network, until their children turn out to be apart."""
+    output = cases(2, ["spawned_jobs_talk"], flags=QUICK, env=APART)
+    assert len(re.findall(r"transport=ucx .*received_messages=[1-9]", output)) == 5, output
+
+
+def two_launchers() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        uri = Path(folder, "uri")
+        command = ["ompi-server", "--no-daemonize", "--report-uri", str(uri)]
+        server = subprocess.Popen(command, env=ENV | {"TMPDIR": folder})
+        try:
+            deadline = time.monotonic() + 60
+            while not (uri.exists() and uri.read_text().endswith("\n")):
+                assert time.monotonic() < deadline, "ompi-server did not start"
+                time.sleep(0.02)
+            flags = [*QUICK, "--ompi-server", f"file:{uri}"]
+            env = {"PORT_FILE": f"{folder}/port"}
+            job = partial(cases, names=["jobs_find_each_other"], flags=flags, env=env)
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(job, (1, 2)))
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def mpi4py_dynamic_processes() -> None:
+    """The classes that are left out repeat these tests with five times as many children."""
+    command = [*QUICK, PYTHON, mpi4py_tests(), "--no-builddir", "-v"]
+    classes = ["-k", "TestSpawnSelf.", "-k", "TestSpawnWorld.", "-k", "TestDPM."]
+    output = mpirun(2, [*command, "-i", "^test_(spawn|dynproc)", *classes])
+    assert output.count("Ran 24 tests") == 2 and "skipped" not in output, output
+
+
+def mpi4py_pool() -> None:
+    program = """
+from mpi4py.futures import MPIPoolExecutor
+with MPIPoolExecutor(3, main=False) as pool:
+    print("sum", sum(pool.map(pow, range(200), [2] * 200)))
+"""
+    output = mpirun(1, [*QUICK, PYTHON, "-c", program])
+    assert "sum 2646700" in output and "taglane: " not in output, output
+
+
+TESTS: dict[str, Callable[[], object]] = {
+    "spawn-shm": partial(spawning, 2, ["spawned_jobs_talk"]),
+    "spawn-locked": partial(spawning, 2, ["--threads", "spawned_jobs_talk"]),
+    "spawn-ofi": partial(spawning, 2, ["spawned_jobs_talk"], "ofi"),
+    "spawn-apart": networks_open_late,
+    **{f"meet-{name}": partial(spawning, 1, ALONE, name) for name in ("shm", "ucx", "ofi")},
+    "rounds-shm": partial(spawning, 1, ["rounds_of_spawning"]),
+    "two-launchers": two_launchers,
+    "mpi4py-spawn": mpi4py_dynamic_processes,
+    "mpi4py-pool": mpi4py_pool,
+}

@@ -1,0 +1,123 @@
+"""The tests that only Open MPI 5.0 has, and which of the others are run under it."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from jobs import (
+    CASES,
+    COMMON,
+    COMPONENT,
+    HERE,
+    JOB,
+    NO_BTL,
+    OPENMPI5,
+    TAGLANE,
+    TARGET,
+    UNDER_4,
+    assert_carried,
+    by_hand,
+    cases,
+    execute,
+    refused,
+)
+
+OF_4 = TARGET / "openmpi"
+
+
+def sessions(transport: str) -> None:
+    """The program never calls MPI_Init."""
+    names = [
+        "groups_agree_on_contexts",
+        "intercommunicators",
+        "collectives",
+        "freed_sends_outlive_finalize",
+    ]
+    output = cases(3, ["--session", *names], transport, env={"TAGLANE_LINGER": "200ms"})
+    assert "taglane: " not in output, output
+
+
+def sessions_beside_the_world() -> None:
+    names = ["groups_agree_on_contexts", "a_later_session_has_threads"]
+    output = cases(2, names, env={"OMPI_MCA_pml_base_verbose": "10"})
+    assert output.count("calls take no lock") == output.count("calls take a lock") == 2, output
+
+
+def accelerator(transport: str) -> None:
+    """No GPU is used. The stand-in's memory crashes a rank that touches it."""
+    stand_in = CASES.parent / "mca_accelerator_standin.so"
+    env = {
+        "OMPI_MCA_mca_base_component_path": str(stand_in.parent),
+        "OMPI_MCA_accelerator": "standin",
+        "STAND_IN_ACCELERATOR": str(stand_in),
+    }
+    cases(2, ["device_messages", "device_collectives"], transport, env=env)
+
+
+def other_release() -> None:
+    """Each Open MPI loads the other's components, which then say so."""
+    env = by_hand() | {"OMPI_MCA_mca_base_component_path": str(OF_4)}
+    refused(
+        ["mpirun", "-n", 1, CASES], "components for Open MPI 4.1", "this is Open MPI 5.0", env=env
+    )
+    env = UNDER_4 | {"PATH": COMMON["PATH"]}
+    folder = execute(["ompi_info", "--parsable", "--path", "pkglibdir"], env)[1].split(":")[-1]
+    path = ["--mca", "mca_base_component_path", f"{COMPONENT.parent}:{folder.strip()}"]
+    command = ["mpirun", *path, "--mca", "pml", "taglane", "-n", 1, TARGET / "openmpi-tests/cases"]
+    refused(command, "components for Open MPI 5.0", "this is Open MPI 4.1", env=env)
+
+
+def installed_beside_4() -> None:
+    with tempfile.TemporaryDirectory() as prefix:
+        folder = Path(prefix, "lib/taglane/openmpi-5.0.7")
+        folder.mkdir(parents=True)
+        Path(prefix, "bin").mkdir()
+        command = [shutil.copy(TAGLANE, f"{prefix}/bin"), "mpirun", "-n", 2, CASES, "collectives"]
+        shutil.copy(OF_4 / COMPONENT.name, folder.parent)
+        refused(command, "Open MPI 5.0.7 is first on the PATH", "is for 4.1")
+        shutil.copy(COMPONENT, folder)
+        code, output = execute(command)
+        assert code == 0 and "bad prefix" not in output, output
+        assert_carried(output, 2, "shm")
+
+
+def missing_headers() -> None:
+    mpicc = f"{OPENMPI5}/bin/mpicc"
+    refused([HERE.parent / "check-version.sh", mpicc], "openmpi-5.0.7.tar", "OPENMPI_SOURCE=")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [HERE.parent / "make-headers.sh", mpicc, __file__, f"{folder}/headers"]
+        refused(command, "cannot be unpacked")
+
+
+TESTS: dict[str, Callable[[], object]] = {
+    "sessions-shm": partial(sessions, "shm"),
+    "sessions-ucx": partial(sessions, "ucx"),
+    "sessions-beside-the-world": sessions_beside_the_world,
+    "sessions-in-turn": partial(cases, 2, ["--session", "sessions_follow_each_other"]),
+    "partitioned": partial(cases, 2, ["partitioned_messages"]),
+    "accelerator-shm": partial(accelerator, "shm"),
+    "accelerator-ucx": partial(accelerator, "ucx"),
+    "ulfm": partial(
+        refused, [*JOB[:2], "--with-ft", "ulfm", *NO_BTL, *JOB[2:]], "ULFM is not supported"
+    ),
+    "other-release": other_release,
+    "installed-beside-4": installed_beside_4,
+    "missing-headers": missing_headers,
+}
+
+# Those that depend most on Open MPI's own code.
+CHOSEN = (
+    *TESTS,
+    "pairs-shm",
+    "runtime-default-btls",
+    "coll-locked",
+    "allocations-locked",
+    "singleton",
+    "two-hosts",
+    "blame-fatal-shm",
+    "fatal-truncation",
+    "spawn-apart",
+    "meet-shm",
+)
