@@ -576,7 +576,7 @@ impl Engine {
         let pattern = Pattern::new(tag, from, context);
         self.stall.has_fresh_probe(pattern)
             && parts.matcher.has_few_and_none(pattern)
-            && parts.peers.faults().count() == 0
+            && parts.peers.faults().is_empty()
             && self.try_poll_in_vain()
     }
 

@@ -25,6 +25,8 @@ pub struct Faults {
     untold: VecDeque<Peer>,
     /// In the order in which that became known.
     gone: Vec<Peer>,
+    /// How many guests have been taken off that list.
+    forgotten: usize,
 }
 
 impl Faults {
@@ -74,12 +76,19 @@ impl Faults {
     /// Forgets a guest that has been dismissed.
     pub(super) fn forget(&mut self, peer: Peer) {
         self.by_peer.remove(&peer);
+        self.forgotten += self.gone.extract_if(.., |other| *other == peer).count();
+    }
+
+    /// Whether no present peer is gone.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.gone.is_empty()
     }
 
     /// How many peers have gone. It never falls, so it also shows whether another has.
     #[inline]
     pub fn count(&self) -> usize {
-        self.gone.len()
+        self.gone.len() + self.forgotten
     }
 
     /// The peer that was found to be gone after `earlier` others, and why.
