@@ -67,6 +67,9 @@ void set_threaded(bool);
 /* addresses.c */
 void install_addresses(struct tl_host *);
 
+/* launcher.c */
+void poll_in_launcher_waits(bool);
+
 /* sessions.c */
 bool prepare_for_sessions(void);
 int agree_on_context(ompi_communicator_t *);

@@ -46,6 +46,7 @@ static int enable(bool on) {
         replaced_functions = ompi_request_functions;
         ompi_request_functions = completion_functions;
         explain_fatal_errors();
+        poll_in_launcher_waits(true);
         keep_accumulates_in_order();
         /* A rank that has closed its engine fails the probes and receives that name it, and
          * withdraws no send. The barrier of MPI_Finalize keeps it open while any rank may care. */
@@ -202,15 +203,14 @@ static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bo
         .job = OMPI_PROC_MY_NAME->jobid,
         .is_spawned = getenv("OMPI_PARENT_PORT"),
         .launcher_ends_job = launcher_ends_job(),
+        .polls_in_launcher_waits = HAS_LAUNCHER_TABLE,
     };
     install_addresses(&host);
     uint32_t size = ompi_process_info.num_procs;
     has_networks = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
     finalizing = false;
-    /* Open MPI does not pass a session's level on. For MPI_Init, 4.1's opal_using_threads would not
-     * do, since it is true from MPI_THREAD_FUNNELED up. */
-    if (is_started_by_session()) mpi_threads = opal_using_threads();
-    set_threaded(progress_threads || mpi_threads);
+    /* Any thread may later open a session with MPI_THREAD_MULTIPLE, while another is in a call. */
+    set_threaded(progress_threads || mpi_threads || is_started_by_session());
     adapter.accelerated = has_accelerator();
     adapter.rank = tl_open(&host, OMPI_PROC_MY_NAME->vpid, size, has_networks, adapter.threaded);
     if (!adapter.rank) return NULL;
@@ -225,6 +225,7 @@ static int component_finalize(void) {
     finalizing = true;
     if (replaced_functions.req_wait) ompi_request_functions = replaced_functions;
     replaced_functions.req_wait = NULL;
+    poll_in_launcher_waits(false);
     tl_close(adapter.rank);
     adapter.rank = NULL;
     requests_destroy();

@@ -29,6 +29,7 @@ struct tl_host {
     uint32_t job;
     bool is_spawned;
     bool launcher_ends_job; /* when a rank dies */
+    bool polls_in_launcher_waits;
 };
 
 enum tl_code {

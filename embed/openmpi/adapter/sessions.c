@@ -2,6 +2,10 @@
  * communicator that is made from a group, threads, and the barrier before a rank closes. */
 #include "adapter.h"
 
+#include "ompi/runtime/mpiruntime.h"
+
+#include <pthread.h>
+
 /* MPI_COMM_NULL has a context that Open MPI never uses. Here it has every rank of the job. */
 #define WHOLE_JOB MPI_COMM_NULL
 
@@ -72,9 +76,22 @@ static int move_together(ompi_communicator_t *comm, const struct team *team) {
     return error;
 }
 
-/* A session may ask for MPI_THREAD_MULTIPLE after MPI_Init has asked for less. */
+/* No thread but the one that called MPI_Init can be in a call. */
+static bool is_funneled;
+static pthread_t main_thread;
+
+/* A session may ask for MPI_THREAD_MULTIPLE after MPI_Init has asked for less. Calls can begin to
+ * take the lock only while none is under way, so they do as soon as sessions are used at all. */
 static bool follow_thread_level(void) {
-    if (adapter.threaded || !opal_using_threads()) return true;
+    if (adapter.threaded) return true;
+    if (!is_funneled || !pthread_equal(main_thread, pthread_self())) {
+        is_funneled = false;
+        if (!opal_using_threads()) return true;
+        fputs("taglane: a session has MPI_THREAD_MULTIPLE, but another thread may be in a call that "
+              "takes no lock; ask MPI_Init_thread for MPI_THREAD_MULTIPLE too\n",
+              stderr);
+        return false;
+    }
     if (!tl_admit_threads(adapter.rank)) return false;
     set_threaded(true);
     return true;
@@ -105,6 +122,10 @@ int agree_on_context(ompi_communicator_t *comm) {
 }
 
 bool prepare_for_sessions(void) {
+    int level = MPI_THREAD_MULTIPLE;
+    if (HAS_SESSIONS && !adapter.threaded) level = ompi_mpi_thread_provided;
+    is_funneled = level <= MPI_THREAD_FUNNELED;
+    main_thread = pthread_self();
     return !HAS_SESSIONS || tl_open_context(adapter.rank, (uint16_t)CONTEXT_OF(WHOLE_JOB),
                                             OMPI_PROC_MY_NAME->vpid, NULL,
                                             ompi_process_info.num_procs);

@@ -22,6 +22,8 @@
 #define PML_FLAGS 0
 #define MODEX_SCOPE OPAL_PMIX_GLOBAL
 #define CONTEXT_OF(comm) ((comm)->c_contextid)
+/* Open MPI calls its launcher through a table, whose entries can be replaced. */
+#define HAS_LAUNCHER_TABLE 1
 
 enum {
     HAS_OSC_PT2PT = true,
@@ -76,6 +78,9 @@ static inline bool start_fence(volatile bool *ended) {
     return false;
 }
 
+/* The table as it was before launcher.c replaced some entries, which the engine must not call. */
+__attribute__((visibility("hidden"))) const opal_pmix_base_module_t *launcher_table(void);
+
 /* Gives the launcher a value that any job may look up by its key, until this process ends. */
 static inline bool publish_value(const char *key, const uint8_t *bytes, size_t len) {
     opal_value_t *value = OBJ_NEW(opal_value_t), *lasting = OBJ_NEW(opal_value_t);
@@ -89,7 +94,7 @@ static inline bool publish_value(const char *key, const uint8_t *bytes, size_t l
     lasting->data.integer = OPAL_PMIX_PERSIST_PROC;
     opal_list_append(&list, &value->super);
     opal_list_append(&list, &lasting->super);
-    int error = opal_pmix.publish(&list);
+    int error = launcher_table()->publish(&list);
     OPAL_LIST_DESTRUCT(&list);
     return error == OPAL_SUCCESS;
 }
@@ -103,7 +108,7 @@ static inline uint8_t *look_up_value(const char *key, size_t *len) {
     OBJ_CONSTRUCT(&options, opal_list_t);
     found->value.key = strdup(key);
     opal_list_append(&list, &found->super);
-    int error = opal_pmix.lookup(&list, &options);
+    int error = launcher_table()->lookup(&list, &options);
     if (error == OPAL_SUCCESS && found->value.type == OPAL_BYTE_OBJECT) {
         bytes = found->value.data.bo.bytes;
         *len = (size_t)found->value.data.bo.size;
@@ -127,6 +132,7 @@ static inline uint8_t *look_up_value(const char *key, size_t *len) {
 #define PML_FLAGS MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID
 #define MODEX_SCOPE PMIX_GLOBAL
 #define CONTEXT_OF(comm) ((comm)->c_index)
+#define HAS_LAUNCHER_TABLE 0
 
 enum {
     HAS_OSC_PT2PT = false,

@@ -24,6 +24,8 @@ pub struct Host {
     pub is_spawned: bool,
     /// The launcher ends the whole job when a rank dies.
     pub launcher_ends_job: bool,
+    /// The engine is polled while Open MPI waits for its launcher.
+    pub polls_in_launcher_waits: bool,
 }
 
 impl Host {

@@ -87,7 +87,10 @@ impl Rank {
         check_published(unsafe { (host.publish)(address.as_ptr(), address.len()) })?;
         let mut engine = Engine::new(endpoint, Box::new(host))?;
         engine.expect_guests(Box::new(host));
-        engine.complete_early_sends_locally();
+        // Otherwise a copy could lie here for ever, in a wait that only its receiver would end.
+        if host.polls_in_launcher_waits {
+            engine.complete_early_sends_locally();
+        }
         let state = Locked::new(State {
             engine,
             reported: None,

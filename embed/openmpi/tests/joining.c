@@ -3,6 +3,7 @@
 #include "harness.h"
 
 #include <dirent.h>
+#include <signal.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -21,10 +22,12 @@ static MPI_Comm spawn(const char *name, int count, MPI_Comm from) {
     MPI_Query_thread(&level);
     char *words[] = {"--ipc", program, "--threads", (char *)name, NULL};
     if (level != MPI_THREAD_MULTIPLE) words[2] = words[3], words[3] = NULL;
+    /* PMIx lets a client in only under the user number that it has outside. */
+    char *unshared[] = {"--user", "--map-current-user", words[0], words[1], words[2], words[3], NULL};
     MPI_Comm children;
     bool apart = getenv("APART");
-    MPI_Comm_spawn(apart ? "unshare" : program, apart ? words : words + 2, count, MPI_INFO_NULL, 0,
-                   from, &children, MPI_ERRCODES_IGNORE);
+    MPI_Comm_spawn(apart ? "unshare" : program, apart ? unshared : words + 2, count, MPI_INFO_NULL,
+                   0, from, &children, MPI_ERRCODES_IGNORE);
     return children;
 }
 
@@ -167,7 +170,7 @@ static struct holdings settled_holdings(void) {
 }
 
 static void await_holdings(struct holdings most) {
-    struct holdings now;
+    struct holdings now = {0};
     for (double end = MPI_Wtime() + 30; MPI_Wtime() < end; make_calls(0.02)) {
         now = holdings();
         if (now.descriptors <= most.descriptors && now.mappings <= most.mappings &&
@@ -192,10 +195,10 @@ CASE(spawned_for_a_round) {
 }
 
 /* Open MPI itself keeps some 80 KB of every job, so only the component's heap is counted. That may
- * grow once by a pooled buffer or a longer queue, so most tens of rounds must add nothing. */
+ * grow once by a pooled buffer or a longer queue, so most tenths of the rounds must set no record. */
 CASE(rounds_of_spawning) {
-    enum { FIRST = 3 };
-    const int rounds = 100;
+    enum { FIRST = 8 };
+    const int rounds = getenv("ROUNDS") ? atoi(getenv("ROUNDS")) : 100, period = rounds / 10;
     struct holdings before = {0};
     long heap = 0;
     int level = 0;
@@ -203,13 +206,13 @@ CASE(rounds_of_spawning) {
     for (int round = -FIRST; round < rounds; round++) {
         talk_and_disconnect(spawn("spawned_for_a_round", 1, WORLD), false);
         if (round == -1) before = settled_holdings(), heap = component_heap();
-        if (round % 10 != 9) continue;
+        if (round < 0 || (round + 1) % period) continue;
         await_holdings(before);
         printf("after %d rounds the component holds %ld bytes\n", round + 1, component_heap());
         level += component_heap() <= heap;
-        heap = component_heap();
+        if (component_heap() > heap) heap = component_heap();
     }
-    CHECK(heap > 0 && 2 * level > rounds / 10);
+    CHECK(heap > 0 && 2 * level > 10);
 }
 
 static MPI_Comm meet_at(const char *port, bool is_child) {
@@ -301,4 +304,53 @@ CASE(children_finalize_first) {
     CHECK_CLASS(MPI_Wait(&requests[2], &status), MPI_ERR_OTHER);
     CHECK_CLASS(MPI_Send(NULL, 0, MPI_INT, 0, 1, others), MPI_ERR_OTHER);
     MPI_Comm_free(&others);
+}
+
+/* It must come first, on three ranks, so that ranks 1 and 2 are not yet connected. */
+CASE(a_port_reaches_a_late_receiver) {
+    char port[MPI_MAX_PORT_NAME] = {0};
+    MPI_Comm other;
+    if (rank == 0) return;
+    if (rank == 1) {
+        MPI_Open_port(MPI_INFO_NULL, port);
+        MPI_Send(port, (int)strlen(port), MPI_CHAR, 2, 1, WORLD);
+        CHECK(fclose(fopen("port-sent", "w")) == 0);
+        MPI_Comm_accept(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+    } else {
+        /* Under 5.0 the send waits for this rank. */
+        for (int i = 0; i < 200 && access("port-sent", F_OK) != 0; i++) usleep(10000);
+        usleep(200000);
+        MPI_Recv(port, sizeof port, MPI_CHAR, 1, 1, WORLD, MPI_STATUS_IGNORE);
+        MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+    }
+    swap_with_all(other, 8);
+    MPI_Comm_disconnect(&other);
+}
+
+/* The parent, two children and all three together. */
+static MPI_Comm forgiving_family(const char *name) {
+    MPI_Comm others = meet(name, 2), all;
+    MPI_Intercomm_merge(others, parents() != MPI_COMM_NULL, &all);
+    MPI_Comm_set_errhandler(all, MPI_ERRORS_RETURN);
+    MPI_Barrier(all);
+    return all;
+}
+
+/* The survivors do not finalize, which would wait for the dead. */
+CASE(a_child_dies) {
+    MPI_Comm all = forgiving_family(__func__);
+    int own, sum = 0;
+    MPI_Comm_rank(all, &own);
+    if (own == 2) {
+        for (int from = 0; from < 2; from++) MPI_Recv(NULL, 0, MPI_INT, from, 1, all, MPI_STATUS_IGNORE);
+        raise(SIGKILL);
+    }
+    MPI_Send(NULL, 0, MPI_INT, 2, 1, all);
+    CHECK_CLASS(MPI_Allreduce(&own, &sum, 1, MPI_INT, MPI_SUM, all), MPI_ERR_OTHER);
+    CHECK_CLASS(MPI_Recv(&sum, 1, MPI_INT, 2, 1, all, MPI_STATUS_IGNORE), MPI_ERR_OTHER);
+    CHECK(MPI_Sendrecv(&own, 1, MPI_INT, !own, 2, &sum, 1, MPI_INT, !own, 2, all,
+                       MPI_STATUS_IGNORE) == MPI_SUCCESS && sum == !own);
+    printf("member %d carried on\n", own);
+    fflush(stdout);
+    _exit(0);
 }

@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from jobs import ENV, NO_BTL, PYTHON, cases, mpi4py_tests, mpirun
+from jobs import CASES, ENV, NO_BTL, PYTHON, TAGLANE, cases, execute, mpi4py_tests, mpirun
 
 # Opening these takes most of the time of each spawned process, and the tests use neither.
 QUICK = [*NO_BTL, "--mca", "osc", "^ucx", "--mca", "mtl", "^ofi"]
+# Unlike taglane's, the barrier of coll/basic leaves ranks 1 and 2 unconnected.
+UNCONNECTED = [*QUICK, "--mca", "coll", "basic,libnbc,self,inter"]
 # The children get an IPC namespace of their own, and no transport is named.
 APART = {"APART": "1", "UCX_TLS": "tcp,self", "TAGLANE_OFI_PROVIDER": "tcp"}
 ALONE = ["siblings_meet", "peers_meet_again", "sockets_join", "children_finalize_first"]
@@ -28,6 +30,19 @@ def networks_open_late() -> None:
     """The parents share memory and open no network, until their children turn out to be apart."""
     output = cases(2, ["spawned_jobs_talk"], flags=QUICK, env=APART)
     assert len(re.findall(r"transport=ucx .*received_messages=[1-9]", output)) == 5, output
+
+
+def late_receiver() -> None:
+    cases(3, ["a_port_reaches_a_late_receiver"], "ucx", UNCONNECTED)
+
+
+def child_dies() -> None:
+    """The dead child is rank 1 in its job, and the parent has that number for the other child."""
+    command = [TAGLANE, "mpirun", "--enable-recovery", "-n", 1, *QUICK, CASES, "a_child_dies"]
+    output = execute(command)[1]
+    assert "member 0 carried on" in output and "member 1 carried on" in output, output
+    assert "rank 2 stands for rank 1 of job" in output, output
+    assert "rank 1 stands for" not in output, output
 
 
 def two_launchers() -> None:
@@ -75,6 +90,9 @@ TESTS: dict[str, Callable[[], object]] = {
     "spawn-apart": networks_open_late,
     **{f"meet-{name}": partial(spawning, 1, ALONE, name) for name in ("shm", "ucx", "ofi")},
     "rounds-shm": partial(spawning, 1, ["rounds_of_spawning"]),
+    "rounds-ucx": partial(cases, 1, ["rounds_of_spawning"], "ucx", QUICK, {"ROUNDS": "10"}),
+    "late-receiver": late_receiver,
+    "child-dies": child_dies,
     "two-launchers": two_launchers,
     "mpi4py-spawn": mpi4py_dynamic_processes,
     "mpi4py-pool": mpi4py_pool,

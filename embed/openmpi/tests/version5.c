@@ -96,6 +96,21 @@ CASE(a_later_session_has_threads) {
     MPI_Session_finalize(&session);
 }
 
+static void *use_a_session_with_threads(void *unused) {
+    MPI_Session session = session_for("MPI_THREAD_MULTIPLE");
+    MPI_Comm comm = from_set(session, "mpi://WORLD", "aside");
+    pass_many(comm);
+    MPI_Comm_free(&comm);
+    MPI_Session_finalize(&session);
+    return unused;
+}
+
+CASE(another_thread_opens_a_session) {
+    pthread_t other;
+    CHECK(pthread_create(&other, NULL, use_a_session_with_threads, NULL) == 0);
+    pthread_join(other, NULL);
+}
+
 /* With --session, this closes the engine and opens another. */
 CASE(sessions_follow_each_other) {
     end_session();

@@ -43,6 +43,10 @@ def sessions_beside_the_world() -> None:
     names = ["groups_agree_on_contexts", "a_later_session_has_threads"]
     output = cases(2, names, env={"OMPI_MCA_pml_base_verbose": "10"})
     assert output.count("calls take no lock") == output.count("calls take a lock") == 2, output
+    aside = "another_thread_opens_a_session"
+    output = cases(2, ["--session", aside], env={"OMPI_MCA_pml_base_verbose": "10"})
+    assert "calls take no lock" not in output, output
+    refused([*JOB, aside], "ask MPI_Init_thread for MPI_THREAD_MULTIPLE")
 
 
 def accelerator(transport: str) -> None:
@@ -120,4 +124,5 @@ CHOSEN = (
     "fatal-truncation",
     "spawn-apart",
     "meet-shm",
+    "late-receiver",
 )

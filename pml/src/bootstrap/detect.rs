@@ -4,14 +4,14 @@
 //! Their sockets are not passed on, so one that is open belongs to the innermost.
 
 use std::path::PathBuf;
-use std::{env, io};
+use std::{env, fs, io};
 
 use taglane_sys::descriptor::is_inheritable_socket;
 
 use super::interface::{Bootstrap, Client, PMIX_LIBRARY_VARIABLE};
 use super::launched::Launched;
 use super::session::{Job, Session};
-use super::task::{ensure_alone, number};
+use super::task::{ensure_alone, ensure_none_has_several, number};
 use super::{pmi, pmix};
 use crate::{Error, Result, Settings};
 
@@ -40,7 +40,8 @@ fn connect(settings: Option<&Settings>) -> io::Result<Option<Client>> {
     match descriptor {
         Some(fd) if namespace.is_empty() || is_inheritable_socket(fd) => {
             match (number("PMI_RANK")?, number("PMI_SIZE")?) {
-                (Some(0), Some(1)) => Ok(None),
+                (Some(0), Some(1)) if is_inheritable_socket(fd) => Ok(None),
+                (Some(0), Some(1)) => ensure_none_has_several().map(|()| None),
                 (Some(rank), Some(size)) if rank < size => pmi::connect(fd, rank, size).map(Some),
                 _ => Err(io::Error::other(
                     "PMI_FD is set, but PMI_RANK and PMI_SIZE do not give a rank below a size",
@@ -54,6 +55,9 @@ fn connect(settings: Option<&Settings>) -> io::Result<Option<Client>> {
                 true => "SLURM_STEP_NUM_TASKS",
                 false => "OMPI_COMM_WORLD_SIZE",
             })?;
+            if is_from_outside_the_step(&namespace, is_slurm) {
+                ensure_none_has_several()?;
+            }
             if size == Some(1) {
                 return Ok(None);
             }
@@ -64,6 +68,22 @@ fn connect(settings: Option<&Settings>) -> io::Result<Option<Client>> {
             pmix::connect(launcher, pmix_library(settings).as_deref()).map(Some)
         }
     }
+}
+
+/// Whether a PMIx namespace is that of a launcher under which `srun` itself was run.
+fn is_from_outside_the_step(namespace: &str, is_slurm: bool) -> bool {
+    if is_slurm {
+        // The parts of a heterogeneous job have numbers of their own, and one namespace.
+        let ids = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_HET_SIZE"].map(env::var);
+        return matches!(ids, [Ok(job), Ok(step), Err(_)] if namespace != format!("slurm.pmix.{job}.{step}"));
+    }
+    // If the step's tasks are the daemons of an `mpirun`, they were started without it.
+    let entry = format!("PMIX_NAMESPACE={namespace}");
+    let task = env::var("SLURM_TASK_PID").ok();
+    (task.and_then(|task| fs::read(format!("/proc/{task}/environ")).ok())).is_some_and(|all| {
+        all.split(|&byte| byte == 0)
+            .any(|it| it == entry.as_bytes())
+    })
 }
 
 fn pmix_library(settings: Option<&Settings>) -> Option<PathBuf> {

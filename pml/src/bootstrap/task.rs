@@ -68,8 +68,22 @@ impl Task {
 /// Refuses to let each task of a job that cannot be joined form a job of its own.
 pub(super) fn ensure_alone() -> io::Result<()> {
     // A rank's separate child keeps the variables of `taglane run`, which come first.
-    let task = find(&VARIABLES[1..]).map_err(io::Error::other)?;
-    match task.filter(|task| task.size != Some(1)) {
+    match find(&VARIABLES[1..]).map_err(io::Error::other)? {
+        Some(task) if task.size != Some(1) => refuse(Some(task)),
+        _ => ensure_none_has_several(),
+    }
+}
+
+/// The same where the variables of a job of one task may be those of an outer launcher.
+pub(super) fn ensure_none_has_several() -> io::Result<()> {
+    VARIABLES[1..].iter().try_for_each(|&launcher| {
+        let task = find(&[launcher]).map_err(io::Error::other)?;
+        refuse(task.filter(|task| task.size.map_or(task.rank > 0, |size| size > 1)))
+    })
+}
+
+fn refuse(task: Option<Task>) -> io::Result<()> {
+    match task {
         None => Ok(()),
         Some(Task { variable, rank, .. }) => Err(io::Error::other(format!(
             "{variable}={rank} says that a launcher started this process as a task of a job, but \

@@ -36,6 +36,28 @@ fn a_task_of_a_launcher_with_neither_pmix_nor_pmi_is_refused() {
 }
 
 #[test]
+fn tasks_that_inherit_the_variables_of_a_shell_of_one_task_are_refused() {
+    let step = [
+        ("SLURM_PROCID", "0"),
+        ("SLURM_STEP_NUM_TASKS", "4"),
+        ("SLURM_JOB_ID", "7"),
+        ("SLURM_STEP_ID", "1"),
+        ("SLURM_TASK_PID", "self"),
+    ];
+    let (rank, size) = (("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "1"));
+    for shell in [
+        &[("PMI_FD", "999"), ("PMI_RANK", "0"), ("PMI_SIZE", "1")][..],
+        &[("PMI_RANK", "0"), ("PMI_SIZE", "1")],
+        &[("PMIX_NAMESPACE", "slurm.pmix.7.0"), ("PMIX_RANK", "0")],
+        &[("PMIX_NAMESPACE", "job"), rank, size],
+    ] {
+        under(&[shell, &step].concat(), || {
+            assert_refused("SLURM_PROCID=0")
+        });
+    }
+}
+
+#[test]
 fn a_launcher_that_cannot_be_reached_is_named() {
     let (rank, size) = (("PMI_RANK", "1"), ("PMI_SIZE", "2"));
     let (job, server) = (("PMIX_NAMESPACE", "job"), ("PMIX_SERVER_URI4", "unused"));
@@ -72,6 +94,14 @@ fn a_single_task_a_batch_script_and_a_ranks_child_run_alone() {
             ("SLURM_STEP_NUM_TASKS", "1"),
         ],
         &[("TAGLANE_RANK", "1"), ("TAGLANE_SIZE", "2")],
+        // The tasks of this step are mpirun's daemons.
+        &[
+            ("PMIX_NAMESPACE", "job"),
+            ("OMPI_COMM_WORLD_SIZE", "1"),
+            ("SLURM_PROCID", "1"),
+            ("SLURM_STEP_NUM_TASKS", "2"),
+            ("SLURM_TASK_PID", "1"),
+        ],
     ] {
         under(variables, || {
             assert_eq!(Worker::from_env().unwrap().world().size(), 1)

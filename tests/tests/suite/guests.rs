@@ -142,6 +142,7 @@ fn guests_leave_nothing_behind(net: Net) {
         }
         host.engine.close_context(context);
         host.await_dismissal();
+        assert_eq!(host.engine.gone_ranks(), []);
     };
     let mut have_visits = |jobs: Range<u32>| {
         thread::scope(|scope| {

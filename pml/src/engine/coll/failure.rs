@@ -178,6 +178,7 @@ impl Coll<'_> {
 
     fn tell_failure(&mut self, address: (Context, Peer, u16), first: u64, error: &Error) {
         let (own, to) = (self.parts.peers.rank(), address.1);
+        let teller = self.parts.peers.describe(self.parts.peers.name(own));
         let (kind, rank, cause) = match error.clone() {
             Error::PeerGone {
                 rank,
@@ -187,14 +188,15 @@ impl Coll<'_> {
             Error::Unreachable { rank, .. } => (
                 GONE + Departure::Lost as u64,
                 rank,
-                format!("rank {own} cannot reach it"),
+                format!("{teller} cannot reach it"),
             ),
             Error::PeerClosed { rank } => (CLOSED, rank, String::new()),
             Error::Mismatch { rank, what } => (MISMATCH, if rank == to { own } else { rank }, what),
             Error::Exhausted(cause) if cause.starts_with(ANOTHER_MEMBER) => (OTHER, own, cause),
-            error => (OTHER, own, format!("{ANOTHER_MEMBER}rank {own}: {error}")),
+            error => (OTHER, own, format!("{ANOTHER_MEMBER}{teller}: {error}")),
         };
-        self.tell(address, [kind, first, rank.into(), 0], shortened(&cause));
+        let name = self.parts.peers.name(rank);
+        self.tell(address, [kind, first, name, 0], shortened(&cause));
     }
 
     pub fn handle_absent(&mut self, peer: Peer, mut payload: Bytes<'_>) -> Result<(), Violation> {
@@ -205,23 +207,27 @@ impl Coll<'_> {
         }
         let mut text = Vec::new();
         payload.first(LONGEST_CAUSE).append_to(&mut text);
-        let (rank, cause) = (a as u32, String::from_utf8_lossy(&text).into_owned());
-        let error = match kind {
-            FINISHED => {
+        let cause = String::from_utf8_lossy(&text).into_owned();
+        let error = match (kind, self.parts.peers.named(a)) {
+            (FINISHED, _) => {
                 if let Ok(group) = self.open_group(context) {
                     group.health.passed = Some((peer, number, Signature([a, b])));
                 }
                 self.state.alert_waits();
                 return Ok(());
             }
-            FREED => {
+            (FREED, _) => {
                 self.note_absence(context, peer);
                 return Ok(());
             }
-            CLOSED => Error::PeerClosed { rank },
-            MISMATCH => Error::Mismatch { rank, what: cause },
-            OTHER => Error::Exhausted(cause),
-            GONE.. => Error::PeerGone {
+            (CLOSED, Some(rank)) => Error::PeerClosed { rank },
+            (MISMATCH, Some(rank)) => Error::Mismatch { rank, what: cause },
+            (OTHER, _) => Error::Exhausted(cause),
+            (_, None) => {
+                let stranger = self.parts.peers.describe(a);
+                Error::Exhausted(format!("{ANOTHER_MEMBER}{stranger}: {cause}"))
+            }
+            (GONE.., Some(rank)) => Error::PeerGone {
                 rank,
                 cause,
                 departure: Departure::from_number(kind - GONE),

@@ -142,6 +142,47 @@ impl Peers {
     }
 }
 
+// Naming. A peer's number means nothing in another job, so a packet that speaks of a third process
+// has its name: its rank in the low bits, and above them one more than its job, if that is known.
+impl Peers {
+    /// The name by which every process knows a peer, or this rank.
+    pub fn name(&self, peer: Peer) -> u64 {
+        let (job, rank) = match self.identity(peer) {
+            Some(Identity { job, rank }) => (Some(job), rank),
+            None => (self.endpoint.config().job, peer),
+        };
+        job.map_or(0, |job| u64::from(job) + 1) << RANK_BITS | u64::from(rank)
+    }
+
+    /// This rank's number for a name, if that is of its job or of a guest.
+    pub fn named(&self, name: u64) -> Option<Peer> {
+        let (job, rank) = split_name(name);
+        if job == self.endpoint.config().job.map(u64::from) {
+            return (rank < self.size()).then_some(rank);
+        }
+        let job = job?.try_into().ok()?;
+        self.guests.numbers.get(&Identity { job, rank }).copied()
+    }
+
+    /// A name in words that hold for any process that may read them.
+    pub fn describe(&self, name: u64) -> String {
+        match split_name(name) {
+            (Some(job), rank) if !self.guests.table.is_empty() => {
+                format!("rank {rank} of job {job}")
+            }
+            (_, rank) => format!("rank {rank}"),
+        }
+    }
+}
+
+/// As many as leave room for any job.
+const RANK_BITS: u32 = 31;
+
+fn split_name(name: u64) -> (Option<u64>, u32) {
+    let rank = name % (1 << RANK_BITS);
+    ((name >> RANK_BITS).checked_sub(1), rank as u32)
+}
+
 // Disconnecting.
 impl Peers {
     /// Counts a context with a peer that has been freed.

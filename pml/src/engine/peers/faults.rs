@@ -113,3 +113,15 @@ impl Faults {
         Some((peer, self.gone(peer)?.clone()))
     }
 }
+
+#[test]
+fn a_dismissed_guest_leaves_only_its_count() {
+    let mut faults = Faults::default();
+    for round in 1..4 {
+        faults.record(7, Severity::Quiesced, Error::left(7, None));
+        assert!(!faults.is_empty() && faults.ranks() == [7]);
+        faults.forget(7);
+        assert!(faults.is_empty() && faults.ranks().is_empty());
+        assert_eq!(faults.count(), round);
+    }
+}

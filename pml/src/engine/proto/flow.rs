@@ -85,15 +85,15 @@ pub fn relieve(parts: &mut Parts) {
 
 /// Takes in an inquiry, which the next tick passes on unless it is this rank's own.
 pub(super) fn handle_waits(parts: &mut Parts, peer: Peer, origin: u64, number: u64) {
+    let Some(origin) = parts.peers.named(origin) else {
+        return;
+    };
     let standstill = &mut parts.standstill;
-    if origin == u64::from(parts.peers.rank()) {
+    if origin == parts.peers.rank() {
         let is_throttled = parts.matcher.budget().throttled().contains(&peer);
         standstill.is_proven |= is_throttled && standstill.inquiries.contains(&number);
-    } else if origin < u64::from(parts.peers.size()) {
-        let latest = standstill
-            .passing
-            .entry(origin as Peer)
-            .or_insert((number, true));
+    } else {
+        let latest = standstill.passing.entry(origin).or_insert((number, true));
         if number > latest.0 {
             *latest = (number, true);
         }

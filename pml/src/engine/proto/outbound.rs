@@ -65,7 +65,7 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
             return parts.peers.write_fin(peer, send_handshake, status);
         }
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
-        Control::Waits(origin, number) => (Kind::Waits, origin.into(), &[number]),
+        Control::Waits(origin, number) => (Kind::Waits, parts.peers.name(origin), &[number]),
         Control::Contexts(opened, offers) => (Kind::Contexts, opened, &[offers.into()]),
         Control::Goodbye(failure) => (Kind::Goodbye, Failure::number(failure), &[]),
     };

@@ -113,7 +113,7 @@ pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<St
     parts.requests.check_open()?;
     expect_from(parts, peer, pattern.context())?;
     match peer {
-        ANY_PEER if parts.peers.faults().count() != 0 => {
+        ANY_PEER if !parts.peers.faults().is_empty() => {
             check_any_source(parts, pattern.context()).map(|()| None)
         }
         _ => Ok(None),
@@ -125,7 +125,7 @@ pub fn peek(parts: &mut Parts, peer: Peer, pattern: Pattern) -> Result<Option<St
 pub(super) fn check_any_source(parts: &Parts, context: Context) -> Result<()> {
     let (rank, faults) = (parts.peers.rank(), parts.peers.faults());
     let others = || (parts.matcher.contexts().members(context).iter()).filter(|&peer| peer != rank);
-    if faults.count() == 0
+    if faults.is_empty()
         || parts.matcher.contexts().is_kept_open(context)
         || others().any(|peer| faults.gone(peer).is_none())
         || expects_from_itself(parts)

@@ -204,6 +204,7 @@ pub fn forget_guest(parts: &mut Parts, peer: Peer) -> bool {
     }
     parts.matcher.contexts_mut().forget(peer);
     parts.matcher.budget_mut().forget(peer);
+    parts.standstill.passing.remove(&peer);
     parts.handshakes.unreadable.retain(|&other| other != peer);
     parts.matcher.has_none_from(peer)
 }
