@@ -36,6 +36,8 @@ COMMON = {name: value for name, value in os.environ.items() if not name.startswi
     "TAGLANE_STATS": "1",
 }
 UNDER_4 = {
+    # On epoll, 4.1.4's mpirun with PMIx 4 never answers one in some tens of spawned processes.
+    "EVENT_NOEPOLL": "1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
