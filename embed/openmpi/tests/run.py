@@ -324,12 +324,8 @@ TESTS = {
     "atomics-freed-windows": partial(
         cases, 2, ["windows_end_with_their_acks"], flags=ONE_CORE, env=NO_EAGER
     ),
-    "first-sends-ucx": partial(
-        cases, 3, ["first_sends_end_locally"], "ucx", joining.UNCONNECTED
-    ),
-    "first-sends-ofi": partial(
-        cases, 3, ["first_sends_end_locally"], "ofi", joining.UNCONNECTED
-    ),
+    "first-sends-ucx": partial(cases, 3, ["first_sends_end_locally"], "ucx", joining.UNCONNECTED),
+    "first-sends-ofi": partial(cases, 3, ["first_sends_end_locally"], "ofi", joining.UNCONNECTED),
     **{f"overlap-{name}": partial(cases, 3, OVERLAP, name) for name in ("shm", "ucx", "ofi")},
     "overlap-34": partial(cases, 34, [*OVERLAP, *UNATTENDED], flags=[]),
     "overlap-34-ucx": partial(cases, 34, OVERLAP, "ucx"),
