@@ -16,8 +16,9 @@ sources = $(shell find . \( -name target -o -path ./vendor -o -name '.?*' \) -pr
 build:
 	$(CARGO) build --locked --release -p taglane-cli
 
+# The lints and the release builds each leave a core idle for long, so they run together.
 test: packages
-	$(MAKE) lint
+	$(MAKE) -j2 lint openmpi-archive models
 	$(LOOPBACK) $(MAKE) suites
 
 packages:

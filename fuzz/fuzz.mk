@@ -14,9 +14,6 @@ FUZZ_BUILD = --manifest-path fuzz/Cargo.toml --release --target $(FUZZ_HOST) --t
 
 .PHONY: fuzz build-fuzz test-fuzz lint-fuzz
 
-suites: test-fuzz
-lint: lint-fuzz
-
 lint-fuzz:
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
 	$(FUZZ_CARGO) clippy $(FUZZ_BUILD) -- -D warnings

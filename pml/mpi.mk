@@ -1,7 +1,5 @@
 .PHONY: test-mpi
 
-suites: test-mpi
-
 test-mpi:
 	$(CARGO) build --locked -p taglane --features mpi --example with_mpi
 	$(LOOPBACK) $(CARGO) test --locked -p taglane --features mpi --test mpi

@@ -1,7 +1,10 @@
 .PHONY: c-library c-header install-c
 
+# The tests' profile names the whole workspace, so that it shares its features with `test-rust`.
+C_PACKAGES = $(if $(filter dev,$(PROFILE)),--workspace --lib --bins --examples,-p taglane-cli -p taglane-c)
+
 c-library:
-	$(CARGO) build --locked --profile $(PROFILE) -p taglane-cli -p taglane-c
+	$(CARGO) build --locked --profile $(PROFILE) $(C_PACKAGES)
 
 # Rewrites include/taglane.h from the source. The Fortran module follows it when it is next built.
 c-header:

@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -394,19 +395,30 @@ TESTS = {
 }
 
 
+# These watch the clock or fill the machine. The others mostly wait, and run one for each core.
+ALONE = ("wake", "threads", "passive", "overlap-34")
+
+
+def fails(name: str) -> bool:
+    start, verdict = time.monotonic(), "ok"
+    try:
+        TESTS[name]()
+    except AssertionError as error:
+        verdict = f"FAILED\n{str(error)[-4000:]}"
+    print(f"openmpi {name} ({time.monotonic() - start:.1f} s) ... {verdict}\n", end="", flush=True)
+    return verdict != "ok"
+
+
 def main():
     if OPENMPI5:
         TESTS.update(version5.TESTS)
     prefixes = tuple(sys.argv[2:]) or (version5.CHOSEN if OPENMPI5 else "")
     chosen = [name for name in TESTS if name.startswith(prefixes)]
-    failed = 0
-    for name in chosen:
-        start, verdict = time.monotonic(), "ok"
-        try:
-            TESTS[name]()
-        except AssertionError as error:
-            failed, verdict = failed + 1, f"FAILED\n{str(error)[-4000:]}"
-        print(f"openmpi {name} ({time.monotonic() - start:.1f} s) ... {verdict}", flush=True)
+    if any(name.startswith("mpi4py") for name in chosen):
+        mpi4py_tests()
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failed = sum(pool.map(fails, [name for name in chosen if not name.startswith(ALONE)]))
+    failed += sum(fails(name) for name in chosen if name.startswith(ALONE))
     print(f"{len(chosen) - failed} passed, {failed} failed")
     return 1 if failed or not chosen else 0
 
