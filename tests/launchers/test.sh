@@ -121,7 +121,7 @@ programs_span_two_hosts() {
 }
 
 addresses_are_fetched_after_mpi_has_ended() {
-    expect_across 0 '^4 ranks took every step$' "$scratch/steps-mpi" TMmt
+    expect_across 0 '^4 ranks took every step$' "$scratch/steps-mpi" "$1"
 }
 
 a_launcher_that_offers_neither_is_refused() {
@@ -168,6 +168,7 @@ for launcher in "${@:4}"; do
     [[ $launcher != *=* ]] || bin=${launcher#*=}/bin/
     # Slurm's PMI-2 plug-in takes no status, and srun gives that of the ranks which it has killed.
     [[ $name == slurm_pmi2 ]] && or_killed='|137' || or_killed=
+    must_start_first=
     "use_$name"
     run rust_and_c_programs_run
     if [[ $name == taglane ]]; then
@@ -188,7 +189,12 @@ for launcher in "${@:4}"; do
     esac
     ((${#there[@]} != 0)) || continue
     run programs_span_two_hosts
-    run addresses_are_fetched_after_mpi_has_ended
+    if [[ $must_start_first ]]; then
+        run addresses_are_fetched_after_mpi_has_ended MTmt
+        echo "launchers: $name: a worker before Open MPI 5 on two hosts ... skipped, as a known fault"
+    else
+        run addresses_are_fetched_after_mpi_has_ended TMmt
+    fi
 done
 
 echo "launchers: $ran cases, $failed failed"
