@@ -10,7 +10,7 @@ use taglane::bootstrap::Threads;
 use taglane::{Communicator, Result, Settings, Worker, start_all, wait_all};
 
 /// The messages of a short and of a long loop. Longer ones would seldom fit between two of the
-/// engine's timed chores. Powers of two hold a fixed share of what it does every so many calls.
+/// engine's timers. Powers of two hold a fixed share of what it does every so many calls.
 const LENGTHS: [usize; 2] = [64, 256];
 const SAMPLES: usize = 24;
 const WINDOW: usize = 64;

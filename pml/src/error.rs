@@ -1,10 +1,11 @@
 //! The one error type of the library.
 
 use std::collections::TryReserveError;
+use std::fmt;
 
 use taglane_request::Status;
 use taglane_tag::RangeError;
-use taglane_transports::Failure;
+use taglane_transports::Failure as Reason;
 
 use crate::blame;
 
@@ -192,9 +193,9 @@ impl Departure {
     }
 }
 
-impl std::fmt::Debug for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        std::fmt::Display::fmt(self, f)
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 
@@ -219,11 +220,11 @@ impl Error {
     }
 
     /// The error for a peer that has closed its worker, and said why.
-    pub(crate) fn left(rank: u32, failure: Option<Failure>) -> Self {
+    pub(crate) fn left(rank: u32, failure: Option<Reason>) -> Self {
         match failure {
             None => Self::gone(rank, Departure::Closed, taglane_transports::Error::Left),
-            Some(why @ Failure::Panic) => Self::gone(rank, Departure::Panicked, why),
-            Some(why @ Failure::Exit) => Self::gone(rank, Departure::Failed, why),
+            Some(why @ Reason::Panic) => Self::gone(rank, Departure::Panicked, why),
+            Some(why @ Reason::Exit) => Self::gone(rank, Departure::Failed, why),
         }
     }
 
@@ -263,6 +264,42 @@ impl Error {
     }
 }
 
+/// An error, with the buffer that the call or request owned. `?` turns it into its [`Error`].
+#[non_exhaustive]
+pub struct Failure<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, free for any use.
+    pub buffer: B,
+}
+
+impl<B> Failure<B> {
+    #[inline(always)]
+    pub(crate) fn new(error: Error, buffer: B) -> Self {
+        Self { error, buffer }
+    }
+}
+
+impl<B> From<Failure<B>> for Error {
+    fn from(failure: Failure<B>) -> Self {
+        failure.error
+    }
+}
+
+impl<B> fmt::Debug for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failure<B> {}
+
 /// A setting has a value that it does not accept.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{name}={value:?} is not valid: expected {accepts}")]
@@ -276,14 +313,14 @@ pub struct SettingsError {
     pub accepts: String,
 }
 
-impl std::fmt::Debug for SettingsError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        std::fmt::Display::fmt(self, f)
+impl fmt::Debug for SettingsError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 
 /// Prints a line for a failure that has no caller to go to. A closed stderr is no reason to panic.
-pub fn warn(message: impl std::fmt::Display) {
+pub fn warn(message: impl fmt::Display) {
     print(&format!("taglane: {message}\n"));
 }
 

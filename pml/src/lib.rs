@@ -66,15 +66,16 @@ pub use collective::reduce;
 pub use engine::diag::counters::{Counters, Traffic};
 pub use engine::requests::Mode;
 pub use engine::rma::LockMode;
-pub use error::{Departure, Error, Result, SettingsError};
+pub use error::{Departure, Error, Failure, Result, SettingsError};
 pub use halo::{
     Axis, Cartesian, Field, Grid, HaloBuilder, HaloMethod, HaloPlan, HaloShape, Mesh, Order,
     Subdomain,
 };
 pub use lane::{Lane, LaneBuilder, LaneStorage};
 pub use messages::handle::Handle;
+pub use messages::persistent::{Persistent, start_all};
 pub use messages::probe::Message;
-pub use messages::request::{Failure, Persistent, Request, start_all};
+pub use messages::request::Request;
 pub use messages::scope::{Scope, Scoped};
 pub use messages::select::{Any, MAX_TAG, RecvTag, RuntimeTag, SendTag, Source};
 pub use messages::wait::{
@@ -122,7 +123,7 @@ pub mod raw {
     pub use crate::engine::{Engine, MessageId};
     pub use crate::error::warn;
     pub use crate::limits::LIMITS;
-    pub use crate::messages::request::start_handles;
+    pub use crate::messages::persistent::start_handles;
     pub use crate::messages::select::{EitherTag, TagFilter};
     pub use crate::tasks::fronts::Pending;
     pub use crate::worker::{heap, join, worker};

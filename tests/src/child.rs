@@ -89,6 +89,24 @@ impl Default for Isolated {
 }
 
 impl Isolated {
+    /// A child that has an empty `/dev/shm` of 64 MiB to itself, as in a container.
+    pub fn with_own_dev_shm() -> Self {
+        let mount = r#"mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@""#;
+        let words = [
+            "unshare",
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-c",
+            mount,
+            "sh",
+        ];
+        Self {
+            wrapper: words.map(Into::into).into(),
+            ..Self::default()
+        }
+    }
+
     /// Runs `body` in a child, panics unless it finishes, and gives all that it printed. It gives
     /// `None` in a child that is on its way to a later part.
     pub fn run(&self, body: impl FnOnce()) -> Option<String> {

@@ -36,7 +36,7 @@ pub use child::{Isolated, isolated};
 pub use job::{Job, fabric, meet, meet_polling, net, poll_until, sim_engine};
 pub use net::{Net, seeds};
 pub use pattern::{assert_pattern, pattern};
-pub use processes::{Processes, announce, pause};
+pub use processes::{Processes, announce, idle, pause, wait_to_be_killed};
 pub use simulation::{simulate, simulate_frozen, simulate_script};
 
 /// Makes a module of tests, one per transport between ranks, of each `fn(&Worker)` that is named.
@@ -70,5 +70,23 @@ macro_rules! on_transports {
     };
     ($nets:tt $job:expr => $($name:ident $(= $body:expr)?),+ $(,)?) => {
         $($crate::on_transports!(@module $nets $job, $name $(, $body)?);)+
+    };
+}
+
+/// Makes a module of tests, one for each transport that is listed, of each `fn(Net)` that is named.
+/// With no list they are `shm`, `ucx_tcp` and `ofi_tcp`. Such a function starts processes of
+/// its own, as a rule with [`Job::spawn`].
+#[macro_export]
+macro_rules! between_processes {
+    ($name:ident: $($net:ident)+) => {
+        mod $name {
+            $(#[test]
+            fn $net() {
+                super::$name($crate::Net::named(stringify!($net)));
+            })+
+        }
+    };
+    ($($name:ident)+) => {
+        $($crate::between_processes!($name: shm ucx_tcp ofi_tcp);)+
     };
 }

@@ -33,6 +33,19 @@ pub fn pause(word: &str) {
     assert_eq!(std::io::stdin().read_line(&mut String::new()).unwrap(), 1);
 }
 
+/// Stays out of the library until the process is ended.
+pub fn idle() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
+/// Announces `ready`, and is [idle] from then on.
+pub fn wait_to_be_killed() -> ! {
+    announce("ready");
+    idle()
+}
+
 impl Job {
     /// Starts a process for each rank, which joins the job and runs `body`. It gives `None` in a
     /// child that is on its way to a later part of the test. The simulated fabric cannot do this.

@@ -144,7 +144,7 @@ impl Simulation {
         let open = |rank| sim_engine(&fabric, Self::settings(tuning), rank, size);
         let mut job = Self::of(fabric.clone(), (0..size).map(open), false);
         (1..size as usize).for_each(|peer| job.step([128, 0, peer, 0, 0]));
-        job.take_all_until(Self::is_settled);
+        job.take_all_until(Self::is_idle);
         job
     }
 
@@ -240,7 +240,7 @@ impl Simulation {
         for rank in self.ranks.iter().flatten() {
             rank.receives.iter().rev().for_each(|(_, r)| r.cancel());
         }
-        self.take_all_until(Self::is_settled);
+        self.take_all_until(Self::is_idle);
         self.check_end();
     }
 
@@ -287,7 +287,7 @@ impl Simulation {
         )
     }
 
-    fn is_settled(&self) -> bool {
+    fn is_idle(&self) -> bool {
         let mut ranks = self.ranks.iter().flatten();
         ranks.all(|rank| rank.sends.is_empty() && rank.receives.is_empty())
             && self.ledger.owed().is_none()

@@ -1,34 +1,14 @@
 //! What `self` and `shm` promise beyond the conformance suite.
 #![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+#[path = "support/allocations.rs"]
+mod allocations;
+
 use std::sync::atomic::Ordering;
 
 use taglane_transports::{
     Config, Error, Op, Outcome, Protection, Readiness, Transfer, Transport, driver,
 };
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the contract is the caller's own.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the contract is the caller's own.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 fn connected_to_itself(name: &str) -> Box<dyn Transport> {
     let mut transport = (driver(name).unwrap().open)(&Config::new(0, 1)).unwrap();
@@ -88,9 +68,9 @@ fn a_warm_rendezvous_and_a_warm_sleep_allocate_nothing() {
             transport.progress(&mut events);
         };
         round(1);
-        let before = ALLOCATIONS.get();
+        let before = allocations::count();
         (2..50).for_each(&mut round);
-        assert_eq!(ALLOCATIONS.get(), before, "{name}");
+        assert_eq!(allocations::count(), before, "{name}");
     }
 }
 

@@ -91,7 +91,7 @@ impl Side {
     }
 }
 
-fn settle(fabric: &Fabric, sides: &mut [&mut Side]) {
+fn run_until_idle(fabric: &Fabric, sides: &mut [&mut Side]) {
     for _ in 0..1000 {
         sides.iter_mut().for_each(|side| side.progress());
         if fabric.is_idle() {
@@ -155,7 +155,7 @@ fn every_weakness_shows() {
         assert!(!b.bytes()[..LEN].contains(&0));
         read_late += usize::from(b.bytes()[0] == 2);
         let both = [2, 3].map(|token| a.send(token, 8).unwrap() != Outcome::Retry);
-        settle(&fabric, &mut [&mut a, &mut b]);
+        run_until_idle(&fabric, &mut [&mut a, &mut b]);
         overtaken += usize::from(both == [true; 2] && b.word() == 2);
     }
     let seen = [refused, overtaken, tail_first, read_late, early];
@@ -172,7 +172,7 @@ fn an_operation_on_a_released_region_fails() {
         // SAFETY: the fabric exists to survive this breach of the contract.
         unsafe { side.transport.release(side.region) };
         side.region = side.transport.allocate(2 * LEN).unwrap();
-        settle(&fabric, &mut [&mut a, &mut b]);
+        run_until_idle(&fabric, &mut [&mut a, &mut b]);
         assert!(
             matches!(a.events[..], [Event::Completed(1, Err(Error::Invalid(_)))]),
             "{:?}",
@@ -208,7 +208,7 @@ fn a_death_completes_everything_and_keeps_what_was_promised() {
         }
         let word = a.word();
         assert!(!promised || word == 77, "{fabric:?}");
-        settle(&fabric, &mut [&mut a, &mut b]);
+        run_until_idle(&fabric, &mut [&mut a, &mut b]);
         assert_eq!(a.word(), word, "something landed after PeerGone");
         let token = |event: &Event| {
             if let Event::Completed(token, _) = event {
@@ -264,7 +264,7 @@ fn a_greeting_waits_for_its_rank_to_open_in_a_huge_job() {
         .connect(SIZE - 1, &fabric.address(SIZE - 1))
         .unwrap();
     a.transport.greet(SIZE - 1, b"hello").unwrap();
-    settle(&fabric, &mut [&mut a, &mut b]);
+    run_until_idle(&fabric, &mut [&mut a, &mut b]);
     let (mut last, mut events) = (
         fabric.open(&Config::new(SIZE - 1, SIZE)).unwrap(),
         Vec::new(),
@@ -288,7 +288,7 @@ fn a_million_operations_complete_once_each() {
         };
         sum += if outcome == Outcome::Done { token } else { 0 };
         if token == COUNT {
-            settle(&fabric, &mut [&mut a, &mut b]);
+            run_until_idle(&fabric, &mut [&mut a, &mut b]);
         }
         for event in a.events.drain(..) {
             let Event::Completed(token, Ok(())) = event else {

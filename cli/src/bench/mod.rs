@@ -144,20 +144,20 @@ fn take_part(args: &Args, mut cases: Vec<&'static Case>, world: &Communicator) -
             table.begin(case)?;
         }
         let team = world.split((rank < case.ranks).then_some(0), 0)?;
-        let onlookers = case.ranks..size;
+        let idle_ranks = case.ranks..size;
         let Some(team) = team else {
-            (0..case.ranks).try_for_each(|player| world.send(&[0u8; 0], player, 0))?;
+            (0..case.ranks).try_for_each(|active| world.send(&[0u8; 0], active, 0))?;
             world.recv(&mut [0u8; 0], 0, 0)?;
             continue;
         };
-        for onlooker in onlookers.clone() {
-            world.recv(&mut [0u8; 0], onlooker, 0)?;
+        for idle in idle_ranks.clone() {
+            world.recv(&mut [0u8; 0], idle, 0)?;
         }
         let nanoseconds = (case.run)(&mut Stage::new(&team))?;
         if rank == 0 {
-            onlookers
+            idle_ranks
                 .into_iter()
-                .try_for_each(|onlooker| world.send(&[0u8; 0], onlooker, 0))?;
+                .try_for_each(|idle| world.send(&[0u8; 0], idle, 0))?;
             match &mut table {
                 Some(table) => table.row(case, nanoseconds)?,
                 None => table::bare_row(nanoseconds)?,

@@ -25,7 +25,7 @@ struct Rank<'a> {
     bootstrap: &'a mut dyn Bootstrap,
     /// Why the ranks can no longer meet.
     broken: Option<String>,
-    pulse: Sender<()>,
+    heartbeat: Sender<()>,
 }
 
 pub fn take_part(
@@ -38,7 +38,7 @@ pub fn take_part(
     }
     let mut rank = Rank {
         plan,
-        pulse: watchdog(bootstrap.rank(), plan.patience * 10)?,
+        heartbeat: watchdog(bootstrap.rank(), plan.patience * 10)?,
         bootstrap,
         broken: None,
     };
@@ -55,12 +55,12 @@ pub fn take_part(
     rank.gather(&[]).map(drop).map_err(io::Error::other)
 }
 
-/// Ends the process if no pulse comes in time, since a call into a library cannot be interrupted.
+/// Ends the process if no heartbeat comes in time, since a call into a library cannot be interrupted.
 #[allow(unsafe_code)]
 fn watchdog(rank: u32, limit: Duration) -> io::Result<Sender<()>> {
-    let (pulse, pulses) = mpsc::channel();
+    let (heartbeat, heartbeats) = mpsc::channel();
     thread::Builder::new().spawn(move || {
-        let end = std::iter::repeat_with(|| pulses.recv_timeout(limit)).find_map(Result::err);
+        let end = std::iter::repeat_with(|| heartbeats.recv_timeout(limit)).find_map(Result::err);
         if end == Some(RecvTimeoutError::Timeout) {
             warn(format_args!("rank {rank} has been stuck for {limit:?}"));
             // SAFETY: it has no precondition. `exit` would run the stuck library's handlers, which
@@ -68,7 +68,7 @@ fn watchdog(rank: u32, limit: Duration) -> io::Result<Sender<()>> {
             unsafe { libc::_exit(1) };
         }
     })?;
-    Ok(pulse)
+    Ok(heartbeat)
 }
 
 impl Rank<'_> {
@@ -76,9 +76,9 @@ impl Rank<'_> {
         if let Some(why) = &self.broken {
             return Err(why.clone());
         }
-        let _ = self.pulse.send(());
+        let _ = self.heartbeat.send(());
         let all = self.bootstrap.all_gather(mine);
-        let _ = self.pulse.send(());
+        let _ = self.heartbeat.send(());
         all.map_err(|error| self.broken.insert(error.to_string()).clone())
     }
 

@@ -26,7 +26,7 @@ pub(super) struct Handlers<S> {
 #[derive(Default)]
 struct Held {
     messages: VecDeque<Vec<u64>>,
-    landing: Option<Persistent<()>>,
+    notification: Option<Persistent<()>>,
     /// For requests and for replies, how many notifications are still to be taken. All but the last
     /// belong to messages that were refused, for want of a request to wait with.
     untaken: [u32; 2],
@@ -155,14 +155,14 @@ impl Held {
             }
             Some(_) => {
                 let untaken = &mut self.untaken[usize::from(packet.header.kind == Kind::Reply)];
-                let landing = (&mut self.landing, untaken);
-                match await_landing(landing, outbox, (source, packet), cookie) {
+                let notification = (&mut self.notification, untaken);
+                match await_payload(notification, outbox, (source, packet), cookie) {
                     Ok(None) => return false,
                     landed => landed.map_err(|error| format!("a long payload is lost: {error}")),
                 }
             }
         };
-        self.landing = None;
+        self.notification = None;
         handlers.handle(outbox, source, packet, landed);
         self.messages.pop_front();
         true
@@ -170,21 +170,21 @@ impl Held {
 }
 
 /// Where a message's long payload is, once its notification has come.
-fn await_landing(
-    (landing, untaken): (&mut Option<Persistent<()>>, &mut u32),
+fn await_payload(
+    (notification, untaken): (&mut Option<Persistent<()>>, &mut u32),
     outbox: &Outbox,
     (source, packet): (u32, Packet<'_>),
     cookie: u64,
 ) -> Result<Option<Range<usize>>> {
     let window = outbox.window()?;
-    let request = match landing {
+    let request = match notification {
         Some(request) => request,
         None => {
             let tag = outbox.notification_tag(packet.header.kind);
             *untaken += 1;
             let mut request = window.notification(source, tag, *untaken)?;
             start_with_cookie(&mut request, cookie)?;
-            landing.insert(request)
+            notification.insert(request)
         }
     };
     let Some(status) = outcome(request).transpose()? else {

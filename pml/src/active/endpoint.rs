@@ -157,8 +157,8 @@ impl<S: 'static> ActiveMessages<S> {
         mut condition: impl FnMut(&mut S) -> bool,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let debtor = || self.inner.outbox.first_debtor();
-        self.wait(timeout, debtor, || self.with_state(&mut condition))
+        let awaited = || self.inner.outbox.first_awaited();
+        self.wait(timeout, awaited, || self.with_state(&mut condition))
     }
 
     /// Waits until every request of this rank has been handled, and every reply to those.
@@ -172,8 +172,8 @@ impl<S: 'static> ActiveMessages<S> {
     }
 
     fn await_answers(&self, timeout: Option<Duration>) -> Result<()> {
-        let debtor = || self.inner.outbox.first_debtor();
-        self.wait(timeout, debtor, || Ok(debtor().is_none()))
+        let awaited = || self.inner.outbox.first_awaited();
+        self.wait(timeout, awaited, || Ok(awaited().is_none()))
     }
 
     /// Runs handlers until every member has called this and no message is left, and gives the state
@@ -195,11 +195,11 @@ impl<S: 'static> ActiveMessages<S> {
         }
     }
 
-    /// Runs handlers until `is_done`. `debtor` names the rank whose answers are wanted next, if any.
+    /// Runs handlers until `is_done`. `awaited` names the rank whose answers are wanted next, if any.
     fn wait(
         &self,
         timeout: Option<Duration>,
-        debtor: impl Fn() -> Option<u32>,
+        awaited: impl Fn() -> Option<u32>,
         mut is_done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         let Inner { outbox, turns, .. } = &*self.inner;
@@ -226,7 +226,7 @@ impl<S: 'static> ActiveMessages<S> {
             } else if is_late {
                 return Err(Error::Timeout);
             }
-            let rank = debtor();
+            let rank = awaited();
             watched.take_if(|(earlier, _)| *earlier != rank);
             let (_, watch) = watched.get_or_insert_with(|| (rank, self.watch(rank)));
             let rest = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -234,7 +234,7 @@ impl<S: 'static> ActiveMessages<S> {
                 () if turns.get() != seen => Some(Ok(())),
                 // What a rank sent before it went is handled before its going is held against it.
                 () if engine.has_completion() => None,
-                () => self.check_hope(engine, rank, watch).err().map(Err),
+                () => self.check_can_end(engine, rank, watch).err().map(Err),
             });
             is_late = waited.is_err() || rest == Some(Duration::ZERO);
             if let Ok(Err(error)) = waited {
@@ -243,10 +243,10 @@ impl<S: 'static> ActiveMessages<S> {
         }
     }
 
-    fn watch(&self, debtor: Option<u32>) -> CollectiveWait {
+    fn watch(&self, awaited: Option<u32>) -> CollectiveWait {
         let communicator = &self.inner.outbox.communicator;
         let (context, rank) = (communicator.context(), communicator.rank());
-        let peer = debtor.map(|debtor| communicator.job_rank(debtor));
+        let peer = awaited.map(|awaited| communicator.job_rank(awaited));
         // Once a member is gone the others count as absent from collective calls, and would answer
         // a query so, although their handlers still run.
         let gone = self.known_gone.borrow().clone();
@@ -255,15 +255,15 @@ impl<S: 'static> ActiveMessages<S> {
         CollectiveWait::new(context, rank, peer.filter(|_| is_whole), gone)
     }
 
-    /// An error once a wait is hopeless. It also tells the stall report of the wait.
-    fn check_hope(
+    /// An error once a wait can no longer end. It also tells the stall report of the wait.
+    fn check_can_end(
         &self,
         engine: &mut Engine,
-        debtor: Option<u32>,
+        awaited: Option<u32>,
         watch: &mut CollectiveWait,
     ) -> Result<()> {
         let (outbox, turns) = (&self.inner.outbox, self.inner.turns.get());
-        match debtor.map(|rank| (outbox.communicator.job_rank(rank), outbox.unanswered(rank))) {
+        match awaited.map(|rank| (outbox.communicator.job_rank(rank), outbox.unanswered(rank))) {
             Some((peer, count)) => {
                 engine.note_wait(Awaited::Answers(peer, count));
                 engine.connect(peer)?;
@@ -284,12 +284,12 @@ impl<S: 'static> ActiveMessages<S> {
 
     /// Forgets what a failed wait has shown to be lost, so that later waits need not fail for it.
     #[cold]
-    fn give_up(&self, debtor: Option<u32>, error: Error) -> Error {
+    fn give_up(&self, awaited: Option<u32>, error: Error) -> Error {
         let (outbox, communicator) = (&self.inner.outbox, &self.inner.outbox.communicator);
         if let Error::PeerGone { rank, .. } | Error::PeerClosed { rank } = error
-            && let Some(debtor) = debtor.filter(|&debtor| communicator.job_rank(debtor) == rank)
+            && let Some(awaited) = awaited.filter(|&awaited| communicator.job_rank(awaited) == rank)
         {
-            outbox.count_answers(debtor, CREDITS);
+            outbox.count_answers(awaited, CREDITS);
         }
         (self.known_gone).replace(communicator.local().engine().gone_ranks());
         error

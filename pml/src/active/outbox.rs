@@ -110,7 +110,7 @@ impl Outbox {
     }
 
     /// The lowest rank that owes an answer.
-    pub fn first_debtor(&self) -> Option<u32> {
+    pub fn first_awaited(&self) -> Option<u32> {
         self.unanswered.borrow().keys().next().copied()
     }
 

@@ -70,7 +70,8 @@ impl<T> Layout<T> {
         Ok(Self { runs, element })
     }
 
-    /// How many bytes it chooses.
+    /// How many bytes it chooses, for the C library.
+    #[doc(hidden)]
     pub fn byte_len(&self) -> usize {
         self.runs.len()
     }

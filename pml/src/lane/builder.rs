@@ -172,7 +172,7 @@ impl<T: Pod> LaneBuilder<T> {
         Ok(Lane {
             sender,
             receiver: receiver.transpose()?,
-            rides: false,
+            piggybacks: false,
             communicator: self.communicator,
         })
     }

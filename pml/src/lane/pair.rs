@@ -45,9 +45,9 @@ use crate::{Communicator, Error, Result, Storage};
 pub struct Lane<T: Pod> {
     pub(super) sender: Option<Sender<T>>,
     pub(super) receiver: Option<Receiver<T>>,
-    /// Both halves lead to the same lane of a mapped peer, so credits ride on watchdogs. On a
-    /// network they do not, as a credit word's put could then be overtaken by the next.
-    pub(super) rides: bool,
+    /// Both halves lead to the same lane of a mapped peer, so credits are piggybacked on watchdogs.
+    /// On a network they are not, as a credit word's put could then be overtaken by the next.
+    pub(super) piggybacks: bool,
     pub(super) communicator: Communicator,
 }
 
@@ -116,7 +116,7 @@ impl<T: Pod> Lane<T> {
     fn note_meeting(&mut self) {
         if let (Some(sender), Some(receiver)) = (&self.sender, &self.receiver) {
             let (to, from) = (sender.end.peer, receiver.end.peer);
-            self.rides = sender.is_mapped && (to, sender.remote) == (from, receiver.remote);
+            self.piggybacks = sender.is_mapped && (to, sender.remote) == (from, receiver.remote);
         }
     }
 
@@ -162,7 +162,7 @@ impl<T: Pod> Lane<T> {
             local.engine().spin_on(word, |credit| credit >= freed);
         }
         local.wait_for(timeout, |engine| sender.poll(engine))??;
-        if self.rides && self.receiver.as_ref().is_some_and(Receiver::is_empty) {
+        if self.piggybacks && self.receiver.as_ref().is_some_and(Receiver::is_empty) {
             sender.catch_up();
         }
         Ok(sender.lend())
@@ -224,8 +224,8 @@ impl<T: Pod> Lane<T> {
             Some(watchdog) => watchdog,
             None => self.wait_for_message(timeout)?,
         };
-        if let (true, Some(sender)) = (self.rides, &mut self.sender) {
-            sender.ride(watchdog.credit());
+        if let (true, Some(sender)) = (self.piggybacks, &mut self.sender) {
+            sender.take_credit(watchdog.credit());
         }
         match &mut self.receiver {
             Some(receiver) => receiver.lend(watchdog),

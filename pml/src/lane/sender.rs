@@ -30,7 +30,7 @@ pub(super) struct Sender<T: Pod> {
     next: Cursor,
     /// Messages up to this count have a free slot. It is zero until the lane is open.
     limit: u64,
-    /// No credit that has yet to ride in on a watchdog is lower than this.
+    /// No credit that has yet to arrive on a watchdog is lower than this.
     ridden: u64,
     /// The first slot to fill and the distance to the next. Null until the lane is open.
     slots: *mut u8,
@@ -190,7 +190,7 @@ impl<T: Pod> Sender<T> {
     /// Takes in a credit that rode on a watchdog. Only its low bits did, and it may be of any age,
     /// so it is taken for the least count that it can be. An impossible one is ignored.
     #[inline(always)]
-    pub fn ride(&mut self, credit: u64) {
+    pub fn take_credit(&mut self, credit: u64) {
         let released = self.ridden + (credit.wrapping_sub(self.ridden) & CREDIT_MASK);
         if released <= self.next.count {
             self.ridden = released;

@@ -23,7 +23,7 @@ use crate::engine::rma::{RemoteEnd, WIDEST_LINE};
 pub(crate) const MAX_DEPTH: usize = 4096;
 pub(crate) const MAX_SLOT: usize = (1 << 34) - 1;
 
-/// The bits of a count that ride on a watchdog. They tell apart more than [`MAX_DEPTH`] values.
+/// The bits of a count that travel on a watchdog. They tell apart more than [`MAX_DEPTH`] values.
 pub(super) const CREDIT_MASK: u64 = (1 << 14) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

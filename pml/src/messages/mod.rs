@@ -2,6 +2,8 @@
 
 mod blocking;
 pub mod handle;
+pub mod owned;
+pub mod persistent;
 pub mod probe;
 pub mod request;
 pub mod scope;

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use futures_core::{FusedStream, Stream};
 
 use super::polling::Wait;
-use super::share::Enlisted;
+use super::share::SharedWaiter;
 use super::waiter::Waiter;
 use crate::engine::Engine;
 use crate::engine::matching::Members;
@@ -108,7 +108,7 @@ pub struct Departures(Watch<Waiter>);
 
 /// As [`Departures`], for any thread.
 #[must_use = "a stream does nothing until it is polled"]
-pub struct SharedDepartures(Watch<Enlisted>);
+pub struct SharedDepartures(Watch<SharedWaiter>);
 
 macro_rules! streams {
     ($($stream:ident),+) => {$(
@@ -157,7 +157,7 @@ impl Communicator {
 impl SharedCommunicator {
     /// As [`Communicator::departures`].
     pub fn departures(&self) -> Result<SharedDepartures> {
-        let wait = Enlisted::new(&self.0);
+        let wait = SharedWaiter::new(&self.0);
         Watch::new(&mut self.0.engine(), wait, &self.0.members).map(SharedDepartures)
     }
 }

@@ -1,16 +1,15 @@
-//! Requests as futures, and the descriptor for event loops.
+//! Requests and probes as futures.
 
 use std::future::poll_fn;
-use std::os::fd::BorrowedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use super::waiter::Waiter;
-use crate::engine::wait::{Interest, Sleeper};
+use crate::engine::wait::Interest;
 use crate::messages::whole::vector_for;
 use crate::{
     Communicator, Failure, Handle, Message, Persistent, RecvTag, Request, Result, Scoped, Source,
-    Status, Worker,
+    Status,
 };
 
 /// Awaiting a [`Request`]. It gives what [`Request::finish`] gives, and dropping it is dropping
@@ -128,33 +127,5 @@ impl Message {
     pub async fn recv_vec_async<T: bytemuck::Pod>(self) -> Result<Vec<T>> {
         let vector = vector_for(self.status())?;
         Ok(self.irecv(vector)?.await?.0)
-    }
-}
-
-impl Worker {
-    /// The one descriptor that an event loop watches for reading. Never read from it. Repeat:
-    ///
-    /// 1. Call [`prepare_sleep`](Self::prepare_sleep).
-    /// 2. Test what is awaited.
-    /// 3. Sleep until the descriptor is readable.
-    ///
-    /// Whatever happens after step 1 makes it readable, also if another call into this worker
-    /// finds it first, so no wake-up is lost. It suits level- and edge-triggered loops.
-    #[allow(unsafe_code)]
-    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        let mut engine = self.world().local().engine();
-        let descriptor = engine.alarm(Sleeper::Program)?.descriptor();
-        // SAFETY: an alarm lasts as long as the engine, which the borrowed worker keeps.
-        Ok(unsafe { BorrowedFd::borrow_raw(descriptor) })
-    }
-
-    /// Makes progress, and has the [`descriptor`](Self::descriptor) become readable when there is
-    /// more to do: at the next event, or in a tenth of a second to look for dead peers.
-    pub fn prepare_sleep(&self) -> Result<()> {
-        let local = self.world().local();
-        let mut engine = local.engine();
-        let prepared = engine.set_alarm(Sleeper::Program);
-        local.finish_call(engine);
-        prepared
     }
 }

@@ -1,6 +1,7 @@
 //! Using a worker from futures, event loops and other threads.
 
 pub mod departures;
+mod descriptor;
 mod fairness;
 pub mod fronts;
 pub mod future;

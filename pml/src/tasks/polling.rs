@@ -53,35 +53,35 @@ pub(super) fn yield_core() -> Duration {
 /// engine for all. It is the last to have asked, so one that is set aside keeps no other waiting.
 #[derive(Debug, Default)]
 pub(crate) struct Spinner {
-    /// Its ticket, or zero.
-    holder: AtomicU64,
-    tickets: AtomicU64,
+    /// Its claim number, or zero.
+    current: AtomicU64,
+    claims: AtomicU64,
 }
 
 impl Spinner {
     /// Lets a future spin, unless it did in its last poll and another has taken over since. Its
-    /// `ticket` is zero unless it spins. The caller must have the engine.
+    /// `claim` is zero unless it spins. The caller must have the engine.
     #[inline]
-    pub(super) fn claim(&self, ticket: &mut u64) -> bool {
-        let holder = self.holder.load(Relaxed);
-        if *ticket != 0 && holder != 0 && holder != *ticket {
-            *ticket = 0;
+    pub(super) fn claim(&self, claim: &mut u64) -> bool {
+        let current = self.current.load(Relaxed);
+        if *claim != 0 && current != 0 && current != *claim {
+            *claim = 0;
             return false;
         }
-        *ticket = self.tickets.load(Relaxed) + 1;
-        self.tickets.store(*ticket, Relaxed);
-        self.holder.store(*ticket, Relaxed);
+        *claim = self.claims.load(Relaxed) + 1;
+        self.claims.store(*claim, Relaxed);
+        self.current.store(*claim, Relaxed);
         true
     }
 
     /// Ends a future's spinning. Says whether it was the one that spins.
     #[inline]
-    pub(super) fn release(&self, ticket: &mut u64) -> bool {
-        let ticket = std::mem::take(ticket);
-        ticket != 0 && (self.holder.compare_exchange(ticket, 0, Relaxed, Relaxed)).is_ok()
+    pub(super) fn release(&self, claim: &mut u64) -> bool {
+        let claim = std::mem::take(claim);
+        claim != 0 && (self.current.compare_exchange(claim, 0, Relaxed, Relaxed)).is_ok()
     }
 
     pub(super) fn is_vacant(&self) -> bool {
-        self.holder.load(Relaxed) == 0
+        self.current.load(Relaxed) == 0
     }
 }

@@ -144,15 +144,15 @@ impl Drop for Share {
 }
 
 /// A future's place among those that the worker's thread wakes.
-pub(crate) struct Enlisted {
+pub(crate) struct SharedWaiter {
     pub share: Arc<Share>,
     number: Option<u64>,
-    /// Not zero while it spins.
-    ticket: u64,
+    /// Its number at the [`Spinner`](super::polling::Spinner) while it spins, and otherwise zero.
+    claim: u64,
     fairness: Fairness,
 }
 
-impl Wait for Enlisted {
+impl Wait for SharedWaiter {
     #[inline]
     fn poll<T>(
         &mut self,
@@ -168,13 +168,13 @@ impl Wait for Enlisted {
     }
 }
 
-impl Enlisted {
+impl SharedWaiter {
     #[inline]
     pub fn new(share: &Arc<Share>) -> Self {
         Self {
             share: Arc::clone(share),
             number: None,
-            ticket: 0,
+            claim: 0,
             fairness: Fairness::default(),
         }
     }
@@ -211,7 +211,7 @@ impl Enlisted {
             return Poll::Ready(found);
         }
         let pause = engine.backoff().choose_for_task();
-        let spins = !matches!(pause, Pause::Sleep(_)) && common.spinner.claim(&mut self.ticket);
+        let spins = !matches!(pause, Pause::Sleep(_)) && common.spinner.claim(&mut self.claim);
         drop(engine);
         if spins && pause == Pause::Yield {
             let taken = yield_core();
@@ -226,7 +226,7 @@ impl Enlisted {
     /// Has the task woken once `interest` is satisfied. False means that it is already.
     fn enlist(&mut self, interest: Interest, task: &task::Context<'_>) -> bool {
         let common = &self.share.common;
-        common.spinner.release(&mut self.ticket);
+        common.spinner.release(&mut self.claim);
         let number = *self.number.get_or_insert_with(|| common.next_number());
         drop(common.keep(number, Kept::Waker(task.waker().clone())));
         (self.share.engine()).complete_at(interest, Cookie::Thread.with(number))
@@ -234,7 +234,7 @@ impl Enlisted {
 
     #[inline]
     fn leave(&mut self) {
-        self.share.common.spinner.release(&mut self.ticket);
+        self.share.common.spinner.release(&mut self.claim);
         if let Some(number) = self.number.take() {
             self.share.engine().forget(Cookie::Thread.with(number));
             drop(self.share.common.take(number));
@@ -242,7 +242,7 @@ impl Enlisted {
     }
 }
 
-impl Drop for Enlisted {
+impl Drop for SharedWaiter {
     #[inline]
     fn drop(&mut self) {
         self.leave();

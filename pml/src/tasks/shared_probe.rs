@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::polling::Wait;
-use super::share::{Enlisted, Share};
+use super::share::{Share, SharedWaiter};
 use crate::engine::wait::Interest;
 use crate::engine::{Engine, MessageId};
 use crate::messages::whole::vector_for;
@@ -93,7 +93,7 @@ impl SharedCommunicator {
     pub async fn probe_async(&self, from: impl Source, tag: impl RecvTag) -> Result<Status> {
         let (context, from, tag) = (self.0.context, from.source(), tag.filter()?);
         let peek = |engine: &mut Engine| engine.peek(context, from, tag).transpose();
-        let mut wait = Enlisted::new(&self.0);
+        let mut wait = SharedWaiter::new(&self.0);
         poll_fn(|task| wait.poll(Interest::Probe(context, from, tag), task, peek)).await
     }
 
@@ -120,7 +120,7 @@ impl SharedCommunicator {
     ) -> Result<SharedMessage> {
         let (context, from, tag) = (self.0.context, from.source(), tag.filter()?);
         let claim = |engine: &mut Engine| engine.claim_message(context, from, tag).transpose();
-        let mut wait = Enlisted::new(&self.0);
+        let mut wait = SharedWaiter::new(&self.0);
         let claimed = poll_fn(|task| wait.poll(Interest::Probe(context, from, tag), task, claim));
         Ok(self.message(claimed.await?))
     }

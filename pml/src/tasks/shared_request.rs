@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use taglane_request::Id;
 
-use super::share::{Enlisted, Share};
+use super::share::{Share, SharedWaiter};
 use crate::buffers::foreign;
 use crate::engine::Engine;
 use crate::engine::wait::Interest;
-use crate::messages::request::InFlight;
-use crate::worker::{Cookie, Kept, Load, Spell};
+use crate::messages::owned::InFlight;
+use crate::worker::{Congestion, Cookie, Kept, Load};
 use crate::{Error, Failure, Result, Status};
 
 /// A send or receive on a [`SharedCommunicator`](crate::SharedCommunicator), which owns its buffer.
@@ -25,7 +25,7 @@ use crate::{Error, Failure, Result, Status};
 /// may block its thread: see [`isend`](crate::SharedCommunicator::isend).
 #[must_use = "a receive that is dropped is withdrawn, and a send's error is lost"]
 pub struct SharedRequest<B> {
-    enlisted: Enlisted,
+    waiter: SharedWaiter,
     /// `None` for a send that completed as it started, and an error for one that never started.
     id: Result<Option<Id>>,
     /// The mutex is never locked. It only lets the request be `Sync` although `B` is not.
@@ -37,7 +37,7 @@ pub struct SharedRequest<B> {
     /// What it counts for if it is dropped unfinished.
     load: Option<Load>,
     /// It was started while its rank's allowance was full, and no task has taken charge of it.
-    spell: Option<Spell>,
+    congestion: Option<Congestion>,
 }
 
 // The engine points at what the buffer owns, never into the request.
@@ -72,7 +72,7 @@ impl<B: Send + 'static> SharedRequest<B> {
             Ok(id)
         });
         request.load = load;
-        request.spell = load.and_then(|load| share.common.dropped_sends.spell(load));
+        request.congestion = load.and_then(|load| share.common.dropped_sends.congestion(load));
         request
     }
 
@@ -90,13 +90,13 @@ impl<B: Send + 'static> SharedRequest<B> {
             start(&mut engine, buffer)
         });
         Self {
-            enlisted: Enlisted::new(share),
+            waiter: SharedWaiter::new(share),
             id,
             buffer: Mutex::new(Some(buffer)),
             erase: |buffer| Box::new(buffer),
             reported: AtomicBool::new(false),
             load: None,
-            spell: None,
+            congestion: None,
         }
     }
 }
@@ -116,7 +116,7 @@ impl<B> SharedRequest<B> {
     }
 
     pub(super) fn parts(&self) -> (&Share, Option<Id>) {
-        (&self.enlisted.share, self.id())
+        (&self.waiter.share, self.id())
     }
 
     /// The error that kept it from starting, if any.
@@ -133,11 +133,11 @@ impl<B> SharedRequest<B> {
 
     /// Keeps its drop from blocking, because its owner has another way to slow down.
     pub(super) fn never_block(&mut self) {
-        self.spell = None;
+        self.congestion = None;
     }
 
     pub(super) fn is_active(&self) -> bool {
-        (self.id()).is_some_and(|id| self.enlisted.share.engine().is_active(id))
+        (self.id()).is_some_and(|id| self.waiter.share.engine().is_active(id))
     }
 
     fn check(&self, engine: &Engine) -> Option<Result<Status>> {
@@ -164,7 +164,7 @@ impl<B> SharedRequest<B> {
 
     /// Makes what progress it can without waiting, and gives the status if the request has completed.
     pub fn test(&self) -> Result<Option<Status>> {
-        self.check(&self.enlisted.share.after(Engine::progress))
+        self.check(&self.waiter.share.after(Engine::progress))
             .transpose()
     }
 
@@ -180,7 +180,7 @@ impl<B> SharedRequest<B> {
 
     fn wait_until(&self, deadline: Option<Instant>) -> Result<Status> {
         let interest = self.id().map_or(Interest::Anything, Interest::Request);
-        (self.enlisted.share).wait(deadline, interest, |engine| self.check(engine))
+        (self.waiter.share).wait(deadline, interest, |engine| self.check(engine))
     }
 
     /// Waits for completion, and gives the buffer back. A failure lacks the buffer only if a
@@ -195,7 +195,7 @@ impl<B> SharedRequest<B> {
 
     /// As [`Handle::cancel`](crate::Handle::cancel).
     pub fn cancel(&self) {
-        let mut engine = self.enlisted.share.engine();
+        let mut engine = self.waiter.share.engine();
         if let Some(id) = self.id().filter(|_| !engine.is_closing()) {
             // The handle is live, and a cancel has no other error.
             let _ = engine.cancel(id);
@@ -212,10 +212,9 @@ impl<B> Future for SharedRequest<B> {
         let outcome = ready!(match this.id() {
             Some(id) => {
                 let check = |engine: &mut Engine| outcome_of(engine, id);
-                this.enlisted.poll_for(Interest::Request(id), task, check)
+                this.waiter.poll_for(Interest::Request(id), task, check)
             }
-            None =>
-                (this.enlisted.poll_ended(task)).map(|()| this.id.clone().map(|_| Status::EMPTY)),
+            None => (this.waiter.poll_ended(task)).map(|()| this.id.clone().map(|_| Status::EMPTY)),
         });
         *this.reported.get_mut() = true;
         Poll::Ready(this.conclude(outcome))
@@ -229,7 +228,7 @@ impl<B> Drop for SharedRequest<B> {
         let mut buffer = self.take_buffer();
         let Share {
             common, context, ..
-        } = &*self.enlisted.share;
+        } = &*self.waiter.share;
         let mut engine = common.engine.lock();
         let load = self.load.filter(|_| engine.is_active(id));
         let mut keep = || {
@@ -245,11 +244,11 @@ impl<B> Drop for SharedRequest<B> {
             keep();
         }
         drop(engine);
-        if let (Some(load), Some(spell)) = (load, self.spell)
-            && !self.enlisted.share.is_on_workers_thread()
+        if let (Some(load), Some(congestion)) = (load, self.congestion)
+            && !self.waiter.share.is_on_workers_thread()
             && !std::thread::panicking()
         {
-            common.dropped_sends.wait_out(load, spell);
+            common.dropped_sends.wait_out(load, congestion);
         }
     }
 }

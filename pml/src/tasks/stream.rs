@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use futures_core::{FusedStream, Stream};
 
 use super::polling::Wait;
-use super::share::Enlisted;
+use super::share::SharedWaiter;
 use super::waiter::Waiter;
 use crate::engine::Engine;
 use crate::messages::whole::Wanted;
@@ -95,7 +95,7 @@ pub struct Messages<T>(Receiver<Waiter>, PhantomData<fn() -> T>);
 /// As [`Messages`], for any thread. Several may draw on the same messages, and each message goes to
 /// one of them.
 #[must_use = "a stream does nothing until it is polled"]
-pub struct SharedMessages<T>(Receiver<Enlisted>, PhantomData<fn() -> T>);
+pub struct SharedMessages<T>(Receiver<SharedWaiter>, PhantomData<fn() -> T>);
 
 macro_rules! streams {
     ($($stream:ident),+) => {$(
@@ -190,7 +190,7 @@ impl SharedCommunicator {
         limit: usize,
     ) -> Result<(Vec<T>, Status)> {
         let wanted = Wanted::new(self.0.context, from, tag, limit)?;
-        receive(Enlisted::new(&self.0), wanted).await
+        receive(SharedWaiter::new(&self.0), wanted).await
     }
 
     /// As [`Communicator::messages`].
@@ -201,6 +201,9 @@ impl SharedCommunicator {
         limit: usize,
     ) -> SharedMessages<T> {
         let wanted = Wanted::new(self.0.context, from, tag, limit);
-        SharedMessages(Receiver::new(Enlisted::new(&self.0), wanted), PhantomData)
+        SharedMessages(
+            Receiver::new(SharedWaiter::new(&self.0), wanted),
+            PhantomData,
+        )
     }
 }

@@ -20,8 +20,8 @@ use crate::{Communicator, Result};
 pub(crate) struct Waiter {
     communicator: Communicator,
     key: Option<Key>,
-    /// Not zero while it spins.
-    ticket: u64,
+    /// Its number at the [`Spinner`](super::polling::Spinner) while it spins, and otherwise zero.
+    claim: u64,
     fairness: Fairness,
 }
 
@@ -51,7 +51,7 @@ impl Waiter {
         Self {
             communicator: communicator.clone(),
             key: None,
-            ticket: 0,
+            claim: 0,
             fairness: Fairness::default(),
         }
     }
@@ -112,10 +112,10 @@ impl Waiter {
         );
         // The one that spins would not see a store to a lane or a halo, so those spin too.
         if interest == Interest::Anything {
-            spinner.release(&mut self.ticket);
+            spinner.release(&mut self.claim);
         }
-        if matches!(pause, Pause::Sleep(_)) || !spinner.claim(&mut self.ticket) {
-            spinner.release(&mut self.ticket);
+        if matches!(pause, Pause::Sleep(_)) || !spinner.claim(&mut self.claim) {
+            spinner.release(&mut self.claim);
             self.enlist(interest, task, matches!(pause, Pause::Sleep(_)));
             return true;
         }
@@ -162,7 +162,7 @@ impl Waiter {
     /// This future may be the one that drives the engine, so it hands that on.
     #[inline]
     fn leave(&mut self) {
-        if self.key.is_some() || self.ticket != 0 {
+        if self.key.is_some() || self.claim != 0 {
             self.hand_on();
         }
     }
@@ -170,7 +170,7 @@ impl Waiter {
     fn hand_on(&mut self) {
         let local = &**self.communicator.local();
         let reactor = &local.reactor;
-        reactor.spinner.release(&mut self.ticket);
+        reactor.spinner.release(&mut self.claim);
         delist(local, self.key.take());
         let Some(thread) = reactor.thread.get().filter(|thread| thread.has_wakers()) else {
             return;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::memory::{Window, patience};
+use super::completion::patience;
+use super::memory::Window;
 use super::state::Awaiting;
 use crate::engine::rma::{COMPLETE_TAG, POST_TAG, order};
 use crate::{Error, Request, Result, RuntimeTag};

@@ -5,7 +5,8 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
-use super::memory::{Window, patience};
+use super::completion::patience;
+use super::memory::Window;
 use super::state::Member;
 use crate::engine::diag::report::Awaited;
 use crate::engine::rma::LockMode;

@@ -1,6 +1,7 @@
 //! Windows: memory that every member of a communicator can put to, get from and update.
 
 mod atomics;
+mod completion;
 mod dynamic;
 mod epochs;
 mod group;

@@ -14,7 +14,8 @@ use taglane_request::{Buffer, Id};
 use taglane_transports::Peer;
 
 use super::atomics::{Atomic, AtomicElement, UntypedAtomic};
-use super::memory::{Window, outside, request_of_flush};
+use super::completion::request_of_flush;
+use super::memory::{Window, outside};
 use super::target::{ElementsOf, Target, TargetOf};
 use super::transfer::{Prepared, describe};
 use crate::engine::Engine;

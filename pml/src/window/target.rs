@@ -14,47 +14,49 @@ use crate::Layout;
     message = "`{Self}` does not hold the window's elements, which are `{T}`",
     note = "to move the same bytes as another type, use `bytemuck::cast_slice`"
 )]
-pub trait ElementsOf<T> {
-    #[doc(hidden)]
-    const IS_TYPED: bool = true;
-}
+pub trait ElementsOf<T>: sealed::ElementsOf<T> {}
 
-impl<T> ElementsOf<T> for [T] {}
-impl<T, const N: usize> ElementsOf<T> for [T; N] {}
-impl<T> ElementsOf<T> for Vec<T> {}
-impl<T> ElementsOf<T> for Box<[T]> {}
-impl<T, O> ElementsOf<T> for crate::Owner<O, T> {}
-impl<T> ElementsOf<T> for crate::Storage<T> {}
-impl<T, D: ElementsOf<T>> ElementsOf<T> for crate::View<D> {}
-impl ElementsOf<u8> for str {}
-impl ElementsOf<u8> for String {}
+#[diagnostic::do_not_recommend]
+impl<T, D: sealed::ElementsOf<T> + ?Sized> ElementsOf<T> for D {}
+
+impl<T> sealed::ElementsOf<T> for [T] {}
+impl<T, const N: usize> sealed::ElementsOf<T> for [T; N] {}
+impl<T> sealed::ElementsOf<T> for Vec<T> {}
+impl<T> sealed::ElementsOf<T> for Box<[T]> {}
+impl<T, O> sealed::ElementsOf<T> for crate::Owner<O, T> {}
+impl<T> sealed::ElementsOf<T> for crate::Storage<T> {}
+impl<T> sealed::ElementsOf<T> for crate::Allocation<T> {}
+impl<T, D: sealed::ElementsOf<T>> sealed::ElementsOf<T> for crate::View<D> {}
+impl sealed::ElementsOf<u8> for str {}
+impl sealed::ElementsOf<u8> for String {}
+impl sealed::ElementsOf<u8> for Box<str> {}
 #[cfg(feature = "bytes")]
-impl ElementsOf<u8> for bytes::Bytes {}
+impl sealed::ElementsOf<u8> for bytes::Bytes {}
 #[cfg(feature = "bytes")]
-impl ElementsOf<u8> for bytes::BytesMut {}
-impl ElementsOf<u8> for crate::buffers::foreign::Foreign {}
+impl sealed::ElementsOf<u8> for bytes::BytesMut {}
+impl sealed::ElementsOf<u8> for crate::buffers::foreign::Foreign {}
 
-impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &D {
+impl<T, D: sealed::ElementsOf<T> + ?Sized> sealed::ElementsOf<T> for &D {
     const IS_TYPED: bool = D::IS_TYPED;
 }
 
-impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for &mut D {
+impl<T, D: sealed::ElementsOf<T> + ?Sized> sealed::ElementsOf<T> for &mut D {
     const IS_TYPED: bool = D::IS_TYPED;
 }
 
-impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for std::rc::Rc<D> {
+impl<T, D: sealed::ElementsOf<T> + ?Sized> sealed::ElementsOf<T> for std::rc::Rc<D> {
     const IS_TYPED: bool = D::IS_TYPED;
 }
 
-impl<T, D: ElementsOf<T> + ?Sized> ElementsOf<T> for Arc<D> {
+impl<T, D: sealed::ElementsOf<T> + ?Sized> sealed::ElementsOf<T> for Arc<D> {
     const IS_TYPED: bool = D::IS_TYPED;
 }
 
-impl<T> ElementsOf<T> for crate::Gather<'_> {
+impl<T> sealed::ElementsOf<T> for crate::Gather<'_> {
     const IS_TYPED: bool = false;
 }
 
-impl<T> ElementsOf<T> for crate::Scatter<'_> {
+impl<T> sealed::ElementsOf<T> for crate::Scatter<'_> {
     const IS_TYPED: bool = false;
 }
 
@@ -137,6 +139,11 @@ impl<T> Layout<T> {
 
 mod sealed {
     use super::{Arc, Runs, Target};
+
+    pub trait ElementsOf<T> {
+        /// False for bytes of no type, which must be checked to be a whole number of elements.
+        const IS_TYPED: bool = true;
+    }
 
     pub trait TargetOf<T> {
         fn parts(&self) -> (Target, Option<&Arc<Runs>>);

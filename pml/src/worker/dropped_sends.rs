@@ -51,7 +51,7 @@ impl Load {
 
 /// One stretch of time for which a rank's allowance is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Spell(NonZeroU64);
+pub(crate) struct Congestion(NonZeroU64);
 
 #[derive(Debug, Default)]
 pub(crate) struct DroppedSends {
@@ -65,8 +65,8 @@ pub(crate) struct DroppedSends {
 struct State {
     /// Only of the ranks to which something is charged.
     accounts: HashMap<Peer, Account>,
-    /// How many spells have begun.
-    spells: u64,
+    /// How many congestions have begun.
+    congestions: u64,
     is_closed: bool,
 }
 
@@ -77,7 +77,7 @@ struct Account {
     extra: usize,
     /// How many requests have ended.
     ended: u64,
-    full: Option<Spell>,
+    full: Option<Congestion>,
 }
 
 /// A dropped request's part of the allowance, until this is dropped.
@@ -95,8 +95,8 @@ impl DroppedSends {
         let (allowance, was_full) = (ALLOWANCE + account.extra, account.full.is_some());
         let is_full = account.bytes > allowance - usize::from(was_full) * (allowance / 8);
         if is_full && !was_full {
-            state.spells += 1;
-            account.full = NonZeroU64::new(state.spells).map(Spell);
+            state.congestions += 1;
+            account.full = NonZeroU64::new(state.congestions).map(Congestion);
             self.full.fetch_add(1, Relaxed);
         } else if was_full && !is_full {
             account.full = None;
@@ -115,22 +115,22 @@ impl DroppedSends {
         Charge(Arc::clone(self), load)
     }
 
-    /// The present spell, if the allowance of a load's rank is full.
+    /// The present congestion, if the allowance of a load's rank is full.
     #[inline]
-    pub fn spell(&self, load: Load) -> Option<Spell> {
+    pub fn congestion(&self, load: Load) -> Option<Congestion> {
         match self.full.load(Relaxed) {
             0 => None,
             _ => self.lock().accounts.get(&load.peer)?.full,
         }
     }
 
-    /// Blocks until a spell is over, so requests that were started together wait only once. The
+    /// Blocks until a congestion is over, so requests that were started together wait only once. The
     /// worker's own thread frees the requests, and so must not call this.
     #[cold]
-    pub fn wait_out(&self, Load { peer, .. }: Load, spell: Spell) {
+    pub fn wait_out(&self, Load { peer, .. }: Load, congestion: Congestion) {
         let if_full = |state: &State| {
             let account = state.accounts.get(&peer).copied();
-            account.filter(|it| it.full == Some(spell) && !state.is_closed)
+            account.filter(|it| it.full == Some(congestion) && !state.is_closed)
         };
         let mut state = self.lock();
         while let Some(before) = if_full(&state) {

@@ -11,7 +11,7 @@ mod service;
 
 pub(crate) use common::{Common, Kept};
 pub use communicator::Communicator;
-pub(crate) use dropped_sends::{Load, SEND_COST, Spell};
+pub(crate) use dropped_sends::{Congestion, Load, SEND_COST};
 pub use join::join;
 pub(crate) use local::{Cookie, Local, Service};
 pub use rank::{Worker, heap, worker};

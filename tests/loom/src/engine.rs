@@ -193,7 +193,7 @@ impl Door {
         }
     }
 
-    fn ring(&self, from: u32) {
+    fn notify(&self, from: u32) {
         self.wake_if(self.bell().notify(from));
     }
 
@@ -229,7 +229,7 @@ fn a_sleeper_sees_the_message_or_is_woken() {
         let thread = thread::spawn(move || {
             sender.send(1, 8);
             if sender.writer.needs_doorbell() {
-                theirs.ring(0);
+                theirs.notify(0);
             }
         });
         let idle = door.arm(false);
@@ -253,7 +253,7 @@ fn a_sleeper_is_woken_for_a_message_in_a_new_ring() {
         let theirs = Arc::clone(&door);
         let thread = thread::spawn(move || {
             sender.promote(ring);
-            theirs.ring(0);
+            theirs.notify(0);
             sender.send(1, 8);
             assert!(sender.writer.needs_doorbell());
         });
@@ -299,7 +299,7 @@ fn every_ringer_is_answered_with_what_it_wrote() {
             let door = Arc::clone(&door);
             thread::spawn(move || {
                 memory::write(notes.wrapping_add(rank), 1);
-                door.ring(rank as u32);
+                door.notify(rank as u32);
             })
         });
         let mut heard = 0;

@@ -69,14 +69,14 @@ fn a_credit_that_rides_on_a_reply_frees_the_slot() {
         let ((mut ask, mut hear), (mut reply, mut answer)) = (lane(1), lane(1));
         let thread = loom::thread::spawn(move || {
             for number in 1..=2 {
-                reply.ride(receive(&mut hear, number));
+                reply.take_credit(receive(&mut hear, number));
                 send(&mut reply, number, hear.next.count);
             }
         });
         for number in 1..=2 {
             assert!(ask.has_room());
             send(&mut ask, number, answer.next.count);
-            ask.ride(receive(&mut answer, number));
+            ask.take_credit(receive(&mut answer, number));
         }
         thread.join().unwrap();
     });

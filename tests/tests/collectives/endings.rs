@@ -6,7 +6,8 @@ use std::time::Duration;
 use taglane::reduce::Sum;
 use taglane::{Communicator, Error, Result, Worker};
 use taglane_tests::{
-    Job, Net, announce, fabric, meet_polling, on_every_transport, on_transports, poll_until,
+    Job, Net, announce, between_processes, fabric, idle, meet_polling, on_every_transport,
+    on_transports, poll_until,
 };
 
 use crate::{assert_error, warm_copy};
@@ -129,27 +130,21 @@ const CALLS: [fn(&Communicator) -> Result<()>; 6] = [
     |group| group.scan(&mut vec![1u8; LONG], Sum),
 ];
 
-fn idle() -> ! {
-    loop {
-        std::thread::park();
-    }
-}
-
 /// Rank 3 is killed. Each survivor announces that it has returned, and then makes no call.
-fn survive(net: &str, survivors: &[u32], body: impl Fn(&Worker) -> Result<()>) {
+fn survive(net: Net, survivors: &[u32], body: impl Fn(&Worker) -> Result<()>) {
     let rank = |worker: Worker| {
         assert_error(body(&worker), "rank 3 is gone");
         announce("returned");
         idle()
     };
-    if let Some(mut ranks) = Job::new(4).spawn(Net::named(net), rank) {
+    if let Some(mut ranks) = Job::new(4).spawn(net, rank) {
         (0..4).for_each(|rank| ranks.expect(rank, "ready"));
         ranks.kill(3);
         (survivors.iter()).for_each(|&rank| ranks.expect(rank, "returned"));
     }
 }
 
-fn a_death_ends_a_loop_of_calls(net: &str) {
+fn a_death_ends_a_loop_of_calls(net: Net) {
     survive(net, &[0, 1, 2], |worker| {
         let round = || CALLS.iter().try_for_each(|call| call(worker.world()));
         round()?;
@@ -162,7 +157,7 @@ fn a_death_ends_a_loop_of_calls(net: &str) {
 }
 
 /// Rank 1 never makes the calls, in which the others' long sends and receives wait for it.
-fn a_death_ends_calls_that_a_survivor_never_makes(net: &str) {
+fn a_death_ends_calls_that_a_survivor_never_makes(net: Net) {
     survive(net, &[0, 2], |worker| {
         let groups = CALLS.map(|call| {
             let group = worker.world().duplicate().unwrap();
@@ -188,20 +183,6 @@ fn a_death_ends_calls_that_a_survivor_never_makes(net: &str) {
             .for_each(|outcome| assert_error(outcome, "rank 3 is gone"));
         outcome
     });
-}
-
-macro_rules! between_processes {
-    ($($name:ident)+) => {$(
-        mod $name {
-            between_processes!(@ $name shm ucx_tcp ofi_tcp);
-        }
-    )+};
-    (@ $name:ident $($net:ident)+) => {$(
-        #[test]
-        fn $net() {
-            super::$name(stringify!($net));
-        }
-    )+};
 }
 
 between_processes!(a_death_ends_a_loop_of_calls a_death_ends_calls_that_a_survivor_never_makes);

@@ -7,7 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use taglane::{Any, Communicator, Error, Grid, Mode, NULL_RANK, Target, Worker};
 use taglane_tests::{
-    Net, announce, fabric, meet, meet_polling, on_every_transport, on_transports, poll_until,
+    Net, announce, between_processes, fabric, idle, meet, meet_polling, on_every_transport,
+    on_transports, poll_until,
 };
 
 use crate::{assert_error, job, ring};
@@ -125,12 +126,6 @@ fn survive(net: Net, body: impl Fn(&Worker) -> taglane::Result<()>) {
     }
 }
 
-fn idle() -> ! {
-    loop {
-        std::thread::park();
-    }
-}
-
 fn a_death_ends_a_loop_of_calls(net: Net) {
     survive(net, |worker| {
         announce("ready");
@@ -209,20 +204,6 @@ fn a_panic_ends_a_call_that_a_survivor_never_makes(net: Net) {
         ranks.expect(0, "3 Panicked");
         ranks.expect(2, "3 Panicked");
     }
-}
-
-macro_rules! between_processes {
-    ($($name:ident)+) => {$(
-        mod $name {
-            between_processes!(@ $name shm ucx_tcp ofi_tcp);
-        }
-    )+};
-    (@ $name:ident $($net:ident)+) => {$(
-        #[test]
-        fn $net() {
-            super::$name(super::Net::named(stringify!($net)));
-        }
-    )+};
 }
 
 between_processes!(

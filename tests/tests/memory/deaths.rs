@@ -1,7 +1,7 @@
 //! A rank is killed while its peer depends on it in every way at once.
 
 use taglane::{HaloMethod, Target, Worker};
-use taglane_tests::{Net, announce, fabric, on_transports, poll_until};
+use taglane_tests::{Net, fabric, on_transports, poll_until, wait_to_be_killed};
 
 use crate::halo::small_plan;
 use crate::{assert_error, job, ring};
@@ -54,12 +54,7 @@ fn lose_rank_one(worker: &Worker, die: impl FnOnce()) {
 
 fn kill_a_process(net: &str) {
     let body = |worker: Worker| {
-        lose_rank_one(&worker, || {
-            announce("ready");
-            loop {
-                std::thread::park();
-            }
-        });
+        lose_rank_one(&worker, || wait_to_be_killed());
     };
     if let Some(mut ranks) = job(2).spawn(Net::named(net), body) {
         ranks.expect(1, "ready");

@@ -2,7 +2,9 @@
 
 use fastrand::Rng;
 use taglane::{Communicator, Error, Field, HaloPlan, Worker};
-use taglane_tests::{Net, announce, fabric, meet_polling, on_every_transport, on_transports};
+use taglane_tests::{
+    Net, fabric, meet_polling, on_every_transport, on_transports, wait_to_be_killed,
+};
 
 use crate::subdomains::{check_exchanges, random_fields};
 use crate::{MOMENT, assert_error, job, ring};
@@ -222,12 +224,7 @@ fn lose_a_neighbour(worker: &Worker, makes_another: bool, die: impl FnOnce()) {
 fn a_death_ends_the_exchange_and_the_making_of_a_mesh() {
     for (net, makes_another) in [("shm", false), ("shm", true), ("ucx_tcp", false)] {
         let body = |worker: Worker| {
-            lose_a_neighbour(&worker, makes_another, || {
-                announce("ready");
-                loop {
-                    std::thread::park();
-                }
-            });
+            lose_a_neighbour(&worker, makes_another, || wait_to_be_killed());
         };
         if let Some(mut ranks) = job(3).spawn(Net::named(net), body) {
             ranks.expect(1, "ready");

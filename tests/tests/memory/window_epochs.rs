@@ -10,7 +10,8 @@ use std::mem::forget;
 use taglane::LockMode::{Exclusive, Shared};
 use taglane::{Atomic, AtomicRoute, Layout, Target, Window, Worker};
 use taglane_tests::{
-    Net, announce, fabric, meet, meet_polling, on_every_transport, on_transports, poll_until,
+    Net, fabric, meet, meet_polling, on_every_transport, on_transports, poll_until,
+    wait_to_be_killed,
 };
 
 use crate::{assert_error, job, ring};
@@ -375,12 +376,7 @@ fn lose_a_holder(worker: &Worker, die: impl FnOnce()) {
 fn a_holders_death_fails_only_the_waiters_for_its_lock() {
     for net in ["shm", "ucx_tcp", "ofi_tcp"] {
         let body = |worker: Worker| {
-            lose_a_holder(&worker, || {
-                announce("ready");
-                loop {
-                    std::thread::park();
-                }
-            });
+            lose_a_holder(&worker, || wait_to_be_killed());
         };
         if let Some(mut ranks) = job(3).spawn(Net::named(net), body) {
             ranks.expect(1, "ready");

@@ -27,6 +27,18 @@ fn read(window: &Window<u8>, offset: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
+on_transports!([shm] job(2) => an_allocation_is_a_buffer_for_accesses = |worker| {
+    let (rank, _, right) = ring(worker);
+    let window = worker.world().allocate_window::<u32>(3).unwrap();
+    let mut own = worker.allocate::<u32>(3).unwrap();
+    own.fill(rank + 1);
+    let (mut own, _) = window.iput(own, Target::new(right, 0)).unwrap().finish().unwrap();
+    own.fill(0);
+    window.get(&mut own, Target::new(right, 0)).unwrap();
+    assert_eq!(*own, [rank + 1; 3]);
+    window.close().unwrap();
+});
+
 fn every_completion_moves_the_bytes(worker: &Worker) {
     let (rank, left, right) = ring(worker);
     on_both(worker, 300_100, |window| {

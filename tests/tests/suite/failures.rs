@@ -11,27 +11,8 @@ use taglane::{Target, Window, wait_all};
 use crate::support::*;
 use crate::system::*;
 
-/// A test for each transport between processes, of a function of that transport.
-macro_rules! between_processes {
-    ($name:ident: $($net:ident)+) => {
-        mod $name {
-            $(#[test]
-            fn $net() {
-                super::$name(super::Net::named(stringify!($net)));
-            })+
-        }
-    };
-}
-
 fn mortal(ranks: u32) -> Job {
     every_protocol(ranks).with(|settings| settings.peer_timeout = Duration::from_secs(3))
-}
-
-fn wait_to_be_killed() -> ! {
-    announce("ready");
-    loop {
-        thread::park();
-    }
 }
 
 /// Rank 2 is killed with one message whole, one begun and one announced.
@@ -293,20 +274,10 @@ fn trade_until_a_death(worker: Worker, victim: u32) {
 
 #[test]
 fn a_rank_killed_at_a_random_moment_leaves_no_hang_and_no_trace() {
-    let private = r#"mount -t tmpfs tmpfs /dev/shm && exec "$@""#;
-    let words = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        private,
-        "sh",
-    ];
     let container = Isolated {
-        wrapper: words.map(Into::into).into(),
         env: vec![("TMPDIR".into(), "/dev/shm".into())],
         deadline: Duration::from_secs(120 + 2 * seeds(20).count() as u64),
+        ..Isolated::with_own_dev_shm()
     };
     container.run(|| {
         for seed in seeds(20) {

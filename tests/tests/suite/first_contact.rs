@@ -10,21 +10,6 @@ use crate::system::hoard_descriptors;
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Makes a module of tests, one for each network that is named, of a `fn(Net) -> Option<()>`.
-macro_rules! on_networks {
-    ($name:ident) => {
-        on_networks!($name: ucx_tcp ucx_sm ofi_tcp ofi_shm utofu_model ugni_model);
-    };
-    ($name:ident: $($net:ident)+) => {
-        mod $name {
-            $(#[test]
-            fn $net() {
-                super::$name(super::Net::named(stringify!($net)));
-            })+
-        }
-    };
-}
-
 /// Waits, with no call into the library, until another process has made this file.
 fn await_file(path: &str) {
     while std::fs::remove_file(path).is_err() {
@@ -68,7 +53,8 @@ fn a_peer_that_died_or_closed_beforehand_is_reported(net: Net) -> Option<()> {
     job.finish(&[1]);
     Some(())
 }
-on_networks!(a_peer_that_died_or_closed_beforehand_is_reported);
+between_processes!(a_peer_that_died_or_closed_beforehand_is_reported:
+    ucx_tcp ucx_sm ofi_tcp ofi_shm utofu_model ugni_model);
 
 /// Every other rank connects to rank 0, which makes no calls for longer than the peer timeout.
 fn connect_to_an_idle_rank(net: Net, ranks: u32) -> Option<()> {
@@ -93,7 +79,8 @@ fn connect_to_an_idle_rank(net: Net, ranks: u32) -> Option<()> {
 fn a_peer_that_makes_no_calls_is_not_reported(net: Net) -> Option<()> {
     connect_to_an_idle_rank(net, 2)
 }
-on_networks!(a_peer_that_makes_no_calls_is_not_reported);
+between_processes!(a_peer_that_makes_no_calls_is_not_reported:
+    ucx_tcp ucx_sm ofi_tcp ofi_shm utofu_model ugni_model);
 
 fn more_callers_than_a_listener_queues_do_not_fail_an_idle_peer(net: Net) -> Option<()> {
     let script = "mount -t sysfs sysfs /sys && ip link set lo up &&
@@ -109,7 +96,7 @@ fn more_callers_than_a_listener_queues_do_not_fail_an_idle_peer(net: Net) -> Opt
     };
     host.run(|| _ = connect_to_an_idle_rank(net, 5)).map(drop)
 }
-on_networks!(more_callers_than_a_listener_queues_do_not_fail_an_idle_peer: ucx_tcp ofi_tcp);
+between_processes!(more_callers_than_a_listener_queues_do_not_fail_an_idle_peer: ucx_tcp ofi_tcp);
 
 /// Rank 1 uses up its descriptors, and the first connection reaches it while it makes no calls.
 fn a_first_message_needs_no_spare_descriptor(net: Net) -> Option<()> {
@@ -140,7 +127,7 @@ fn a_first_message_needs_no_spare_descriptor(net: Net) -> Option<()> {
     }
     Some(())
 }
-on_networks!(a_first_message_needs_no_spare_descriptor: ucx_tcp ucx_sm ofi_tcp ofi_shm);
+between_processes!(a_first_message_needs_no_spare_descriptor: ucx_tcp ucx_sm ofi_tcp ofi_shm);
 
 /// Rank 0 takes back each descriptor that the library frees, until the reserve is spent.
 fn with_the_reserve_spent_each_receive_ends(net: Net) -> Option<()> {
@@ -171,7 +158,7 @@ fn with_the_reserve_spent_each_receive_ends(net: Net) -> Option<()> {
     job.finish(&[]);
     Some(())
 }
-on_networks!(with_the_reserve_spent_each_receive_ends: ucx_tcp ofi_tcp);
+between_processes!(with_the_reserve_spent_each_receive_ends: ucx_tcp ofi_tcp);
 
 /// `Command` uses `posix_spawn`, which runs no fork handler.
 fn a_program_that_a_rank_starts_inherits_no_connection(net: Net) -> Option<()> {
@@ -199,7 +186,7 @@ fn a_program_that_a_rank_starts_inherits_no_connection(net: Net) -> Option<()> {
     job.finish(&[]);
     Some(())
 }
-on_networks!(a_program_that_a_rank_starts_inherits_no_connection: ucx_tcp ofi_tcp);
+between_processes!(a_program_that_a_rank_starts_inherits_no_connection: ucx_tcp ofi_tcp);
 
 /// The stand-in for UCX divides by zero as it loads, starts, connects, sends and polls.
 #[cfg(all(target_arch = "x86_64", target_env = "gnu"))]

@@ -109,20 +109,7 @@ fn ranks_with_no_descriptor_left_send_and_receive_their_first_messages() {
 
 #[test]
 fn sixty_four_ranks_run_all_to_all_with_a_small_dev_shm() {
-    let mount = r#"mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@""#;
-    let words = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        mount,
-        "sh",
-    ];
-    let container = Isolated {
-        wrapper: words.map(Into::into).into(),
-        ..Isolated::default()
-    };
+    let container = Isolated::with_own_dev_shm();
     let all_to_all = |worker: Worker| {
         let world = worker.world();
         let stamp = |from: u32, to: u32| u64::from(64 * from + to);

@@ -8,8 +8,9 @@ use ofi_sys::Library;
 use taglane_sys::environment::Environment;
 use taglane_sys::signals::Handlers;
 
+use super::choice::PROVIDER;
 use super::info;
-use super::profile::{Loaded, PROVIDER};
+use super::profile::Loaded;
 use crate::common::load::Vendor;
 use crate::{Config, DriverOption, Result};
 

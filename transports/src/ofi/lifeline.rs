@@ -27,12 +27,12 @@ use crate::{Config, Error, Peer, Result};
 
 /// The last byte on a lifeline.
 #[derive(Clone, Copy)]
-pub(super) enum Farewell {
+pub(super) enum Goodbye {
     Left = 1,
     GaveUp = 2,
 }
 
-/// The first bytes on a lifeline: the cookie of the rank that it leads to, and its holder's rank.
+/// The first bytes on a lifeline: the cookie of the rank that it leads to, and the rank that connects.
 type Introduction = [u8; 12];
 
 /// What a guest gives for its rank, since it does not know its number here. So the two of them keep
@@ -72,17 +72,17 @@ impl Line {
         )
     }
 
-    /// Whether the other end has neither said farewell nor closed.
+    /// Whether the other end has neither said goodbye nor closed.
     pub fn is_silent(&self) -> bool {
         let peeked = self.socket.peek(&mut [std::mem::MaybeUninit::uninit()]);
         peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
-    /// Sends what is still unsent and a farewell, and closes.
-    pub fn end(mut self, unsent: &[u8], farewell: Farewell) {
-        let bytes = [unsent, &[farewell as u8]].concat();
+    /// Sends what is still unsent and a goodbye, and closes.
+    pub fn end(mut self, unsent: &[u8], goodbye: Goodbye) {
+        let bytes = [unsent, &[goodbye as u8]].concat();
         let _ = self.socket.send_with_flags(&bytes, libc::MSG_NOSIGNAL);
-        // Closing with bytes unread would reset the connection, and the farewell could be lost.
+        // Closing with bytes unread would reset the connection, and the goodbye could be lost.
         let _ = self.socket.read(&mut [0; size_of::<Introduction>() + 1]);
     }
 }
@@ -190,7 +190,7 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.shared.accept();
         for (line, _) in self.shared.held().drain(..) {
-            line.end(&[], Farewell::Left);
+            line.end(&[], Goodbye::Left);
         }
     }
 }
@@ -262,12 +262,12 @@ impl Lifeline {
         None
     }
 
-    pub fn end(self, farewell: Farewell) {
+    pub fn end(self, goodbye: Goodbye) {
         if let Self::Socket {
             line, introduction, ..
         } = self
         {
-            line.end(introduction.as_slice().as_flattened(), farewell);
+            line.end(introduction.as_slice().as_flattened(), goodbye);
         }
     }
 
@@ -302,7 +302,7 @@ impl Lifeline {
         }
         let (error, cut) = match outcome {
             Ok(0) => (ended(), None),
-            Ok(_) if last == [Farewell::Left as u8] => (Error::Left, None),
+            Ok(_) if last == [Goodbye::Left as u8] => (Error::Left, None),
             Ok(_) => (Error::Failed("it gave up on this rank".into()), None),
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::Interrupted => return None,
@@ -314,7 +314,7 @@ impl Lifeline {
                 }
             },
         };
-        let stopped = last != [Farewell::GaveUp as u8];
+        let stopped = last != [Goodbye::GaveUp as u8];
         Some(Break {
             error,
             stopped,

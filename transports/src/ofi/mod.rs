@@ -5,6 +5,7 @@
 
 mod address;
 mod atomics;
+mod choice;
 mod endpoint;
 mod info;
 mod library;
@@ -17,7 +18,7 @@ mod provider;
 mod segment;
 mod slots;
 
-use self::profile::{ATOMICS, DOMAIN, PROVIDER, SIGNAL, WATCH};
+use self::choice::{ATOMICS, DOMAIN, PROVIDER, SIGNAL, WATCH};
 use self::provider::Ofi;
 use crate::common::messaging::{Provider, Session};
 use crate::{Driver, Span};

@@ -9,7 +9,7 @@ use ofi_sys::fi_addr_t;
 use taglane_sys::reserve;
 
 use super::address::Address;
-use super::lifeline::{Farewell, GUEST, Lifeline, Line, Listener};
+use super::lifeline::{GUEST, Goodbye, Lifeline, Line, Listener};
 use super::profile::Profile;
 use super::segment;
 use crate::common::messaging::{Certainty, Completion, Shortage};
@@ -57,7 +57,7 @@ impl Path {
 fn place(line: Line, is_from_below: bool, path: Option<&mut Path>) -> Option<Line> {
     match path {
         Some(path) if path.is_gone => {
-            line.end(&[], Farewell::GaveUp);
+            line.end(&[], Goodbye::GaveUp);
             None
         }
         Some(Path {
@@ -120,11 +120,11 @@ impl Peers {
         let endpoint = address
             .socket(profile)
             .filter(|_| self.listener.is_some() && address.port != 0);
-        let holder = match self.paths.is_guest(peer) {
+        let caller = match self.paths.is_guest(peer) {
             true => GUEST,
             false => self.rank,
         };
-        let connect = |to| Lifeline::connect(holder, to, (cookie, address.port), self.timeout);
+        let connect = |to| Lifeline::connect(caller, to, (cookie, address.port), self.timeout);
         let file = segment::path(&address.name).filter(|_| profile.is_shm());
         match endpoint
             .map(connect)
@@ -144,7 +144,7 @@ impl Peers {
         let path = self.path(peer);
         path.is_gone = true;
         if let Some(lifeline) = path.lifeline.take() {
-            lifeline.end(Farewell::GaveUp);
+            lifeline.end(Goodbye::GaveUp);
         }
     }
 
@@ -165,7 +165,7 @@ impl Peers {
             .paths
             .iter_mut()
             .filter_map(|(_, path)| path.lifeline.take());
-        lifelines.for_each(|lifeline| lifeline.end(Farewell::Left));
+        lifelines.for_each(|lifeline| lifeline.end(Goodbye::Left));
     }
 
     pub fn report(&mut self, peer: Peer, error: Error) {

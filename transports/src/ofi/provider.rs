@@ -11,12 +11,13 @@ use taglane_sys::reserve;
 
 use super::address::Address;
 use super::atomics;
+use super::choice::{self, WATCH};
 use super::endpoint::{Buffer, Endpoint, Polled};
 use super::library;
 use super::lifeline::{self, Listener};
 use super::memory::{self, Backing, RemoteKey};
 use super::peers::{Path, Peers};
-use super::profile::{self, WATCH, WINDOW};
+use super::profile::WINDOW;
 use super::segment::{self, Segment};
 use super::slots::{Slots, Use};
 use crate::atomic::Old;
@@ -39,7 +40,7 @@ const BATCH: usize = 32;
 
 /// How long closing waits for a peer's goodbye. One that is making calls answers well within it;
 /// for another, the bytes wait in its kernel or NIC.
-const FAREWELL: Duration = Duration::from_millis(250);
+const GOODBYE_WAIT: Duration = Duration::from_millis(250);
 
 /// The first release whose shm provider was seen to go on after a peer died in mid-transfer.
 const SHM_RECOVERS: u32 = sys::version(2, 6);
@@ -62,7 +63,7 @@ pub(super) struct Ofi {
 impl Ofi {
     pub fn open(config: &Config, cookie: u64) -> Result<Self> {
         let (endpoint, name, segment) = library::with(config, |library| {
-            let (info, profile) = profile::choose(library, config)?;
+            let (info, profile) = choice::choose(library, config)?;
             let wanted = profile.is_shm().then(|| {
                 segment::sweep();
                 segment::name(cookie)
@@ -438,7 +439,7 @@ impl Provider for Ofi {
 
     fn patience(&self) -> [Duration; 2] {
         // What is in a peer's shared queue is as good as delivered.
-        [FAREWELL * u32::from(!self.endpoint.profile.is_shm()); 2]
+        [GOODBYE_WAIT * u32::from(!self.endpoint.profile.is_shm()); 2]
     }
 
     /// libfabric cannot cancel a transfer, so this has the provider fail it.

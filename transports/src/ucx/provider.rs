@@ -39,7 +39,7 @@ const RDMA_EAGER_LIMIT: usize = 64 << 10;
 
 /// How long closing waits for a peer's goodbye when nothing is at stake, and for UCX to close its
 /// endpoints. A peer that is making calls answers well within it, and any other costs all of it.
-const FAREWELL: Duration = Duration::from_millis(200);
+const GOODBYE_WAIT: Duration = Duration::from_millis(200);
 
 /// How long it waits when data may be unconfirmed, since closing a socket can discard that.
 const CONFIRMATION: Duration = Duration::from_secs(2);
@@ -397,7 +397,7 @@ impl Provider for Ucx {
         // Where puts are emulated, the peer has to flush its own through us before it answers.
         match self.writes {
             Writes::Put => [CONFIRMATION; 2],
-            _ => [FAREWELL, CONFIRMATION],
+            _ => [GOODBYE_WAIT, CONFIRMATION],
         }
     }
 
@@ -438,7 +438,7 @@ impl Provider for Ucx {
         let (start, _untrapped) = (Instant::now(), Untrapped::new());
         let mut open = self.requests.connections.select(|_| true);
         open.iter().for_each(|&peer| _ = self.requests.close(peer));
-        while !open.is_empty() && start.elapsed() < FAREWELL {
+        while !open.is_empty() && start.elapsed() < GOODBYE_WAIT {
             self.poll(&mut |_, _| {}, &mut Vec::new());
             open.retain(|&peer| !self.requests.abandon(peer));
             std::thread::yield_now();

@@ -2,6 +2,8 @@
 //! another libfabric than the system's.
 #![allow(unsafe_code)]
 
+#[path = "../support/allocations.rs"]
+mod allocations;
 mod conformance;
 mod fabrics;
 mod failure;

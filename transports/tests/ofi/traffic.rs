@@ -1,32 +1,8 @@
 //! What is special to this transport while peers are alive.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use taglane_transports::{Error, Outcome, Readiness};
 
 use crate::rank::{Rank, config, deliver, wait};
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn every_way_of_signalling_publishes_its_bytes_and_allocates_nothing_when_warm() {
@@ -42,7 +18,7 @@ fn every_way_of_signalling_publishes_its_bytes_and_allocates_nothing_when_warm()
             Rank::introduce(&mut ranks);
             let mut value = 0;
             let mut round = || {
-                let before = ALLOCATIONS.get();
+                let before = crate::allocations::count();
                 // On each side of the longest put that fits in a note, on each provider.
                 for len in [0, 1, 4032, 4033, 16320, 16321, 65536, 65537, 1 << 20] {
                     value += 1;
@@ -50,7 +26,7 @@ fn every_way_of_signalling_publishes_its_bytes_and_allocates_nothing_when_warm()
                     deliver(&mut ranks, len, value);
                     ranks[0].events.clear();
                 }
-                ALLOCATIONS.get() - before
+                crate::allocations::count() - before
             };
             round();
             assert_eq!(round(), 0, "{description}");

@@ -44,7 +44,7 @@ fn take_counts() -> Counts {
     }
 }
 
-fn settle(a: &mut Rank, b: &mut Rank, value: u64) {
+fn run_until_idle(a: &mut Rank, b: &mut Rank, value: u64) {
     wait_until("completions", || {
         a.progress();
         b.progress();
@@ -55,7 +55,7 @@ fn settle(a: &mut Rank, b: &mut Rank, value: u64) {
 fn warm_pair() -> [Rank; 2] {
     let [mut a, mut b] = Rank::pair();
     assert!(a.put_signal(0, 1, 0).unwrap());
-    settle(&mut a, &mut b, 1);
+    run_until_idle(&mut a, &mut b, 1);
     take_counts();
     [a, b]
 }
@@ -68,7 +68,7 @@ fn a_short_put_and_its_signal_are_one_message_and_a_long_one_is_pulled() {
         for (len, sends, gets) in [(8, 1, 0), (4000, 1, 0), (1 << 20, 2, 1)] {
             a.bytes()[..len].fill(len as u8 + 1);
             assert!(a.put_signal(len, len as u64, 0).unwrap());
-            settle(&mut a, &mut b, len as u64);
+            run_until_idle(&mut a, &mut b, len as u64);
             assert!(a.bytes()[..len] == b.bytes()[..len]);
             assert_eq!(
                 take_counts(),
@@ -109,7 +109,7 @@ fn short_transfers_of_the_callers_memory_register_nothing() {
                     };
                     a.pending += usize::from(outcome.unwrap() == Outcome::Pending);
                     assert!(a.flush(1).unwrap());
-                    settle(&mut a, &mut b, 1);
+                    run_until_idle(&mut a, &mut b, 1);
                     a.transport.release(transfer.local);
                 }
             }

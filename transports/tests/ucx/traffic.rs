@@ -1,35 +1,11 @@
 //! What is particular to UCX's routes.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use taglane_transports::{Error, Event, Protection, Readiness, Remote, Transfer};
 
 use crate::harness::*;
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the contracts are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the contracts are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
 /// Runs both until `a` has nothing pending.
-fn settle(a: &mut Rank, b: &mut Rank) {
+fn run_until_idle(a: &mut Rank, b: &mut Rank) {
     wait_until("completions", || {
         a.progress();
         b.progress();
@@ -45,19 +21,19 @@ fn warm_operations_allocate_nothing() {
             for len in [0, 16, 1 << 16, 1 << 20] {
                 a.bytes()[..len].fill(value as u8);
                 assert!(a.put_signal(len, value, 0).unwrap() && a.flush(1).unwrap());
-                settle(&mut a, &mut b);
+                run_until_idle(&mut a, &mut b);
                 assert_eq!(b.word(), value);
                 assert!(a.bytes()[..len] == b.bytes()[..len]);
                 assert!(a.get(len.max(1), 2).unwrap());
-                settle(&mut a, &mut b);
+                run_until_idle(&mut a, &mut b);
                 a.events.clear();
                 a.pending = 0;
             }
         };
         (1..5).for_each(&mut round);
-        let before = ALLOCATIONS.get();
+        let before = crate::allocations::count();
         (5..15).for_each(&mut round);
-        assert_eq!(ALLOCATIONS.get(), before);
+        assert_eq!(crate::allocations::count(), before);
     });
 }
 

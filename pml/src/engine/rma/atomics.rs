@@ -14,7 +14,7 @@ use taglane_request::{Buffer, Id};
 use taglane_transports::Error::{Failed, Left};
 use taglane_transports::{Atomic, AtomicOp, Peer, Width};
 
-use super::state::{Area, Element, Pieces, Rma, Shape, Stage};
+use super::state::{Element, Pieces, Rma, Shape, Stage, WhichRegion};
 use super::types::{Access, AccessNumber};
 use super::update::{Number, Operator, Update};
 use crate::engine::peers::{AtomicPost, Owner, Work};
@@ -110,7 +110,7 @@ impl Rma<'_> {
         if !((access.offset + skew) | access.buffer.len()).is_multiple_of(update.number.size()) {
             return Err(misfit(update, access));
         }
-        self.route_update(id, access, update, Area::Data)
+        self.route_update(id, access, update, WhichRegion::Data)
     }
 
     /// The fast path of that, for one element that the CPU can reach. It counts the traffic too.
@@ -140,16 +140,16 @@ impl Rma<'_> {
         Some(unsafe { update.apply(element, operand) })
     }
 
-    /// As [`accumulate`](Self::accumulate), for a range that is known to be aligned and to lie inside an area.
+    /// As [`accumulate`](Self::accumulate), for a range that is known to be aligned and to lie inside a region.
     pub(super) fn update(
         &mut self,
         id: Id,
         access: &Access,
         update: Update,
-        area: Area,
+        which: WhichRegion,
     ) -> Result<Option<AccessNumber>> {
         self.check_channel(id)?;
-        self.route_update(id, access, update, area)
+        self.route_update(id, access, update, which)
     }
 
     #[inline(always)]
@@ -158,12 +158,12 @@ impl Rma<'_> {
         id: Id,
         access: &Access,
         update: Update,
-        area: Area,
+        which: WhichRegion,
     ) -> Result<Option<AccessNumber>> {
         let channel = &self.state.channels[id];
-        let mapped = (channel.remote.as_ref()).and_then(|end| area.of(end).mapped());
+        let mapped = (channel.remote.as_ref()).and_then(|end| which.of(end).mapped());
         let Some(base) = mapped.filter(|_| channel.atomics.device.is_none()) else {
-            return self.queue_update(id, *access, update, area).map(Some);
+            return self.queue_update(id, *access, update, which).map(Some);
         };
         // SAFETY: the range is aligned and inside the mapping, which lasts as long as the channel.
         unsafe { update_mapped(update, base.add(access.offset), access) };
@@ -178,10 +178,10 @@ impl Rma<'_> {
         id: Id,
         mut access: Access,
         update: Update,
-        area: Area,
+        which: WhichRegion,
     ) -> Result<AccessNumber> {
         let (mut pieces, len) = (
-            Pieces::new(Shape::Update(update, area)),
+            Pieces::new(Shape::Update(update, which)),
             access.buffer.len(),
         );
         if !access.is_get && len <= COPIED_OPERANDS {
@@ -234,7 +234,7 @@ impl Rma<'_> {
     fn next_element(&mut self, peer: Peer, number: u64) -> Option<Element> {
         let (channel, access) = self.started(peer, number).target();
         let pieces = self.pieces(peer, number);
-        let (&Shape::Update(update, area), at) = (&pieces.shape, pieces.begun) else {
+        let (&Shape::Update(update, which), at) = (&pieces.shape, pieces.begun) else {
             unreachable!("only atomics have elements")
         };
         if at == access.buffer.len() || pieces.failure.is_some() {
@@ -245,7 +245,7 @@ impl Rma<'_> {
         access.buffer.read(at, (&mut bytes[..size]).into());
         let operand = update.number.read(&bytes[..size]);
         let width = [Width::Bits32, Width::Bits64][size / 8];
-        let (device, remote) = self.state.channels[channel].device_target(area)?;
+        let (device, remote) = self.state.channels[channel].device_target(which)?;
         let offered = self.parts.peers.device_at(device).capabilities().atomics;
         let native = device_op(update).filter(|&op| offered.has(width, op));
         let atomic = Atomic {

@@ -11,7 +11,7 @@ use taglane_sys::clock::now;
 use taglane_transports::Peer;
 
 use super::order;
-use super::state::{Acquisition, Area, Rma};
+use super::state::{Acquisition, Rma, WhichRegion};
 use super::ticket::{LockMode, READ_RETURNED, Step, read_claim, writers_ahead};
 use super::types::{Access, AccessNumber};
 use crate::engine::peers::TICK;
@@ -124,7 +124,12 @@ impl Rma<'_> {
         // SAFETY: by the caller's contract.
         let access = Access::put(unsafe { Buffer::contiguous(word.cast(), 8) }, None, offset);
         let is_get = fetches;
-        let number = self.update(id, &Access { is_get, ..access }, step.update, Area::Words)?;
+        let number = self.update(
+            id,
+            &Access { is_get, ..access },
+            step.update,
+            WhichRegion::Words,
+        )?;
         Ok(number.unwrap_or_default())
     }
 

@@ -17,7 +17,7 @@ use taglane_transports::Peer;
 
 use super::atomics::BLOCK;
 use super::packets::{DATA, MOST_UNANSWERED, READ_RUNS, UPDATE, WRITE_RUNS, locate};
-use super::state::{Answer, Area, Rma, Shape, Source, Stage};
+use super::state::{Answer, Rma, Shape, Source, Stage, WhichRegion};
 use super::update::Update;
 use crate::engine::peers::channel::wire::{Violation, take_words};
 
@@ -61,7 +61,9 @@ impl Rma<'_> {
         {
             let written = match &shape {
                 _ if self.state.of(peer).unanswered >= MOST_UNANSWERED => None,
-                Shape::Update(update, area) => self.write_update(peer, number, at, *update, *area),
+                Shape::Update(update, which) => {
+                    self.write_update(peer, number, at, *update, *which)
+                }
                 Shape::Runs(runs) => self.write_runs(peer, number, at, runs),
             };
             let Some(written) = written else {
@@ -81,11 +83,11 @@ impl Rma<'_> {
         number: u64,
         at: usize,
         update: Update,
-        area: Area,
+        which: WhichRegion,
     ) -> Option<usize> {
         let (channel, access) = self.started(peer, number).target();
-        let flags =
-            (u64::from(access.is_get) * FETCHES) | (u64::from(area == Area::Words) * IN_WORDS);
+        let flags = (u64::from(access.is_get) * FETCHES)
+            | (u64::from(which == WhichRegion::Words) * IN_WORDS);
         let (remote, offset) = (self.remote_id(channel), (access.offset + at) as u64);
         let words = [
             remote,

@@ -139,12 +139,12 @@ pub(super) struct SecondImports {
 
 /// One of the two regions that an end shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Area {
+pub(super) enum WhichRegion {
     Data,
     Words,
 }
 
-impl Area {
+impl WhichRegion {
     #[inline(always)]
     pub fn of(self, end: &RemoteEnd) -> &RemoteMemory {
         match self {
@@ -155,12 +155,12 @@ impl Area {
 }
 
 impl Channel {
-    /// The device that does its atomics, and an area of its remote end on that device.
-    pub fn device_target(&self, area: Area) -> Option<(usize, Remote)> {
+    /// The device that does its atomics, and a region of its remote end on that device.
+    pub fn device_target(&self, which: WhichRegion) -> Option<(usize, Remote)> {
         let remote = match &self.atomics.imports {
-            None => area.of(self.remote.as_ref()?).remote?,
+            None => which.of(self.remote.as_ref()?).remote?,
             Some(second) if second.one_region => second.regions[0].as_ref()?.remote(),
-            Some(second) => second.regions[area as usize].as_ref()?.remote(),
+            Some(second) => second.regions[which as usize].as_ref()?.remote(),
         };
         Some((self.atomics.device?, remote))
     }
@@ -278,7 +278,7 @@ pub(super) struct Pieces {
 #[derive(Clone)]
 pub(super) enum Shape {
     Runs(Arc<Runs>),
-    Update(Update, Area),
+    Update(Update, WhichRegion),
 }
 
 impl Pieces {
@@ -369,7 +369,8 @@ impl Started {
     }
 
     pub fn is_on_lock(&self) -> bool {
-        (self.pieces.as_ref()).is_some_and(|p| matches!(p.shape, Shape::Update(_, Area::Words)))
+        (self.pieces.as_ref())
+            .is_some_and(|p| matches!(p.shape, Shape::Update(_, WhichRegion::Words)))
     }
 
     /// Whether it stands for data of the user's that has not arrived, and the user does not know.

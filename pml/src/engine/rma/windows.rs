@@ -12,7 +12,7 @@ use taglane_request::{Buffer, Id};
 use taglane_tag::Context;
 use taglane_transports::Peer;
 
-use super::state::{Area, Attachment, RemoteOffer, Rma, WindowState};
+use super::state::{Attachment, RemoteOffer, Rma, WhichRegion, WindowState};
 use super::ticket::{READ_RETURNED, lock_bytes};
 use super::types::{Access, AccessNumber, MemoryRegion, Offer, Purpose};
 use crate::error::Result;
@@ -55,8 +55,9 @@ impl Rma<'_> {
         let window = (self.state.windows.get_mut(&context)).expect("the window is open");
         window.members.push(id);
         channel.atomics.device = window.device;
-        let reaches = |area| channel.device_target(area).is_some();
-        Ok(reaches(Area::Words) && (end.data.len == 0 || reaches(Area::Data) && end.skew == 0))
+        let reaches = |which| channel.device_target(which).is_some();
+        Ok(reaches(WhichRegion::Words)
+            && (end.data.len == 0 || reaches(WhichRegion::Data) && end.skew == 0))
     }
 
     /// Reads this rank's own lock and first element through its window's device. A device may take a
@@ -70,12 +71,12 @@ impl Rma<'_> {
         let mut update = READ_RETURNED.update;
         update.number = super::update::Number::U32;
         let mut last = None;
-        let places = [(Area::Words, lock), (Area::Data, 0)];
-        for (area, offset) in places.into_iter().take(1 + usize::from(len >= 4)) {
+        let places = [(WhichRegion::Words, lock), (WhichRegion::Data, 0)];
+        for (which, offset) in places.into_iter().take(1 + usize::from(len >= 4)) {
             // SAFETY: by the caller's contract.
-            let word = unsafe { Buffer::contiguous(scratch.add(area as usize).cast(), 4) };
+            let word = unsafe { Buffer::contiguous(scratch.add(which as usize).cast(), 4) };
             let (is_get, access) = (true, Access::put(word, None, offset));
-            let started = self.update(id, &Access { is_get, ..access }, update, area);
+            let started = self.update(id, &Access { is_get, ..access }, update, which);
             last = started.ok().flatten().or(last);
         }
         last

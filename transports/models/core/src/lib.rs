@@ -12,10 +12,10 @@ mod arrival;
 mod command;
 mod fabric;
 pub mod harness;
-mod landing;
 mod memory;
 mod node;
 mod settings;
+mod target;
 mod wire;
 
 pub use command::{Address, Change, Command, Fault, Local, Place, Port, Update};

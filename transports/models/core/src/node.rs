@@ -81,7 +81,7 @@ pub struct Model<P, S> {
     report: Option<String>,
     alarm: UnixStream,
     /// The thread sleeps with no timeout.
-    dozing: AtomicBool,
+    is_parked: AtomicBool,
     polls: AtomicUsize,
     /// Registrations that are open, or that were left for their port to take along.
     pub registrations: Counter,
@@ -116,7 +116,7 @@ impl<P: Port, S: Send + Sync + 'static> Model<P, S> {
             fabric: Mutex::new(Fabric::new(network, settings)?),
             state,
             alarm,
-            dozing: AtomicBool::new(false),
+            is_parked: AtomicBool::new(false),
             polls: AtomicUsize::new(0),
             registrations: Counter::default(),
             queues: Counter::default(),
@@ -151,7 +151,7 @@ impl<P: Port, S: Send + Sync + 'static> Model<P, S> {
 
     fn unlock(&self, mut fabric: MutexGuard<'_, Fabric<P>>) {
         let stale = std::mem::take(&mut fabric.rewired) || fabric.has_work();
-        let wake = stale && self.dozing.swap(false, Relaxed);
+        let wake = stale && self.is_parked.swap(false, Relaxed);
         drop(fabric);
         if wake {
             // If the socket is full, the thread has a wake-up waiting.
@@ -166,7 +166,7 @@ impl<P: Port, S: Send + Sync + 'static> Model<P, S> {
             fabric.step();
             fabric.rewired = false;
             let (busy, mut descriptors) = (fabric.has_work(), fabric.descriptors());
-            self.dozing.store(!busy, Relaxed);
+            self.is_parked.store(!busy, Relaxed);
             drop(fabric);
             descriptors.push(libc::pollfd {
                 fd: bell.as_raw_fd(),

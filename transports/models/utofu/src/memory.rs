@@ -20,10 +20,10 @@ fn repeats(device: &Device) -> Option<MutexGuard<'_, Repeats>> {
 pub unsafe fn register(device: &Device, port: u32, mut region: Region) -> Option<Place> {
     let mut repeats = repeats(device);
     let mut known = repeats.iter().flat_map(|repeats| repeats.iter());
-    let twin = known.find(|&(&(at, _), &(base, _))| (at, base) == (port, region.base));
+    let same_address = known.find(|&(&(at, _), &(base, _))| (at, base) == (port, region.base));
     let key = device.with(|fabric| {
         let owed = |key| (repeats.as_ref()).is_some_and(|r| r.contains_key(&(port, key)));
-        let key = match twin {
+        let key = match same_address {
             Some((&(_, key), _)) => key,
             None if device.reuse => {
                 (1..).find(|&key| fabric.region(port, key).is_none() && !owed(key))?
@@ -31,7 +31,7 @@ pub unsafe fn register(device: &Device, port: u32, mut region: Region) -> Option
             // No two queues share a key, so a stadd is of no use on another.
             None => device.keys_made.fetch_add(1, Relaxed) % ((1 << (64 - OFFSET_BITS)) - 1) + 1,
         };
-        if let Some(old) = twin.and_then(|_| fabric.deregister(port, key)) {
+        if let Some(old) = same_address.and_then(|_| fabric.deregister(port, key)) {
             region.len = region.len.max(old.len);
             region.writable |= old.writable;
         }

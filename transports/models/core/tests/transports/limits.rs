@@ -1,34 +1,9 @@
 //! Each device's limits, and what the transports may spend.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use model_core::harness::wait_until;
 use taglane_transports::*;
 
 use crate::rig::*;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-/// Counts this thread's allocations. A model is a library with an allocator of its own.
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the pointer came from `System` with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn warm_operations_allocate_nothing() {
@@ -39,7 +14,7 @@ fn warm_operations_allocate_nothing() {
             let mut key = Vec::new();
             b.doorbells.reserve(1000);
             let mut rounds = |count| {
-                let before = ALLOCATIONS.get();
+                let before = crate::allocations::count();
                 for _ in 0..count {
                     // SAFETY: the pages outlive the round, at whose end nothing is pending.
                     unsafe {
@@ -61,7 +36,7 @@ fn warm_operations_allocate_nothing() {
                         b.net.release(region);
                     }
                 }
-                ALLOCATIONS.get() - before
+                crate::allocations::count() - before
             };
             rounds(100);
             // A queue may still grow when the model first bunches its notices, but only so often.

@@ -1,6 +1,8 @@
 //! The uTofu and uGNI transports, each run through its C interface over its model.
 #![allow(unsafe_code)]
 
+#[path = "../../../../tests/support/allocations.rs"]
+mod allocations;
 mod atomics;
 mod conformance;
 mod failures;
