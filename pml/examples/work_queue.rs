@@ -125,7 +125,7 @@ pub async fn work(world: &SharedCommunicator) -> Result<()> {
             break;
         };
         match job {
-            5 if !is_retry => sleep(3 * PATIENCE).await,
+            5 if !is_retry => sleep(10 * PATIENCE).await,
             9 if !is_retry => panic!("job {job} crashes its first worker on purpose"),
             _ => {}
         }

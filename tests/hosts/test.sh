@@ -83,8 +83,8 @@ a_cut_link_names_the_peer() {
     local cut=$SECONDS code=0
     wait $! || code=$?
     ((code == 1)) || fail "exit code $code"
-    # Half of the default timeout, which leaves room for a loaded machine.
-    ((SECONDS - cut < 15)) || fail "it took $((SECONDS - cut)) s"
+    # Only a job that has kept the default timeout of 30 s takes this long.
+    ((SECONDS - cut < 25)) || fail "it took $((SECONDS - cut)) s"
     for rank in 0 1 2 3; do
         expect "rank $rank stopped: rank $(((rank + 2) % 4)) is gone"
     done

@@ -29,6 +29,7 @@ mod net;
 mod pattern;
 mod processes;
 mod simulation;
+mod sleeper;
 #[path = "../../transports/tests/ucx/stand_in.rs"]
 mod stand_in;
 
@@ -38,6 +39,7 @@ pub use net::{Net, seeds};
 pub use pattern::{assert_pattern, pattern};
 pub use processes::{Processes, announce, idle, pause, wait_to_be_killed};
 pub use simulation::{simulate, simulate_frozen, simulate_script};
+pub use sleeper::Sleeper;
 
 /// Makes a module of tests, one per transport between ranks, of each `fn(&Worker)` that is named.
 /// `job => name = closure` does the same for a closure.

@@ -175,7 +175,8 @@ impl Transport for Broken {
 fn assert_caught(defect: Defect, check: &str, complaint: &str) {
     let mut threads = Threads::new(2);
     threads.checks.retain(|candidate| candidate.name == check);
-    threads.patience = Duration::from_secs(3);
+    // Some defects leave a rank waiting for this long.
+    threads.patience = Duration::from_secs(6);
     let fabric = Fabric::new(1, 2);
     fabric.tune(|settings| {
         settings.calm();

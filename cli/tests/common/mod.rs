@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine.
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(90);
 
 /// The command. Cargo has started this test without the shell's settings: see `test-env.sh`.
 pub fn taglane(args: &[&str]) -> Command {

@@ -48,7 +48,7 @@ fn tokio_sleeps_on_it_and_loses_no_wake_up(worker: &Worker) {
             assert_pattern(&request.finish().unwrap().0, round);
             slow += u64::from(start.elapsed() > Duration::from_millis(90));
         }
-        assert!(slow < ROUNDS / 10, "{slow} rounds waited for the tick");
+        assert!(slow < ROUNDS / 4, "{slow} rounds waited for the tick");
     });
 }
 

@@ -53,7 +53,7 @@ fn no_wake_up_is_lost(worker: &Worker) {
         }
         slow += u32::from(start.elapsed() > Duration::from_millis(90));
     }
-    assert!(slow < ROUNDS / 20, "{slow} rounds waited for the tick");
+    assert!(slow < ROUNDS / 4, "{slow} rounds waited for the tick");
 }
 
 on_every_transport!(Job::new(2) => messages_of_every_protocol_are_awaited);

@@ -1,10 +1,12 @@
 //! What a stuck rank says.
 
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use taglane::{Any, Error, Mode, Worker};
-use taglane_tests::{Job, Net, meet_polling, on_transports, poll_until};
+use taglane_tests::{Job, Net, meet, meet_polling, on_transports, poll_until};
 
 use crate::support::block_on;
 
@@ -100,18 +102,44 @@ fn long_queues_are_summarised_and_gone_peers_named(worker: &Worker) {
 
 on_transports!([shm] Job::new(2) => long_queues_are_summarised_and_gone_peers_named);
 
-const STALL: Duration = Duration::from_millis(1500);
+const STALL: Duration = Duration::from_millis(150);
 
-/// Gives the reports printed while rank 1 sends the wrong tag, and much later the right one.
-fn reports(wait: fn(&Worker)) -> Option<Vec<String>> {
-    let job = Job::new(2).with(|settings| settings.stall_report = Some(STALL / 10));
+/// Gives a wait for this process to print some words on its standard error, which from now on goes
+/// to its standard output.
+#[allow(unsafe_code)]
+fn watch_for(words: &'static str) -> impl FnOnce() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    // SAFETY: both descriptors are open, and standard error stays open.
+    assert_eq!(unsafe { libc::dup2(writer.as_raw_fd(), 2) }, 2);
+    let (sender, seen) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        // A report is one write, which a pipe keeps whole.
+        let mut bytes = vec![0; 1 << 16];
+        while let Ok(len @ 1..) = reader.read(&mut bytes) {
+            std::io::stdout().write_all(&bytes[..len]).unwrap();
+            if String::from_utf8_lossy(&bytes[..len]).contains(words) {
+                _ = sender.send(());
+            }
+        }
+    });
+    move || seen.recv().unwrap()
+}
+
+/// Gives the reports printed while rank 1 sends the wrong tag, and much later the right one. That is
+/// not before the first report, if one is expected.
+fn reports(is_expected: bool, wait: fn(&Worker)) -> Option<Vec<String>> {
+    let job = Job::new(2).with(|settings| settings.stall_report = Some(STALL));
     let output = job.run(Net::named("shm"), |worker| {
         let world = worker.world();
         if world.rank() == 0 {
+            meet();
             return wait(worker);
         }
+        let await_report = is_expected.then(|| watch_for("stalled for"));
         world.send("a", 0, 8).unwrap();
-        sleep(STALL);
+        meet();
+        await_report.map_or_else(|| sleep(5 * STALL), |await_report| await_report());
+        sleep(5 * STALL);
         world.send("b", 0, 7).unwrap();
     })?;
     let reports = output.split("taglane: stalled for ").skip(1);
@@ -119,7 +147,7 @@ fn reports(wait: fn(&Worker)) -> Option<Vec<String>> {
 }
 
 fn assert_one_report(verb: &str, wait: fn(&Worker)) {
-    let reports = reports(wait).unwrap();
+    let reports = reports(true, wait).unwrap();
     assert_eq!(reports.len(), 1, "{reports:?}");
     let line = format!("{verb} for tag 7 from rank 1; rank 1 sent tag 8");
     assert_lines(&reports[0], &[&line]);
@@ -154,10 +182,10 @@ fn a_future_is_reported_once() {
 
 #[test]
 fn a_rank_that_moves_or_waits_for_nothing_is_not_reported() {
-    let reports = reports(|worker| {
+    let reports = reports(false, |worker| {
         let (world, start) = (worker.world(), Instant::now());
         let idle = world.irecv(vec![0u8], Any, 5).unwrap();
-        while start.elapsed() < STALL / 2 {
+        while start.elapsed() < 5 * STALL {
             world.sendrecv("a", 0, 1, &mut [0u8], 0, 1).unwrap();
             worker.progress();
             sleep(Duration::from_millis(1));
@@ -174,29 +202,40 @@ fn a_rank_that_moves_or_waits_for_nothing_is_not_reported() {
 #[test]
 fn a_lane_is_reported_only_when_it_stands_still() {
     const MESSAGES: usize = 60;
-    let job = Job::new(2).with(|settings| settings.stall_report = Some(STALL / 2));
+    const LAST: &str = "waiting for message 60 of a lane from rank 1";
+    let job = Job::new(2).with(|settings| settings.stall_report = Some(5 * STALL));
     let output = job.run(Net::named("shm"), |worker| {
         let (world, lane) = (worker.world(), worker.world().lane::<u8>(0, 8));
-        world.barrier().unwrap();
         let sends = world.rank() == 1;
+        let mut await_report = sends.then(|| watch_for(LAST));
+        let mut last = Instant::now();
+        meet();
         let lane = if sends { lane.to(0) } else { lane.from(1) };
         let mut lane = lane.open().unwrap();
         for number in 0..=MESSAGES {
             if sends {
-                sleep(if number < MESSAGES {
-                    STALL / 60
-                } else {
-                    2 * STALL
-                });
+                match number {
+                    MESSAGES => await_report.take().unwrap()(),
+                    _ => sleep(STALL / 6),
+                }
                 lane.acquire().unwrap();
                 lane.publish(8).unwrap();
             } else {
                 lane.receive().unwrap();
                 lane.release().unwrap();
             }
+            // A loaded machine can make the lane stand still too, and then a report is right.
+            let step = std::mem::replace(&mut last, Instant::now()).elapsed();
+            if number < MESSAGES && step > 2 * STALL {
+                println!("the machine held a rank up");
+            }
         }
     });
     let output = output.unwrap();
-    assert_eq!(output.matches("stalled for").count(), 1);
-    assert_lines(&output, &["waiting for message 60 of a lane from rank 1"]);
+    let count = |words| output.matches(words).count();
+    assert!(
+        count("stalled for") <= 1 + count("held a rank up"),
+        "{output}"
+    );
+    assert_lines(&output, &[LAST]);
 }

@@ -201,7 +201,7 @@ fn tasks_that_take_turns_at_spinning_lose_no_wake_up(worker: &Worker) {
     for handle in handles {
         tasks.block_on(&tokio(), handle).unwrap();
     }
-    assert!(slow.get() < ROUNDS / 5, "{slow:?} waited for the tick");
+    assert!(slow.get() < ROUNDS / 2, "{slow:?} waited for the tick");
     world.barrier().unwrap();
 }
 

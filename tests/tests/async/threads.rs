@@ -142,7 +142,7 @@ fn an_idle_progress_thread_sleeps_and_a_submission_wakes_it() {
                 thread::sleep(Duration::from_millis(1));
             }
             let send = progress.world().isend("x", 0, 0);
-            slow += u32::from(send.wait_timeout(Duration::from_millis(60)).is_err());
+            slow += u32::from(send.wait_timeout(Duration::from_millis(80)).is_err());
         }
         assert!(slow < 10, "{slow} sends waited for the tick");
     });

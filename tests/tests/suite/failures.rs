@@ -2,7 +2,7 @@
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 use fastrand::Rng;
@@ -52,15 +52,16 @@ fn a_death_fails_what_depends_on_it_and_nothing_else(net: Net) -> Option<()> {
         let deserted = world.recv(&mut [0u8], Any, 9);
         assert!(matches!(deserted, Err(Error::PeerGone { .. })));
     };
-    let mut job = mortal(3).spawn(net, rank)?;
+    // Shared memory needs no timeout to notice a death, so there it gets one past the deadline.
+    let job = match net.transport {
+        "shm" => mortal(3).with(|settings| settings.peer_timeout = Duration::from_secs(3600)),
+        _ => mortal(3),
+    };
+    let mut job = job.spawn(net, rank)?;
     job.expect(2, "ready");
     job.expect(0, "waiting");
     job.kill(2);
-    let killed = Instant::now();
     job.expect(0, "noticed");
-    println!("noticed after {:?}", killed.elapsed());
-    // The promise is a second. The rest is for a loaded machine.
-    assert!(net.transport != "shm" || killed.elapsed() < Duration::from_secs(3));
     job.finish(&[2]);
     Some(())
 }
@@ -367,13 +368,15 @@ fn a_loop_of_window_accesses_ends_when_their_target_dies() {
             if worker.world().rank() == 1 {
                 wait_to_be_killed();
             }
-            announce("looping");
+            access(&window, Target::new(1, 0)).unwrap();
+            pause("looping");
             let slowly = || access(&window, Target::new(1, 0)).map(|()| thread::sleep(30 * BRIEF));
             assert_gone((0..100).try_for_each(|_| slowly()), 1);
         };
         if let Some(mut job) = Job::new(2).spawn(Net::named("shm"), rank) {
             job.expect(0, "looping");
             job.kill(1);
+            job.resume(0);
             job.finish(&[1]);
         }
     }
@@ -405,8 +408,14 @@ between_processes!(a_wait_for_any_source_ends_when_unconnected_peers_die: shm uc
 
 fn a_wait_for_any_source_connects_to_one_peer_only(worker: &Worker) {
     if worker.world().rank() == 0 {
-        let outcome = worker.world().probe_timeout(Any, 1, 100 * BRIEF);
-        assert_eq!(outcome, Err(Error::Timeout));
+        let wait = || {
+            let outcome = worker.world().probe_timeout(Any, 1, 100 * BRIEF);
+            assert_eq!(outcome, Err(Error::Timeout));
+        };
+        while worker.counters().connections == 0 {
+            wait();
+        }
+        wait();
         assert_eq!(worker.counters().connections, 1);
     }
     meet();

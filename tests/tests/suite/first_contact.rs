@@ -31,18 +31,16 @@ fn release(rank: u32) {
     std::fs::write(gate(std::process::id(), rank), "").unwrap();
 }
 
-/// With the default peer timeout of 30 s, only a prompt report beats the receives' own.
+/// The peer timeout is past the job's deadline, so only a report that does not wait for it counts.
 fn a_peer_that_died_or_closed_beforehand_is_reported(net: Net) -> Option<()> {
-    let mut job = Job::new(3).spawn(net, |worker| {
+    let job = Job::new(3).with(|settings| settings.peer_timeout = 600 * PEER_TIMEOUT);
+    let mut job = job.spawn(net, |worker| {
         let (world, rank) = (worker.world(), worker.world().rank());
         announce("joined");
         await_release(rank);
         for peer in (1..3).filter(|_| rank == 0) {
             let receive = world.irecv(vec![0u8], peer, 0).map_err(Error::from);
-            assert_gone(
-                receive.and_then(|r| r.wait_timeout(20 * PEER_TIMEOUT)),
-                peer,
-            );
+            assert_gone(receive.and_then(|r| r.wait()), peer);
         }
     })?;
     (0..3).for_each(|rank| job.expect(rank, "joined"));

@@ -28,7 +28,7 @@ fn a_message_is_charged_about_its_size(worker: &Worker) {
 
 on_transports!([loopback] Job::new(1) => a_message_is_charged_about_its_size);
 
-/// Each rank sends twice its budget to the next before it receives anything.
+/// Each rank sends twice `BUDGET` to the next before it receives anything.
 fn sends_that_wait_for_each_other_get_through(worker: &Worker) {
     let world = worker.world();
     let (rank, size) = (world.rank(), world.size());
@@ -47,7 +47,16 @@ fn small_rings(ranks: u32) -> Job {
 }
 
 on_every_transport!(small_rings(2) => sends_that_wait_for_each_other_get_through);
-on_transports!([shm ucx_tcp] small_rings(3).with_deadline(Duration::from_secs(9)) => so_do_sends_round_a_ring = sends_that_wait_for_each_other_get_through);
+
+/// This budget must grow at least four times. That takes a few seconds if the ranks find that they
+/// are in a deadlock, and ten seconds each time if they do not.
+fn far_too_tight() -> Job {
+    let job = small_rings(3).with_deadline(Duration::from_secs(39));
+    job.with(|settings| settings.unexpected_budget = BUDGET / 16)
+}
+
+on_transports!([shm ucx_tcp] far_too_tight() =>
+    so_do_sends_round_a_ring = sends_that_wait_for_each_other_get_through);
 
 fn a_receive_behind_a_flood_gets_through(worker: &Worker) {
     let (world, rank, peer) = pair(worker);

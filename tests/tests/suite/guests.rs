@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Instant;
 
 use taglane::raw::{Addresses, Buffer, Context, Endpoint, Engine, Id, Identity, Registry, Tag};
 
@@ -112,8 +111,6 @@ fn descriptors() -> usize {
 
 /// Guests end in turn by agreement, by closing and by vanishing.
 fn guests_leave_nothing_behind(net: Net) {
-    const WARM_UP: u32 = 3;
-    const JOBS: u32 = 9;
     let launcher = Launcher::default();
     let mut host = Process::start(&launcher, net, HOST);
     let be_guest = |job: u32| {
@@ -150,18 +147,20 @@ fn guests_leave_nothing_behind(net: Net) {
             heap_use(|| jobs.clone().for_each(|job| visit(&mut host, job)))
         })
     };
-    have_visits(0..WARM_UP);
-    let (before, grown) = (descriptors(), have_visits(WARM_UP..JOBS).bytes);
-    // A queue may have grown once, but not by a word for each job.
-    assert!(
-        grown < 8 * (JOBS - WARM_UP) as isize,
-        "the heap has grown by {grown} bytes"
-    );
-    let start = Instant::now();
-    host.until(|_| descriptors() <= before || start.elapsed().as_secs() > 5);
-    assert!(descriptors() <= before, "{before} became {}", descriptors());
+    have_visits(0..3);
+    let (before, mut jobs) = (descriptors(), 3);
+    // A queue may meet a new peak in any stretch, and a leak grows in every one. Each more than
+    // doubles the jobs so far, so that a table which doubles does so too.
+    let is_level = [9, 21, 45, 93].into_iter().any(|end| {
+        let stretch = std::mem::replace(&mut jobs, end)..end;
+        let grown = have_visits(stretch.clone()).bytes;
+        println!("the heap has grown by {grown} bytes in the jobs {stretch:?}");
+        grown < 8 * stretch.len() as isize
+    });
+    assert!(is_level);
+    host.until(|_| descriptors() <= before);
     let received = host.engine.counters().total().received_messages;
-    assert_eq!(received, u64::from(JOBS));
+    assert_eq!(received, u64::from(jobs));
 }
 
 /// Each frees a context at once, after some polls, or only after the next meeting.

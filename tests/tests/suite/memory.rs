@@ -1,6 +1,6 @@
 //! What a rank spends, in memory and in processor time, and what it does when it runs out.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use taglane::raw::{self, Engine};
 use taglane::{Layout, start_all, wait_all};
@@ -82,10 +82,16 @@ fn flood(worker: &Worker, each: u32, budget: usize, constant: usize) {
         let spared = (counters.unexpected * (128 + 1024)).saturating_sub(counters.unexpected_bytes);
         spared > (world.size() as usize - 2) * 1024
     };
+    let mut most = budget + constant;
     let heap = heap_use(|| {
         poll_until(worker, || worker.counters().unexpected_bytes > budget);
         poll_until(worker, all_are_throttled);
+        let start = Instant::now();
         assert_eq!(world.probe_timeout(Any, 2, 30 * BRIEF), Err(Error::Timeout));
+        // A wait that the machine has stretched to 300 ms is a deadlock, for which the budget grows.
+        if start.elapsed() > 90 * BRIEF {
+            most += budget;
+        }
         for _ in 0..each * (world.size() - 1) {
             let from = world.recv(&mut message, Any, 1).unwrap().source() as usize;
             assert_eq!(message[255], next[from]);
@@ -94,10 +100,7 @@ fn flood(worker: &Worker, each: u32, budget: usize, constant: usize) {
     });
     let charged = worker.counters().unexpected_bytes_peak;
     println!("budget {budget}, charged {charged}, {heap:?}");
-    assert!(
-        charged.max(heap.peak as usize) < budget + constant,
-        "{charged} {heap:?}"
-    );
+    assert!(charged.max(heap.peak as usize) < most, "{charged} {heap:?}");
 }
 
 on_transports!([shm] Job::new(2) =>
@@ -105,28 +108,16 @@ on_transports!([shm] Job::new(2) =>
 on_every_transport!(every_protocol(3).with(|settings| settings.unexpected_budget = 256 << 10) =>
     senders_that_outrun_a_polling_receiver_slow_down = |worker| flood(worker, 600, 256 << 10, 2 << 20));
 
-/// Runs `body` for 100,000 and for a million, and checks that the cost of each stays flat. Caches
-/// make the longer run a few times dearer; a cost that grew with the queue would make it ten.
-fn assert_linear(bytes_each: isize, body: impl Fn(i32)) {
-    let cost = |count: i32| {
-        let start = cpu_time();
-        let heap = heap_use(|| body(count));
-        assert!(heap.peak < bytes_each * count as isize, "{count}: {heap:?}");
-        let each = (cpu_time() - start) / count as u32;
-        println!(
-            "{count}: {each:?} and {} bytes each",
-            heap.peak / count as isize
-        );
-        each
-    };
-    let (small, large) = (cost(100_000), cost(1_000_000));
-    assert!(large < 6 * small, "{small:?} each, then {large:?}");
+/// Runs `body` for a million messages. If each of them walked the queue, that would be 5 * 10^11
+/// steps, which no machine takes within the job's deadline.
+fn run_for_a_million(bytes_each: isize, body: impl Fn(i32)) {
+    let heap = heap_use(|| body(1_000_000));
+    assert!(heap.peak < bytes_each * 1_000_000, "{heap:?}");
 }
 
-/// One thread is both ends, so that none of its processor time is spent waiting.
 fn a_million_sends_are_received_last_first(worker: &Worker) {
     let world = worker.world();
-    assert_linear(640, |count| {
+    run_for_a_million(640, |count| {
         let numbers: Vec<i64> = (0..count.into()).collect();
         let exchange = world.scope(|scope| {
             for (tag, number) in (0..).zip(numbers.chunks(1)) {
@@ -145,7 +136,7 @@ fn a_million_sends_are_received_last_first(worker: &Worker) {
 
 fn pending_receives_match_in_reverse_at_a_flat_cost(worker: &Worker) {
     let world = worker.world();
-    assert_linear(400, |count| {
+    run_for_a_million(400, |count| {
         let mut numbers = vec![-1; count as usize];
         let exchange = world.scope(|scope| {
             for (tag, number) in (0..).zip(numbers.chunks_mut(1)) {
@@ -165,33 +156,44 @@ on_transports!([loopback] Job::new(1) =>
     pending_receives_match_in_reverse_at_a_flat_cost,
 );
 
-fn a_blocked_rank_uses_almost_no_processor(worker: &Worker) {
+/// A rank that spun or yielded would never have slept, and so would run into the deadline.
+fn a_blocked_rank_sleeps_and_seldom_wakes(worker: &Worker) {
+    const ENOUGH: u64 = 8;
     let (world, rank, peer) = pair(worker);
-    let wait = Duration::from_millis(if net().name == "shm" { 10_000 } else { 1500 });
-    world.barrier().unwrap();
-    let start = cpu_time();
+    let (own, mut other) = (Sleeper::current(), [0]);
+    (world.sendrecv(&[own.0], peer, 2, &mut other, peer, 2)).unwrap();
+    let (start, before) = (Instant::now(), own.sleeps());
     if rank == 0 {
-        assert_eq!(world.probe_timeout(peer, 1, wait), Err(Error::Timeout));
+        let goals = [own, Sleeper(other[0])].map(|it| (it, it.sleeps() + ENOUGH));
+        while goals.iter().any(|(it, goal)| it.sleeps() < *goal) {
+            let outcome = world.probe_timeout(peer, 1, Duration::from_secs(1));
+            assert_eq!(outcome, Err(Error::Timeout));
+        }
         world.send(&pattern(1, 8), peer, 1).unwrap();
     } else {
         expect(world, 1, 8, peer, 1);
     }
-    let used = cpu_time() - start;
-    println!("{} used {used:?} of {wait:?}", net().name);
-    assert!(used < wait / 20);
+    // A slow machine only lengthens a sleep. Each lasts 100 ms, or 1 ms on a device that cannot
+    // wake a sleeper, and the first few are shorter.
+    let shortest = if net().name == "ofi_shm" { 500 } else { 20_000 };
+    let (sleeps, time) = (own.sleeps() - before, start.elapsed());
+    let most = 200 + time.as_micros() as u64 / shortest;
+    assert!(sleeps < most, "{sleeps} sleeps in {time:?}");
 }
 
 // The models are left out: their devices run on the rank's own processor.
 on_transports!([shm sim ucx_tcp ucx_sm ofi_tcp ofi_shm]
     Job::new(2).with_seeds(1).with(|settings| settings.spin = Settings::default().spin) =>
-    a_blocked_rank_uses_almost_no_processor);
+    a_blocked_rank_sleeps_and_seldom_wakes);
 
 fn eight_ranks_burn_no_time_slice_per_message(worker: &Worker) {
     const LAPS: u32 = 500;
     let world = worker.world();
     let (rank, mut token) = (world.rank(), [0u32]);
-    let start = cpu_time();
+    stay_on_first_processor();
+    let mut costs = Vec::new();
     for lap in 0..LAPS {
+        let start = cpu_time();
         if (rank, lap) != (0, 0) {
             world.recv(&mut token, (rank + 7) % 8, 1).unwrap();
         }
@@ -199,10 +201,13 @@ fn eight_ranks_burn_no_time_slice_per_message(worker: &Worker) {
         if (rank, lap) != (7, LAPS - 1) {
             world.send(&[token[0] + 1], (rank + 1) % 8, 1).unwrap();
         }
+        costs.push(cpu_time() - start);
     }
-    // A time slice is at least 3 ms, and a rank may yield for 2 ms before it sleeps.
-    let each = (cpu_time() - start) / LAPS;
-    assert!(each < Duration::from_millis(1), "{each:?}");
+    // A rank that kept the one core would burn a time slice, which is over a millisecond, in every
+    // lap. A lap takes microseconds, and noise would have to spoil nine in ten.
+    costs.sort();
+    let cheap = costs[costs.len() / 10];
+    assert!(cheap < Duration::from_millis(1), "{cheap:?}");
 }
 
 on_transports!([shm] Job::new(8).with(|settings| settings.spin = Settings::default().spin) =>

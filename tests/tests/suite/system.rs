@@ -103,6 +103,19 @@ pub fn cpu_time() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
+/// Binds this thread to the first processor that it may use.
+pub fn stay_on_first_processor() {
+    let mut mask = [0u64; 64];
+    // SAFETY: the pointer is to a local of that size.
+    let read = unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
+    let first = mask.iter().position(|&word| word != 0).unwrap();
+    mask[first] &= mask[first].wrapping_neg();
+    mask[first + 1..].fill(0);
+    // SAFETY: as above.
+    let written = unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) };
+    assert_eq!((read, written), (0, 0));
+}
+
 /// Lowers this process's limit on open files, and opens as many as it allows.
 pub fn hoard_descriptors() -> Vec<std::fs::File> {
     let limit = libc::rlimit {

@@ -16,7 +16,10 @@ pub const PIECE: usize = 1000;
 fn command(wrapper: &[&str], test: &str, role: &str) -> Command {
     let binary = std::env::current_exe().unwrap();
     let mut command = Command::new("timeout");
-    command.args(["-s", "KILL", "60"]).args(wrapper).arg(binary);
+    command
+        .args(["-s", "KILL", "300"])
+        .args(wrapper)
+        .arg(binary);
     command.args([test, "--exact", "--include-ignored", "--nocapture"]);
     command.env(ROLE, role).env("FI_TCP_IFACE", "lo");
     command

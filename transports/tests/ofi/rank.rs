@@ -8,7 +8,7 @@ use taglane_transports::{
     Transport,
 };
 
-pub const DEADLINE: Duration = Duration::from_secs(30);
+pub const DEADLINE: Duration = Duration::from_secs(90);
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A region's length. Its first word is the signal, and bytes go from `DATA` on.

@@ -79,7 +79,7 @@ impl Threads {
     pub fn new(ranks: u32) -> Self {
         Self {
             config: Config::new(0, ranks),
-            patience: Duration::from_secs(20),
+            patience: Duration::from_secs(60),
             checks: CHECKS.iter().collect(),
         }
     }

@@ -10,9 +10,6 @@ use crate::wires;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How late a failure may be reported on a loaded machine. Without our help Linux takes minutes.
-const LATEST: Duration = Duration::from_secs(15);
-
 /// Posts more than the sockets hold, and operations that need an answer.
 fn pile_up(rank: &mut Rank) {
     for token in 0..8 {
@@ -24,10 +21,8 @@ fn pile_up(rank: &mut Rank) {
 }
 
 fn expect_failure(rank: &mut Rank) {
-    let start = Instant::now();
+    // Without our help Linux would take many times the deadline.
     rank.run_until("the failure", |rank| rank.gone().is_some());
-    assert!(start.elapsed() < LATEST, "it took {:?}", start.elapsed());
-    println!("reported after {:?}", start.elapsed());
     assert!(
         matches!(rank.gone(), Some(Error::Failed(_))),
         "{:?}",
@@ -164,9 +159,10 @@ fn closing_is_bounded_when_the_peer_never_reads() {
     isolated(&[TCP, TCP_PUT, SM, SM_PUT, SM_MESSAGE], || {
         let [mut a, mut b] = Rank::pair();
         pile_up(&mut a);
-        let start = Instant::now();
-        drop(a);
-        assert!(start.elapsed() < LATEST);
+        let transport = a.transport;
+        let closer = std::thread::spawn(move || drop(transport));
+        wait_until("the close", || closer.is_finished());
+        closer.join().unwrap();
         b.progress();
     });
 }

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use model_core::harness::{again, case, wait_until};
 use taglane_transports::*;
@@ -229,13 +229,13 @@ fn a_silent_node_is_given_up_after_the_timeout() {
     });
 }
 
+/// It takes steps, since a transport counts only so much of the time between two checks.
 fn watch_for(rank: &mut Rank, time: Duration) {
-    let start = Instant::now();
-    wait_until("time to pass", || {
+    for _ in 0..20 {
+        std::thread::sleep(time / 20);
         rank.net.check_peers();
         rank.poll();
-        start.elapsed() > time
-    });
+    }
 }
 
 #[test]
