@@ -109,6 +109,7 @@ pub mod raw {
 
     pub use crate::buffers::allocation::Allocations;
     pub use crate::buffers::foreign::Foreign;
+    pub use crate::direction::SPLIT_AXES;
     pub use crate::engine::coll::{
         Collective, Combine, Form, Number, Operation, Operator, Reduction,
     };
@@ -126,5 +127,6 @@ pub mod raw {
     pub use crate::messages::persistent::start_handles;
     pub use crate::messages::select::{EitherTag, TagFilter};
     pub use crate::tasks::fronts::Pending;
+    pub use crate::window::fronts::{AccessKind, UntypedAccess};
     pub use crate::worker::{heap, join, worker};
 }

@@ -76,6 +76,9 @@
 // A bug in the library. Close the worker, and please report the message.
 #define TAGLANE_ERROR_INTERNAL 16
 
+// The message is over the limit of `taglane_recv_alloc`. The status is set.
+#define TAGLANE_ERROR_TOO_LONG 17
+
 // The last error was not `TAGLANE_ERROR_PEER_GONE`.
 #define TAGLANE_DEPARTURE_NONE 0
 
@@ -131,6 +134,12 @@
 
 // A put or get gives `TAGLANE_ERROR_BUSY` where it would have to wait for resources.
 #define TAGLANE_MODE_IMMEDIATE 4
+
+// A message that is over the limit of `taglane_recv_alloc` stays in its queue, for another receive.
+#define TAGLANE_KEEP_LONGER 0
+
+// It is dropped, so that a loop of such receives goes on. Its sender completes as usual.
+#define TAGLANE_DROP_LONGER 1
 
 // The built-in operations of a reduction. Integers wrap.
 #define TAGLANE_REDUCE_SUM 1
@@ -202,6 +211,9 @@
 
 // The faces of all fields are packed into one slot of a lane.
 #define TAGLANE_HALO_PACKED 2
+
+// What `taglane_halo_method` gives where no face is sent.
+#define TAGLANE_HALO_NO_FACE -1
 
 // The last axis of a subdomain runs fastest in memory, as in C.
 #define TAGLANE_ROW_MAJOR 0
@@ -540,6 +552,8 @@ typedef struct {
     int number;
     int op;
     const void *expected;
+    // `TAGLANE_MODE_STANDARD` or `TAGLANE_MODE_IMMEDIATE`.
+    int mode;
 } taglane_access;
 
 // What a handler is given. All of it lasts until the handler returns.
@@ -573,6 +587,11 @@ typedef struct {
 // What `taglane_thread_run` runs. It returns `TAGLANE_OK`, or an error code that is passed on.
 typedef int (*taglane_task)(void *context, taglane_worker worker);
 
+// Copies of messages on their way to one rank, with a bound on their bytes.
+typedef struct {
+    uint64_t id;
+} taglane_outbox;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -585,6 +604,10 @@ int taglane_error_rank(void);
 
 // The `TAGLANE_DEPARTURE_*` that says how the peer of this thread's last error came to be gone.
 int taglane_error_departure(void);
+
+// Makes a copy of `message` this thread's last error, and returns `code`. With it a task of
+// `taglane_thread_run` tells its caller why it failed. NULL is an empty message.
+int taglane_error_set(int code, const char *message);
 
 // The version of the library that is running. `TAGLANE_VERSION` is that of this header.
 const char *taglane_version(void);
@@ -616,6 +639,9 @@ int taglane_worker_prepare_sleep(taglane_worker worker);
 // Says what this rank waits for, what nearly matches it, and what is in its queues. The text is
 // for people, and lasts until the worker's next report or its close.
 int taglane_worker_report(taglane_worker worker, const char **text);
+
+// Names the open transports, as in "shm,ucx". The text lasts until the worker is closed.
+int taglane_worker_transports(taglane_worker worker, const char **text);
 
 // Reads the counters of one open transport, such as "shm", or of all if `transport` is NULL.
 int taglane_worker_counters(taglane_worker worker,
@@ -734,8 +760,31 @@ int taglane_recv_init(taglane_comm comm,
 // buffer. They last until `taglane_deallocate`, even past the worker.
 int taglane_allocate(taglane_worker worker, size_t len, void **memory);
 
-// Frees what `taglane_allocate` gave, on any thread. No request may still use it. NULL is ignored,
-// and any other address is `TAGLANE_ERROR_INVALID`.
+// Tells whether the other ranks of this host can map what `taglane_allocate` gave.
+int taglane_allocation_is_shared(const void *memory, int *is_shared);
+
+// Receives a message of up to `limit` bytes into new memory, which is aligned as by `malloc` and
+// lasts until `taglane_deallocate`. `*data` is NULL for an empty message, and after an error. A
+// longer one is `TAGLANE_ERROR_TOO_LONG`, and `if_longer` says what becomes of it.
+//
+// A message is taken only by the call that returns it, so a timeout loses none and reorders none.
+// After an error that concerns one message the status describes that, and further ones may follow.
+// After any other its source is `TAGLANE_NULL_RANK`, as when no sender is left.
+int taglane_recv_alloc(taglane_comm comm,
+                       size_t limit,
+                       int from,
+                       int tag,
+                       int if_longer,
+                       int64_t timeout_ns,
+                       void **data,
+                       taglane_status *status);
+
+// As `taglane_mrecv`, into new memory like that of `taglane_recv_alloc`. If the receive cannot
+// begin, the message goes back to its queue.
+int taglane_mrecv_alloc(taglane_message *message, void **data, taglane_status *status);
+
+// Frees what `taglane_allocate` or a receive that allocates gave, on any thread. No request may
+// still use it. NULL is ignored, and any other address is `TAGLANE_ERROR_INVALID`.
 int taglane_deallocate(void *memory);
 
 // Waits for a message that a receive with this source and tag would take, and leaves it.
@@ -1030,6 +1079,11 @@ int taglane_halo_field_count(taglane_halo halo, size_t *count);
 // Gives the memory of the field with this index, as opening the plan left it in `cells`.
 int taglane_halo_cells(taglane_halo halo, size_t index, void **cells);
 
+// Gives the method by which this rank sends to one neighbour. `steps` has -1, 0 or 1 for each split
+// axis in turn, as {1, 0} for east. It is `TAGLANE_HALO_NO_FACE` at an open edge, where the rank is
+// its own neighbour, and in a mesh.
+int taglane_halo_method(taglane_halo halo, const int *steps, size_t count, int *method);
+
 // Starts the exchange of `count` fields from number `first` on. Neighbours must give the same
 // ones. Until it has finished, their interiors may only be read, and their halos not touched.
 int taglane_halo_start(taglane_halo halo, size_t first, size_t count);
@@ -1143,6 +1197,13 @@ int taglane_notified(taglane_window window,
                      uint32_t count,
                      taglane_request *request);
 
+// As `taglane_wait` for a request of `taglane_notified`, and gives the offset of the access that it
+// was last told of.
+int taglane_wait_notified(taglane_request *request,
+                          int64_t timeout_ns,
+                          size_t *offset,
+                          taglane_status *status);
+
 // Gives the offset of the access that a completed notification request was last told of.
 int taglane_notification_offset(taglane_request request, size_t *offset);
 
@@ -1163,7 +1224,8 @@ int taglane_window_close(taglane_window *window);
 // Starts `count` accesses to any members, in order. The request `local` completes when all their
 // data may be reused and that of gets is there; if it is NULL, the call waits for that. Unless it
 // is NULL, `remote` completes when all have taken effect at their targets. If one is refused, those
-// before it are completed and the rest are not made.
+// before it are completed and the rest are not made. On a shared window, any thread but the
+// worker's own may call it.
 int taglane_window_access(taglane_window window,
                           const taglane_access *accesses,
                           size_t count,
@@ -1277,13 +1339,33 @@ int taglane_comm_share(taglane_comm comm,
                        taglane_comm *shared);
 
 // Gives a handle to the same window that any thread may use, for puts, gets, flushes,
-// `taglane_fetch_and_op` and `taglane_notified`. Those need no epoch, and cannot reach attached
-// bytes. `taglane_window_close` frees only that handle, and must do so before it closes the window.
+// `taglane_fetch_and_op`, `taglane_window_access` and `taglane_notified`. Those need no epoch, and
+// cannot reach attached bytes. `taglane_window_close` frees only that handle, and must do so before
+// it closes the window.
 int taglane_window_share(taglane_window window, taglane_window *shared);
 
 // Makes progress for other threads, and sleeps when there is none to make, until they have freed
 // every handle that was shared from this worker, and every request of those.
 int taglane_worker_serve(taglane_worker worker);
+
+// Opens an outbox for rank `to` of a shared communicator. It takes no further message while its
+// unfinished sends hold over `capacity` bytes, each counted as its length and 512 more. Any thread
+// may use it, but a call during another thread's is `TAGLANE_ERROR_ACTIVE`.
+int taglane_outbox_open(taglane_comm comm, int to, size_t capacity, taglane_outbox *outbox);
+
+// Waits for room, and starts to send a copy of `len` bytes. The error of a send is returned once,
+// by a later call. After any error or a timeout, this call has sent nothing.
+int taglane_outbox_send(taglane_outbox outbox,
+                        const void *data,
+                        size_t len,
+                        int tag,
+                        int64_t timeout_ns);
+
+// Waits until every send has completed, or returns the error of the next one that failed.
+int taglane_outbox_flush(taglane_outbox outbox, int64_t timeout_ns);
+
+// Frees an outbox without waiting. Its unfinished sends are still delivered.
+int taglane_outbox_close(taglane_outbox *outbox);
 
 #ifdef __cplusplus
 }  // extern "C"

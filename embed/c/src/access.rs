@@ -2,14 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 
-use taglane::raw::{AtomicNumber as Number, Foreign};
+use taglane::raw::{AccessKind, AtomicNumber as Number, Foreign, UntypedAccess};
 use taglane::{AccessGroup, Atomic, AtomicRoute, Target};
 
 use crate::arguments::{check_array, rank_of, required};
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_request, taglane_window};
 use crate::objects::{Operation, call};
-use crate::options::{layout_of, read, size_given, taglane_layout};
+use crate::options::{is_immediate, layout_of, read, size_given, taglane_layout};
 use crate::reduction::{
     TAGLANE_NUMBER_DOUBLE, TAGLANE_NUMBER_FLOAT, TAGLANE_NUMBER_INT32, TAGLANE_NUMBER_INT64,
     TAGLANE_NUMBER_UINT32, TAGLANE_NUMBER_UINT64,
@@ -71,6 +71,8 @@ pub struct taglane_access {
     pub number: c_int,
     pub op: c_int,
     pub expected: *const c_void,
+    /// `TAGLANE_MODE_STANDARD` or `TAGLANE_MODE_IMMEDIATE`.
+    pub mode: c_int,
 }
 
 /// # Safety
@@ -124,34 +126,51 @@ unsafe fn atomic_of(
 
 /// # Safety
 /// The pointers in `access` must be as the header says, and its data valid until it has ended.
-unsafe fn add(group: &mut AccessGroup<'_, u8, Foreign>, access: &taglane_access) -> Result {
+unsafe fn check(access: &taglane_access) -> Result<UntypedAccess> {
     let mut target = Target::new(rank_of(access.rank)?, access.offset);
     if access.notifies != 0 {
         target = target.notify(access.tag);
     }
+    if is_immediate(access.mode)? {
+        target = target.immediate();
+    }
     // SAFETY: by the caller's contract.
-    let (here, there) = unsafe { (layout_of(access.layout)?, layout_of(access.target_layout)?) };
+    let (here, layout) = unsafe { (layout_of(access.layout)?, layout_of(access.target_layout)?) };
     let extent = match here {
         Some(_) => isize::MAX as usize,
         None => check_array(access.data.cast::<u8>(), access.len, "data").map(|()| access.len)?,
     };
     // SAFETY: by the caller's contract.
     let data = unsafe { Foreign::new(access.data.cast(), extent, here) };
-    match (access.kind, there) {
-        (TAGLANE_ACCESS_PUT, None) => group.put(data, target)?,
-        (TAGLANE_ACCESS_PUT, Some(layout)) => group.put(data, layout.at(target))?,
-        (TAGLANE_ACCESS_GET, None) => group.get(data, target)?,
-        (TAGLANE_ACCESS_GET, Some(layout)) => group.get(data, layout.at(target))?,
-        (kind @ (TAGLANE_ACCESS_ACCUMULATE | TAGLANE_ACCESS_GET_ACCUMULATE), None) => {
-            // SAFETY: by the caller's contract.
-            let (number, op) = unsafe { atomic_of(access.number, access.op, access.expected) }?;
-            let fetches = kind == TAGLANE_ACCESS_GET_ACCUMULATE;
-            group.accumulate_untyped((number, op, fetches), data, target)?;
-        }
-        (TAGLANE_ACCESS_ACCUMULATE | TAGLANE_ACCESS_GET_ACCUMULATE, Some(_)) => {
+    let kind = match access.kind {
+        TAGLANE_ACCESS_PUT => AccessKind::Put,
+        TAGLANE_ACCESS_GET => AccessKind::Get,
+        TAGLANE_ACCESS_ACCUMULATE | TAGLANE_ACCESS_GET_ACCUMULATE if layout.is_some() => {
             return Err(invalid!("an accumulate takes no `target_layout`"));
         }
-        (kind, _) => return Err(invalid!("there is no kind of access {kind}")),
+        kind @ (TAGLANE_ACCESS_ACCUMULATE | TAGLANE_ACCESS_GET_ACCUMULATE) => {
+            // SAFETY: by the caller's contract.
+            let (number, op) = unsafe { atomic_of(access.number, access.op, access.expected) }?;
+            AccessKind::Atomic((number, op, kind == TAGLANE_ACCESS_GET_ACCUMULATE))
+        }
+        kind => return Err(invalid!("there is no kind of access {kind}")),
+    };
+    Ok(UntypedAccess {
+        kind,
+        data,
+        target,
+        layout,
+    })
+}
+
+fn add(group: &mut AccessGroup<'_, u8, Foreign>, access: UntypedAccess) -> Result {
+    let UntypedAccess { data, target, .. } = access;
+    match (access.kind, access.layout) {
+        (AccessKind::Put, None) => group.put(data, target)?,
+        (AccessKind::Put, Some(layout)) => group.put(data, layout.at(target))?,
+        (AccessKind::Get, None) => group.get(data, target)?,
+        (AccessKind::Get, Some(layout)) => group.get(data, layout.at(target))?,
+        (AccessKind::Atomic(op), _) => group.accumulate_untyped(op, data, target)?,
     }
     Ok(())
 }
@@ -159,7 +178,8 @@ unsafe fn add(group: &mut AccessGroup<'_, u8, Foreign>, access: &taglane_access)
 /// Starts `count` accesses to any members, in order. The request `local` completes when all their
 /// data may be reused and that of gets is there; if it is NULL, the call waits for that. Unless it
 /// is NULL, `remote` completes when all have taken effect at their targets. If one is refused, those
-/// before it are completed and the rest are not made.
+/// before it are completed and the rest are not made. On a shared window, any thread but the
+/// worker's own may call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_window_access(
     window: taglane_window,
@@ -172,47 +192,37 @@ pub unsafe extern "C" fn taglane_window_access(
         for request in [&mut local, &mut remote].into_iter().flatten() {
             request.id = 0;
         }
-        let window = objects.windows.entry(window.id)?;
         check_array(accesses, count, "accesses")?;
-        let mut group = window.value.group()?;
         // SAFETY: the caller keeps to the header. The structs lie as far apart as they say.
-        let added = (0..count).try_for_each(|index| unsafe {
+        let mut checked = (0..count).map(|index| unsafe {
             let access = read(accesses.byte_add(index * size_given(accesses)?))?;
-            add(&mut group, &required(access, "accesses")?)
+            check(&required(access, "accesses")?)
         });
+        if is_shared(window.id) {
+            let mut list = Vec::new();
+            let listed = checked.try_for_each(|access| access.map(|access| list.push(access)));
+            return shared::group(window.id, (list, listed), local, remote);
+        }
+        let (window, requests) = (objects.windows.entry(window.id)?, &mut objects.requests);
+        // With room for both handles, nothing fails while the caller's data is in use.
+        requests.reserve(2)?;
+        let mut group = window.value.group()?;
+        let added = checked.try_for_each(|access| add(&mut group, access?));
         let (reusable, visible) = group.into_requests();
         if added.is_err() {
             // The call's own error is the one to report.
             let _ = (reusable.wait(), visible.wait());
             return added;
         }
-        let (mut reusable, mut handles, owner) = (Some(reusable), [0; 2], window.owner);
-        let requests = &mut objects.requests;
-        let mut kept = Ok(());
-        if remote.is_some() {
-            kept = requests.add(&mut handles[1], owner, || Ok(Operation::Flush(visible)));
+        let owner = window.owner;
+        match local {
+            Some(out) => requests.add(&mut out.id, owner, || Ok(Operation::Accesses(reusable)))?,
+            None => _ = reusable.wait()?,
         }
-        // This comes last, so that nothing can fail once the request has left this call's hands.
-        if local.is_some() && kept.is_ok() {
-            let take = || {
-                Ok(Operation::Accesses(
-                    reusable.take().expect("it is taken once"),
-                ))
-            };
-            kept = requests.add(&mut handles[0], owner, take);
+        match remote {
+            Some(out) => requests.add(&mut out.id, owner, || Ok(Operation::Flush(visible))),
+            None => Ok(()),
         }
-        // The caller's data must be free when an error is returned, too.
-        if let Some(reusable) = reusable {
-            let waited = reusable.wait();
-            kept = kept.and_then(|()| Ok(waited.map(drop)?));
-        }
-        if kept.is_err() && handles[1] != 0 {
-            requests.take(&mut handles[1])?;
-        }
-        for (request, id) in [local, remote].into_iter().zip(handles) {
-            request.into_iter().for_each(|request| request.id = id);
-        }
-        kept
     })
 }
 

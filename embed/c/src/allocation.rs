@@ -1,15 +1,23 @@
-//! Memory that a long message leaves or reaches in one copy.
+//! Memory that the library gives out: that which peers can map, and that of received messages.
 
 use std::alloc::Layout;
 use std::ffi::{c_int, c_void};
 
-use taglane::Error;
 use taglane::raw::{Allocations, heap};
+use taglane::{Error, Status};
 
-use crate::arguments::required;
-use crate::error::invalid;
-use crate::handles::taglane_worker;
-use crate::objects::{call, guard};
+use crate::arguments::{duration_of, filter_of, required, source_of};
+use crate::error::{Fault, Result, invalid};
+use crate::handles::{taglane_comm, taglane_message, taglane_worker};
+use crate::objects::{Objects, call, guard};
+use crate::shared;
+use crate::status::{describe, taglane_status};
+use crate::table::is_shared;
+
+/// A message that is over the limit of `taglane_recv_alloc` stays in its queue, for another receive.
+pub const TAGLANE_KEEP_LONGER: c_int = 0;
+/// It is dropped, so that a loop of such receives goes on. Its sender completes as usual.
+pub const TAGLANE_DROP_LONGER: c_int = 1;
 
 /// Those of all threads and workers.
 static ALLOCATIONS: Allocations = Allocations::new();
@@ -36,16 +44,109 @@ pub extern "C" fn taglane_allocate(
     })
 }
 
-/// Frees what `taglane_allocate` gave, on any thread. No request may still use it. NULL is ignored,
-/// and any other address is `TAGLANE_ERROR_INVALID`.
+#[cold]
+fn unknown(memory: *const c_void) -> Fault {
+    invalid!("{memory:p} did not come from the library, or was freed already")
+}
+
+/// Tells whether the other ranks of this host can map what `taglane_allocate` gave.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_allocation_is_shared(
+    memory: *const c_void,
+    is_shared: Option<&mut c_int>,
+) -> c_int {
+    guard(|| {
+        let found = ALLOCATIONS.is_shared(memory.addr());
+        *required(is_shared, "is_shared")? = found.ok_or_else(|| unknown(memory))?.into();
+        Ok(())
+    })
+}
+
+/// Hands the message that `receive` finds to the caller. Its status is set even if it has failed.
+fn give(
+    data: Option<&mut *mut c_void>,
+    status: Option<&mut taglane_status>,
+    receive: impl FnOnce(&mut Objects) -> Result<(Status, taglane::Result<Vec<u8>>)>,
+) -> c_int {
+    let mut found = Status::EMPTY;
+    let code = call(|objects| {
+        let data = required(data, "data")?;
+        *data = std::ptr::null_mut();
+        let bytes;
+        (found, bytes) = receive(objects)?;
+        if let Some(base) = ALLOCATIONS.adopt(bytes?) {
+            *data = base.as_ptr().cast();
+        }
+        Ok(())
+    });
+    if let Some(status) = status {
+        *status = describe(found, code);
+    }
+    code
+}
+
+/// Receives a message of up to `limit` bytes into new memory, which is aligned as by `malloc` and
+/// lasts until `taglane_deallocate`. `*data` is NULL for an empty message, and after an error. A
+/// longer one is `TAGLANE_ERROR_TOO_LONG`, and `if_longer` says what becomes of it.
+///
+/// A message is taken only by the call that returns it, so a timeout loses none and reorders none.
+/// After an error that concerns one message the status describes that, and further ones may follow.
+/// After any other its source is `TAGLANE_NULL_RANK`, as when no sender is left.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_recv_alloc(
+    comm: taglane_comm,
+    limit: usize,
+    from: c_int,
+    tag: c_int,
+    if_longer: c_int,
+    timeout_ns: i64,
+    data: Option<&mut *mut c_void>,
+    status: Option<&mut taglane_status>,
+) -> c_int {
+    give(data, status, |objects| {
+        let limit = match if_longer {
+            TAGLANE_KEEP_LONGER | TAGLANE_DROP_LONGER => (limit, if_longer == TAGLANE_DROP_LONGER),
+            _ => {
+                return Err(invalid!(
+                    "`if_longer` is {if_longer}, and no TAGLANE_*_LONGER"
+                ));
+            }
+        };
+        let (wanted, timeout) = ((source_of(from)?, filter_of(tag)), duration_of(timeout_ns)?);
+        Ok(match is_shared(comm.id) {
+            true => shared::comm(comm.id)?.0.recv_whole(wanted, limit, timeout),
+            false => (objects.comms.get(comm.id)?).recv_whole(wanted, limit, timeout),
+        }?)
+    })
+}
+
+/// As `taglane_mrecv`, into new memory like that of `taglane_recv_alloc`. If the receive cannot
+/// begin, the message goes back to its queue.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_mrecv_alloc(
+    message: Option<&mut taglane_message>,
+    data: Option<&mut *mut c_void>,
+    status: Option<&mut taglane_status>,
+) -> c_int {
+    give(data, status, |objects| {
+        let id = &mut required(message, "message")?.id;
+        if is_shared(*id) {
+            let (message, _) = shared::objects().messages.take(id)?;
+            return Ok((message.status(), message.recv_vec()));
+        }
+        let message = objects.messages.take(id)?;
+        Ok((message.status(), message.recv_vec()))
+    })
+}
+
+/// Frees what `taglane_allocate` or a receive that allocates gave, on any thread. No request may
+/// still use it. NULL is ignored, and any other address is `TAGLANE_ERROR_INVALID`.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_deallocate(memory: *mut c_void) -> c_int {
     guard(
         || match memory.is_null() || ALLOCATIONS.free(memory.addr()) {
             true => Ok(()),
-            false => Err(invalid!(
-                "{memory:p} did not come from taglane_allocate, or was freed already"
-            )),
+            false => Err(unknown(memory)),
         },
     )
 }

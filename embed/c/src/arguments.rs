@@ -36,6 +36,16 @@ pub(crate) fn rank_of(rank: c_int) -> Result<u32> {
     }
 }
 
+/// Refuses a rank that is neither in a communicator of `size` ranks nor the null rank.
+pub(crate) fn check_member(rank: u32, size: u32) -> Result {
+    match rank < size || rank == NULL_RANK {
+        true => Ok(()),
+        false => Err(invalid!(
+            "rank {rank} is not in a communicator of {size} ranks"
+        )),
+    }
+}
+
 #[inline(always)]
 pub(crate) fn source_of(rank: c_int) -> Result<Option<u32>> {
     (rank != TAGLANE_ANY).then(|| rank_of(rank)).transpose()

@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use taglane::NULL_RANK;
+use taglane::Communicator;
 
-use crate::arguments::{duration_of, rank_of, required};
+use crate::arguments::{check_member, duration_of, rank_of, required};
 use crate::collective::{TAGLANE_BLOCKING, taglane_barrier};
 use crate::error::{code_of, invalid};
 use crate::handles::taglane_comm;
@@ -51,11 +51,7 @@ pub extern "C" fn taglane_comm_job_rank(
 ) -> c_int {
     call(|objects| {
         let (size, rank) = (Membership::of(objects, comm.id)?.size(), rank_of(rank)?);
-        if rank >= size && rank != NULL_RANK {
-            return Err(invalid!(
-                "rank {rank} is not in a communicator of {size} ranks"
-            ));
-        }
+        check_member(rank, size)?;
         *required(job_rank, "job_rank")? = match is_shared(comm.id) {
             true => shared::comm(comm.id)?.0.job_rank(rank),
             false => objects.comms.get(comm.id)?.job_rank(rank),
@@ -70,19 +66,30 @@ pub extern "C" fn taglane_comm_barrier(comm: taglane_comm) -> c_int {
     taglane_barrier(comm, TAGLANE_BLOCKING, None)
 }
 
+/// Gives a handle to the communicator that `make` makes of another, or a null one.
+fn derive(
+    parent: taglane_comm,
+    (out, name): (Option<&mut taglane_comm>, &str),
+    make: impl FnOnce(&Communicator) -> taglane::Result<Option<Communicator>>,
+) -> c_int {
+    call(|objects| {
+        let (out, owner) = (required(out, name)?, objects.comms.entry(parent.id)?.owner);
+        out.id = 0;
+        objects.comms.reserve(1)?;
+        match make(objects.comms.get(parent.id)?)? {
+            Some(made) => objects.comms.add(&mut out.id, owner, || Ok(made)),
+            None => Ok(()),
+        }
+    })
+}
+
 /// Makes a communicator of the same ranks. Every member must call it.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_comm_duplicate(
     comm: taglane_comm,
     copy: Option<&mut taglane_comm>,
 ) -> c_int {
-    call(|objects| {
-        let (out, parent) = (required(copy, "copy")?, objects.comms.entry(comm.id)?);
-        let (owner, parent) = (parent.owner, parent.value.clone());
-        objects
-            .comms
-            .add(&mut out.id, owner, || Ok(parent.duplicate()?))
-    })
+    derive(comm, (copy, "copy"), |parent| parent.duplicate().map(Some))
 }
 
 /// Makes a communicator of the members that give the same colour, ranked by `key` and then by
@@ -94,13 +101,8 @@ pub extern "C" fn taglane_comm_split(
     key: c_int,
     part: Option<&mut taglane_comm>,
 ) -> c_int {
-    call(|objects| {
-        let (out, parent) = (required(part, "part")?, objects.comms.entry(comm.id)?);
-        out.id = 0;
-        match parent.value.split(colour.try_into().ok(), key)? {
-            Some(part) => objects.comms.add(&mut out.id, parent.owner, || Ok(part)),
-            None => Ok(()),
-        }
+    derive(comm, (part, "part"), |parent| {
+        parent.split(colour.try_into().ok(), key)
     })
 }
 
@@ -111,12 +113,8 @@ pub extern "C" fn taglane_comm_split_by_host(
     comm: taglane_comm,
     part: Option<&mut taglane_comm>,
 ) -> c_int {
-    call(|objects| {
-        let (out, parent) = (required(part, "part")?, objects.comms.entry(comm.id)?);
-        let (owner, parent) = (parent.owner, parent.value.clone());
-        objects
-            .comms
-            .add(&mut out.id, owner, || Ok(parent.split_by_host()?))
+    derive(comm, (part, "part"), |parent| {
+        parent.split_by_host().map(Some)
     })
 }
 

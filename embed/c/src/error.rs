@@ -1,7 +1,7 @@
 //! Error codes, and each thread's last message.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::io::Write;
 
@@ -43,6 +43,8 @@ pub const TAGLANE_ERROR_BOOTSTRAP: c_int = 14;
 pub const TAGLANE_ERROR_TRANSPORT: c_int = 15;
 /// A bug in the library. Close the worker, and please report the message.
 pub const TAGLANE_ERROR_INTERNAL: c_int = 16;
+/// The message is over the limit of `taglane_recv_alloc`. The status is set.
+pub const TAGLANE_ERROR_TOO_LONG: c_int = 17;
 
 /// The last error was not `TAGLANE_ERROR_PEER_GONE`.
 pub const TAGLANE_DEPARTURE_NONE: c_int = 0;
@@ -138,6 +140,7 @@ pub(crate) fn classify(error: &Error) -> (c_int, Option<u32>) {
         Error::Stale | Error::Closed => (TAGLANE_ERROR_STALE, None),
         Error::Timeout => (TAGLANE_ERROR_TIMEOUT, None),
         Error::Truncated { .. } => (TAGLANE_ERROR_TRUNCATED, None),
+        Error::TooLong { .. } => (TAGLANE_ERROR_TOO_LONG, None),
         Error::Active => (TAGLANE_ERROR_ACTIVE, None),
         Error::Busy => (TAGLANE_ERROR_BUSY, None),
         Error::NoContext | Error::Exhausted(_) => (TAGLANE_ERROR_EXHAUSTED, None),
@@ -194,4 +197,21 @@ pub extern "C" fn taglane_error_rank() -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_error_departure() -> c_int {
     DEPARTURE.get()
+}
+
+/// Makes a copy of `message` this thread's last error, and returns `code`. With it a task of
+/// `taglane_thread_run` tells its caller why it failed. NULL is an empty message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_error_set(code: c_int, message: *const c_char) -> c_int {
+    // The message may be the last one, or a part of it, so it is copied before that is overwritten.
+    let mut copy = [0; MESSAGE_BYTES];
+    if !message.is_null() {
+        // SAFETY: the caller keeps to the header.
+        let text = unsafe { CStr::from_ptr(message) }.to_bytes();
+        let len = text.len().min(MESSAGE_BYTES - 1);
+        copy[..len].copy_from_slice(&text[..len]);
+    }
+    let fault = Fault::new(code, &"");
+    MESSAGE.set(copy);
+    fault.0
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
+use taglane::raw::SPLIT_AXES;
 use taglane::{Axis, Communicator, Grid, HaloBuilder, HaloMethod, Order, Subdomain};
 
 use crate::arguments::{array, const_array, duration_of, rank_of, required, storage_of, tag_of};
@@ -23,6 +24,8 @@ pub const TAGLANE_HALO_MEASURED: c_int = 0;
 pub const TAGLANE_HALO_DIRECT: c_int = 1;
 /// The faces of all fields are packed into one slot of a lane.
 pub const TAGLANE_HALO_PACKED: c_int = 2;
+/// What `taglane_halo_method` gives where no face is sent.
+pub const TAGLANE_HALO_NO_FACE: c_int = -1;
 
 /// The last axis of a subdomain runs fastest in memory, as in C.
 pub const TAGLANE_ROW_MAJOR: c_int = 0;
@@ -280,6 +283,36 @@ pub extern "C" fn taglane_halo_cells(
         let fields = &objects.halos.get(halo.id)?.fields;
         let missing = || invalid!("the plan has only {} fields", fields.len());
         *required(cells, "cells")? = fields.get(index).ok_or_else(missing)?.as_ptr().cast();
+        Ok(())
+    })
+}
+
+/// Gives the method by which this rank sends to one neighbour. `steps` has -1, 0 or 1 for each split
+/// axis in turn, as {1, 0} for east. It is `TAGLANE_HALO_NO_FACE` at an open edge, where the rank is
+/// its own neighbour, and in a mesh.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_halo_method(
+    halo: taglane_halo,
+    steps: *const c_int,
+    count: usize,
+    method: Option<&mut c_int>,
+) -> c_int {
+    call(|objects| {
+        // SAFETY: the caller keeps to the header.
+        let steps = unsafe { const_array(steps, count, "steps") }?;
+        if count > SPLIT_AXES {
+            return Err(invalid!(
+                "{count} steps are more than a plan has split axes"
+            ));
+        } else if steps.iter().any(|step| !(-1..=1).contains(step)) {
+            return Err(invalid!("the steps {steps:?} are not all -1, 0 or 1"));
+        }
+        let step: [_; SPLIT_AXES] = std::array::from_fn(|n| steps.get(n).map_or(0, |&it| it as i8));
+        *required(method, "method")? = match objects.halos.get(halo.id)?.plan.method(step) {
+            Some(HaloMethod::Direct) => TAGLANE_HALO_DIRECT,
+            Some(_) => TAGLANE_HALO_PACKED,
+            None => TAGLANE_HALO_NO_FACE,
+        };
         Ok(())
     })
 }

@@ -28,6 +28,13 @@ pub struct taglane_message {
     pub id: u64,
 }
 
+/// Copies of messages on their way to one rank, with a bound on their bytes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct taglane_outbox {
+    pub id: u64,
+}
+
 /// A ring of slots that are filled and read in place, with no matching and no copy.
 #[repr(C)]
 #[derive(Clone, Copy)]

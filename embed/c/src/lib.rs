@@ -21,6 +21,7 @@ mod lane;
 mod messages;
 mod objects;
 mod options;
+mod outbox;
 mod probe;
 mod progress;
 mod reduction;

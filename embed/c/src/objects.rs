@@ -1,7 +1,7 @@
 //! Each thread's objects, and the guard that every call from C goes through.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::{CString, c_int};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -22,6 +22,7 @@ pub(crate) struct Rank {
     pub worker: Holder,
     pub world: u64,
     pub report: CString,
+    pub transports: OnceCell<CString>,
 }
 
 /// Who has a worker.
@@ -130,6 +131,7 @@ impl Objects {
             worker,
             world: 0,
             report: CString::default(),
+            transports: OnceCell::new(),
         };
         self.workers.add(out, 0, || Ok(rank))?;
         let Rank { worker, world, .. } = self.workers.get_mut(*out)?;

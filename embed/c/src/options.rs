@@ -107,7 +107,7 @@ pub(crate) unsafe fn read<T: Copy>(given: *const T) -> Result<Option<T>> {
 /// # Safety
 /// As for [`read`], and zeros must be valid for every field after the first bytes.
 #[inline(always)]
-pub(crate) unsafe fn read_since<T: Copy>(given: *const T, first: usize) -> Result<Option<T>> {
+unsafe fn read_since<T: Copy>(given: *const T, first: usize) -> Result<Option<T>> {
     if given.is_null() {
         return Ok(None);
     }
@@ -134,7 +134,7 @@ pub(crate) unsafe fn read_since<T: Copy>(given: *const T, first: usize) -> Resul
 /// A checked buffer, and the mode that came with it.
 pub(crate) struct Transfer {
     pub buffer: Foreign,
-    mode: c_int,
+    pub mode: c_int,
 }
 
 impl Transfer {
@@ -185,15 +185,15 @@ impl Transfer {
             mode => Err(no_such_mode(mode, "a call that receives")),
         }
     }
+}
 
-    /// Whether a put or get is immediate.
-    #[inline(always)]
-    pub(crate) fn is_immediate(&self) -> Result<bool> {
-        match self.mode {
-            TAGLANE_MODE_STANDARD => Ok(false),
-            TAGLANE_MODE_IMMEDIATE => Ok(true),
-            mode => Err(no_such_mode(mode, "a put or get")),
-        }
+/// Whether an access to a window in this mode is immediate.
+#[inline(always)]
+pub(crate) fn is_immediate(mode: c_int) -> Result<bool> {
+    match mode {
+        TAGLANE_MODE_STANDARD => Ok(false),
+        TAGLANE_MODE_IMMEDIATE => Ok(true),
+        mode => Err(no_such_mode(mode, "a put or get")),
     }
 }
 

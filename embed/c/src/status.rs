@@ -33,16 +33,21 @@ pub(crate) fn report(
             Err(error @ Error::Truncated { status, .. }) => (*status, classify(error).0),
             Err(error) => (Status::EMPTY, classify(error).0),
         };
-        *out = taglane_status {
-            source: status.source() as c_int,
-            tag: match status.tag() {
-                tag @ ..0 => TAGLANE_RUNTIME_TAGS + tag,
-                tag => tag,
-            },
-            len: status.len(),
-            error,
-            cancelled: status.is_cancelled().into(),
-        };
+        *out = describe(status, error);
     }
     outcome.map(drop)
+}
+
+#[inline(always)]
+pub(crate) fn describe(status: Status, error: c_int) -> taglane_status {
+    taglane_status {
+        source: status.source() as c_int,
+        tag: match status.tag() {
+            tag @ ..0 => TAGLANE_RUNTIME_TAGS + tag,
+            tag => tag,
+        },
+        len: status.len(),
+        error,
+        cancelled: status.is_cancelled().into(),
+    }
 }

@@ -166,8 +166,9 @@ pub extern "C" fn taglane_comm_share(
 }
 
 /// Gives a handle to the same window that any thread may use, for puts, gets, flushes,
-/// `taglane_fetch_and_op` and `taglane_notified`. Those need no epoch, and cannot reach attached
-/// bytes. `taglane_window_close` frees only that handle, and must do so before it closes the window.
+/// `taglane_fetch_and_op`, `taglane_window_access` and `taglane_notified`. Those need no epoch, and
+/// cannot reach attached bytes. `taglane_window_close` frees only that handle, and must do so before
+/// it closes the window.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_window_share(
     window: taglane_window,

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::rc::Rc;
 
+use taglane::raw::Foreign;
 use taglane::{Error, SharedWindow, Target, Window};
 
 use crate::arguments::{
@@ -11,22 +12,81 @@ use crate::arguments::{
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_comm, taglane_request, taglane_window};
 use crate::objects::{Operation, call};
-use crate::options::{Transfer, taglane_options};
+use crate::options::{Transfer, is_immediate, taglane_options};
 use crate::shared::Request;
 use crate::shared::messages::Ending;
+use crate::shared::requests::wait_notified;
 use crate::shared::windows as shared;
+use crate::status::taglane_status;
 use crate::table::is_shared;
 
+/// The arguments that all puts and gets have: the local bytes, the member, offset and tag, and the
+/// options.
+struct Arguments(
+    (*const c_void, usize),
+    (c_int, usize, c_int),
+    *const taglane_options,
+);
+
+impl Arguments {
+    /// # Safety
+    /// The pointers must be as the header says.
+    #[inline(always)]
+    unsafe fn check(self, name: &str) -> Result<(Foreign, Target)> {
+        let Self((start, len), (rank, offset, tag), options) = self;
+        // SAFETY: by the caller's contract.
+        let transfer = unsafe { Transfer::new(start, len, name, options) }?;
+        let mut target = Target::new(rank_of(rank)?, offset);
+        if tag != TAGLANE_NO_TAG {
+            target = target.notify(tag);
+        }
+        if is_immediate(transfer.mode)? {
+            target = target.immediate();
+        }
+        Ok((transfer.buffer, target))
+    }
+}
+
+const PUT: bool = false;
+const GET: bool = true;
+
+/// A put or a get, on a window of either kind.
+///
+/// # Safety
+/// The pointers must be as the header says.
 #[inline(always)]
-fn target_of(rank: c_int, offset: usize, tag: c_int, transfer: &Transfer) -> Result<Target> {
-    let mut target = Target::new(rank_of(rank)?, offset);
-    if tag != TAGLANE_NO_TAG {
-        target = target.notify(tag);
+unsafe fn transfer<const IS_GET: bool>(
+    window: taglane_window,
+    arguments: Arguments,
+    ending: Ending<'_>,
+) -> c_int {
+    // SAFETY: by the caller's contract.
+    let check = || unsafe { arguments.check(if IS_GET { "buffer" } else { "data" }) };
+    match ending {
+        _ if is_shared(window.id) => call(|_| {
+            shared::access(window.id, ending, |window| {
+                let (bytes, target) = check()?;
+                Ok(Request::Transfer(match IS_GET {
+                    true => window.iget(bytes, target),
+                    false => window.iput(bytes, target),
+                }))
+            })
+        }),
+        Ending::Wait(_) => call(|objects| {
+            let ((mut bytes, target), window) = (check()?, objects.windows.get(window.id)?);
+            Ok(match IS_GET {
+                true => window.get(&mut bytes, target),
+                false => window.put(&bytes, target),
+            }?)
+        }),
+        Ending::Request(request) => start(window, request, |window| {
+            let (bytes, target) = check()?;
+            Ok(Operation::Once(match IS_GET {
+                true => window.iget(bytes, target),
+                false => window.iput(bytes, target),
+            }?))
+        }),
     }
-    if transfer.is_immediate()? {
-        target = target.immediate();
-    }
-    Ok(target)
 }
 
 #[inline(always)]
@@ -173,20 +233,9 @@ pub unsafe extern "C" fn taglane_put(
     tag: c_int,
     options: *const taglane_options,
 ) -> c_int {
-    call(|objects| {
-        // SAFETY: the caller keeps to the header.
-        let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
-        let target = target_of(to, offset, tag, &transfer)?;
-        if is_shared(window.id) {
-            return shared::access(window.id, Ending::Wait(None), |window| {
-                Ok(Request::Transfer(window.iput(transfer.buffer, target)))
-            });
-        }
-        Ok(objects
-            .windows
-            .get(window.id)?
-            .put(&transfer.buffer, target)?)
-    })
+    let arguments = Arguments((data, len), (to, offset, tag), options);
+    // SAFETY: the caller keeps to the header.
+    unsafe { transfer::<PUT>(window, arguments, Ending::Wait(None)) }
 }
 
 /// Reads `len` bytes at `offset` of a member. Unless `tag` is `TAGLANE_NO_TAG`, the member is
@@ -201,20 +250,9 @@ pub unsafe extern "C" fn taglane_get(
     tag: c_int,
     options: *const taglane_options,
 ) -> c_int {
-    call(|objects| {
-        // SAFETY: the caller keeps to the header.
-        let mut transfer = unsafe { Transfer::new(buffer, len, "buffer", options) }?;
-        let target = target_of(from, offset, tag, &transfer)?;
-        if is_shared(window.id) {
-            return shared::access(window.id, Ending::Wait(None), |window| {
-                Ok(Request::Transfer(window.iget(transfer.buffer, target)))
-            });
-        }
-        Ok(objects
-            .windows
-            .get(window.id)?
-            .get(&mut transfer.buffer, target)?)
-    })
+    let arguments = Arguments((buffer, len), (from, offset, tag), options);
+    // SAFETY: the caller keeps to the header.
+    unsafe { transfer::<GET>(window, arguments, Ending::Wait(None)) }
 }
 
 /// Starts a put, whose request completes when the bytes are visible at the member.
@@ -229,20 +267,9 @@ pub unsafe extern "C" fn taglane_iput(
     options: *const taglane_options,
     request: Option<&mut taglane_request>,
 ) -> c_int {
-    let prepare = || {
-        // SAFETY: the caller keeps to the header.
-        let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
-        target_of(to, offset, tag, &transfer).map(|target| (transfer.buffer, target))
-    };
-    if is_shared(window.id) {
-        return start_shared(window, request, |window| {
-            prepare().map(|(bytes, target)| Request::Transfer(window.iput(bytes, target)))
-        });
-    }
-    start(window, request, |window| {
-        let (bytes, target) = prepare()?;
-        Ok(Operation::Once(window.iput(bytes, target)?))
-    })
+    let arguments = Arguments((data, len), (to, offset, tag), options);
+    // SAFETY: the caller keeps to the header.
+    unsafe { transfer::<PUT>(window, arguments, Ending::Request(request)) }
 }
 
 /// Starts a put with two requests. `local` completes as soon as `data` may be reused, and `remote`
@@ -263,11 +290,11 @@ pub unsafe extern "C" fn taglane_iput_split(
         let (local, remote) = (required(local, "local")?, required(remote, "remote")?);
         (local.id, remote.id) = (0, 0);
         let window = objects.windows.entry(window.id)?;
+        let arguments = Arguments((data, len), (to, offset, tag), options);
         // SAFETY: the caller keeps to the header.
-        let transfer = unsafe { Transfer::new(data, len, "data", options) }?;
-        let target = target_of(to, offset, tag, &transfer)?;
+        let (bytes, target) = unsafe { arguments.check("data") }?;
         objects.requests.reserve(2)?;
-        let (reusable, visible) = window.value.iput_split(transfer.buffer, target)?;
+        let (reusable, visible) = window.value.iput_split(bytes, target)?;
         let requests = &mut objects.requests;
         requests.add(&mut local.id, window.owner, || {
             Ok(Operation::Once(reusable))
@@ -290,20 +317,9 @@ pub unsafe extern "C" fn taglane_iget(
     options: *const taglane_options,
     request: Option<&mut taglane_request>,
 ) -> c_int {
-    let prepare = || {
-        // SAFETY: the caller keeps to the header.
-        let transfer = unsafe { Transfer::new(buffer, len, "buffer", options) }?;
-        target_of(from, offset, tag, &transfer).map(|target| (transfer.buffer, target))
-    };
-    if is_shared(window.id) {
-        return start_shared(window, request, |window| {
-            prepare().map(|(bytes, target)| Request::Transfer(window.iget(bytes, target)))
-        });
-    }
-    start(window, request, |window| {
-        let (bytes, target) = prepare()?;
-        Ok(Operation::Once(window.iget(bytes, target)?))
-    })
+    let arguments = Arguments((buffer, len), (from, offset, tag), options);
+    // SAFETY: the caller keeps to the header.
+    unsafe { transfer::<GET>(window, arguments, Ending::Request(request)) }
 }
 
 /// Makes a persistent request that completes after `count` notifications, with the status of the
@@ -333,11 +349,27 @@ pub extern "C" fn taglane_notified(
     request: Option<&mut taglane_request>,
 ) -> c_int {
     start_shared(window, request, |window| {
-        Ok(Request::Plain(window.notified(
+        Ok(Request::Notification(window.notified(
             source_of(from)?,
             filter_of(tag),
             count,
         )))
+    })
+}
+
+/// As `taglane_wait` for a request of `taglane_notified`, and gives the offset of the access that it
+/// was last told of.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_wait_notified(
+    request: Option<&mut taglane_request>,
+    timeout_ns: i64,
+    offset: Option<&mut usize>,
+    status: Option<&mut taglane_status>,
+) -> c_int {
+    call(|_| {
+        let out = required(offset, "offset")?;
+        *out = wait_notified(required(request, "request")?, timeout_ns, status)?;
+        Ok(())
     })
 }
 
@@ -390,7 +422,7 @@ pub extern "C" fn taglane_window_iflush(
 ) -> c_int {
     if is_shared(window.id) {
         return start_shared(window, request, |window| {
-            Ok(Request::Plain(window.iflush(rank_of(rank)?)))
+            Ok(Request::Flush(window.iflush(rank_of(rank)?)))
         });
     }
     start(window, request, |window| {

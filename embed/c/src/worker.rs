@@ -161,6 +161,24 @@ pub extern "C" fn taglane_worker_report(
     })
 }
 
+/// Names the open transports, as in "shm,ucx". The text lasts until the worker is closed.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_worker_transports(
+    worker: taglane_worker,
+    text: Option<&mut *const c_char>,
+) -> c_int {
+    call(|objects| {
+        let (out, rank) = (required(text, "text")?, objects.workers.get(worker.id)?);
+        let list = || {
+            let open = rank.worker.counters().transports;
+            let names = Vec::from_iter(open.iter().map(|&(name, _)| name));
+            CString::new(names.join(",")).unwrap_or_default()
+        };
+        *out = rank.transports.get_or_init(list).as_ptr();
+        Ok(())
+    })
+}
+
 /// Reads the counters of one open transport, such as "shm", or of all if `transport` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_worker_counters(

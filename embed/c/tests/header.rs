@@ -28,6 +28,7 @@ const MODULES: &[&str] = &[
     "epoch",
     "active",
     "threads",
+    "outbox",
 ];
 
 #[test]

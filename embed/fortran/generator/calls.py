@@ -15,6 +15,7 @@ BY_HAND = {
     "taglane_error_departure",
     "taglane_error_message",
     "taglane_error_rank",
+    "taglane_error_set",
     "taglane_halo_open",
     "taglane_halo_open_mesh",
     "taglane_halo_open_subdomain",
@@ -22,13 +23,16 @@ BY_HAND = {
 }
 # Those that it wraps. Their generated forms are private, and begin with `raw_`.
 WRAPPED = {
+    "taglane_allocation_is_shared",
     "taglane_thread_open",
     "taglane_worker_counters",
     "taglane_worker_open",
+    "taglane_worker_progress",
     "taglane_worker_report",
+    "taglane_worker_transports",
 }
 # Those to which it adds forms, so that they must be generic.
-EXTENDED = {"taglane_lane_acquire"}
+EXTENDED = {"taglane_lane_acquire", "taglane_recv_alloc"}
 
 # The callbacks that src/ has abstract interfaces for. Others are passed as a `type(c_funptr)`.
 PROCEDURES = {"taglane_task"}
@@ -47,6 +51,8 @@ SMALL = {"axis", "completed", "count", "index"}
 DEFAULTS = {
     "timeout_ns": "TAGLANE_FOREVER",
     "context": "NULL",
+    "recv_alloc.limit": "SIZE_MAX",
+    "recv_alloc.if_longer": "TAGLANE_KEEP_LONGER",
     "put.tag": "TAGLANE_NO_TAG",
     "get.tag": "TAGLANE_NO_TAG",
     "iput.tag": "TAGLANE_NO_TAG",
@@ -62,7 +68,7 @@ DEFAULTS = {
 }
 # The pointers that may be left out, and are then null.
 OPTIONAL = {
-    *("arguments", "busy", "options", "payload", "status", "statuses"),
+    *("arguments", "options", "payload", "status", "statuses"),
     *("window_access.local", "window_access.remote"),
     *("allreduce.input", "reduce.input", "scan.input", "exclusive_scan.input", "alltoall.input"),
     *("reduce.output", "gather.output", "gatherv.output", "scatter.input", "scatterv.input"),
@@ -94,6 +100,9 @@ KINDS = {
     "uint64_t": "c_int64_t",
     "size_t": "c_size_t",
 }
+# Without `target`, a compiler may assume that a call neither writes through the pointers in an
+# argument nor keeps them, and so go on using what it has cached of a program's array.
+ADDRESS = "type(c_ptr), target"
 ANY_ARRAY = "type(*), dimension(..)"
 DESCRIPTOR = "const CFI_cdesc_t"
 
@@ -163,7 +172,10 @@ class Call:
         if given.base in self.header.callbacks:
             return "type(c_funptr)"
         if given.base in self.header.structs:
-            return f"type({given.base})"
+            members = self.header.structs[given.base].fields
+            # The reason is that of ADDRESS.
+            target = ", target" if any(member.pointers for member in members) else ""
+            return f"type({given.base}){target}"
         if given.base in KINDS:
             return f"integer({KINDS[given.base]})"
         raise Unsupported(f"the type of `{given.name}` in {self.function.name}")
@@ -265,9 +277,9 @@ class Call:
             self.before.append(f"*{name} = NULL;")
             return name
         if default := self.default(given):
-            self.keyword(name, "type(c_ptr)", "void *const")
+            self.keyword(name, ADDRESS, "void *const")
             return f"{name} ? *{name} : {default}"
-        self.dummies.append(Dummy(name, "type(c_ptr), intent(in)", "void *const"))
+        self.dummies.append(Dummy(name, f"{ADDRESS}, intent(in)", "void *const"))
         return f"*{name}"
 
     def array(self, given: Variable) -> str:
@@ -275,15 +287,15 @@ class Call:
         intent = "in" if given.is_const else "inout"
         is_positions = name == "indices"
         kind = "integer(c_int)" if is_positions else self.fortran_type(given)
-        # Without `target`, a compiler may assume that nothing is written through its pointers.
-        target = ", target" if given.base in self.header.structs else ""
-        declaration = f"{kind}, dimension(:), contiguous{target}, intent({intent})"
+        declaration = f"{kind}, dimension(:), contiguous, intent({intent})"
         self.dummies.append(Dummy(name, declaration, DESCRIPTOR, is_optional))
         needed = ENTRIES.get(name, "0")
         self.before.append(f'void *{name}_start = entries(&call, {name}, {needed}, "{name}");')
         if name not in ENTRIES:
             self.before.append(f"size_t {name}_count = elements({name});")
             self.last_array = name
+        if given.base == "taglane_access":
+            self.before.append(f"check_accesses(&call, {name}_start, {name}_count);")
         if not is_positions:
             return f"{name}_start"
         self.before.append(f"size_t *{name}_found = scratch(&call, {needed});")
@@ -322,7 +334,7 @@ class Call:
         self.dummies.append(
             Dummy("callback", "procedure(taglane_combiner)", "combiner", True, True)
         )
-        self.keyword("context", "type(c_ptr)", "void *const")
+        self.keyword("context", ADDRESS, "void *const")
         self.before.append(
             "taglane_reduction reduction =\n"
             "        reduction_of(&call, input ? input : output, *operation, callback, context);"

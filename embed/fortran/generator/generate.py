@@ -17,6 +17,8 @@ from calls import KINDS, Call, subroutines
 from header import Constant, Header, Struct, Unsupported, Variable, parse
 
 SOURCE = Path(__file__).resolve().parent.parent / "src"
+# The parts of the glue, each after those that it uses.
+GLUE = ["errors", "arrays", "collectives", "halos", "windows"]
 NOTICE = "Generated from taglane.h. Licence: MIT OR Apache-2.0."
 
 # The glue fills these in from a program's arrays.
@@ -121,7 +123,7 @@ def glue(name: str, call: Call) -> list[str]:
     body = [
         f'call_state call = {{.name = "{shown}"}};',
         *call.before,
-        f"if (!call.code) note(&call, {call.function.name}(\n            {arguments}));",
+        f"if (!call.code) call.code = {call.function.name}(\n            {arguments});",
         *call.after,
         "finish(&call, ierror);",
     ]
@@ -175,8 +177,7 @@ def generate(header: Header) -> dict[str, str]:
         for each in structs
     ]
     functions = [line for name in calls for call in calls[name] for line in glue(name, call)]
-    parts = (SOURCE / f"{part}.c" for part in ("errors", "arrays", "collectives", "halos"))
-    by_hand = "\n".join(part.read_text() for part in parts)
+    by_hand = "\n".join((SOURCE / f"{part}.c").read_text() for part in GLUE)
     return {
         "taglane.f90": fill((SOURCE / "taglane.f90.in").read_text(), module),
         "taglane_glue.c": "\n".join([f"// {NOTICE}", "", by_hand, *sizes, "", *functions]),

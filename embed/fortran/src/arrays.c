@@ -40,6 +40,16 @@ static bool has_gaps(const CFI_cdesc_t *array) {
     return first < array->rank && elements(array) * array->elem_len != 0;
 }
 
+// An array that was deallocated keeps its bounds. C takes its null address to mean the library's own
+// memory, which would silently stand in for the program's.
+static bool is_unallocated(const CFI_cdesc_t *array) {
+    return !array->base_addr && elements(array) * array->elem_len != 0;
+}
+
+static bool is_one_run(const CFI_cdesc_t *array) {
+    return !has_gaps(array) && !is_assumed_size(array) && !is_unallocated(array);
+}
+
 static void measure(call_state *call, span *bytes, const CFI_cdesc_t *array, const char *name) {
     bytes->array = array;
     bytes->name = name;
@@ -51,6 +61,7 @@ static void measure(call_state *call, span *bytes, const CFI_cdesc_t *array, con
         refuse(call, "`%s` is an assumed-size array, or its last bounds are n:n-2; give a section "
                      "such as a(1:n), or a(1:0) for none", name);
     }
+    if (array && is_unallocated(array)) refuse(call, "`%s` is not allocated", name);
 }
 
 static void without_gaps(call_state *call, span *bytes, const CFI_cdesc_t *array, const char *name) {

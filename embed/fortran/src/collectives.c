@@ -4,14 +4,14 @@ typedef void combiner(const void *left, void *into, size_t count, void *context)
 
 static size_t members(call_state *call, taglane_comm comm) {
     int size = 1;
-    note(call, taglane_comm_size(comm, &size));
+    if (!call->code) call->code = taglane_comm_size(comm, &size);
     return (size_t)size;
 }
 
 // In a call that has no root, every member does as the root would.
 static bool is_root(call_state *call, taglane_comm comm, const int *root) {
     int rank = 0;
-    if (root) note(call, taglane_comm_rank(comm, &rank));
+    if (root && !call->code) call->code = taglane_comm_rank(comm, &rank);
     return !root || *root == rank;
 }
 

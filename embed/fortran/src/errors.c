@@ -16,7 +16,8 @@
 
 #include <taglane.h>
 
-// One call of a subroutine. Once it has an error, the later steps do nothing that matters.
+// One call of a subroutine. Once it has an error, the later steps make no call into the library, which
+// could replace the message.
 typedef struct {
     const char *name;
     int code;
@@ -25,27 +26,20 @@ typedef struct {
     int allocation_count;
 } call_state;
 
-// Why the glue refused this thread's last failed call. It is empty if the library did.
-static _Thread_local char refusal[256];
-
 // The module's `error stop`.
 void taglane_fortran_stop(const char *name);
 
+// The message becomes the library's last error, so that C sees it too, and so that
+// taglane_thread_run takes it from a task to its caller.
 __attribute__((cold, format(printf, 2, 3))) static void refuse(call_state *call, const char *format,
                                                                ...) {
     if (call->code) return;
+    char message[256];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(refusal, sizeof refusal, format, arguments);
+    vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    call->code = TAGLANE_ERROR_INVALID;
-}
-
-// Takes the code of a call into the library.
-static void note(call_state *call, int code) {
-    if (code == TAGLANE_OK || call->code) return;
-    refusal[0] = '\0';
-    call->code = code;
+    call->code = taglane_error_set(TAGLANE_ERROR_INVALID, message);
 }
 
 // Room for `count` sizes, which lasts until the call ends.
@@ -79,16 +73,4 @@ static size_t to_fortran(call_state *call, size_t value, size_t limit, const cha
     if (value <= limit) return value;
     refuse(call, "`%s` is %zu, which needs a 64-bit integer", name, value);
     return 0;
-}
-
-const char *taglane_fortran_error_message(void) {
-    return refusal[0] ? refusal : taglane_error_message();
-}
-
-int taglane_fortran_error_rank(void) {
-    return refusal[0] ? TAGLANE_NULL_RANK : taglane_error_rank();
-}
-
-int taglane_fortran_error_departure(void) {
-    return refusal[0] ? TAGLANE_DEPARTURE_NONE : taglane_error_departure();
 }

@@ -17,7 +17,7 @@ enum { UNSET, OWN, HAS_GAPS, ALLOCATED };
 
 field_array taglane_fortran_field_of(const CFI_cdesc_t *array) {
     field_array field = {array->base_addr, array->elem_len, {0}, array->rank, OWN};
-    if (has_gaps(array) || is_assumed_size(array) || array->rank > 15) {
+    if (!is_one_run(array) || array->rank > 15) {
         field.state = HAS_GAPS;
         return field;
     }
@@ -40,7 +40,7 @@ static taglane_field field_of(call_state *call, const field_array *given, size_t
     if (given->state == UNSET) {
         refuse(call, "field %zu was not made by taglane_field_of or taglane_field_like", number);
     } else if (given->state == HAS_GAPS) {
-        refuse(call, "field %zu is not a contiguous array of known size", number);
+        refuse(call, "field %zu is not a contiguous array that is allocated and of known size", number);
     } else if (within < 0) {
         refuse(call, "field %zu has %d dimensions, but the plan has %d", number, given->rank, rank);
     }
@@ -117,8 +117,8 @@ void taglane_fortran_halo_open(const taglane_comm *comm, const CFI_cdesc_t *lowe
     taglane_field *listed = fields_of(&call, fields, extents, (int)rank);
     halo->id = 0;
     if (!call.code) {
-        note(&call, taglane_halo_open_subdomain(*comm, &part, listed, elements(fields), *tag,
-                                                timeout_ns ? *timeout_ns : TAGLANE_FOREVER, halo));
+        call.code = taglane_halo_open_subdomain(*comm, &part, listed, elements(fields), *tag,
+                                                timeout_ns ? *timeout_ns : TAGLANE_FOREVER, halo);
     }
     finish(&call, ierror);
 }
@@ -134,8 +134,8 @@ void taglane_fortran_halo_open_mesh(const taglane_comm *comm, const CFI_cdesc_t 
     taglane_field *listed = fields_of(&call, fields, &cells, 1);
     halo->id = 0;
     if (!call.code) {
-        note(&call, taglane_halo_open_mesh(*comm, &mesh, listed, elements(fields), *tag,
-                                           timeout_ns ? *timeout_ns : TAGLANE_FOREVER, halo));
+        call.code = taglane_halo_open_mesh(*comm, &mesh, listed, elements(fields), *tag,
+                                           timeout_ns ? *timeout_ns : TAGLANE_FOREVER, halo);
     }
     finish(&call, ierror);
 }
@@ -143,6 +143,6 @@ void taglane_fortran_halo_open_mesh(const taglane_comm *comm, const CFI_cdesc_t 
 // How many fields a plan has from `first` on.
 static size_t fields_from(call_state *call, taglane_halo halo, size_t first) {
     size_t count = 0;
-    note(call, taglane_halo_field_count(halo, &count));
+    if (!call->code) call->code = taglane_halo_field_count(halo, &count);
     return count > first ? count - first : 1;
 }

@@ -19,6 +19,7 @@ contains
     call random_sections()
     call parts_of_elements()
     call requests()
+    call unknown_lengths()
     call mistakes()
   end subroutine test_messages
 
@@ -177,6 +178,35 @@ contains
     call taglane_mrecv(message, values(:taglane_count(status, values)))
     call check(all(values == [1, 2, 33]), "a matched probe")
   end subroutine requests
+
+  subroutine unknown_lengths()
+    real(real64), allocatable :: numbers(:)
+    integer(int64), allocatable :: words(:)
+    character(len=:), allocatable :: text
+    type(taglane_status) :: status
+    integer :: ierror
+
+    call taglane_send(world, [1.0_real64, 2.0_real64, 3.0_real64], right, 20)
+    call taglane_send(world, "", right, 21)
+    call taglane_send(world, "a string", right, 22)
+    call taglane_send(world, "too long", right, 23)
+    call taglane_send(world, [0, 0, 7], right, 24)
+    call taglane_recv_alloc(world, left, 20, numbers, status, ierror, limit=16_int64)
+    call check(ierror == TAGLANE_ERROR_TOO_LONG .and. status%len == 24, "a message over the limit")
+    call check(.not. allocated(numbers), "nothing is allocated for it")
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, numbers)
+    call check(size(numbers) == 3 .and. nint(sum(numbers)) == 6, "an allocatable array")
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, numbers, status)
+    call check(size(numbers) == 0 .and. status%tag == 21, "an empty one")
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, text)
+    call check(text == "a string" .and. len(text) == 8, "an allocatable string")
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, text, ierror=ierror, limit=4_int64, &
+        if_longer=TAGLANE_DROP_LONGER)
+    call check(ierror == TAGLANE_ERROR_TOO_LONG, "a message that is dropped")
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, words, ierror=ierror)
+    call refused(ierror, "12 bytes is no whole number of 8-byte elements")
+    call check(all(transfer(words, [0]) == [0, 0, 7, 0]), "all of its bytes")
+  end subroutine unknown_lengths
 
   subroutine mistakes()
     integer :: ierror, values(4)

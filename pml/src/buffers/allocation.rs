@@ -180,6 +180,19 @@ impl Allocations {
         Some(base)
     }
 
+    /// Keeps a vector's bytes where they are. An empty one has no address.
+    pub fn adopt(&self, bytes: Vec<u8>) -> Option<NonNull<u8>> {
+        let layout = (Layout::array::<u8>(bytes.capacity()).ok()).filter(|_| !bytes.is_empty())?;
+        let base = NonNull::new(std::mem::ManuallyDrop::new(bytes).as_mut_ptr())?;
+        (self.table()).insert(base.addr().get(), Backing::Process(base, layout));
+        Some(base)
+    }
+
+    /// Whether peers can map the bytes at an address, if there are any.
+    pub fn is_shared(&self, address: usize) -> Option<bool> {
+        (self.table().get(&address)).map(|backing| matches!(backing, Backing::Heap(_)))
+    }
+
     /// Frees the bytes at an address. Says whether there were any.
     pub fn free(&self, address: usize) -> bool {
         // They are dropped after the lock, since giving pages back may take long.

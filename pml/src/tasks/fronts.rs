@@ -13,6 +13,7 @@ use crate::engine::Engine;
 use crate::engine::coll::{Collective, Form};
 use crate::engine::matching::Members;
 use crate::engine::wait::Interest;
+use crate::messages::whole::Wanted;
 use crate::worker::{Cookie, Kept};
 use crate::{
     Communicator, Error, NULL_RANK, RecvTag, Result, SharedCommunicator, SharedRequest, Source,
@@ -71,7 +72,38 @@ fn next_departed(engine: &Engine, members: &Members, seen: &mut usize) -> Option
     engine.is_closing().then_some(Err(Error::Closed))
 }
 
+/// The status of one message, and its bytes or why they are not given.
+type Whole = (Status, Result<Vec<u8>>);
+
+/// The next message, if it is all here or too long. The outer error concerns no single message.
+fn next_whole(engine: &mut Engine, wanted: &Wanted, drops: bool) -> Option<Result<Whole>> {
+    if wanted.is_from_nobody() {
+        return Some(Ok((Status::EMPTY, Ok(Vec::new()))));
+    }
+    Some(wanted.find::<u8>(engine).transpose()?.map(|found| {
+        let bytes = match wanted.admit::<u8>(found.status()) {
+            Ok(()) => wanted.take(engine, found).map(|(bytes, _)| bytes),
+            Err(error) if drops => wanted.discard(engine, found).and(Err(error)),
+            Err(error) => Err(error),
+        };
+        (found.status(), bytes)
+    }))
+}
+
 impl Communicator {
+    /// As [`recv_vec`](Self::recv_vec), with a timeout. If it `drops`, a message that is over the
+    /// limit leaves its queue, as in a stream.
+    #[doc(hidden)]
+    pub fn recv_whole(
+        &self,
+        (from, tag): (impl Source, impl RecvTag),
+        (limit, drops): (usize, bool),
+        timeout: Option<Duration>,
+    ) -> Result<Whole> {
+        let wanted = Wanted::new(self.context(), from, tag, limit)?;
+        (self.local()).wait_for(timeout, |engine| next_whole(engine, &wanted, drops))?
+    }
+
     /// A blocking form of [`departures`](Self::departures), whose place is `seen`, at first zero.
     #[doc(hidden)]
     pub fn next_departed(&self, seen: &mut usize, timeout: Option<Duration>) -> Result<Departed> {
@@ -120,6 +152,21 @@ impl SharedCommunicator {
             Err(error) => Some(Err(error)),
         };
         self.wait_or_test(timeout, Interest::Probe(context, from, tag), peek)
+    }
+
+    /// As [`Communicator::recv_whole`].
+    pub fn recv_whole(
+        &self,
+        (from, tag): (impl Source, impl RecvTag),
+        (limit, drops): (usize, bool),
+        timeout: Option<Duration>,
+    ) -> Result<Whole> {
+        let wanted = Wanted::new(self.0.context, from, tag, limit)?;
+        let check = |engine: &mut Engine| match self.0.check_open(engine) {
+            Ok(()) => next_whole(engine, &wanted, drops),
+            Err(error) => Some(Err(error)),
+        };
+        self.wait_or_test(timeout, wanted.interest(), check)
     }
 
     fn wait_or_test<T>(

@@ -5,7 +5,9 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
+use super::fronts::Pending;
 use crate::worker::SEND_COST;
 use crate::{OwnedData, Result, SendData, SendTag, SharedCommunicator, SharedRequest};
 
@@ -52,14 +54,21 @@ impl SharedCommunicator {
 }
 
 impl<B: SendData + OwnedData + Send> Outbox<B> {
+    /// The oldest send, if it has ended or the sends hold over `most` bytes.
+    fn due(&mut self, most: usize) -> Option<&mut SharedRequest<B>> {
+        let (oldest, _) = self.sends.front_mut()?;
+        (self.bytes > most || !oldest.is_active()).then_some(oldest)
+    }
+
+    fn free_oldest(&mut self) {
+        self.bytes -= self.sends.pop_front().map_or(0, |(_, bytes)| bytes);
+    }
+
     /// Frees the sends that have ended, and waits for the oldest while they hold over `most` bytes.
     fn poll_down_to(&mut self, most: usize, task: &mut Context<'_>) -> Poll<Result<()>> {
-        while let Some((oldest, bytes)) = self.sends.front_mut()
-            && (self.bytes > most || !oldest.is_active())
-        {
+        while let Some(oldest) = self.due(most) {
             let outcome = ready!(Pin::new(oldest).poll(task));
-            self.bytes -= *bytes;
-            self.sends.pop_front();
+            self.free_oldest();
             outcome?;
         }
         Poll::Ready(Ok(()))
@@ -89,6 +98,45 @@ impl<B: SendData + OwnedData + Send> Outbox<B> {
     /// Waits until every send has completed, or gives the error of the next one that failed.
     pub async fn flush(&mut self) -> Result<()> {
         poll_fn(|task| self.poll_down_to(0, task)).await
+    }
+}
+
+/// The blocking forms, for the C library.
+#[doc(hidden)]
+impl Outbox<Vec<u8>> {
+    fn wait_down_to(&mut self, most: usize, timeout: Option<Duration>) -> Result<()> {
+        let timeout = timeout.map(|timeout| (timeout, Instant::now()));
+        while let Some(oldest) = self.due(most) {
+            if oldest.is_active() {
+                let left = timeout.map(|(timeout, start)| timeout.saturating_sub(start.elapsed()));
+                Pending::wait(&[Pending::from(&*oldest)], 1, left)?;
+            }
+            let outcome = oldest.wait();
+            self.free_oldest();
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// As [`send`](Self::send), of a copy that is made once there is room.
+    pub fn send_copy(
+        &mut self,
+        data: &[u8],
+        tag: impl SendTag,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        tag.tag()?;
+        self.wait_down_to(self.capacity, timeout)?;
+        let mut copy = Vec::new();
+        (copy.try_reserve_exact(data.len())).map_err(crate::Error::no_memory)?;
+        copy.extend_from_slice(data);
+        self.start(copy, tag);
+        Ok(())
+    }
+
+    /// As [`flush`](Self::flush).
+    pub fn flush_within(&mut self, timeout: Option<Duration>) -> Result<()> {
+        self.wait_down_to(0, timeout)
     }
 }
 

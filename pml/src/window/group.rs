@@ -13,7 +13,7 @@ use super::memory::Window;
 use super::target::{ElementsOf, Target, TargetOf};
 use super::transfer::Prepared;
 use crate::buffers::foreign::Foreign;
-use crate::engine::rma::{Form, order};
+use crate::engine::rma::{AccessNumber, Form, Rma, order};
 use crate::{Communicator, Error, Failure, OwnedData, RecvData, Request, Result, SendData};
 
 /// Accesses to any members of a [`Window`], which share one request for their local completion and
@@ -128,9 +128,8 @@ impl<T: Pod, B> AccessGroup<'_, T, B> {
         let mut error = None;
         for member in (self.targets.iter()).map(|&rank| &window.members[rank as usize]) {
             let flushed = window.communicator.local().with_rma(|rma| {
-                let number = member.begin_flush(rma, None)?;
-                rma.attach(member.end.channel, number, remote);
-                number.map_or_else(|| rma.check_flow(member.end.channel), |_| Ok(()))
+                let number = member.begin_flush(rma, None);
+                flush_into(rma, (member.end.channel, number), remote)
             });
             error = error.or(flushed.err());
         }
@@ -145,6 +144,17 @@ impl<T: Pod, B> AccessGroup<'_, T, B> {
             )
         }
     }
+}
+
+/// Has a group's remote request wait for a flush that was just begun on a channel.
+pub(super) fn flush_into(
+    rma: &mut Rma<'_>,
+    (channel, number): (Id, Result<Option<AccessNumber>>),
+    remote: Id,
+) -> Result<()> {
+    let number = number?;
+    rma.attach(channel, number, remote);
+    number.map_or_else(|| rma.check_flow(channel), |_| Ok(()))
 }
 
 /// Seals the two requests of a group, and gives them its buffers.

@@ -4,6 +4,7 @@ mod atomics;
 mod completion;
 mod dynamic;
 mod epochs;
+pub(crate) mod fronts;
 mod group;
 mod locks;
 mod memory;

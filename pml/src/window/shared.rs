@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use taglane_request::{Buffer, Id};
 use taglane_transports::Peer;
 
-use super::atomics::{Atomic, AtomicElement, UntypedAtomic};
+use super::atomics::{Atomic, AtomicElement};
 use super::completion::request_of_flush;
 use super::memory::{Window, outside};
 use super::target::{ElementsOf, Target, TargetOf};
@@ -27,15 +27,15 @@ use crate::{
 };
 
 /// What other threads know of a member.
-struct Member {
-    channel: Id,
-    peer: Peer,
+pub(super) struct Member {
+    pub channel: Id,
+    pub peer: Peer,
     bytes: usize,
     is_dynamic: bool,
 }
 
 /// Starts an access. Unless it has ended, gives its request and what that counts for if dropped.
-fn start(prepared: &Prepared<'_>, engine: &mut Engine) -> Result<Option<(Id, Load)>> {
+pub(super) fn start(prepared: &Prepared<'_>, engine: &mut Engine) -> Result<Option<(Id, Load)>> {
     let load = Load::of_access(prepared.peer, prepared.access.buffer.len());
     Ok(prepared.start_request(engine)?.map(|id| (id, load)))
 }
@@ -60,8 +60,8 @@ fn start(prepared: &Prepared<'_>, engine: &mut Engine) -> Result<Option<(Id, Loa
 /// as [sends](crate::SharedCommunicator::isend) are, and at most 1,024 to a rank fit. Fences, locks, epochs and attached regions
 /// belong to the rank as a whole, and are reached through [`with`](Self::with).
 pub struct SharedWindow<T> {
-    share: Arc<Share>,
-    members: Arc<[Member]>,
+    pub(super) share: Arc<Share>,
+    pub(super) members: Arc<[Member]>,
     /// The address of this rank's first element.
     base: usize,
     elements: PhantomData<fn(T) -> T>,
@@ -132,7 +132,7 @@ impl<T: Pod> SharedWindow<T> {
         Ok(Rc::into_inner(window).expect("the worker has let go of the window"))
     }
 
-    fn member(&self, rank: u32) -> Result<&Member> {
+    pub(super) fn member(&self, rank: u32) -> Result<&Member> {
         let size = self.members.len() as u32;
         (self.members.get(rank as usize)).ok_or(Error::NoSuchRank { rank, size })
     }
@@ -173,7 +173,7 @@ impl<T: Pod> SharedWindow<T> {
     }
 
     /// Checks a put.
-    fn prepare<'a, D: ElementsOf<T>>(
+    pub(super) fn prepare<'a, D: ElementsOf<T>>(
         &self,
         engine: &mut Engine,
         buffer: Buffer,
@@ -286,36 +286,6 @@ impl<T: AtomicElement> SharedWindow<T> {
         T: Send,
     {
         Ok(self.iget_accumulate(op, vec![operand], at).await?.0[0])
-    }
-}
-
-/// For the C library.
-#[doc(hidden)]
-impl SharedWindow<u8> {
-    /// How many members it has.
-    pub fn size(&self) -> u32 {
-        self.members.len() as u32
-    }
-
-    /// An error on the worker's own thread, which cannot wait.
-    pub fn check_may_block(&self) -> Result<()> {
-        self.share.may_block()
-    }
-
-    /// As `Window::fetch_and_op_untyped`. It waits even if it does not fetch.
-    pub fn fetch_and_op_untyped(&self, op: UntypedAtomic, operand: u64, at: Target) -> Result<u64> {
-        self.share.may_block()?;
-        let ((number, atomic, fetches), mut value) = (op, vec![0u8; op.0.size()]);
-        number.write(operand, &mut value);
-        let request = SharedRequest::start_bounded(&self.share, value, |engine, value| {
-            // SAFETY: the request owns the value, and gives nobody access while it is active.
-            let buffer = unsafe { Buffer::contiguous(value.as_mut_ptr(), value.len()) };
-            let mut access = self.prepare::<Vec<u8>>(engine, buffer, &at)?;
-            access.access.is_get = fetches;
-            access.form = Form::Atomic(atomic.on(number, |bits| bits)?);
-            start(&access, engine)
-        });
-        Ok(number.read(&request.finish()?.0))
     }
 }
 

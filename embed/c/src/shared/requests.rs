@@ -5,7 +5,7 @@ use taglane::{Error, Status};
 
 use super::store::{Request, Slot, objects};
 use crate::arguments::{duration_of, required};
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::handles::taglane_request;
 use crate::status::{report, taglane_status};
 use crate::table::is_shared;
@@ -14,7 +14,8 @@ macro_rules! either {
     ($request:expr, $it:ident => $body:expr) => {
         match $request {
             Request::Transfer($it) => $body,
-            Request::Plain($it) => $body,
+            Request::Accesses($it) => $body,
+            Request::Flush($it) | Request::Notification($it) => $body,
         }
     };
 }
@@ -124,4 +125,19 @@ pub(crate) fn wait_some(
     *completed = places.len();
     indices[..places.len()].copy_from_slice(&places);
     reap(requests, places, statuses)
+}
+
+/// Waits for a request for notifications, and gives the offset of the last one's access.
+pub(crate) fn wait_notified(
+    request: &mut taglane_request,
+    timeout_ns: i64,
+    status: Option<&mut taglane_status>,
+) -> Result<usize> {
+    let slot = find(request.id)?;
+    let Request::Notification(notification) = request_in(&slot)? else {
+        return Err(invalid!("the request is not one for notifications"));
+    };
+    let statuses = status.map(std::slice::from_mut).unwrap_or_default();
+    wait_all(std::slice::from_mut(request), timeout_ns, statuses)?;
+    Ok(notification.wait()?.offset())
 }

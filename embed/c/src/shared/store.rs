@@ -5,17 +5,19 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use taglane::raw::Foreign;
-use taglane::{SharedCommunicator, SharedMessage, SharedRequest, SharedWindow};
+use taglane::raw::{Foreign, UntypedAccess};
+use taglane::{Outbox, SharedCommunicator, SharedMessage, SharedRequest, SharedWindow};
 
 use crate::error::Result;
 use crate::objects::Objects;
 use crate::table::{Table, is_shared};
 
-/// A request with a buffer of the caller's, or one with none.
+/// What a shared request handle names.
 pub(crate) enum Request {
     Transfer(SharedRequest<Foreign>),
-    Plain(SharedRequest<()>),
+    Accesses(SharedRequest<Vec<UntypedAccess>>),
+    Flush(SharedRequest<()>),
+    Notification(SharedRequest<()>),
 }
 
 /// A request's place in the table, which it has before it starts.
@@ -25,6 +27,7 @@ pub(crate) struct SharedObjects {
     pub comms: Table<SharedCommunicator>,
     pub requests: Table<Slot>,
     pub messages: Table<(SharedMessage, SharedCommunicator)>,
+    pub outboxes: Table<Arc<Mutex<Outbox<Vec<u8>>>>>,
     pub windows: Table<Arc<SharedWindow<u8>>>,
 }
 
@@ -33,6 +36,7 @@ pub(crate) fn objects() -> MutexGuard<'static, SharedObjects> {
         comms: Table::shared("communicator"),
         requests: Table::shared("request"),
         messages: Table::shared("message"),
+        outboxes: Table::shared("outbox"),
         windows: Table::shared("window"),
     });
     OBJECTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -45,6 +49,7 @@ pub(crate) fn sweep(worker: u64) {
     let swept = (
         all.requests.sweep(worker),
         all.messages.sweep(worker),
+        all.outboxes.sweep(worker),
         all.windows.sweep(worker),
         all.comms.sweep(worker),
     );

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use taglane::SharedWindow;
-use taglane::raw::Pending;
+use taglane::raw::{Pending, UntypedAccess};
 
 use super::messages::Ending;
+use super::requests;
 use super::store::{Request, objects};
-use crate::error::Result;
+use crate::error::{Fault, Result};
+use crate::handles::taglane_request;
 
 /// A window, and the handle of its worker.
 pub(crate) fn window(id: u64) -> Result<(Arc<SharedWindow<u8>>, u64)> {
@@ -25,6 +27,41 @@ pub(crate) fn access(
 ) -> Result {
     let (window, owner) = window(id)?;
     ending.run(owner, || window.check_may_block(), || make(&window))
+}
+
+/// Starts a group of accesses. `listed` is the error of the one that would have come next, if any.
+#[inline(never)]
+pub(crate) fn group(
+    id: u64,
+    (accesses, listed): (Vec<UntypedAccess>, Result),
+    local: Option<&mut taglane_request>,
+    remote: Option<&mut taglane_request>,
+) -> Result {
+    let (window, owner) = window(id)?;
+    // Even with two requests it waits, if one access is refused after others have started.
+    window.check_may_block()?;
+    let begin = || {
+        let mut second = None;
+        let first = || {
+            let (reusable, visible, added) = window.start_group(accesses);
+            if let Err(fault) = added.map_err(Fault::from).and(listed) {
+                // The call's own error is the one to report.
+                let _ = (reusable.wait(), visible.wait());
+                return Err(fault);
+            }
+            second = Some(Request::Flush(visible));
+            Ok(Request::Accesses(reusable))
+        };
+        match local {
+            Some(_) => requests::start(owner, local, first),
+            None => first()?.finish(None),
+        }?;
+        Ok(second.expect("it is made with the first"))
+    };
+    match remote {
+        Some(_) => requests::start(owner, remote, begin),
+        None => begin().map(drop),
+    }
 }
 
 /// Flushes one member, or with `None` all.

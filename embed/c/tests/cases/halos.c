@@ -65,7 +65,14 @@ CASE(a_padded_cube_gets_its_edges_and_corners_in_either_order) {
         taglane_field field = {NULL, sizeof(int)};
         taglane_halo halo;
         OK(taglane_halo_open_subdomain(world, &part, &field, 1, 10 + reach, FOREVER, &halo));
-        int *values = field.cells, beyond;
+        int *values = field.cells, beyond, method;
+        // The ranks of a small job lie along the first axis.
+        OK(taglane_halo_method(halo, (int[]){-1, 0, 0}, 3, &method));
+        CHECK(part.method ? method == part.method : method >= TAGLANE_HALO_DIRECT);
+        OK(taglane_halo_method(halo, (int[]){0, 0, 1}, 3, &method));
+        CHECK((method == TAGLANE_HALO_NO_FACE) == (ranks.shape[2] == 1));
+        FAILS(taglane_halo_method(halo, (int[]){257}, 1, &method), INVALID, "[257]");
+        FAILS(taglane_halo_method(halo, (int[5]){1}, 5, &method), INVALID, "5 steps");
         for (size_t cell = 0; cell < cells; cell++) {
             int value = value_at(&part, first, cell, &beyond);
             if (!beyond) values[cell] = value;

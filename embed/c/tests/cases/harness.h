@@ -20,6 +20,9 @@
 #define FAILS(call, code, words)                                                                   \
     CHECK((call) == TAGLANE_ERROR_##code && strstr(taglane_error_message(), words))
 #define OPTIONS(...) (&(taglane_options){.struct_size = sizeof(taglane_options), __VA_ARGS__})
+#define ACCESS(...) ((taglane_access){.struct_size = sizeof(taglane_access), __VA_ARGS__})
+#define LAYOUT(...) (&(taglane_layout){.struct_size = sizeof(taglane_layout), __VA_ARGS__})
+#define SIZES(...) ((const size_t[]){__VA_ARGS__})
 
 #define ENTRY(name, is_script)                                                                     \
     static void name(void);                                                                        \

@@ -105,6 +105,26 @@ CASE(wrong_lanes_and_plans_are_errors) {
     FAILS(taglane_halo_open(world, &grid, &field, 1, 0, FOREVER, &halo), INVALID, "method 3");
 }
 
+// A struct of the first release that grows must go on accepting its size there, as taglane_options
+// does. These have not grown.
+CASE(the_other_structs_of_the_first_release_have_its_sizes) {
+    CHECK(sizeof(taglane_worker_options) == 40 && sizeof(taglane_counters) == 176);
+    CHECK(sizeof(taglane_lane_options) == 40 && sizeof(taglane_grid) == 72);
+    CHECK(sizeof(taglane_status) == 24 && sizeof(taglane_field) == 16);
+}
+
+CASE(a_program_can_set_the_last_error) {
+    CHECK(taglane_error_set(99, "the first and the second") == 99);
+    FAILS(taglane_error_set(TAGLANE_ERROR_BUSY, taglane_error_message() + 14), BUSY, "");
+    CHECK(!strcmp(taglane_error_message(), "the second"));
+    char *endless = calloc(5000, 1);
+    taglane_error_set(1, memset(endless, 'x', 4999));
+    CHECK(strlen(taglane_error_message()) == 2047);
+    free(endless);
+    taglane_error_set(1, NULL);
+    CHECK(!*taglane_error_message() && taglane_error_rank() == TAGLANE_NULL_RANK);
+}
+
 CASE(structs_of_a_later_header_work_unless_they_ask_for_more) {
     struct {
         taglane_options known;

@@ -5,6 +5,8 @@
 #include "harness.h"
 
 enum { THREADS = 4, ROUNDS = 20 };
+// The window has a counter, a word for each thread, and then three sums.
+enum { SUMS = 8 + 8 * THREADS };
 
 static taglane_comm shared;
 static taglane_window window, shared_window;
@@ -60,6 +62,8 @@ SCRIPT(threads_share_a_worker) {
     int value;
     join(NULL);
     OK(taglane_comm_share(world, &shared));
+    taglane_outbox outbox;
+    FAILS(taglane_outbox_open(world, right, 0, &outbox), STALE, "is not shared");
     FAILS(taglane_recv(shared, &value, sizeof value, left, 9, NULL, NULL), INVALID, "own thread");
     FAILS(taglane_recv_init(shared, NULL, 0, left, 9, NULL, &request), STALE, "is shared");
     FAILS(taglane_isend(shared, NULL, 0, size, 9, NULL, &request), INVALID, "rank");
@@ -94,7 +98,7 @@ static int open_window(void *unused, taglane_worker own) {
     FAILS(taglane_worker_close(&own), INVALID, "taglane_thread_close");
     FAILS(taglane_thread_close(&progress), ACTIVE, "running a task");
     OK(taglane_worker_world(own, &comm));
-    OK(taglane_window_open(comm, NULL, 8 + 8 * THREADS, &window));
+    OK(taglane_window_open(comm, NULL, SUMS + 3 * sizeof(double), &window));
     return taglane_window_share(window, &shared_window);
 }
 
@@ -113,11 +117,111 @@ static void *use_window(void *number) {
     }
     OK(taglane_notified(shared_window, left, (int)offset, 1, &requests[0]));
     OK(taglane_iput(shared_window, &value, 8, right, offset, (int)offset, NULL, &requests[1]));
+    size_t told;
+    taglane_status status;
+    FAILS(taglane_wait_notified(&requests[1], FOREVER, &told, NULL), INVALID, "not one for notif");
+    OK(taglane_wait_notified(&requests[0], FOREVER, &told, &status));
+    CHECK(told == offset && status.len == 8 && status.source == left && !requests[0].id);
     OK(taglane_wait_all(requests, 2, FOREVER, NULL));
     OK(taglane_get(shared_window, &got, 8, rank, offset, TAGLANE_NO_TAG, NULL));
     CHECK(got == value);
     OK(taglane_window_flush(shared_window, TAGLANE_ANY, FOREVER));
     return NULL;
+}
+
+#define SUM(what, to, values)                                                                      \
+    ACCESS(.kind = TAGLANE_ACCESS_##what, .rank = to, .offset = SUMS, .data = values,              \
+           .len = sizeof values, .number = TAGLANE_NUMBER_DOUBLE, .op = TAGLANE_ATOMIC_ADD)
+
+// Each round adds to both neighbours, with each choice of the two requests.
+static void *accumulate(void *unused) {
+    double last = -1;
+    for (int round = 0; round < ROUNDS; round++) {
+        double parts[3] = {1, 2, 3}, fetched[3] = {1, 2, 3};
+        taglane_access both[] = {SUM(ACCUMULATE, left, parts), SUM(GET_ACCUMULATE, right, fetched)};
+        taglane_request requests[2] = {{0}};
+        OK(taglane_window_access(shared_window, both, 2, round & 1 ? &requests[0] : NULL,
+                                 round & 2 ? &requests[1] : NULL));
+        OK(taglane_wait_all(requests, 2, FOREVER, NULL));
+        CHECK(fetched[0] > last && fetched[0] >= round);
+        last = fetched[0];
+    }
+    OK(taglane_window_flush(shared_window, TAGLANE_ANY, FOREVER));
+    return unused;
+}
+
+// The access before one that is refused takes effect, and the one after it does not.
+static void check_sums(void) {
+    double parts[3] = {1, 2, 3}, got[2], total = 2 * THREADS * ROUNDS + 2;
+    taglane_access list[] = {SUM(ACCUMULATE, right, parts), SUM(ACCUMULATE, right, parts),
+                             SUM(ACCUMULATE, right, parts)};
+    taglane_request local, remote;
+    list[1].offset += 8;
+    FAILS(taglane_window_access(shared_window, list, 3, &local, &remote), INVALID, "outside");
+    CHECK(!local.id && !remote.id);
+    list[1].op = 0;
+    FAILS(taglane_window_access(shared_window, list, 3, NULL, NULL), INVALID, "no atomic");
+    OK(taglane_window_access(shared_window, NULL, 0, NULL, NULL));
+    OK(taglane_comm_barrier(shared));
+    taglane_access ends = ACCESS(
+        .kind = TAGLANE_ACCESS_GET, .rank = left, .offset = SUMS, .data = got, .len = sizeof got,
+        .target_layout = LAYOUT(.block = 8, .count = 1, .lengths = SIZES(2), .offsets = SIZES(16)));
+    OK(taglane_window_access(shared_window, &ends, 1, NULL, NULL));
+    CHECK(got[0] == total && got[1] == 3 * total);
+}
+
+// Threads draw on one stream, in which every third message is too long, until each gets an empty one.
+static size_t drawn, dropped;
+
+static void *draw_messages(void *unused) {
+    for (taglane_status status = {.len = 1}; status.len;) {
+        void *data;
+        int code = taglane_recv_alloc(shared, LARGE / 2, left, 70, TAGLANE_DROP_LONGER, FOREVER, &data,
+                                      &status);
+        CHECK(code == (status.len == LARGE ? TAGLANE_ERROR_TOO_LONG : TAGLANE_OK));
+        CHECK(code || has_pattern(data, status.len, 2));
+        __atomic_add_fetch(code ? &dropped : &drawn, 1, __ATOMIC_RELAXED);
+        OK(taglane_deallocate(data));
+    }
+    return unused;
+}
+
+static void fill_an_outbox(void) {
+    pthread_t threads[THREADS];
+    taglane_outbox outbox;
+    unsigned char *bytes = pattern(LARGE, 2), *spoilt = pattern(LARGE / 2, 2);
+    FAILS(taglane_outbox_open(shared, size, LARGE, &outbox), INVALID, "not in a communicator");
+    OK(taglane_outbox_open(shared, right, LARGE, &outbox));
+    FAILS(taglane_outbox_send(outbox, bytes, 1, -1, FOREVER), INVALID, "tag");
+    // Nobody receives yet, so two long messages fill it.
+    for (int i = 0; i < 2; i++) OK(taglane_outbox_send(outbox, spoilt, LARGE / 2, 70, TAGLANE_NOW));
+    memset(spoilt, 0, LARGE / 2);
+    FAILS(taglane_outbox_send(outbox, bytes, 1, 70, MILLISECOND), TIMEOUT, "");
+    FAILS(taglane_outbox_flush(outbox, TAGLANE_NOW), TIMEOUT, "");
+    OK(taglane_comm_barrier(shared));
+    on_threads(draw_messages, threads);
+    for (size_t i = 0; i < 9; i++) OK(taglane_outbox_send(outbox, bytes, LENGTHS[2 + i % 3], 70, FOREVER));
+    OK(taglane_outbox_flush(outbox, FOREVER));
+    for (int i = 0; i < THREADS; i++) OK(taglane_outbox_send(outbox, NULL, 0, 70, FOREVER));
+    OK(taglane_outbox_send(outbox, bytes, LARGE, 71, FOREVER));
+    OK(taglane_outbox_close(&outbox));
+    FAILS(taglane_outbox_flush(outbox, FOREVER), STALE, "outbox handle is null");
+    join_all(threads);
+    CHECK(drawn == 2 + 6 + THREADS && dropped == 3);
+
+    // What a closed outbox still held is delivered.
+    taglane_message message;
+    void *data;
+    OK(taglane_mprobe(shared, left, 71, FOREVER, &message, NULL));
+    OK(taglane_mrecv_alloc(&message, &data, NULL));
+    CHECK(has_pattern(data, LARGE, 2));
+    OK(taglane_deallocate(data));
+    free(bytes), free(spoilt);
+}
+
+static int give_up(void *unused, taglane_worker own) {
+    (void)unused, (void)own;
+    return taglane_error_set(TAGLANE_ERROR_BUSY, "the task's own words");
 }
 
 // Threads race for the same messages, of lengths that they do not know, until each gets an empty one.
@@ -165,6 +269,9 @@ SCRIPT(a_progress_thread_serves_every_thread) {
     join_all(threads);
     free(bytes);
 
+    fill_an_outbox();
+    FAILS(taglane_thread_run(progress, give_up, NULL), BUSY, "the task's own words");
+
     // A receive that is freed still takes its message.
     int first = 0, second = 0, total;
     OK(taglane_irecv(shared, &first, sizeof first, rank, 60, NULL, &request));
@@ -189,6 +296,9 @@ SCRIPT(a_progress_thread_serves_every_thread) {
     OK(taglane_comm_barrier(shared));
     OK(taglane_get(shared_window, &count, 8, 0, 0, TAGLANE_NO_TAG, NULL));
     CHECK(count == (uint64_t)size * THREADS * ROUNDS);
+    on_threads(accumulate, threads);
+    join_all(threads);
+    check_sums();
     FAILS(taglane_thread_run(progress, close_window, NULL), INVALID, "shared handles");
     OK(taglane_window_close(&shared_window));
     OK(taglane_thread_run(progress, close_window, NULL));
@@ -221,4 +331,15 @@ SCRIPT(an_exit_closes_a_progress_thread) {
     CHECK(gone.rank == 1 && gone.departure != TAGLANE_DEPARTURE_LOST);
     FAILS(taglane_comm_next_departure(shared, MILLISECOND, &gone), TIMEOUT, "");
     FAILS(taglane_probe(shared, TAGLANE_ANY, 1, MILLISECOND, NULL), TIMEOUT, "");
+
+    // A stream ends with its sender, and an outbox tells of each failed send once.
+    taglane_status status;
+    taglane_outbox outbox;
+    void *data;
+    FAILS(taglane_recv_alloc(shared, LARGE, 1, 1, 0, FOREVER, &data, &status), PEER_GONE, "rank 1");
+    CHECK(status.source == TAGLANE_NULL_RANK);
+    OK(taglane_outbox_open(shared, 1, 0, &outbox));
+    OK(taglane_outbox_send(outbox, bytes, LARGE, 1, FOREVER));
+    FAILS(taglane_outbox_send(outbox, bytes, LARGE, 1, FOREVER), PEER_GONE, "rank 1");
+    OK(taglane_outbox_flush(outbox, FOREVER));
 }

@@ -1,10 +1,6 @@
 // Atomics, layouts, groups, locks, epochs and dynamic windows.
 #include "harness.h"
 
-#define ACCESS(...) ((taglane_access){.struct_size = sizeof(taglane_access), __VA_ARGS__})
-#define LAYOUT(...) (&(taglane_layout){.struct_size = sizeof(taglane_layout), __VA_ARGS__})
-#define SIZES(...) ((const size_t[]){__VA_ARGS__})
-
 static taglane_window open_window(size_t len, void *memory) {
     taglane_window window;
     OK(taglane_window_open(world, NULL, len, &window));
@@ -96,6 +92,15 @@ CASE(a_group_has_layouts_at_both_ends) {
     get.layout = NULL;
     FAILS(taglane_window_access(window, &get, 1, NULL, NULL), INVALID, "the target's layout");
     CHECK(local.id == 0);
+    put.mode = TAGLANE_MODE_BUFFERED;
+    FAILS(taglane_window_access(window, &put, 1, NULL, NULL), INVALID, "no mode 2");
+    put.mode = TAGLANE_MODE_IMMEDIATE;
+    put.notifies = 0;
+    int code;
+    while ((code = taglane_window_access(window, &put, 1, NULL, NULL)) == TAGLANE_ERROR_BUSY) {
+        OK(taglane_window_flush(window, right, FOREVER));
+    }
+    OK(code);
     OK(taglane_window_close(&window));
 }
 
