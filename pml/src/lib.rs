@@ -32,6 +32,15 @@
 //!
 //! Matching is MPI's: the oldest eligible receive takes the oldest eligible message, and messages
 //! between two ranks in one communicator never overtake each other.
+//!
+//! | For | Start from |
+//! |---|---|
+//! | Barriers, broadcasts, reductions and exchanges | [`Communicator::allreduce`] and its like, and [`reduce`] |
+//! | A stream between two fixed ranks, in place | [`Communicator::lane`] |
+//! | The halos of a grid, or the ghosts of a mesh | [`Communicator::halo_plan`] |
+//! | Puts, gets, atomics and locks | [`Communicator::allocate_window`] |
+//! | Handlers that run on another rank | [`Communicator::active_messages`] |
+//! | Many threads, or an async runtime | [`ProgressThread`] and [`SharedCommunicator`] |
 
 mod active;
 mod blame;
@@ -115,7 +124,7 @@ pub mod raw {
     };
     pub use crate::engine::lock::Lock;
     pub use crate::engine::matching::Members;
-    pub use crate::engine::peers::channel::wire::{WIRE_VERSION, decode_batch};
+    pub use crate::engine::peers::channel::wire::decode_batch;
     pub use crate::engine::peers::{Addresses, Directory, Endpoint, Registry};
     pub use crate::engine::requests::Completion;
     pub use crate::engine::rma::Number as AtomicNumber;

@@ -232,7 +232,8 @@ impl<S: 'static> ActiveMessages<S> {
             let rest = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let waited = communicator.local().wait_for(rest, |engine| match () {
                 () if turns.get() != seen => Some(Ok(())),
-                // What a rank sent before it went is handled before its going is held against it.
+                // A rank that is gone may have sent the awaited message first, so all that has
+                // arrived is handled before its departure can fail the wait.
                 () if engine.has_completion() => None,
                 () => self.check_can_end(engine, rank, watch).err().map(Err),
             });

@@ -105,8 +105,9 @@ impl HaloPlan {
     /// Starts the reverse exchange of a [`Mesh`](super::Mesh), which adds each ghost to the cell
     /// that it stands for. The ghosts keep their values, and [`finish`](Self::finish) ends it.
     ///
-    /// Cells are taken for arrays of `N`, a float or an integer, which wraps. A cell gets its own rank's ghosts
-    /// first and then those of the others in order of rank, so every run gives the same bits.
+    /// Each cell is taken for an array of `N`, a float or an integer. Integers wrap. A cell gets
+    /// its own rank's ghosts first and then those of the others in order of rank, so every run
+    /// gives the same bits.
     pub fn start_sum<N: Pod>(&mut self, fields: impl RangeBounds<usize>) -> Result<()> {
         let (range, sum) = self.check_sum::<N>(fields)?;
         self.launch(range, Some(sum)).map_err(|e| self.fail(e))

@@ -124,7 +124,8 @@ impl SharedCommunicator {
         if *seen == 0 {
             watch(&mut self.0.engine(), members)?;
         }
-        // The departure that this waits for changes as others' pass, so it cannot name one.
+        // Ranks outside this communicator may leave first, which moves `seen` on. So the wait
+        // cannot name the number of the departure that it wants.
         let check = |engine: &mut Engine| next_departed(engine, members, seen);
         self.wait_or_test(timeout, Interest::Anything, check)
     }

@@ -17,8 +17,8 @@ use crate::{
 /// [`ProgressThread`](crate::ProgressThread) give one.
 ///
 /// Each call takes the worker's lock, and a thread that waits makes progress for all. Once the
-/// worker is closed, calls fail with [`Error::Closed`](crate::Error::Closed). The worker's own thread wakes the futures of
-/// all others, so a call that would block it is
+/// worker is closed, calls fail with [`Error::Closed`](crate::Error::Closed). The worker's own
+/// thread wakes the futures of all others, so a call that would block it is
 /// [`Error::Invalid`](crate::Error::Invalid).
 ///
 /// ```

@@ -78,9 +78,7 @@ impl SharedCommunicator {
     /// Waits for a message that a receive with this source and tag would take, and leaves it.
     /// Another thread may receive it first, which [`mprobe`](Self::mprobe) prevents.
     pub fn probe(&self, from: impl Source, tag: impl RecvTag) -> Result<Status> {
-        let (context, from, tag) = (self.0.context, from.source(), tag.filter()?);
-        let peek = |engine: &mut Engine| engine.peek(context, from, tag).transpose();
-        (self.0).wait_while_open(Interest::Probe(context, from, tag), peek)
+        self.probe_within(from, tag, None)
     }
 
     /// As [`probe`](Self::probe), but makes progress once instead of waiting.

@@ -52,7 +52,8 @@ impl<B: Send + 'static> SharedRequest<B> {
         start: impl FnOnce(&mut Engine, &mut B) -> Result<Option<Id>>,
     ) -> Self {
         Self::start_receive(share, buffer, |engine, buffer| {
-            // An answer may come soon, and the poll of a send that has left takes no lock.
+            // An answer may come soon, so futures should poll for it. That is noted here because
+            // the poll of a send that has already left never enters the engine.
             engine.backoff().renew_tasks();
             start(engine, buffer)
         })
@@ -76,8 +77,8 @@ impl<B: Send + 'static> SharedRequest<B> {
         request
     }
 
-    /// As [`start`](Self::start), for a request that only waits. That is no news, so a loop that
-    /// posts and drops receives does not keep futures polling.
+    /// As [`start`](Self::start), for a request that only waits. It does not renew the time for
+    /// which futures poll, so a loop that posts and drops receives lets them sleep.
     #[inline]
     pub(crate) fn start_receive(
         share: &Arc<Share>,

@@ -110,7 +110,8 @@ impl Waiter {
             &local.reactor.spinner,
             local.engine().backoff().choose_for_task(),
         );
-        // The one that spins would not see a store to a lane or a halo, so those spin too.
+        // A store to a lane or a halo completes no request, so another future that spins would not
+        // notice it. The futures of lanes and halo plans therefore always claim the spin.
         if interest == Interest::Anything {
             spinner.release(&mut self.claim);
         }

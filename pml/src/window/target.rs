@@ -100,7 +100,8 @@ impl Target {
         self.notify(tag.0)
     }
 
-    /// Fails with [`Error::Busy`](crate::Error::Busy), having done nothing, where it would have to wait for resources.
+    /// Fails with [`Error::Busy`](crate::Error::Busy), having done nothing, where it would have to
+    /// wait for resources.
     #[inline]
     pub fn immediate(self) -> Self {
         Self {

@@ -42,7 +42,7 @@ impl Load {
         Self { peer, bytes }
     }
 
-    /// However short they are, as many accesses fill the allowance as make a `Window` wait.
+    /// An access counts for at least so much that [`MOST_ACCESSES`] of them fill the allowance.
     #[inline]
     pub fn of_access(peer: Peer, len: usize) -> Self {
         Self::of_send(peer, len.max(ALLOWANCE / MOST_ACCESSES - SEND_COST))

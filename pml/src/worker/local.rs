@@ -231,7 +231,8 @@ impl Local {
                 None if !engine.has_completion() => None,
                 found => Some(found),
             };
-            // A reduction's closure may run in the turn, and must find this thread in the engine.
+            // A reduction's closure may run while `turn` makes progress. The cell counts as entered
+            // meanwhile, so that a call from that closure into the library is refused.
             found = (self.engine)
                 .without_entry(|| common.engine.turn(&mut wait, interest, look).flatten());
         }

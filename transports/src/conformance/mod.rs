@@ -1,4 +1,4 @@
-//! Checks that every transport must pass: the sentences of [`Transport`](crate::Transport)'s contract, as code.
+//! The checks that every transport must pass, which test the [contract](crate::Transport).
 //!
 //! Every rank of a [`Job`] runs each of [`CHECKS`] in the same order, and all of them get the same
 //! [`Verdict`]. A check opens a transport of its own, has a deadline on every wait, and reports a

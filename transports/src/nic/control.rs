@@ -65,8 +65,8 @@ impl<D: Device> Nic<D> {
         let (outbox, layout) = (&self.links[peer].outbox, self.mail.layout);
         let (state, remote) = (outbox.state, outbox.remote);
         let cell = self.mail.free_cells.last().copied();
-        // A sender with no notices left probes before it tells more, so that a stream of doorbells cannot put off
-        // the probe that would bring it new notices.
+        // A sender with no notices left probes before it tells more, so that a stream of doorbells
+        // cannot put off the probe that would bring it new notices.
         let probe = outbox.probe || (outbox.echo && outbox.notices == 0);
         let failed = self.links[peer].failure.is_some();
         let control = match cell {
@@ -158,7 +158,9 @@ impl<D: Device> Nic<D> {
                 return;
             }
             receipt.store(new, Ordering::Relaxed);
-            // Either the sender's probe sees this receipt, or the next turn sees its newer word.
+            // This rank stores the receipt and then loads the mailbox again, while the sender puts
+            // a newer word and then probes the receipt. With the fence, either its probe sees this
+            // receipt or the next round of this loop sees its word, so no word goes unread.
             fence(Ordering::SeqCst);
             if old & NOTE == 0 && new & NOTE != 0 {
                 let len = (new & NOTE) as usize - 1;

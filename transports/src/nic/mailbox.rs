@@ -9,9 +9,10 @@
 //! ```
 //!
 //! No line is written by both a NIC and the CPU. A sender has one control message in flight per
-//! peer, so its state word only moves forward. It sends each new word with a notice, and once that has arrived
-//! sends it again, because a notice may show before its word does. Notices only say where to look,
-//! so that an idle poll reads no mailbox, and stray ones do no harm.
+//! peer, so its state word only moves forward. It sends each new word with a notice, which is an
+//! entry in the target's completion queue. Once that has arrived it sends it again, because a
+//! notice may show before its word does. Notices only say where to look, so that an idle poll reads
+//! no mailbox, and stray ones do no harm.
 //!
 //! A receipt is the last state word that its owner acted on. A sender that has spent its notices
 //! gets more only when the receipt moves, so it cannot overflow the queue of a rank that makes no

@@ -11,13 +11,13 @@ use crate::{Config, DriverOption, Error, Result};
 pub(super) const PROVIDER: DriverOption = DriverOption {
     name: "TAGLANE_OFI_PROVIDER",
     choices: &[],
-    help: "The libfabric provider, such as tcp or verbs; unset, FI_PROVIDER or the first that fits",
+    help: "The libfabric provider, such as tcp or verbs. Unset: FI_PROVIDER or the first that fits",
 };
 
 pub(super) const DOMAIN: DriverOption = DriverOption {
     name: "TAGLANE_OFI_DOMAIN",
     choices: &[],
-    help: "The provider's device or interface, such as mlx5_0 or eth0; unset, the nearest",
+    help: "The provider's device or interface, such as mlx5_0 or eth0. Unset: the nearest",
 };
 
 pub(super) const SIGNAL: DriverOption = DriverOption {

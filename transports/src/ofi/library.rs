@@ -17,7 +17,7 @@ use crate::{Config, DriverOption, Result};
 pub(super) const LIB: DriverOption = DriverOption {
     name: "TAGLANE_OFI_LIB",
     choices: &[],
-    help: "Path of libfabric, when the loader's own search will not do",
+    help: "Path of libfabric.so.1. Unset: the loader's choice",
 };
 
 static LIBFABRIC: Vendor<Loaded> = Vendor::new(ofi_sys::SONAME, LIB, "libfabric");

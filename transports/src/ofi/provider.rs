@@ -209,7 +209,8 @@ impl Ofi {
         let (path, profile) = (&self.peers.paths[peer], &self.endpoint.profile);
         let held = self.slots.transfers().any(|other| other == peer);
         if profile.is_shm() {
-            // It copies only when the peer has answered, and a jam lets no answer through.
+            // The shm provider copies only when the peer has answered. Once its transfers are held
+            // up behind a dead peer (`check_for_jam`), no answer gets through.
             !held || path.stopped || self.jammed.is_some() && !profile.cross_memory
         } else if profile.is_tcp() {
             // A dead process's kernel still sends the writes that it had, until it is told to stop.

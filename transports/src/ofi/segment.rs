@@ -120,7 +120,8 @@ pub(super) fn sweep() {
     let path = |name: &str| Path::new(DIRECTORY).join(name);
     let mut stale: Vec<_> = files().map(|name| path(&name)).collect();
     stale.retain(|path| owner(path).is_some() && has_ended(path));
-    // Listed afresh: an owner makes its pins before it ends.
+    // The directory is listed again, since an owner may have made a pin between the first listing
+    // and its end.
     for pin in files() {
         match pin.split_once('+') {
             Some((_, peer)) if has_ended(&path(peer)) => _ = fs::remove_file(path(&pin)),

@@ -112,7 +112,6 @@ impl Endpoint {
         }
         let is_full = link.queued >= network.settings.queue_depth.max(1);
         if is_full || network.chance(network.settings.refuse_chance) {
-            network.totals.refused += 1;
             // Nothing else would bring a caller that is about to sleep back to post again.
             network.node(self.rank).has_news |= !is_full;
             return Ok(Outcome::Retry);

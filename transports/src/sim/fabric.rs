@@ -77,7 +77,6 @@ impl Fabric {
         let mut counts = network.totals;
         for (_, node) in network.nodes.iter() {
             counts.allocated += node.regions.iter().count() - node.registered;
-            counts.allocated_bytes += node.allocated_bytes;
             counts.registered += node.registered;
             counts.imported += node.imports.iter().count();
             counts.connections += node.connections;

@@ -23,8 +23,6 @@ use crate::{Atomic, Error, Event, Peer, Protection, Result, Token};
 pub struct Counts {
     /// Live allocated regions.
     pub allocated: usize,
-    /// Their total length.
-    pub allocated_bytes: usize,
     /// Live registered regions.
     pub registered: usize,
     /// Imports that have not been forgotten.
@@ -35,8 +33,6 @@ pub struct Counts {
     pub in_flight: usize,
     /// Posts accepted so far.
     pub accepted: u64,
-    /// Posts answered with `Retry` so far.
-    pub refused: u64,
     /// Breaches of the contract so far that may have no other trace: an operation that met a
     /// released region, a second release or forget, a doorbell for a peer that is not connected.
     pub violations: u64,

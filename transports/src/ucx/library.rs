@@ -18,7 +18,7 @@ use crate::{DriverOption, Error};
 pub(super) const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UCX_LIB",
     choices: &[],
-    help: "Path of libucp, when the loader's own search will not do",
+    help: "Path of libucp.so.0. Unset: the loader's choice",
 };
 
 pub(super) static UCX: Vendor<Library> = Vendor::new("libucp.so.0", LIB, "UCX 1.13 or later");
@@ -106,6 +106,10 @@ fn is_loaded() -> bool {
 fn has_hooks() -> bool {
     static WAS_LOADED: LazyLock<bool> = LazyLock::new(is_loaded);
     let was_loaded = *WAS_LOADED;
-    let off = |value: &str| ["n", "no", "0", "off"].contains(&&*value.to_ascii_lowercase());
-    env::var("UCX_MEM_EVENTS").map_or(was_loaded, |value| !off(&value))
+    env::var("UCX_MEM_EVENTS").map_or(was_loaded, |value| !is_off(&value))
+}
+
+/// Whether UCX takes the value of one of its switches for "no".
+pub(super) fn is_off(value: &str) -> bool {
+    ["n", "no", "0", "off"].contains(&&*value.to_ascii_lowercase())
 }

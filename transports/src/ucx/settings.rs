@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::library::Library;
+use super::library::{Library, is_off};
 use crate::{DriverOption, Medium};
 
 pub(super) const WRITES: DriverOption = DriverOption {
@@ -161,8 +161,7 @@ fn set_by_user(prefix: &str, name: &str) -> bool {
 /// Whether UCX has atomics for an endpoint that reports failures. Its newer protocols, the default
 /// from 1.16, have none, and break the connection at the first.
 pub(super) fn has_old_protocols(library: &Library) -> bool {
-    let is_off = |value: String| ["n", "no", "0", "off"].contains(&&*value.to_ascii_lowercase());
-    user_value("", "PROTO_ENABLE").map_or(library.version < [1, 16, 0], is_off)
+    user_value("", "PROTO_ENABLE").map_or(library.version < [1, 16, 0], |value| is_off(&value))
 }
 
 /// What every context gets, so that even the one that only lists devices installs no hooks.

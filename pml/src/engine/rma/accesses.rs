@@ -115,8 +115,9 @@ impl Rma<'_> {
     #[inline(always)]
     pub(super) fn notify_now(&mut self, id: Id, access: &Access) -> Option<AccessNumber> {
         let (channel, peers) = (&self.state.channels[id], &mut self.parts.peers);
-        // A copy of the extent would be loaded in other pieces than it was stored in. That load waits
-        // for all earlier stores, and so for the line of the data, before the ring's line is asked for.
+        // The notification is borrowed, not copied. A copy would load it with wider instructions
+        // than stored it, which defeats store forwarding: the CPU would wait for all earlier
+        // stores, the put's among them, before it asked for the ring's cache line.
         let Some(note) = &access.notification else {
             peers.notify_if_idle(channel.peer);
             return None;
@@ -398,7 +399,8 @@ impl Rma<'_> {
             }
             Stage::Notifying(send) => {
                 let requests = &mut self.parts.requests;
-                // One that a throttling receiver makes wait for its match has left all the same.
+                // A send in a handshake has told its receiver of the notification, and only waits
+                // for a match because that receiver throttles this rank. It counts as having left.
                 if requests.is_active(send)
                     && !matches!(requests[send].state(), State::Handshake(_))
                 {

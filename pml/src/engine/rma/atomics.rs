@@ -140,7 +140,8 @@ impl Rma<'_> {
         Some(unsafe { update.apply(element, operand) })
     }
 
-    /// As [`accumulate`](Self::accumulate), for a range that is known to be aligned and to lie inside a region.
+    /// As [`accumulate`](Self::accumulate), for a range that is known to be aligned and to lie
+    /// inside a region.
     pub(super) fn update(
         &mut self,
         id: Id,

@@ -287,7 +287,8 @@ impl Rma<'_> {
                 self.queue_withdrawal(peer, id);
             }
         }
-        // A goodbye follows the end of every access. Only mapped slots may still be lent after it.
+        // A peer says goodbye only when its accesses have ended, so the caller's memory is free
+        // then. Slots that the peer has mapped are not, since its program may still borrow them.
         let is_free = closing.received
             || self.parts.peers.faults().is_quiesced(peer)
             || data.is_some_and(|region| region.foreign) && self.has_peer_left(peer);

@@ -381,8 +381,8 @@ impl Started {
             self.error.is_none() && matches!(self.stage, Stage::Done | Stage::Notifying(_));
         let is_users = match channels[self.channel].wanted.purpose() {
             Purpose::Window => is_put && !self.is_on_lock() || self.covers_puts,
-            // A slot's put lands by itself once it has completed, so it needs no flush. One to an
-            // attached region is covered by its member's.
+            // A lane's put lands by itself once it has completed, so it needs no flush. A put to an
+            // attached region is covered by the flush of the member that owns the region.
             Purpose::Receiving(0) | Purpose::Attached => is_put,
             _ => false,
         };

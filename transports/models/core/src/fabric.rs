@@ -141,7 +141,8 @@ impl<P: Port> Fabric<P> {
         self.ports.get(&port)?.regions.live.get(&key).copied()
     }
 
-    /// Removes a region. Commands that have not finished with it fail, unless it stays [stale](Settings::stale).
+    /// Removes a region. Commands that have not finished with it fail, unless it stays
+    /// [stale](Settings::stale).
     pub fn deregister(&mut self, port: u32, key: u64) -> Option<Region> {
         self.ports
             .get_mut(&port)?

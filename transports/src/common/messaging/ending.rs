@@ -18,7 +18,8 @@ impl<P: Provider> Session<P> {
     pub(super) fn report_ends(&mut self) {
         for peer in self.links.ending.clone() {
             if self.is_silent(peer) {
-                // The wait may have passed with no calls, and its last messages may be unread.
+                // This rank may have made no calls while the peer's silence was timed, so the
+                // peer's last messages may be unread. They are read before it is judged again.
                 self.drain();
                 self.post_due();
                 if self.is_silent(peer) && self.end_connection(peer) {

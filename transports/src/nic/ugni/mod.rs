@@ -22,7 +22,7 @@ use crate::{Driver, DriverOption, Span};
 const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UGNI_LIB",
     choices: &[],
-    help: "Path of libugni.so",
+    help: "Path of libugni.so. Unset: the loader's choice",
 };
 
 pub(crate) const DRIVER: Driver = Driver {

@@ -13,7 +13,7 @@ use crate::{Atomics, Bulk, Capabilities, Config, DriverOption, Error, Peer, Prot
 pub(super) const RAILS: DriverOption = DriverOption {
     name: "TAGLANE_UTOFU_RAILS",
     choices: &[],
-    help: "The most TNIs that one rank uses (default: all)",
+    help: "The most TNIs that one rank uses, from 1. Unset: all",
 };
 
 pub(super) const SIGNAL: DriverOption = DriverOption {
@@ -213,7 +213,7 @@ impl Device for Utofu {
                 }
             }
         }
-        // Every queue numbers its accounts alike.
+        // Every link opens an account on every VCQ, so all of them give it the same number.
         let mut account = 0;
         for vcq in &mut self.vcqs {
             account = vcq.open_account();

@@ -20,7 +20,7 @@ use crate::{Driver, DriverOption, Span};
 const LIB: DriverOption = DriverOption {
     name: "TAGLANE_UTOFU_LIB",
     choices: &[],
-    help: "Path of libtofucom.so",
+    help: "Path of libtofucom.so. Unset: the loader's choice",
 };
 
 pub(crate) const DRIVER: Driver = Driver {
