@@ -1120,6 +1120,7 @@ impl Engine {
             return None;
         }
         Some(allowed.min(match longest {
+            NAP if self.core.is_at_rest() => BackOff::resting_sleep(idle),
             NAP => BackOff::unwoken_sleep(idle, NAP),
             _ => longest,
         }))

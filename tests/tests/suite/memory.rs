@@ -173,9 +173,13 @@ fn a_blocked_rank_sleeps_and_seldom_wakes(worker: &Worker) {
     } else {
         expect(world, 1, 8, peer, 1);
     }
-    // A slow machine only lengthens a sleep. Each lasts 100 ms, or 1 ms on a device that cannot
-    // wake a sleeper, and the first few are shorter.
-    let shortest = if net().name == "ofi_shm" { 500 } else { 20_000 };
+    // A slow machine only lengthens a sleep. Each lasts 100 ms, and the first few are shorter.
+    // On a device that cannot wake a sleeper they grow, and a second's wait has about 400.
+    let shortest = if net().name == "ofi_shm" {
+        2000
+    } else {
+        20_000
+    };
     let (sleeps, time) = (own.sleeps() - before, start.elapsed());
     let most = 200 + time.as_micros() as u64 / shortest;
     assert!(sleeps < most, "{sleeps} sleeps in {time:?}");

@@ -19,8 +19,8 @@ use super::table::Peers;
 /// within a second, and each check costs system calls.
 pub const TICK: Duration = Duration::from_millis(100);
 
-/// The longest sleep when something might arrive with no wake-up. A longer one would save little
-/// CPU, and add to the latency of a device that cannot wake a sleeper.
+/// The longest sleep when something might arrive with no wake-up, unless the rank has had nothing to
+/// do for long. A longer one would add to the latency of a device that cannot wake a sleeper.
 pub const NAP: Duration = Duration::from_millis(1);
 
 /// A store of a peer that did not yet see the request for a doorbell has landed after this long: a

@@ -39,6 +39,13 @@ impl Core {
         self.collectives.over(&mut self.parts, &mut self.rma)
     }
 
+    /// Whether only a new message can give this rank work. Otherwise its device may be serving a
+    /// peer's accesses or a transfer at each poll, with no event to show for it.
+    pub fn is_at_rest(&self) -> bool {
+        let parts = &self.parts;
+        parts.handshakes.len() + parts.peers.backlogged().len() == 0 && self.rma.is_unused()
+    }
+
     /// Polls once. Says whether anything happened.
     #[inline]
     pub fn poll(&mut self) -> bool {

@@ -459,6 +459,11 @@ impl RmaState {
         self.acquisitions != 0
     }
 
+    /// Whether no lane, halo plan or window is open.
+    pub fn is_unused(&self) -> bool {
+        self.regions.is_empty() && self.channels.iter().next().is_none()
+    }
+
     /// Drops what is kept of a guest that is gone, unless a channel to it is open. Says whether it did.
     pub fn forget_guest(&mut self, peer: Peer) -> bool {
         let is_unused = !self.has_work(peer) && self.channels.iter().all(|(_, it)| it.peer != peer);

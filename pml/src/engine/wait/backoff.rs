@@ -17,6 +17,11 @@ const DIRECT_POLLS: u32 = 4096;
 /// little beside a wait of this length.
 const YIELD_TIME: Duration = Duration::from_millis(2);
 
+/// The naps of a rank that has nothing under way grow to this part of its wait so far, and to this
+/// length. A nap costs 20 to 60 µs on a virtual machine, so a thousand a second show in its load.
+const RESTING_PART: u32 = 128;
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+
 /// Futures are polled for this many times the `spin` setting before they sleep. That outlasts the
 /// waking of a peer that slept, so two ranks find their way back to polling. It is shorter than a
 /// thread's wait, since an executor is expected to be quiet between bursts.
@@ -221,6 +226,12 @@ impl BackOff {
         )
     }
 
+    /// As [`unwoken_sleep`](Self::unwoken_sleep), for a rank that waits only for new messages.
+    pub fn resting_sleep(idle: &Idle) -> Duration {
+        let waited = idle.since.map_or(Duration::ZERO, |since| since.elapsed());
+        Self::unwoken_sleep(idle, (waited / RESTING_PART).clamp(NAP, LONGEST_NAP))
+    }
+
     /// Learns from the time that a yield took whether the core is shared.
     pub fn note_yield(&mut self, taken: Duration) {
         self.slice_memory = self.slice_memory.saturating_sub(1);
@@ -264,6 +275,18 @@ mod tests {
         );
         backoff.note_yield(SLICE_LOST);
         assert_eq!(choose(&mut backoff), Pause::Sleep(NAP));
+    }
+
+    #[test]
+    fn naps_grow_with_the_wait_and_shrink_when_something_happens() {
+        let mut idle = Idle {
+            since: Some(Instant::now() - LONGEST_NAP * RESTING_PART),
+            ..Idle::default()
+        };
+        assert_eq!(BackOff::resting_sleep(&idle), LONGEST_NAP);
+        assert_eq!(BackOff::unwoken_sleep(&idle, NAP), NAP);
+        idle.reset();
+        assert_eq!(BackOff::resting_sleep(&idle), Duration::ZERO);
     }
 
     #[test]
