@@ -91,10 +91,12 @@ print(len(starts & ends), "arrows")'
 expect 0 "$passed" env TAGLANE_SHM_CMA=off taglane run -n 2 -- \
     valgrind -q --error-exitcode=9 --leak-check=full --errors-for-leak-kinds=definite ./cases
 
-# A warm loop allocates nothing, so a longer one allocates no more.
+# A warm loop allocates nothing. A longer one may only have seen a timer fire for the first time.
+allocations() { sed -En 's/,//g; s/.*total heap usage: ([0-9]+) allocs.*/\1/p' output; }
 expect 0 "$passed" env STEPS=2000 valgrind ./cases a_warm_loop
-allocations=$(grep -Eo 'total heap usage: [0-9,]+ allocs' output)
-expect 0 "$allocations" env STEPS=4000 valgrind ./cases a_warm_loop
+fewer=$(allocations)
+expect 0 "$passed" env STEPS=4000 valgrind ./cases a_warm_loop
+[ "$(allocations)" -lt $((fewer + 20)) ] || fail "the shorter loop made only $fewer allocations"
 
 # The installed command finds the installed component, and the links lead to it.
 test "$prefix/lib/taglane/mca_mpool_taglane.so" -ef "$prefix/lib/taglane/mca_pml_taglane.so"

@@ -3,6 +3,7 @@
 #include "harness.h"
 
 #include <dirent.h>
+#include <limits.h>
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -171,7 +172,7 @@ static struct holdings settled_holdings(void) {
 
 static void await_holdings(struct holdings most) {
     struct holdings now = {0};
-    for (double end = MPI_Wtime() + 30; MPI_Wtime() < end; make_calls(0.02)) {
+    for (double end = MPI_Wtime() + 120; MPI_Wtime() < end; make_calls(0.02)) {
         now = holdings();
         if (now.descriptors <= most.descriptors && now.mappings <= most.mappings &&
             now.blocks <= most.blocks)
@@ -233,8 +234,8 @@ CASE(peers_meet_again) {
     swap_with_all(others, 300001);
     struct holdings connected = holdings();
     talk_and_disconnect(others, is_child);
+    await_holdings((struct holdings){connected.descriptors - 1, LONG_MAX, LONG_MAX});
     struct holdings apart = settled_holdings();
-    CHECK(apart.descriptors < connected.descriptors);
     for (int round = 0; round < ROUNDS; round++) {
         others = meet_at(ports[round], is_child);
         swap_with_all(others, round % 2 ? 8 : 300001);

@@ -395,8 +395,9 @@ TESTS = {
 }
 
 
-# These watch the clock or fill the machine. The others mostly wait, and run one for each core.
-ALONE = ("wake", "threads", "passive", "overlap-34")
+# These fill the machine, and those after them hardly use it. The others run one for each core.
+ALONE = ("threads", "overlap-34")
+ASIDE = ("meet-", "finalize-", "stall-", "blame-")
 
 
 def fails(name: str) -> bool:
@@ -416,8 +417,13 @@ def main():
     chosen = [name for name in TESTS if name.startswith(prefixes)]
     if any(name.startswith("mpi4py") for name in chosen):
         mpi4py_tests()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failed = sum(pool.map(fails, [name for name in chosen if not name.startswith(ALONE)]))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, ThreadPoolExecutor(1) as aside:
+        runs = [
+            (aside if name.startswith(ASIDE) else pool).submit(fails, name)
+            for name in chosen
+            if not name.startswith(ALONE)
+        ]
+    failed = sum(run.result() for run in runs)
     failed += sum(fails(name) for name in chosen if name.startswith(ALONE))
     print(f"{len(chosen) - failed} passed, {failed} failed")
     return 1 if failed or not chosen else 0

@@ -142,7 +142,8 @@ SCRIPT(a_stall_is_reported) {
         taglane_request receive;
         OK(taglane_probe(world, 1, 8, FOREVER, NULL));
         OK(taglane_irecv(world, NULL, 0, 1, 7, NULL, &receive));
-        FAILS(taglane_wait(&receive, 2000 * MILLISECOND, NULL), TIMEOUT, "");
+        // A report takes several of the checks that come every 100 ms, and each wait has one.
+        for (int i = 0; i < 12; i++) FAILS(taglane_wait(&receive, 110 * MILLISECOND, NULL), TIMEOUT, "");
     } else {
         OK(taglane_send(world, NULL, 0, 0, 8, NULL));
     }
