@@ -14,6 +14,10 @@ FUZZ_BUILD = --manifest-path fuzz/Cargo.toml --release --target $(FUZZ_HOST) --t
 
 .PHONY: fuzz build-fuzz test-fuzz lint-fuzz
 
+# The check runs each fuzzer for seconds, which does not repay a long build.
+lint-fuzz test-fuzz: export CARGO_PROFILE_RELEASE_OPT_LEVEL = 1
+lint-fuzz test-fuzz: export CARGO_PROFILE_RELEASE_DEBUG = false
+
 lint-fuzz:
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
 	$(FUZZ_CARGO) clippy $(FUZZ_BUILD) -- -D warnings

@@ -7,7 +7,7 @@ set -euo pipefail
 
 target=aarch64-unknown-linux-gnu
 export PATH=$1/bin:$PATH RUSTC=$1/bin/rustc CARGO_TARGET_DIR=$2
-export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+export CARGO_INCREMENTAL=0
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64
 # Tests that run themselves again put this in front, since the kernel cannot start their program.
@@ -17,11 +17,7 @@ export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu QEMU_CPU=a64fx
 # Emulation is slow, and only a failing test waits for its deadline.
 export TAGLANE_TEST_PATIENCE=5
 
-# The product is optimised as usual. The tests' own code takes longer to optimise than to run.
 options=(--locked --target "$target")
-for package in taglane-tests tokio serde_json; do
-    options+=(--config "profile.dev.package.$package.opt-level=0")
-done
 
 # One selection of packages serves every run, so that one build does.
 run() {

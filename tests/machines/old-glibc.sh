@@ -14,7 +14,7 @@ links+=("-Wl,-z,defs" "-Wl,--dynamic-linker,$sysroot/lib64/ld-linux-x86-64.so.2"
 links+=("-Wl,--disable-new-dtags,-rpath,$sysroot/lib64:$tools/lib")
 
 # Naming the target keeps the flags off build scripts.
-RUSTFLAGS="${links[*]/#/-Clink-arg=}" CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false \
+RUSTFLAGS="${links[*]/#/-Clink-arg=}" CARGO_PROFILE_DEV_OPT_LEVEL=0 \
     "${CARGO:-cargo}" build --locked -p taglane-cli -p taglane-c --target $target --target-dir "$folder"
 
 built=$folder/$target/debug
