@@ -40,8 +40,8 @@ static bool has_gaps(const CFI_cdesc_t *array) {
     return first < array->rank && elements(array) * array->elem_len != 0;
 }
 
-// An array that was deallocated keeps its bounds. C takes its null address to mean the library's own
-// memory, which would silently stand in for the program's.
+// An array that was deallocated may keep its bounds. C takes its null address to mean the library's
+// own memory, which would silently stand in for the program's.
 static bool is_unallocated(const CFI_cdesc_t *array) {
     return !array->base_addr && elements(array) * array->elem_len != 0;
 }

@@ -1,7 +1,7 @@
 module memory
   use, intrinsic :: iso_c_binding, only: c_associated, c_f_pointer, c_funloc, c_funptr, c_int, c_loc, &
       c_null_ptr, c_ptr
-  use, intrinsic :: iso_fortran_env, only: int64, real32, real64
+  use, intrinsic :: iso_fortran_env, only: compiler_version, int64, real32, real64
   use harness
   use taglane
   implicit none (type, external)
@@ -127,12 +127,15 @@ contains
     call refused(ierror, "1:4 with a halo of 1 does not lie within the bounds 1:6")
     call taglane_halo_open(world, [0, 1], [5, 4], [split, split], [taglane_field_of(good)], 3, plan, ierror)
     call refused(ierror, "split twice")
-    allocate (gone(0:5, 4))
-    deallocate (gone)
-    call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(gone)], 3, plan, ierror)
-    call refused(ierror, "that is allocated")
-    call taglane_window_open(world, gone, window, ierror)
-    call refused(ierror, "`memory` is not allocated")
+    ! Under gfortran an array that was deallocated keeps its bounds. Other compilers make it empty.
+    if (index(compiler_version(), "GCC") > 0) then
+      allocate (gone(0:5, 4))
+      deallocate (gone)
+      call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(gone)], 3, plan, ierror)
+      call refused(ierror, "that is allocated")
+      call taglane_window_open(world, gone, window, ierror)
+      call refused(ierror, "`memory` is not allocated")
+    end if
     split%dim = 3
     call taglane_halo_open(world, [0, 1], [5, 4], [split], [taglane_field_of(good)], 3, plan, ierror)
     call refused(ierror, "no dimension 3")
