@@ -34,7 +34,7 @@ pub fn run_last(handler: Handler) {
 }
 
 /// Keeps `dlclose` from unloading this code, if it is in a shared library.
-fn stay_loaded() {
+pub(crate) fn stay_loaded() {
     // SAFETY: `Dl_info` holds only pointers, for which zero is valid. `dladdr` fills it with a
     // terminated name, and with these flags `dlopen` loads nothing.
     unsafe {

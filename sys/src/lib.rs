@@ -25,6 +25,7 @@ pub mod signals;
 mod snapshot;
 pub mod socket;
 mod stores;
+pub mod symbol;
 pub mod tcp;
 pub mod threading;
 

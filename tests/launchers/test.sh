@@ -107,7 +107,7 @@ mpi_starts_and_ends_in_the_order() {
 an_interpreter_loads_mpi_after_a_worker() {
     local mpi
     mpi=$(ldd "$scratch/steps-mpi" | awk '/libmpi.so/ { print $3 }')
-    PATH=${bin:+$bin:}$PATH expect 0 'both have run' "${here[@]}" -n 2 python3 "$source/late_mpi.py" \
+    expect 0 'both have run' "${here[@]}" -n 2 python3 "$source/late_mpi.py" \
         "$scratch/libtaglane.so.0" "$mpi"
 }
 
@@ -120,8 +120,17 @@ programs_span_two_hosts() {
     done
 }
 
-addresses_are_fetched_after_mpi_has_ended() {
-    expect_across 0 '^4 ranks took every step$' "$scratch/steps-mpi" "$1"
+# In the first order a worker fetches addresses after MPI has ended. Open MPI's launchers are slowed
+# down, so that they miscount every rank that disconnects.
+mpi_starts_and_ends_on_two_hosts() {
+    local there=("${there[@]}")
+    if [[ $name == openmpi ]]; then
+        cc "${cflags[@]}" -shared -fPIC -o "$scratch/slow.so" "$source/slow_server.c" -ldl
+        there=(env "LD_PRELOAD=$scratch/slow.so" "${there[@]}")
+    fi
+    for steps in "$@"; do
+        expect_across 0 '^4 ranks took every step$' "$scratch/steps-mpi" "$steps"
+    done
 }
 
 a_launcher_that_offers_neither_is_refused() {
@@ -142,7 +151,8 @@ wrong_answers_of_pmix_are_errors() {
     wrong rank 'no size for the job that is above this rank, 2'
     wrong size 'no size for the job'
     wrong fence 'PMIx_Fence failed with an unknown error'
-    for answer in null start bytes; do
+    wrong bytes 'another process has joined the job as rank 0'
+    for answer in null start; do
         wrong "$answer" 'something else than the bytes that rank 0 stored'
     done
     also '^abort with 1: rank 0 exited with status 1$'
@@ -166,9 +176,8 @@ run() {
 for launcher in "${@:4}"; do
     name=${launcher%%=*} bin=
     [[ $launcher != *=* ]] || bin=${launcher#*=}/bin/
-    # Slurm's PMI-2 plug-in takes no status, and srun gives that of the ranks which it has killed.
+    # Slurm's PMI-2 plug-in takes no status and kills the job, and srun prefers a signal to a status.
     [[ $name == slurm_pmi2 ]] && or_killed='|137' || or_killed=
-    must_start_first=
     "use_$name"
     run rust_and_c_programs_run
     if [[ $name == taglane ]]; then
@@ -189,12 +198,7 @@ for launcher in "${@:4}"; do
     esac
     ((${#there[@]} != 0)) || continue
     run programs_span_two_hosts
-    if [[ $must_start_first ]]; then
-        run addresses_are_fetched_after_mpi_has_ended MTmt
-        echo "launchers: $name: a worker before Open MPI 5 on two hosts ... skipped, as a known fault"
-    else
-        run addresses_are_fetched_after_mpi_has_ended TMmt
-    fi
+    run mpi_starts_and_ends_on_two_hosts TMmt MmTt
 done
 
 echo "launchers: $ran cases, $failed failed"

@@ -52,6 +52,18 @@ pmix_status_t PMIx_Fence(const pmix_proc_t processes[], size_t members, const pm
     return is_wrong("fence") ? PMIX_ERR_UNREACH : PMIX_SUCCESS;
 }
 
+pmix_status_t PMIx_Publish(const pmix_info_t info[], size_t count) {
+    (void)info, (void)count;
+    return PMIX_ERR_NOT_SUPPORTED;
+}
+
+pmix_status_t PMIx_Lookup(pmix_pdata_t data[], size_t wanted, const pmix_info_t info[],
+                          size_t count) {
+    _Static_assert(sizeof *data == 808 && PMIX_ERR_NOT_FOUND == -46, "taglane assumes these");
+    (void)data, (void)wanted, (void)info, (void)count;
+    return PMIX_ERR_NOT_SUPPORTED;
+}
+
 pmix_status_t PMIx_Abort(int status, const char message[], pmix_proc_t processes[], size_t count) {
     (void)processes, (void)count;
     fprintf(stderr, "abort with %d: %s\n", status, message);

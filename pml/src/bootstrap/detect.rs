@@ -23,8 +23,8 @@ pub fn from_env(settings: Option<&Settings>) -> Result<Option<Box<dyn Bootstrap>
             return Ok(Some(Box::new(launched)));
         }
         let session = Session::get_or_connect(|| connect(settings))?;
-        let job = session.map(Job::begin).transpose()?;
-        Ok(job
+        Ok(session
+            .map(|session| Job { session })
             .filter(|job| job.size() > 1)
             .map(|job| Box::new(job) as _))
     };

@@ -30,12 +30,6 @@ pub trait Bootstrap {
     fn publish(&mut self, mine: &[u8]) -> io::Result<Pieces> {
         self.all_gather(mine).map(Pieces::Gathered)
     }
-
-    /// Whether all ranks must drop this before any goes on. After a join that succeeded, they agree.
-    #[doc(hidden)]
-    fn needs_barrier_after_drop(&self) -> bool {
-        false
-    }
 }
 
 /// Fetches the piece of one rank from the launcher.
@@ -51,20 +45,6 @@ pub enum Pieces {
 
 /// A launcher's store of keys and values, and its way to end a job.
 pub(super) trait Store: Send + Sync {
-    /// Begins a use of the store, such as the opening of a worker. It says whether pieces can still
-    /// be fetched when that has [ended](Self::end_use).
-    fn begin_use(&self) -> io::Result<bool> {
-        Ok(true)
-    }
-
-    /// Ends a use that has begun.
-    fn end_use(&self) {}
-
-    /// Whether some rank is known to disconnect when a use ends. Each piece passes that knowledge on.
-    fn has_leavers(&self) -> bool {
-        false
-    }
-
     /// Stores this rank's piece of a round, and waits until all ranks have stored theirs.
     fn put(&self, round: u64, piece: &[u8]) -> io::Result<()>;
 

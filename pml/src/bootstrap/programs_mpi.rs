@@ -1,8 +1,8 @@
 //! What can be told of an MPI library that the program itself uses, and that has the same launcher.
 #![allow(unsafe_code)]
 
-use std::env;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
@@ -40,19 +40,20 @@ pub(super) fn has_mpi_ended() -> bool {
     scopes().any(|library| flag(&library, "MPI_Finalized"))
 }
 
-/// Whether Open MPI 5 or later is in this process, or is what an interpreter would load.
-pub(super) fn may_use_open_mpi_5() -> bool {
-    const INTERPRETERS: [&str; 3] = ["Py_Initialize", "jl_init", "Rf_eval"];
-
-    let has = |name| scopes().any(|library| exports(&library, name));
-    has("ompi_mpi_instance_null")
-        || !has("MPI_Init") && INTERPRETERS.into_iter().any(has) && is_open_mpi_5_at_hand()
+/// Whether the program has loaded any MPI, whether or not it has started it.
+pub(super) fn is_mpi_loaded() -> bool {
+    scopes().any(|library| exports(&library, "MPI_Init"))
 }
 
-/// Whether its launcher has started this process, or the first Open MPI on the path lacks the daemon
-/// of earlier releases. Those must not be taken for it: they fail after a client has disconnected.
-fn is_open_mpi_5_at_hand() -> bool {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let first = env::split_paths(&path).find(|folder| folder.join("ompi_info").exists());
-    env::var_os("PRTE_LAUNCHED").is_some() || first.is_some_and(|it| !it.join("orted").exists())
+/// Whether the program is an interpreter, whose script may yet load an MPI.
+pub(super) fn is_interpreter() -> bool {
+    let has = |name| exports(&Library::this(), name);
+    ["Py_Initialize", "jl_init", "Rf_eval"].into_iter().any(has)
+}
+
+/// A variable of Open MPI 5 or later, if the program has loaded that.
+pub(super) fn open_mpi_5_variable(name: &str) -> Option<NonNull<c_void>> {
+    let library = scopes().find(|library| exports(library, "ompi_mpi_instance_null"))?;
+    // SAFETY: the symbol is taken only for an address.
+    NonNull::new(*unsafe { library.get::<*mut c_void>(name.as_bytes()) }.ok()?)
 }

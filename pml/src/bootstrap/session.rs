@@ -1,6 +1,5 @@
 //! A process's one connection to a launcher with PMIx or PMI-1, which lasts until it exits.
 
-use std::io::ErrorKind::NotFound;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{io, process, thread};
@@ -61,19 +60,7 @@ impl Session {
 
 /// One use of the session.
 pub(super) struct Job {
-    session: &'static Session,
-    /// Pieces can be fetched after this has been dropped.
-    is_lasting: bool,
-}
-
-impl Job {
-    pub fn begin(session: &'static Session) -> io::Result<Self> {
-        let is_lasting = session.client.store.begin_use()?;
-        Ok(Self {
-            session,
-            is_lasting,
-        })
-    }
+    pub session: &'static Session,
 }
 
 impl Bootstrap for Job {
@@ -93,26 +80,8 @@ impl Bootstrap for Job {
     }
 
     fn publish(&mut self, mine: &[u8]) -> io::Result<Pieces> {
-        // The pieces count as stored either way, since other ranks may run another program.
-        if !self.is_lasting {
-            let all = self.all_gather(mine)?;
-            let copy = move |rank| all.get(rank as usize).cloned().ok_or(NotFound.into());
-            return Ok(Pieces::Stored(Box::new(copy)));
-        }
         let (round, store) = (self.session.put(mine)?, &self.session.client.store);
         Ok(Pieces::Stored(Box::new(move |rank| store.get(round, rank))))
-    }
-
-    /// A PMIx server counts a rank that disconnects out of any fence that is open, such as that of a
-    /// faster rank's `MPI_Init`. Their fences would be out of step from then on.
-    fn needs_barrier_after_drop(&self) -> bool {
-        self.session.client.store.has_leavers()
-    }
-}
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.session.client.store.end_use();
     }
 }
 

@@ -48,12 +48,7 @@ impl Worker {
         let job = bootstrap::from_env(settings.as_ref().ok());
         let settings = settings?;
         let mut job = job?.unwrap_or_else(|| Box::new(Alone));
-        let worker = Self::new(&mut *job, settings)?;
-        if job.needs_barrier_after_drop() {
-            drop(job);
-            worker.world.barrier()?;
-        }
-        Ok(worker)
+        Ok(Self::new(&mut *job, settings)?)
     }
 
     /// Joins a job. Every rank must call this, and none returns before all have.

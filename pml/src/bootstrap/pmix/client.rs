@@ -1,26 +1,28 @@
 //! Pieces as PMIx's values.
 //!
-//! The library counts its users, so MPI can start and end beside us. The exception is Open MPI 5,
-//! whose start fails if the library is already in use. Where that may yet happen, the library is ended
-//! as soon as a worker has opened. It is also unloaded, since older releases cannot start twice.
+//! The connection lasts until the process exits, because a server may miscount a rank that
+//! disconnects. It answers `PMIx_Finalize` before it notes the call, and takes a socket that closes in
+//! between for a death. Every later fence of that host then ends with a rank missing.
 
 use std::ffi::{CStr, CString, c_int};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use super::library::{Api, Found, Process, WILDCARD};
-use super::search;
+use super::{open_mpi, search};
 use crate::bootstrap::interface::{Client, PMIX_LIBRARY_VARIABLE, Store};
-use crate::bootstrap::programs_mpi::{has_mpi_ended, may_use_open_mpi_5};
+use crate::bootstrap::programs_mpi::has_mpi_ended;
 
 /// How many seconds a lookup may take. The value is on this host unless a rank has never stored it.
 const PATIENCE: c_int = 120;
 
-/// One of these comes before each piece. They say whether its rank knows of one that will disconnect.
-const NO_LEAVERS: u8 = b'T';
-const LEAVERS: u8 = b'L';
+/// How many of the library's users we count as. Open MPI 5 counts itself out each time that it ends,
+/// though it has not counted itself in if we were there. A program of sessions may end it many times.
+const USERS: u32 = 10_000;
 
 /// What the environment says of the launcher.
 pub struct Launcher {
@@ -31,38 +33,13 @@ pub struct Launcher {
 }
 
 struct Pmix {
+    api: Arc<Api>,
     own: Process,
+    size: u32,
     launcher: Launcher,
-    path: PathBuf,
-    usage: Mutex<Usage>,
-}
-
-#[derive(Default)]
-struct Usage {
-    /// The library, while we count as one of its users.
-    api: Option<Arc<Api>>,
-    /// We do until the process exits.
-    is_lasting: bool,
-    /// How many uses have begun and not ended.
-    uses: usize,
-    has_leavers: bool,
-    /// `MPI_Finalize` had closed this process's connection, and no fence has been passed since.
-    follows_mpi: bool,
-}
-
-impl Usage {
-    fn connect(&mut self, api: Api) -> io::Result<(Arc<Api>, Process)> {
-        let is_first = !api.is_initialized();
-        self.follows_mpi = is_first && has_mpi_ended();
-        self.is_lasting = !is_first || self.follows_mpi || !may_use_open_mpi_5();
-        self.has_leavers |= !self.is_lasting;
-        let own = api.init()?;
-        Ok((Arc::clone(self.api.insert(Arc::new(api))), own))
-    }
-
-    fn disconnect(&mut self) -> Option<Arc<Api>> {
-        self.api.take().inspect(|api| api.finalize())
-    }
+    /// `MPI_Finalize` had closed this process's connection, so fences cannot be trusted. Rounds go
+    /// through the launcher's name service instead, unless it turns out to have none.
+    uses_names: AtomicBool,
 }
 
 /// Connects through the library at `path`, or else the best that is found.
@@ -82,19 +59,24 @@ fn start(launcher: Launcher, path: Option<&Path>) -> io::Result<Client> {
     if !env::vars_os().any(|(name, _)| is_server(name.as_encoded_bytes())) {
         return Err(io::Error::other("no PMIX_SERVER_URI names its server"));
     }
-    let ((api, path), mut usage) = (load(path)?, Usage::default());
-    let (api, own) = usage.connect(api)?;
+    let api = Arc::new(load(path)?);
+    open_mpi::expect(&api);
+    api.make_global()?;
+    let follows_mpi = !api.is_initialized() && (has_mpi_ended() || open_mpi::has_name());
+    let own = api.init(USERS)?;
     if own.namespace() != launcher.namespace.as_bytes() {
         return Err(io::Error::other("PMIx_Init did not join that job"));
     }
+    open_mpi::introduce(own);
     let rank = own.rank;
     match api.get(&own.with_rank(WILDCARD), c"pmix.job.size", PATIENCE)? {
         Found::Number(size) if rank < size => {
             let store = Box::new(Pmix {
+                api,
                 own,
+                size,
                 launcher,
-                path,
-                usage: Mutex::new(usage),
+                uses_names: AtomicBool::new(follows_mpi),
             });
             Ok(Client { rank, size, store })
         }
@@ -104,11 +86,11 @@ fn start(launcher: Launcher, path: Option<&Path>) -> io::Result<Client> {
     }
 }
 
-fn load(path: Option<&Path>) -> io::Result<(Api, PathBuf)> {
+fn load(path: Option<&Path>) -> io::Result<Api> {
     let mut reasons = Vec::new();
     for path in path.map_or_else(search::candidates, |path| vec![path.into()]) {
         match Api::load(&path) {
-            Ok(api) => return Ok((api, path)),
+            Ok(api) => return Ok(api),
             Err(why) => reasons.push(why.to_string()),
         }
     }
@@ -124,26 +106,50 @@ fn key(round: u64) -> io::Result<CString> {
 }
 
 impl Pmix {
-    /// Nobody holds it while waiting for another rank.
-    fn usage(&self) -> MutexGuard<'_, Usage> {
-        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
+    /// A name service may serve several jobs.
+    fn name(&self, round: u64, rank: u32) -> String {
+        format!("taglane.{round}.{rank}.{}", self.launcher.namespace)
     }
 
-    fn api(&self) -> io::Result<Arc<Api>> {
-        (self.usage().api.clone()).ok_or_else(|| io::Error::other("this process is exiting"))
+    /// Takes part in a round through the name service, if the launcher has one. Rank 0 goes last, so
+    /// its piece tells the others that all are there.
+    fn put_by_name(&self, round: u64, piece: &[u8]) -> io::Result<bool> {
+        let wait_for = |rank| self.wait_for_name(&self.name(round, rank));
+        let publish = || self.api.publish(&self.name(round, self.own.rank), piece);
+        let done = match self.own.rank {
+            0 => ((1..self.size).try_for_each(wait_for)).and_then(|()| publish()),
+            _ => publish().and_then(|()| wait_for(0)),
+        };
+        match done {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(false),
+            done => done.map(|()| true),
+        }
+    }
+
+    /// Asks less often as time passes. A request that waits in the launcher would expire there.
+    fn wait_for_name(&self, name: &str) -> io::Result<()> {
+        let began = Instant::now();
+        loop {
+            match self.api.look_up(name) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                found => return found.map(drop),
+            }
+            let pause = began.elapsed() / 4;
+            thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_secs(2)));
+        }
     }
 
     /// Waits until the other ranks of this host have stored a key. One that is still in
     /// `MPI_Finalize` would be counted out of our fence when it disconnects.
-    fn wait_for_host(&self, api: &Api, key: &CStr) {
+    fn wait_for_host(&self, key: &CStr) {
         let job = self.own.with_rank(WILDCARD);
-        let Ok(Found::Text(ranks)) = api.get(&job, c"pmix.lpeers", PATIENCE) else {
+        let Ok(Found::Text(ranks)) = self.api.get(&job, c"pmix.lpeers", PATIENCE) else {
             return;
         };
         let deadline = Instant::now() + Duration::from_secs(PATIENCE as u64);
         for rank in ranks.split(',').flat_map(str::parse) {
             // Some servers wait for a key, and others answer at once that it is missing.
-            let is_missing = || api.get(&self.own.with_rank(rank), key, 1).is_err();
+            let is_missing = || self.api.get(&self.own.with_rank(rank), key, 1).is_err();
             while is_missing() && Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(10));
             }
@@ -152,72 +158,41 @@ impl Pmix {
 }
 
 impl Store for Pmix {
-    fn begin_use(&self) -> io::Result<bool> {
-        let mut usage = self.usage();
-        if usage.api.is_none() {
-            // MPI may have loaded another copy since.
-            let path = search::loaded().unwrap_or_else(|| self.path.clone());
-            usage.connect(load(Some(&path))?.0)?;
-        }
-        usage.uses += 1;
-        Ok(usage.is_lasting)
-    }
-
-    fn end_use(&self) {
-        let mut usage = self.usage();
-        usage.uses -= 1;
-        if usage.uses == 0
-            && !usage.is_lasting
-            && let Some(api) = usage.disconnect().and_then(Arc::into_inner)
-        {
-            api.unload();
-        }
-    }
-
-    fn has_leavers(&self) -> bool {
-        self.usage().has_leavers
-    }
-
     fn put(&self, round: u64, piece: &[u8]) -> io::Result<()> {
-        let mark = if self.has_leavers() {
-            LEAVERS
-        } else {
-            NO_LEAVERS
-        };
-        let (api, key) = (self.api()?, key(round)?);
-        api.put(&key, &[&[mark], piece].concat())?;
-        if std::mem::take(&mut self.usage().follows_mpi) {
-            self.wait_for_host(&api, &key);
+        if self.uses_names.load(Relaxed) && self.put_by_name(round, piece)? {
+            return Ok(());
         }
-        api.fence()
+        let key = key(round)?;
+        self.api.put(&key, piece)?;
+        // Slurm has no name service. Its server notes a `PMIx_Finalize` before it reads on.
+        if self.uses_names.swap(false, Relaxed) {
+            self.wait_for_host(&key);
+        }
+        self.api.fence()
     }
 
     fn get(&self, round: u64, rank: u32) -> io::Result<Vec<u8>> {
-        match self
-            .api()?
-            .get(&self.own.with_rank(rank), &key(round)?, PATIENCE)?
-        {
-            Found::Bytes(mut bytes) if matches!(bytes.first(), Some(&(LEAVERS | NO_LEAVERS))) => {
-                self.usage().has_leavers |= bytes.remove(0) == LEAVERS;
-                Ok(bytes)
-            }
+        let found = match self.uses_names.load(Relaxed) {
+            true => self.api.look_up(&self.name(round, rank))?,
+            false => (self.api).get(&self.own.with_rank(rank), &key(round)?, PATIENCE)?,
+        };
+        match found {
+            Found::Bytes(bytes) => Ok(bytes),
             _ => Err(io::Error::other(format!(
-                "PMIx_Get gave something else than the bytes that rank {rank} stored"
+                "PMIx gave something else than the bytes that rank {rank} stored"
             ))),
         }
     }
 
     fn finalize(&self) {
-        self.usage().disconnect();
+        self.api.finalize(USERS);
     }
 
     fn abort(&self, status: i32) {
         if self.launcher.ends_failed_job {
             return self.finalize();
         }
-        if let Ok(api) = self.begin_use().and_then(|_| self.api()) {
-            let message = format!("rank {} exited with status {status}", self.own.rank);
-            api.abort(status, &CString::new(message).unwrap_or_default());
-        }
+        let message = format!("rank {} exited with status {status}", self.own.rank);
+        (self.api).abort(status, &CString::new(message).unwrap_or_default());
     }
 }

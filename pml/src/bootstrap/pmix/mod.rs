@@ -3,6 +3,7 @@
 
 mod client;
 mod library;
+mod open_mpi;
 mod search;
 
 pub(super) use client::{Launcher, connect};

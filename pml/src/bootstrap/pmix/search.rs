@@ -1,7 +1,9 @@
 //! Where the PMIx library may be.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use crate::bootstrap::programs_mpi::is_interpreter;
 
 /// The name that the loader knows, in releases 2 to 6.
 pub(super) const FILE: &str = "libpmix.so.2";
@@ -17,16 +19,25 @@ const GENERATIONS: usize = 16;
 /// A process can have only one client, so a copy that it has loaded comes first. The launcher's
 /// copy suits its server and its MPI, and is often in no place that the loader searches.
 pub(super) fn candidates() -> Vec<PathBuf> {
-    let family = std::iter::successors(Some("self".to_owned()), |process| parent(process));
-    let found = family
-        .take(GENERATIONS)
-        .find_map(|process| loaded_by(&process));
-    found.into_iter().chain([FILE.into()]).collect()
+    let of_launcher = || {
+        let ancestors = std::iter::successors(parent("self"), |process| parent(process));
+        (ancestors.take(GENERATIONS)).find_map(|process| loaded_by(&process))
+    };
+    let found = match loaded_by("self") {
+        None => [beside_open_mpi_5(), of_launcher()],
+        loaded => [loaded, None],
+    };
+    found.into_iter().flatten().chain([FILE.into()]).collect()
 }
 
-/// The library that this process has loaded.
-pub(super) fn loaded() -> Option<PathBuf> {
-    loaded_by("self")
+/// The copy of the Open MPI 5 that a script would load. That MPI will have to use ours, and the
+/// launcher's may be too old for it.
+fn beside_open_mpi_5() -> Option<PathBuf> {
+    let path = env::var_os("PATH").filter(|_| is_interpreter())?;
+    let bin = env::split_paths(&path).find(|folder| folder.join("ompi_info").exists())?;
+    let library = bin.join("../lib").join(FILE);
+    // Earlier releases have this daemon.
+    (library.exists() && !bin.join("orted").exists()).then_some(library)
 }
 
 fn loaded_by(process: &str) -> Option<PathBuf> {
