@@ -12,6 +12,9 @@ const COMPONENT: &str = "mca_pml_taglane.so";
 /// In a component's file, this is followed by the release that it was built for.
 const MARK: &[u8] = b"taglane's components for Open MPI ";
 const SEARCH_PATH: &str = "mca_base_component_path";
+/// Open MPI 5 may start libfabric before the transport can set these to 0. Each send over TCP would
+/// then wait for a call by its receiver.
+const STAGING: [&str; 2] = ["FI_TCP_STAGING_SBUF_SIZE", "FI_NET_STAGING_SBUF_SIZE"];
 
 /// The arguments of `taglane mpirun`.
 #[derive(Debug, clap::Args)]
@@ -28,6 +31,10 @@ pub fn main(args: &Args) -> crate::Outcome {
     let mut search_path = find_components(&env::current_exe()?, &version)?.into_os_string();
     search_path.push(format!(":{}", open_mpi_search_path()?));
 
+    let names = env::vars_os().map(|(name, _)| name);
+    let is_ours = |name: &OsString| name.as_encoded_bytes().starts_with(b"TAGLANE_");
+    let mut passed: Vec<_> = names.filter(is_ours).collect();
+
     let mut mpirun = Command::new("mpirun");
     if version.starts_with('4') {
         mpirun.args(["--mca", SEARCH_PATH]).arg(search_path);
@@ -38,14 +45,16 @@ pub fn main(args: &Args) -> crate::Outcome {
         let of_pmix = format!("PMIX_MCA_{SEARCH_PATH}");
         mpirun.env(&of_pmix, env::var_os(&of_pmix).unwrap_or(":".into()));
         mpirun.env(format!("OMPI_MCA_{SEARCH_PATH}"), search_path);
+        for name in STAGING {
+            mpirun.env(name, env::var_os(name).unwrap_or("0".into()));
+            passed.push(name.into());
+        }
     }
     mpirun.args(["--mca", "pml", "taglane"]);
     // Ranks on other hosts inherit only the variables that are named for their own program.
     for program in args.arguments.split_inclusive(|argument| argument == ":") {
-        for (name, _) in env::vars_os() {
-            if name.as_encoded_bytes().starts_with(b"TAGLANE_") {
-                mpirun.arg("-x").arg(name);
-            }
+        for name in &passed {
+            mpirun.arg("-x").arg(name);
         }
         mpirun.args(program);
     }

@@ -19,7 +19,7 @@ OPENMPI5_SOURCE = target/downloads/openmpi-$(OPENMPI5_VERSION).tar.xz
 target/downloads/openmpi-$(OPENMPI5_VERSION).tar.xz:
 	embed/openmpi/fetch-source.sh $(OPENMPI5_VERSION) trixie $@
 
-.PHONY: openmpi5 test-openmpi5
+.PHONY: openmpi5 test-openmpi5 test-openmpi5-all
 
 openmpi5: $(OPENMPI5)/bin/mpirun $(OPENMPI5_SOURCE) openmpi-archive
 	@$(OPENMPI5_CC) embed/openmpi/build.sh $(OPENMPI5_MPICC) $(OPENMPI_ARCHIVE) target/openmpi5 \
@@ -42,3 +42,7 @@ test-openmpi5: openmpi openmpi5 $(OPENMPI_CASES) \
 	$(CARGO) build --locked --workspace --bins --examples
 	TAGLANE_TEST_OPENMPI5=$(abspath $(OPENMPI5)) \
 		python3 embed/openmpi/tests/run.py $(CARGO_TARGET_DIR)/debug/taglane $(ONLY)
+
+# Every test, which takes some minutes. The empty prefix chooses them all.
+test-openmpi5-all: models
+	$(MAKE) test-openmpi5 ONLY="''"

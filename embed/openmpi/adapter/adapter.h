@@ -67,11 +67,16 @@ void set_threaded(bool);
 /* addresses.c */
 void install_addresses(struct tl_host *);
 
-/* launcher.c */
+/* imports.c. The library is the one that has `inside`. False if it has no such import to replace. */
+bool replace_import(const void *inside, const char *name, void *function);
+
+/* launcher.c. The first says whether the second can have any effect. */
+bool prepare_for_launcher_waits(void);
 void poll_in_launcher_waits(bool);
 
 /* sessions.c */
 bool prepare_for_sessions(void);
+bool follow_thread_level(void);
 int agree_on_context(ompi_communicator_t *);
 void await_other_ranks(void);
 
@@ -134,9 +139,13 @@ HOT uint16_t context_of(const ompi_communicator_t *comm) {
     return (uint16_t)CONTEXT_OF(comm);
 }
 
+HOT bool has_devices(void) {
+    return HAS_ACCELERATORS && OPAL_UNLIKELY(adapter.accelerated);
+}
+
 /* Only Open MPI's convertor may touch such a buffer. Its first byte decides. */
 HOT bool is_on_device(const void *first) {
-    return HAS_ACCELERATORS && OPAL_UNLIKELY(adapter.accelerated) && is_on_accelerator(first);
+    return has_devices() && is_on_accelerator(first);
 }
 
 /* Whether osc/pt2pt keeps the communicator for a window. The field is the PML's to use. */

@@ -203,7 +203,7 @@ static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bo
         .job = OMPI_PROC_MY_NAME->jobid,
         .is_spawned = getenv("OMPI_PARENT_PORT"),
         .launcher_ends_job = launcher_ends_job(),
-        .polls_in_launcher_waits = HAS_LAUNCHER_TABLE,
+        .polls_in_launcher_waits = prepare_for_launcher_waits(),
     };
     install_addresses(&host);
     uint32_t size = ompi_process_info.num_procs;

@@ -120,7 +120,8 @@ APART int start_receive(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_r
 static int pml_irecv(void *buffer, MESSAGE, ompi_communicator_t *comm, ompi_request_t **handle) {
     void *base;
     size_t len;
-    if (OPAL_UNLIKELY(adapter.threaded || !adapter.free_requests ||
+    /* Asking about a device here would make every receive save its registers. */
+    if (OPAL_UNLIKELY(adapter.threaded || has_devices() || !adapter.free_requests ||
                       !is_one_run(buffer, count, type, &base, &len)))
         return start_receive(buffer, count, type, peer, tag, comm, handle);
     return post_run(request_for(base, len, peer, tag, comm), handle);

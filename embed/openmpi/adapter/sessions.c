@@ -82,7 +82,7 @@ static pthread_t main_thread;
 
 /* A session may ask for MPI_THREAD_MULTIPLE after MPI_Init has asked for less. Calls can begin to
  * take the lock only while none is under way, so they do as soon as sessions are used at all. */
-static bool follow_thread_level(void) {
+bool follow_thread_level(void) {
     if (adapter.threaded) return true;
     if (!is_funneled || !pthread_equal(main_thread, pthread_self())) {
         is_funneled = false;

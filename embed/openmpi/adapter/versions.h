@@ -1,4 +1,4 @@
-/* All that differs between Open MPI 4.1 and 5.0. */
+/* All that differs between Open MPI 4.1 and 5.0, but for the calls that launcher.c replaces. */
 #ifndef TAGLANE_VERSIONS_H
 #define TAGLANE_VERSIONS_H
 
@@ -132,6 +132,7 @@ static inline uint8_t *look_up_value(const char *key, size_t *len) {
 #define PML_FLAGS MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID
 #define MODEX_SCOPE PMIX_GLOBAL
 #define CONTEXT_OF(comm) ((comm)->c_index)
+/* It calls PMIx itself. */
 #define HAS_LAUNCHER_TABLE 0
 
 enum {

@@ -57,6 +57,10 @@ TRANSPORTS: dict[str, Variables] = {
     "ugni": {"TAGLANE_TRANSPORTS": "ugni", "TAGLANE_UGNI_LIB": f"{TARGET}/models/libugni.so"},
 }
 NO_BTL = ["--mca", "btl", "self"]
+# A window needs osc/pt2pt or a BTL, and 5.0 lacks the first. Over TCP each access is a round trip,
+# for which a rank that spins would take a whole time slice on a loaded machine.
+OVER_TCP = ["--mca", "btl", "self,tcp", "--mca", "mpi_yield_when_idle", "1"]
+WINDOW_BTLS = OVER_TCP if OPENMPI5 else NO_BTL
 JOB = [TAGLANE, "mpirun", "-n", 2, CASES]
 
 
@@ -107,6 +111,12 @@ def mpirun(
     return output
 
 
+def packaged(ranks: int, command: Command, transport: str = "shm") -> str:
+    """The same for a program that Debian has linked with 4.1, whose ABI 5.0 keeps."""
+    env = {"LD_LIBRARY_PATH": f"{OPENMPI5}/lib"} if OPENMPI5 else None
+    return mpirun(ranks, command, transport, env)
+
+
 def cases(
     ranks: int,
     names: Sequence[str],
@@ -130,7 +140,8 @@ def by_hand() -> Variables:
     """The variables that select the component without `taglane mpirun`."""
     folder = execute(["ompi_info", "--parsable", "--path", "pkglibdir"])[1].strip().split(":")[-1]
     path = f"{COMPONENT.parent}:{folder}"
-    return {"OMPI_MCA_mca_base_component_path": path, "OMPI_MCA_pml": "taglane"}
+    of_pmix = {"PMIX_MCA_mca_base_component_path": ":"} if OPENMPI5 else {}
+    return {"OMPI_MCA_mca_base_component_path": path, "OMPI_MCA_pml": "taglane"} | of_pmix
 
 
 def mpi4py_tests() -> Path:

@@ -318,8 +318,7 @@ CASE(a_port_reaches_a_late_receiver) {
         CHECK(fclose(fopen("port-sent", "w")) == 0);
         MPI_Comm_accept(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
     } else {
-        /* Under 5.0 the send waits for this rank. */
-        for (int i = 0; i < 200 && access("port-sent", F_OK) != 0; i++) usleep(10000);
+        while (access("port-sent", F_OK) != 0) usleep(10000);
         usleep(200000);
         MPI_Recv(port, sizeof port, MPI_CHAR, 1, 1, WORLD, MPI_STATUS_IGNORE);
         MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);

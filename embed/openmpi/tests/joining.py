@@ -9,7 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from jobs import CASES, ENV, NO_BTL, PYTHON, TAGLANE, cases, execute, mpi4py_tests, mpirun
+from jobs import (
+    CASES,
+    ENV,
+    NO_BTL,
+    OPENMPI5,
+    PYTHON,
+    TAGLANE,
+    assert_carried,
+    cases,
+    execute,
+    mpi4py_tests,
+    packaged,
+)
 
 # Opening these takes most of the time of each spawned process, and the tests use neither.
 QUICK = [*NO_BTL, "--mca", "osc", "^ucx", "--mca", "mtl", "^ofi"]
@@ -39,10 +51,25 @@ def late_receiver() -> None:
 def child_dies() -> None:
     """The dead child is rank 1 in its job, and the parent has that number for the other child."""
     command = [TAGLANE, "mpirun", "--enable-recovery", "-n", 1, *QUICK, CASES, "a_child_dies"]
-    output = execute(command)[1]
+    # Under 5.0 a spawned job does not inherit that option.
+    output = execute(command, {"PRTE_MCA_state_base_recoverable": "1"})[1]
     assert "member 0 carried on" in output and "member 1 carried on" in output, output
     assert "rank 2 stands for rank 1 of job" in output, output
     assert "rank 1 stands for" not in output, output
+
+
+def two_launchers_of_one_daemon() -> None:
+    """5.0 has no ompi-server. Its jobs can meet if one `prte` runs them all."""
+    script = """
+        prte --allow-run-as-root --report-uri uri & daemon=$!
+        until [ -s uri ]; do kill -0 $daemon || exit; sleep 0.05; done
+        "$0" mpirun --dvm file:uri -n 1 "$@" & first=$!
+        "$0" mpirun --dvm file:uri -n 2 "$@" && wait $first; status=$?
+        pterm --dvm-uri file:uri; wait; exit $status"""
+    command = ["sh", "-c", script, TAGLANE, *QUICK, CASES, "jobs_find_each_other"]
+    code, output = execute(command, {"PORT_FILE": "port"})
+    assert code == 0 and output.count("finished jobs_find_each_other") == 2, output
+    assert_carried(output, 2, "shm")
 
 
 def two_launchers() -> None:
@@ -69,7 +96,7 @@ def mpi4py_dynamic_processes() -> None:
     """The classes that are left out repeat these tests with five times as many children."""
     command = [*QUICK, PYTHON, mpi4py_tests(), "--no-builddir", "-v"]
     classes = ["-k", "TestSpawnSelf.", "-k", "TestSpawnWorld.", "-k", "TestDPM."]
-    output = mpirun(2, [*command, "-i", "^test_(spawn|dynproc)", *classes])
+    output = packaged(2, [*command, "-i", "^test_(spawn|dynproc)", *classes])
     assert output.count("Ran 24 tests") == 2 and "skipped" not in output, output
 
 
@@ -79,7 +106,7 @@ from mpi4py.futures import MPIPoolExecutor
 with MPIPoolExecutor(3, main=False) as pool:
     print("sum", sum(pool.map(pow, range(200), [2] * 200)))
 """
-    output = mpirun(1, [*QUICK, PYTHON, "-c", program])
+    output = packaged(1, [*QUICK, PYTHON, "-c", program])
     assert "sum 2646700" in output and "taglane: " not in output, output
 
 
@@ -93,7 +120,7 @@ TESTS: dict[str, Callable[[], object]] = {
     "rounds-ucx": partial(cases, 1, ["rounds_of_spawning"], "ucx", QUICK, {"ROUNDS": "10"}),
     "late-receiver": late_receiver,
     "child-dies": child_dies,
-    "two-launchers": two_launchers,
+    "two-launchers": two_launchers_of_one_daemon if OPENMPI5 else two_launchers,
     "mpi4py-spawn": mpi4py_dynamic_processes,
     "mpi4py-pool": mpi4py_pool,
 }

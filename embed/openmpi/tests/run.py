@@ -29,12 +29,13 @@ from jobs import (
     PYTHON,
     TAGLANE,
     TRANSPORTS,
+    WINDOW_BTLS,
     assert_carried,
     by_hand,
     cases,
     execute,
     mpi4py_tests,
-    mpirun,
+    packaged,
     refused,
 )
 
@@ -97,6 +98,9 @@ ALLOCATIONS = ["allocations_carry_messages", "allocations_serve_windows", "alloc
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
 
+windowed = partial(cases, flags=WINDOW_BTLS)
+
+
 def random_programs(ranks, transport):
     ours = cases(ranks, ["random_programs"], transport)
     code, theirs = execute(["mpirun", "-n", ranks, "--mca", "pml", "ob1", CASES, "random_programs"])
@@ -107,20 +111,20 @@ def random_programs(ranks, transport):
 
 def mpi4py(ranks, transport, pattern="p2p_|request|status|threads|cco_|comm", least=614):
     command = [*NO_BTL, PYTHON, mpi4py_tests(), "--no-builddir", "-i", f"^test_({pattern})"]
-    output = mpirun(ranks, command, transport)
+    output = packaged(ranks, command, transport)
     counts = [int(count) for count in re.findall(r"Ran (\d+) tests", output)]
     assert len(counts) == ranks and min(counts) >= least, output
 
 
 def mpi4py_windows_and_files():
     """Without threads, so that osc/pt2pt makes the windows. The suite skips them if it cannot."""
-    command = [*NO_BTL, PYTHON, mpi4py_tests(), "--no-builddir", "--no-threads", "-v"]
-    output = mpirun(2, [*command, "-i", "^test_(rma|win|io|file|grequest)"])
+    command = [*WINDOW_BTLS, PYTHON, mpi4py_tests(), "--no-builddir", "--no-threads", "-v"]
+    output = packaged(2, [*command, "-i", "^test_(rma|win|io|file|grequest)"])
     assert "TestRMAWorld" in output and "skipped 'mpi-rma" not in output, output
 
 
 def netpipe(*flags):
-    output = mpirun(2, [*NO_BTL, "NPopenmpi", "-i", "-n", "5", "-u", "4194304", *flags])
+    output = packaged(2, [*NO_BTL, "NPopenmpi", "-i", "-n", "5", "-u", "4194304", *flags])
     assert output.count("Integrity check passed") > 30 and "failed" not in output, output
 
 
@@ -138,8 +142,7 @@ def two_hosts():
     program = [CASES, "collectives", *COLLECTIVES, "windows"]
     first = ["--host", "first:2", "-n", 2, *program]
     second = ["--host", "second", "-n", 1, *program]
-    # In 5.0 a window between hosts needs a BTL.
-    flags = ["--leave-session-attached", *(["--mca", "btl", "self,tcp"] if OPENMPI5 else NO_BTL)]
+    flags = ["--leave-session-attached", *WINDOW_BTLS]
     env = {
         "OMPI_MCA_plm_rsh_agent": str(HERE / "enter-host.sh"),
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -216,7 +219,8 @@ def finalize(case: str, transport: str) -> None:
 def thread_levels() -> None:
     """Only MPI_THREAD_MULTIPLE pays for the lock."""
     verbose = {"OMPI_MCA_pml_base_verbose": "10"}
-    output = cases(2, ["--serialized", "threads_take_turns", *RUNTIME, "windows"], env=verbose)
+    names = ["--serialized", "threads_take_turns", *RUNTIME, "windows"]
+    output = windowed(2, names, env=verbose)
     assert output.count("calls take no lock") == 2, output
     output = cases(2, ["--threads", "threads_take_turns"], env=verbose)
     assert output.count("calls take a lock") == 2, output
@@ -281,7 +285,7 @@ def other_versions():
             ompi_info.chmod(0o755)
             complaint = f"Open MPI {version} is not supported"
             refused([HERE.parent / "check-version.sh", mpicc], complaint)
-            refused(JOB, f"Open MPI {version} is first on the PATH", env={"PATH": folder})
+            refused(["env", f"PATH={folder}", *JOB], f"Open MPI {version} is first on the PATH")
 
 
 def one_export():
@@ -299,9 +303,11 @@ ADAPT = [*NO_BTL, "--mca", "coll_adapt_priority", "100"]
 UNCHECKED = [*NO_BTL, "--mca", "mpi_param_check", "0"]
 TIGHT = {"TAGLANE_EAGER_LIMIT": "100", "TAGLANE_RING_SIZE": "16k"}
 NO_EAGER = {"TAGLANE_EAGER_LIMIT": "0"}
-ONE_CORE = [*NO_BTL, "taskset", "-c", min(os.sched_getaffinity(0))]
+ONE_CORE = [*WINDOW_BTLS, "taskset", "-c", min(os.sched_getaffinity(0))]
 NO_MPOOL = [*NO_BTL, "--mca", "mpool", "^taglane"]
 OSC_UCX = [*NO_BTL, "--mca", "osc", "ucx", "-x", "UCX_TLS=tcp,self"]
+# 5.0 would take UCX only for a fast network.
+OSC_UCX += ["--mca", "opal_common_ucx_tls", "any", "--mca", "opal_common_ucx_devices", "any"]
 
 TESTS = {
     **{f"pairs-{name}": partial(cases, 2, [*PAIRS, "leftovers"], name) for name in TRANSPORTS},
@@ -309,9 +315,9 @@ TESTS = {
     "pairs-small-rings": partial(cases, 2, ["send_modes", "truncation", *DATATYPES], env=TIGHT),
     "cancel-short-sends": partial(cases, 2, ["cancel_short_sends"], env=NO_EAGER),
     "unchecked-arguments": partial(cases, 2, ["largest_tag"], flags=UNCHECKED),
-    "runtime-no-btl": partial(cases, 3, [*RUNTIME, "windows"]),
+    "runtime-no-btl": partial(windowed, 3, [*RUNTIME, "windows"]),
     "runtime-default-btls": partial(cases, 4, [*RUNTIME, "windows"], flags=[]),
-    "runtime-ucx": partial(cases, 3, [*RUNTIME, "windows"], "ucx"),
+    "runtime-ucx": partial(windowed, 3, [*RUNTIME, "windows"], "ucx"),
     "runtime-no-coll": partial(cases, 3, RUNTIME, flags=NO_COLL),
     "coll-2": partial(cases, 2, [*COLLECTIVES, "many_communicators"]),
     "coll-5": partial(cases, 5, COLLECTIVES),
@@ -320,8 +326,8 @@ TESTS = {
     "coll-selection": coll_selection,
     "coll-mismatch": coll_mismatch,
     "runtime-locked": partial(cases, 3, ["--threads", *RUNTIME]),
-    **{f"atomics-{name}": partial(cases, 2, ATOMICS, name) for name in ("shm", "ucx", "ofi")},
-    "atomics-no-eager": partial(cases, 2, ATOMICS, env=NO_EAGER),
+    **{f"atomics-{name}": partial(windowed, 2, ATOMICS, name) for name in ("shm", "ucx", "ofi")},
+    "atomics-no-eager": partial(windowed, 2, ATOMICS, env=NO_EAGER),
     "atomics-freed-windows": partial(
         cases, 2, ["windows_end_with_their_acks"], flags=ONE_CORE, env=NO_EAGER
     ),
@@ -340,9 +346,9 @@ TESTS = {
         env={"TAGLANE_SHM_CMA": "off"},
     ),
     "allocations-locked": partial(cases, 2, ["--threads", "threads_allocate"]),
-    "allocations-ucx": partial(cases, 2, ["allocations_are_private", *ALLOCATIONS], "ucx"),
+    "allocations-ucx": partial(windowed, 2, ["allocations_are_private", *ALLOCATIONS], "ucx"),
     "allocations-off": partial(cases, 2, ["allocations_are_private"], flags=NO_MPOOL),
-    "overlap-windows": partial(cases, 2, ["calls_that_never_wait_serve_windows"]),
+    "overlap-windows": partial(windowed, 2, ["calls_that_never_wait_serve_windows"]),
     "passive-target": partial(cases, 2, ["passive_target_stays_awake"], flags=OSC_UCX),
     "callbacks": partial(cases, 3, ["collectives"], flags=ADAPT),
     "callbacks-locked": partial(cases, 3, ["--threads", "collectives"], flags=ADAPT),

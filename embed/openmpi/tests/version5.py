@@ -111,18 +111,15 @@ TESTS: dict[str, Callable[[], object]] = {
     "missing-headers": missing_headers,
 }
 
-# Those that depend most on Open MPI's own code.
+# Those that `make test-openmpi5` runs. It leaves out the longest, and most that only repeat another
+# on a further transport.
 CHOSEN = (
     *TESTS,
-    "pairs-shm",
-    "runtime-default-btls",
-    "coll-locked",
-    "allocations-locked",
-    "singleton",
-    "two-hosts",
-    "blame-fatal-shm",
-    "fatal-truncation",
-    "spawn-apart",
-    "meet-shm",
-    "late-receiver",
+    *("pairs-shm", "pairs-ucx", "pairs-ofi", "pairs-locked", "pairs-small", "cancel", "unchecked"),
+    *("runtime", "coll-5", "coll-ucx", "coll-locked", "coll-mismatch", "callbacks"),
+    *("first-sends", "overlap-shm", "overlap-ucx", "overlap-ofi", "overlap-windows", "allocations"),
+    *("threads-shm", "random-2", "netpipe", "mpi4py-pool"),
+    *("singleton", "two-hosts", "containers", "stall-report", "trace", "finalize-f"),
+    *("blame", "fatal", "bad-setting", "installed-copy", "other-layouts", "one-export"),
+    *("spawn", "meet-shm", "late-receiver", "two-launchers"),
 )

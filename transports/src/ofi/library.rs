@@ -80,7 +80,10 @@ pub(super) fn with<T>(config: &Config, open: impl FnOnce(Loaded) -> Result<T>) -
         let provider = config.option(&PROVIDER).filter(|name| !name.is_empty());
         environment.add_defaults(DEFAULTS);
         environment.add_defaults(&host_defaults(Host::read(), provider.or(filter.as_deref())));
-        let is = |name, value: &str| fresh && std::env::var(name).is_ok_and(|set| set == value);
+        // A library that was loaded before may have read its settings already.
+        let is = |name, value: &str| {
+            std::env::var(name).is_ok_and(|set| set == value) && (fresh || inherited(name, value))
+        };
         // SAFETY: the file is the system's libfabric, or one that the user named as such.
         let api = unsafe { Library::load(path.as_ref()) }?;
         // Providers read their settings at the first query, which must not wait for a later call.
@@ -94,6 +97,15 @@ pub(super) fn with<T>(config: &Config, open: impl FnOnce(Loaded) -> Result<T>) -
     LIBFABRIC.start(config, load, |&library| {
         let _handlers = keep_handlers(LIBFABRIC.path(config));
         open(library)
+    })
+}
+
+/// Whether this process was started with a variable.
+fn inherited(name: &str, value: &str) -> bool {
+    let (all, entry) = (fs::read("/proc/self/environ"), format!("{name}={value}"));
+    all.is_ok_and(|all| {
+        all.split(|&byte| byte == 0)
+            .any(|it| it == entry.as_bytes())
     })
 }
 
