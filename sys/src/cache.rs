@@ -41,11 +41,19 @@ pub fn spin_hint() {
 }
 
 /// Looks up to `polls` times for something that another core will write.
+///
+/// On x86-64 a fence keeps each look behind the last. So short a loop would otherwise fill the
+/// pipeline with loads of the line, all of which are thrown away when it changes.
 #[inline(always)]
 pub fn spin<T>(polls: u32, mut look: impl FnMut() -> Option<T>) -> Option<T> {
     (0..polls).find_map(|_| {
         look().or_else(|| {
             spin_hint();
+            // SAFETY: every x86-64 processor has the instruction.
+            #[cfg(all(target_arch = "x86_64", not(miri)))]
+            unsafe {
+                std::arch::x86_64::_mm_lfence();
+            }
             None
         })
     })

@@ -149,6 +149,9 @@ bool tl_try_post(struct tl_rank *, struct tl_op *);
 bool tl_try_take(struct tl_rank *, struct tl_op *);
 /* Polls and probes, if it is plain that neither finds anything. */
 bool tl_try_probe_in_vain(struct tl_rank *, uint16_t context, int32_t from, int32_t tag);
+/* Polls and takes a message as tl_probe would, if that has just arrived. Zero if it has not. */
+uint64_t tl_try_claim(struct tl_rank *, uint16_t context, int32_t from, int32_t tag,
+                      struct tl_result *);
 /* Receives a message that a probe has taken. */
 bool tl_try_take_message(struct tl_rank *, uint64_t message, void *base, size_t len,
                          struct tl_result *);

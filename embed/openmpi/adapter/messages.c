@@ -273,8 +273,9 @@ APART int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_m
     uint64_t id, *claim = message ? &id : NULL;
     struct tl_result result;
     if (message) *message = MPI_MESSAGE_NULL;
-    poll_others_if_due();
-    if (found) {
+    if (!found) {
+        await_message(pattern, claim, &result);
+    } else if (!claim || !(id = tl_try_claim(adapter.rank, pattern.context, peer, tag, &result))) {
         struct tl_op *ended = NULL;
         *found = tl_probe(adapter.rank, pattern, claim, &result, &ended);
         complete_all(ended);
@@ -282,13 +283,12 @@ APART int probe(int peer, int tag, ompi_communicator_t *comm, int *found, ompi_m
             poll_others_if_idle();
             return MPI_SUCCESS;
         }
-    } else {
-        await_message(pattern, claim, &result);
     }
-    int error = mpi_error(result.code);
+    int error = result.code == TL_OK ? MPI_SUCCESS : mpi_error(result.code);
     if (message && error == MPI_SUCCESS) error = hand_over_message(id, &result, comm, message);
     if (found) *found = error == MPI_SUCCESS;
     if (error == MPI_SUCCESS && status != MPI_STATUS_IGNORE) set_status(status, &result);
+    poll_others_if_due();
     return error;
 }
 

@@ -149,6 +149,32 @@ extern "C" fn tl_try_probe_in_vain(rank: &Rank, context: u16, from: i32, tag: i3
     in_vain.is_some()
 }
 
+/// # Safety
+/// `outcome` must be writable.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_try_claim(
+    rank: &Rank,
+    context: u16,
+    from: i32,
+    wanted: i32,
+    outcome: *mut Outcome,
+) -> Option<Id> {
+    let (context, from, tag) = (
+        Context::new(context),
+        source(from),
+        tags::select(wanted).ok()?,
+    );
+    rank.with_if_alone(
+        #[inline(always)]
+        move |state| {
+            let (message, status) = state.engine.try_claim(context, from, tag)?;
+            // SAFETY: by the contract.
+            unsafe { outcome.write(Outcome::received(status, wanted)) };
+            Some(message.0)
+        },
+    )
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn tl_with_pool(rank: &Rank, work: extern "C" fn(*mut c_void), argument: *mut c_void) {
     let _guard = rank.pool.lock();

@@ -63,6 +63,7 @@ SHORTCUTS = [
     "started_sends_keep_their_order",
     "failed_start_strands_no_send",
     "cancel_to_itself",
+    "messages_taken_from_the_ring_keep_their_order",
 ]
 PAIRS = MESSAGES + ERRORS + DATATYPES + SHORTCUTS
 RUNTIME = [

@@ -128,6 +128,43 @@ CASE(cancel_to_itself) {
     free(bytes);
 }
 
+/* Messages come one at a time, so each is next in its ring when it is looked for. A probe or a
+ * blocking receive must leave it to an older receive, and must take an older message first. */
+CASE(messages_taken_from_the_ring_keep_their_order) {
+    enum { ROUNDS = 600, MOST = 200 };
+    int out[MOST] = {0}, in[MOST], older;
+    uint64_t state = 1;
+    for (int round = 0; round < ROUNDS; round++) {
+        int count = 1 + next_random(&state) % MOST, rival = next_random(&state) % 3;
+        bool probes = next_random(&state) % 2, is_synchronous = next_random(&state) % 2;
+        if (rank == 0) {
+            out[0] = out[count - 1] = round;
+            if (rival == 2) MPI_Send(&round, 1, MPI_INT, peer, 1, WORLD);
+            MPI_Recv(NULL, 0, MPI_INT, peer, 0, WORLD, MPI_STATUS_IGNORE);
+            if (rival == 1) MPI_Send(&round, 1, MPI_INT, peer, 1, WORLD);
+            (is_synchronous ? MPI_Ssend : MPI_Send)(out, count, MPI_INT, peer, 2, WORLD);
+            continue;
+        }
+        MPI_Request posted = MPI_REQUEST_NULL;
+        MPI_Status status;
+        if (rival == 1) MPI_Irecv(&older, 1, MPI_INT, peer, MPI_ANY_TAG, WORLD, &posted);
+        if (rival == 2) MPI_Probe(peer, 1, WORLD, &status);
+        MPI_Send(NULL, 0, MPI_INT, peer, 0, WORLD);
+        for (int tag = rival == 2 ? 1 : 2; tag <= 2; tag++) {
+            MPI_Message message;
+            for (int found = !probes; !found;)
+                MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, &message, &status);
+            if (probes) MPI_Mrecv(in, MOST, MPI_INT, &message, &status);
+            if (!probes) MPI_Recv(in, MOST, MPI_INT, peer, MPI_ANY_TAG, WORLD, &status);
+            int got = count_of(&status, MPI_INT);
+            CHECK(status.MPI_SOURCE == peer && status.MPI_TAG == tag);
+            CHECK(got == (tag == 1 ? 1 : count) && in[0] == round && in[got - 1] == round);
+        }
+        MPI_Wait(&posted, &status);
+        CHECK(rival != 1 || (status.MPI_TAG == 1 && older == round));
+    }
+}
+
 /* It must come first, on three ranks, so that ranks 1 and 2 are not yet connected. Rank 2 makes no
  * call until rank 1's sends have returned. */
 CASE(first_sends_end_locally) {

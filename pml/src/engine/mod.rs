@@ -398,6 +398,18 @@ impl Engine {
         self.count_fast_call();
         let polls = self.backoff.direct_polls();
         receive::try_from_ring(&mut self.core.parts, (context, from, tag), buffer, polls)
+            .or_else(|| self.try_receive_synchronous(context, from, tag, *buffer))
+    }
+
+    #[inline(never)]
+    fn try_receive_synchronous(
+        &mut self,
+        context: Context,
+        from: u32,
+        tag: Option<Tag>,
+        buffer: Buffer,
+    ) -> Option<Status> {
+        self.run(|parts| receive::try_synchronous_from_ring(parts, (context, from, tag), &buffer))
     }
 
     /// Receives a whole unexpected message, with no request.
@@ -439,12 +451,7 @@ impl Engine {
         tag: Option<Tag>,
         buffer: Buffer,
     ) -> Result<Id> {
-        if let Some(from) = from
-            && let Some(id) = self.try_post(context, from, tag, buffer, None)
-        {
-            return Ok(id);
-        }
-        self.start_receive(Flags::ACTIVE, context, from, tag, buffer)
+        self.irecv_as(Flags::ACTIVE, context, from, tag, buffer)
     }
 
     /// As [`irecv`](Self::irecv), for an owner that may [abandon](Self::abandon_request) it.
@@ -456,13 +463,7 @@ impl Engine {
         tag: Option<Tag>,
         buffer: Buffer,
     ) -> Result<Id> {
-        if let Some(from) = from
-            && let Some(id) = self.try_post(context, from, tag, buffer, None)
-        {
-            self.allow_requeue(id);
-            return Ok(id);
-        }
-        self.start_receive(
+        self.irecv_as(
             Flags::ACTIVE | Flags::REQUEUEABLE,
             context,
             from,
@@ -471,7 +472,27 @@ impl Engine {
         )
     }
 
-    /// Says the same of a receive that has matched nothing yet.
+    #[inline(always)]
+    fn irecv_as(
+        &mut self,
+        flags: Flags,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+        buffer: Buffer,
+    ) -> Result<Id> {
+        if let Some(from) = from
+            && let Some(id) = self.try_post(context, from, tag, buffer, None)
+        {
+            if flags.contains(Flags::REQUEUEABLE) {
+                self.allow_requeue(id);
+            }
+            return Ok(id);
+        }
+        self.start_receive(flags, context, from, tag, buffer)
+    }
+
+    /// Lets the owner of a receive that has matched nothing yet abandon it.
     #[inline(always)]
     pub(crate) fn allow_requeue(&mut self, id: Id) {
         self.core.parts.requests.allow_requeue(id);
@@ -600,6 +621,22 @@ impl Engine {
         let matcher = &mut self.core.parts.matcher;
         let pattern = (matcher.contexts().select(context, from, tag)?).map(|(_, pattern)| pattern);
         Ok(Some((MessageId(matcher.claim(pattern)?), status)))
+    }
+
+    /// The fast path of a poll and then [`claim_message`](Self::claim_message), for a message that is
+    /// next in its ring while nothing else is to be done.
+    #[inline(always)]
+    pub fn try_claim(
+        &mut self,
+        context: Context,
+        from: Option<u32>,
+        tag: Option<Tag>,
+    ) -> Option<(MessageId, Status)> {
+        self.count_fast_call();
+        let pattern = Pattern::new(tag, from.map(Rank::new).transpose().ok()?, context);
+        let (id, status) = self.run(|parts| receive::try_claim_from_ring(parts, pattern))?;
+        self.stall.forget_probe(pattern);
+        Some((MessageId(id), status))
     }
 
     /// Starts the receive of a claimed message, which cannot be cancelled.
@@ -975,12 +1012,9 @@ impl Engine {
     /// The fast path of a poll, which says whether there is nothing to do or to collect.
     #[inline(always)]
     fn try_poll_in_vain(&mut self) -> bool {
-        let parts = &mut self.core.parts;
-        let is_vain = parts.peers.is_quiet(None)
-            && !(parts.handshakes.may_pull() || parts.requests.has_completion())
-            && !self.timers.is_sweep_due();
+        let is_vain = self.core.is_idle() && !self.has_completion() && !self.timers.count_test();
         if is_vain {
-            parts.peers.begin_round();
+            self.core.parts.peers.begin_round();
         }
         is_vain
     }

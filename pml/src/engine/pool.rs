@@ -42,7 +42,7 @@ pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
 
 impl Pool {
     /// An empty vector with room for `len` bytes.
-    #[inline(never)]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<Vec<u8>> {
         let (class, size) = if len <= LARGEST_BLOCK {
             class_of(len)
@@ -53,6 +53,11 @@ impl Pool {
             self.bytes -= size;
             return Ok(block);
         }
+        Self::allocate(size)
+    }
+
+    #[inline(never)]
+    fn allocate(size: usize) -> Result<Vec<u8>> {
         let mut block = Vec::new();
         block.try_reserve_exact(size).map_err(Error::no_memory)?;
         Ok(block)

@@ -42,7 +42,7 @@ pub(super) const FIELD_BITS: u32 = 20;
 /// A face that could go in place looks for its neighbour's signal once for each so many bytes,
 /// which takes a fraction of the copy that it would save. Looking longer would catch a later
 /// neighbour, and keep a rank that has work to do waiting.
-const BYTES_PER_LOOK: usize = 32;
+const BYTES_PER_LOOK: usize = 256;
 
 const OTHER_FIELDS: &str = "it is exchanging another range of fields";
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use taglane_request::{Id, Table};
+use taglane_request::{Bytes, Id, Table};
 use taglane_tag::{Envelope, PackedTag, Pattern, Posted, Requeued, Ticket, Unexpected};
 use taglane_transports::Peer;
 
@@ -361,6 +361,21 @@ impl Matcher {
         let id = self.claimed.insert(None).map_err(Error::no_memory)?;
         self.claimed[id] = pattern.and_then(|pattern| self.take(pattern));
         Ok(id)
+    }
+
+    /// Sets a copy of an arriving message aside, which no receive accepts and no older one rivals.
+    /// Without memory it does nothing.
+    #[inline(always)]
+    pub fn claim_arrival(&mut self, peer: Peer, tag: PackedTag, bytes: Bytes<'_>) -> Option<Id> {
+        let vacancy = self.claimed.vacancy()?;
+        let (id, body) = (
+            vacancy.id(),
+            Body::Eager(self.budget.copy(peer, bytes).ok()?),
+        );
+        self.arrivals += 1;
+        let arrival = Match::new(tag, bytes.len(), self.arrivals, Serial::default());
+        vacancy.fill(Some((tag, Message::new(peer, arrival, 0, body))));
+        Some(id)
     }
 
     pub fn is_claimed(&self, id: Id) -> bool {

@@ -17,6 +17,11 @@ use crate::engine::matching::Payload;
 /// overlap with a copy, so shorter ones lose more than their pipelining gains.
 const PIECE: usize = 16 << 10;
 
+/// A message that would still have this many pieces takes longer ones, up to that length. They save
+/// a tenth of its time. Fewer or longer ones would leave the reader waiting for the first.
+const LEAST_PIECES: usize = 8;
+const LONGEST_PIECE: usize = 2 * PIECE;
+
 /// Up to this length, pieces gain less than the packet that opens them costs.
 const WHOLE: usize = 3 * PIECE;
 
@@ -65,7 +70,6 @@ pub enum Goodbye {
 struct Limits {
     eager: usize,
     whole: usize,
-    piece: usize,
     grouped: usize,
     /// One more than the longest message that may now go straight into the peer's ring. It is zero
     /// when none may, so that the fast path of a send has a single test.
@@ -142,10 +146,9 @@ impl Link {
     pub(super) fn update_limits(&mut self) {
         // In mapped memory a long message goes in pieces, so that the receiver copies out while
         // the sender copies in.
-        let [whole, piece] = self.staging().map_or([WHOLE, PIECE], |_| [usize::MAX; 2]);
+        let whole = self.staging().map_or(WHOLE, |_| usize::MAX);
         let (most, limits) = (self.writer.geometry().max_payload(), &mut self.limits);
         limits.whole = most.min(whole).min(limits.eager);
-        limits.piece = (most & !63).min(piece);
         limits.grouped = GROUP_LIMIT.min(limits.eager).min(most / 4);
         self.update_direct();
     }
@@ -278,7 +281,7 @@ impl Link {
     /// Whether its ring holds a packet that will be read.
     #[inline(always)]
     pub fn has_arrival(&self) -> bool {
-        self.reader.peek().is_some() && !self.is_closed()
+        self.reader.watch().is_some() && !self.is_closed()
     }
 
     /// Numbers that change whenever a packet is written or a deferred send completes.
@@ -305,9 +308,15 @@ impl Link {
         self.limits.whole
     }
 
-    /// The length of each piece of a longer one.
-    pub fn piece_size(&self) -> usize {
-        self.limits.piece
+    /// The length of each piece of a message of `len` bytes.
+    pub fn piece_size(&self, len: usize) -> usize {
+        let most = self.writer.geometry().max_payload() & !63;
+        match self.is_mapped() {
+            true => ((len / LEAST_PIECES) & !63)
+                .clamp(PIECE, LONGEST_PIECE)
+                .min(most),
+            false => most,
+        }
     }
 
     /// Whether a rendezvous handshake is open with the peer.

@@ -71,18 +71,24 @@ impl Peers {
         &self.polled.peers
     }
 
-    /// Whether a ring that is polled holds a packet, other than the ring of `but`.
+    /// The first peer other than `but` whose ring is polled and holds a packet.
     #[inline(always)]
-    pub fn has_arrival(&self, but: Option<Peer>) -> bool {
+    pub fn first_with_arrival(&self, but: Option<Peer>) -> Option<Peer> {
         for &peer in self.polled() {
             if Some(peer) != but
                 && let Some(link) = self.find(peer)
                 && link.has_arrival()
             {
-                return true;
+                return Some(peer);
             }
         }
-        false
+        None
+    }
+
+    /// Whether there is such a peer.
+    #[inline(always)]
+    pub fn has_arrival(&self, but: Option<Peer>) -> bool {
+        self.first_with_arrival(but).is_some()
     }
 
     /// Whether the next poll would find nothing, unless in the ring of `but`.

@@ -71,7 +71,7 @@ impl Peers {
         }
         let fits = |peers: &mut Self| {
             let link = peers.link(peer);
-            let (piece, (slots, bytes)) = (link.piece_size(), link.writer().room(Reach::Window));
+            let (piece, (slots, bytes)) = (link.piece_size(len), link.writer().room(Reach::Window));
             // Each packet is padded, and one may have to skip the end of the ring.
             let packets = 1 + len.div_ceil(piece);
             slots >= packets && bytes >= len + 128 * packets + piece.min(len)

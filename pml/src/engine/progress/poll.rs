@@ -58,7 +58,7 @@ impl Core {
         }
         let mut index = 0;
         while let Some(&peer) = self.parts.peers.polled().get(index) {
-            if self.parts.peers.link(peer).reader().peek().is_some() {
+            if self.parts.peers.link(peer).reader().watch().is_some() {
                 busy |= self.read_ring(peer);
             }
             index += 1;
@@ -67,6 +67,13 @@ impl Core {
             busy |= rendezvous::pull_if_stalled(&mut self.parts);
         }
         busy | deferred::resume(&mut self.parts) | self.dispatch()
+    }
+
+    /// Whether the next [`poll`](Self::poll) would find nothing to do.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        let parts = &self.parts;
+        parts.peers.is_quiet(None) && !(parts.handshakes.may_pull() || deferred::has_any(parts))
     }
 
     #[inline(always)]

@@ -14,11 +14,18 @@ const SWEEP: Duration = Duration::from_millis(2);
 /// Reading it costs about as much as a round.
 const ROUNDS_PER_READING: u64 = 1024;
 
+/// After so many tests in vain between two sweeps, the caller is in a tight loop, and only one test in
+/// `TESTS_PER_READING` reads the clock. When such a loop ends, a sweep can be late by that many tests.
+const TIGHT_LOOP: u32 = 256;
+const TESTS_PER_READING: u32 = 8;
+
 #[derive(Debug, Default)]
 pub struct Timers {
     next_sweep: Duration,
     next_tick: Duration,
     next_reading: u64,
+    /// The tests in vain since the last sweep.
+    tests: u32,
 }
 
 impl Timers {
@@ -33,6 +40,14 @@ impl Timers {
         coarse_now() >= self.next_sweep
     }
 
+    /// Counts a test that has found nothing else to do, and says whether a sweep is seen to be due.
+    #[inline(always)]
+    pub fn count_test(&mut self) -> bool {
+        self.tests = self.tests.wrapping_add(1);
+        (self.tests < TIGHT_LOOP || self.tests.is_multiple_of(TESTS_PER_READING))
+            && self.is_sweep_due()
+    }
+
     #[inline]
     pub fn is_tick_due(&self) -> bool {
         coarse_now() >= self.next_tick
@@ -44,8 +59,24 @@ impl Timers {
         self.next_reading = round + ROUNDS_PER_READING;
         let now = Some(coarse_now()).filter(|&now| now >= self.next_sweep)?;
         let ticks = now >= self.next_tick;
-        self.next_sweep = now + SWEEP;
+        (self.next_sweep, self.tests) = (now + SWEEP, 0);
         self.next_tick = if ticks { now + TICK } else { self.next_tick };
         Some((now, ticks))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_tight_loop_of_tests_puts_off_a_sweep_and_not_for_long() {
+        let mut timers = Timers::default();
+        assert!((1..TIGHT_LOOP).all(|_| timers.count_test()));
+        let seen = (0..4 * TESTS_PER_READING).filter(|_| timers.count_test());
+        assert_eq!(seen.count(), 4);
+        assert!(timers.take_due(0).is_some());
+        timers.next_sweep = Duration::ZERO;
+        assert!(timers.count_test() && timers.count_test());
     }
 }

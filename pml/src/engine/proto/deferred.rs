@@ -18,10 +18,15 @@ fn start(parts: &mut Parts, rts: Deferred) -> Option<Deferred> {
     None
 }
 
+#[inline(always)]
+pub fn has_any(parts: &Parts) -> bool {
+    !parts.requests.stand_ins.deferred.is_empty()
+}
+
 /// Starts the oldest, while there is room. Says whether there were any.
 #[inline(always)]
 pub fn resume(parts: &mut Parts) -> bool {
-    !parts.requests.stand_ins.deferred.is_empty() && resume_now(parts)
+    has_any(parts) && resume_now(parts)
 }
 
 #[cold]

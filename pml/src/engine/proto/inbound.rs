@@ -40,10 +40,39 @@ impl From<Violation> for Stop {
     }
 }
 
+/// The signs of what the program may be waiting for.
+#[derive(Clone, Copy)]
+struct Awaited {
+    posted: usize,
+    has_handshakes: bool,
+    has_unexpected: bool,
+}
+
+impl Awaited {
+    #[inline(always)]
+    fn of(parts: &Parts) -> Self {
+        Self {
+            posted: parts.matcher.posted().len(),
+            has_handshakes: parts.handshakes.len() != 0,
+            has_unexpected: parts.matcher.waiting() != 0,
+        }
+    }
+
+    /// Whether a last receive or handshake has ended since, or a probe now has a message to find.
+    /// Programs keep a few receives posted for long, so those are not counted.
+    #[inline(always)]
+    fn may_have_come(self, now: Self) -> bool {
+        now.posted <= FEW
+            && (now.posted < self.posted
+                || self.has_handshakes && !now.has_handshakes
+                || now.has_unexpected && !self.has_unexpected)
+    }
+}
+
 /// Handles the packets that have come from a peer. Says whether there were any.
 #[inline(never)]
 pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
-    let (mut handled, posted) = (false, parts.matcher.posted().len());
+    let (mut handled, before) = (false, Awaited::of(parts));
     // The fast path is given up once it fails, since what follows is mostly more of the same.
     let mut in_runs = true;
     for _ in 0..READ_LIMIT {
@@ -64,11 +93,9 @@ pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
                 break;
             }
         }
-        // What follows the last expected message is cheaper left in the ring, where the next
+        // What follows the last expected packet is cheaper left in the ring, where the next
         // receive finds it, than copied aside. Even a look at the next slot costs a cache miss.
-        // Programs keep a few receives posted for long, so those are not counted as expected.
-        let left = parts.matcher.posted().len();
-        if left <= FEW && left < posted && between_messages {
+        if between_messages && before.may_have_come(Awaited::of(parts)) {
             break;
         }
     }
@@ -447,6 +474,10 @@ fn queue_run<'a>(
         matcher.push(tag, Message::new(peer, arrival, 0, Body::Eager(payload)));
         packets.skip(len);
         bytes += len;
+        // A probe may be waiting for it, and a look at the next slot would be a cache miss.
+        if matcher.waiting() == 1 {
+            break;
+        }
     }
     bytes
 }

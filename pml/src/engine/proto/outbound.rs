@@ -141,7 +141,7 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
             Protocol::Eager => None,
             Protocol::Answered(terms) => Some(terms),
         };
-        let is_whole = 16 + len <= parts.peers.link(peer).piece_size();
+        let is_whole = 16 + len <= parts.peers.link(peer).piece_size(len);
         let first = if is_whole { 16 + len } else { 16 };
         if !parts.peers.make_room(peer, first, 0, reach) {
             return false;
@@ -239,7 +239,8 @@ fn write_pieces(
     let mut at = range.start;
     while at < range.end {
         let left = range.end - at;
-        let header = Header::new(kind, 0, peers.link(peer).piece_size().min(left));
+        let piece = peers.link(peer).piece_size(range.end);
+        let header = Header::new(kind, 0, piece.min(left));
         if !(peers.make_room(peer, header.len(), left, reach)
             && peers.write((peer, reach), header, argument, |to| buffer.read(at, to)))
         {

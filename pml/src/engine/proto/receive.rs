@@ -1,13 +1,13 @@
 //! Starting receives, probing, and opening the contexts that they name.
 
-use taglane_request::{Buffer, Flags, Id, Status};
-use taglane_tag::{Context, PackedTag, Pattern, Tag};
+use taglane_request::{Buffer, Bytes, Flags, Id, Status};
+use taglane_tag::{Context, Envelope, PackedTag, Pattern, Tag};
 use taglane_transports::Peer;
 
 use super::parts::Parts;
 use super::rendezvous;
 use crate::engine::matching::{Body, FORGERY, Members, Message};
-use crate::engine::peers::channel::wire::FinStatus;
+use crate::engine::peers::channel::wire::{FinStatus, Kind, Packet};
 use crate::engine::requests::{ANY_PEER, Role, State, status_of};
 use crate::error::{Error, Result};
 
@@ -218,18 +218,18 @@ pub fn try_take(
     if !may_skip_requests(parts) {
         return None;
     }
-    let taken = (parts.matcher).take_if(pattern, |message| is_whole_in(message, buffer))?;
-    Some(copy_out(parts, taken, buffer))
+    let taken = (parts.matcher).take_if(pattern, |message| try_copy(message, buffer))?;
+    Some(release(parts, taken))
 }
 
 /// As [`try_take`], for a message that a matched probe has claimed.
 #[inline(always)]
 pub fn try_take_claimed(parts: &mut Parts, claim: Id, buffer: &Buffer) -> Option<Status> {
-    if !(may_skip_requests(parts) && is_whole_in(parts.matcher.claimed(claim)?, buffer)) {
+    if !(may_skip_requests(parts) && try_copy(parts.matcher.claimed(claim)?, buffer)) {
         return None;
     }
     let taken = parts.matcher.take_claimed(claim)?;
-    Some(copy_out(parts, taken, buffer))
+    Some(release(parts, taken))
 }
 
 #[inline(always)]
@@ -237,32 +237,34 @@ fn may_skip_requests(parts: &mut Parts) -> bool {
     !parts.requests.is_closed() && parts.requests.trace().is_none()
 }
 
-/// Whether a message needs nothing more than a copy to `buffer`.
+/// Copies a message to `buffer`, if it needs nothing more. It is copied while still in its queue,
+/// because a read of bytes that have just been moved waits for every earlier store.
 #[inline(always)]
-fn is_whole_in(message: &Message, buffer: &Buffer) -> bool {
-    message.send_handshake == 0
-        && matches!(message.body, Body::Eager(_))
-        && buffer.holds(message.len)
+fn try_copy(message: &Message, buffer: &Buffer) -> bool {
+    match &message.body {
+        Body::Eager(payload) if message.send_handshake == 0 && buffer.holds(message.len) => {
+            buffer.write(0, payload.bytes());
+            true
+        }
+        _ => false,
+    }
 }
 
 #[inline(always)]
-fn copy_out(parts: &mut Parts, (tag, message): (PackedTag, Message), buffer: &Buffer) -> Status {
+fn release(parts: &mut Parts, (tag, message): (PackedTag, Message)) -> Status {
     if let Body::Eager(payload) = message.body {
-        buffer.write(0, payload.bytes());
         parts.release(message.peer, payload);
     }
     status_of(tag, message.len)
 }
 
-/// Receives a short message straight from one peer's ring, with no request, looking for it up to
-/// `polls` times.
+/// The peer, pattern and epoch of a receive that may take its message straight from that peer's ring.
 #[inline(always)]
-pub fn try_from_ring(
+fn select_ring(
     parts: &mut Parts,
     (context, from, tag): (Context, u32, Option<Tag>),
     buffer: &Buffer,
-    polls: u32,
-) -> Option<Status> {
+) -> Option<(Peer, Pattern, u16)> {
     let (matcher, peers) = (&parts.matcher, &mut parts.peers);
     // Nothing is waiting for this rank's help.
     if peers.backlogged().len() | parts.handshakes.len() != 0 {
@@ -276,22 +278,96 @@ pub fn try_from_ring(
     {
         return None;
     }
-    let (link, buffer) = (peers.find_mut(peer)?, *buffer);
-    if !(link.allows_fast_paths() && link.is_mapped())
-        || link.has_partial()
-        || buffer.as_ptr().is_none()
-    {
-        return None;
-    }
-    // This is worked out before the message comes, when it delays no reply.
-    let epoch = matcher.contexts().epoch(context, peer);
-    let raw = link
-        .reader()
-        .await_message(polls, epoch, pattern, &buffer)?;
-    buffer.write(0, raw.payload);
-    link.traffic().count_received(1, raw.payload.len());
+    let link = peers.find_mut(peer)?;
+    let is_plain = link.allows_fast_paths() && link.is_mapped() && !link.has_partial();
+    // The epoch is worked out before the message comes, when it delays no reply.
+    (is_plain && buffer.as_ptr().is_some())
+        .then(|| (peer, pattern, matcher.contexts().epoch(context, peer)))
+}
+
+/// Receives a short message straight from one peer's ring, with no request, looking for it up to
+/// `polls` times.
+#[inline(always)]
+pub fn try_from_ring(
+    parts: &mut Parts,
+    from: (Context, u32, Option<Tag>),
+    buffer: &Buffer,
+    polls: u32,
+) -> Option<Status> {
+    let ((peer, pattern, epoch), buffer) = (select_ring(parts, from, buffer)?, *buffer);
+    let reader = parts.peers.link(peer).reader();
+    let raw = reader.await_message(polls, epoch, pattern, &buffer)?;
+    Some(copy_from_ring(parts, peer, raw.tag(), raw.payload, &buffer))
+}
+
+/// The same for a synchronous message that has arrived in one packet. Its FIN leaves at once.
+#[inline(always)]
+pub fn try_synchronous_from_ring(
+    parts: &mut Parts,
+    from: (Context, u32, Option<Tag>),
+    buffer: &Buffer,
+) -> Option<Status> {
+    let (peer, pattern, epoch) = select_ring(parts, from, buffer)?;
+    let (head, bytes) = parts.peers.link(peer).reader().take_if(|raw| {
+        let Ok(Packet::First(head, bytes)) = Packet::decode(raw) else {
+            return None;
+        };
+        let is_wanted = head.envelope.epoch == epoch && pattern.matches(head.envelope.tag);
+        (is_wanted && bytes.len() == head.len && buffer.holds(head.len)).then_some((head, bytes))
+    })?;
+    let delivered = FinStatus::Delivered;
+    rendezvous::send_fin(&mut parts.peers, peer, head.send_handshake, delivered);
+    Some(copy_from_ring(
+        parts,
+        peer,
+        head.envelope.tag,
+        bytes,
+        buffer,
+    ))
+}
+
+#[inline(always)]
+fn copy_from_ring(
+    parts: &mut Parts,
+    peer: Peer,
+    tag: PackedTag,
+    bytes: Bytes<'_>,
+    buffer: &Buffer,
+) -> Status {
+    buffer.write(0, bytes);
+    count_taken(parts, peer, tag, bytes.len())
+}
+
+#[inline(always)]
+fn count_taken(parts: &mut Parts, peer: Peer, tag: PackedTag, len: usize) -> Status {
+    let link = parts.peers.link(peer);
+    link.traffic().count_received(1, len);
     if link.reader().owes_credit() {
         parts.return_credit(peer);
     }
-    Some(status_of(raw.tag(), raw.payload.len()))
+    status_of(tag, len)
+}
+
+/// Claims a whole message that is next in the only ring that has any, and that nothing comes before.
+#[inline(always)]
+pub fn try_claim_from_ring(parts: &mut Parts, pattern: Pattern) -> Option<(Id, Status)> {
+    let (matcher, peers) = (&mut parts.matcher, &mut parts.peers);
+    let peer = peers.first_with_arrival(None)?;
+    if !(peers.is_quiet(Some(peer)) && matcher.has_few_and_none(pattern)) {
+        return None;
+    }
+    let link = peers.link(peer);
+    if !link.allows_fast_paths() || link.has_partial() {
+        return None;
+    }
+    let (id, tag, len) = link.reader().take_if(|raw| {
+        let (tag, epoch) = (raw.tag(), raw.header.epoch());
+        let is_wanted = raw.header.is(Kind::Eager)
+            && pattern.matches(tag)
+            && matcher.contexts().is_current(peer, Envelope { tag, epoch })
+            && matcher.posted().surely_refuses(tag);
+        let id = is_wanted.then(|| matcher.claim_arrival(peer, tag, raw.payload))??;
+        Some((id, tag, raw.payload.len()))
+    })?;
+    Some((id, count_taken(parts, peer, tag, len)))
 }

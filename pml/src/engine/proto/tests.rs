@@ -44,11 +44,8 @@ fn an_unexpected_rts_of_a_sender_that_has_died_fails_its_receive() {
         id.inspect(|&id| send::start(&mut parts, id, false))
             .unwrap()
     });
-    assert!(inbound::read_ring(
-        &mut parts,
-        0,
-        |_: &mut _, _, _, _: taglane_request::Bytes| unreachable!()
-    ));
+    let upper = |_: &mut _, _, _, _: taglane_request::Bytes| unreachable!();
+    while inbound::read_ring(&mut parts, 0, upper) {}
     assert_eq!((parts.matcher.waiting(), parts.handshakes.len()), (2, 1));
 
     parts.peers.fail(0, Error::Busy);

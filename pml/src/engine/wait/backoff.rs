@@ -11,7 +11,7 @@ const POLLS_PER_READING: u32 = 64;
 
 /// How often a fast path looks at its one word before it leaves the wait to the general loop. That
 /// is a few round trips between two cores, and meanwhile no other peer is served.
-const DIRECT_POLLS: u32 = 4096;
+const DIRECT_POLLS: u32 = 512;
 
 /// A rank yields for this long before it sleeps. Waking costs tens of microseconds, which is
 /// little beside a wait of this length.
@@ -166,7 +166,7 @@ impl BackOff {
         let now = Instant::now();
         let waited = now - *idle.since.get_or_insert(now);
         idle.kept_turn = false;
-        if waited < self.spin && self.crowded == 0 {
+        if waited < self.spin && self.may_spin() {
             return Pause::Spin;
         }
         let first = !std::mem::replace(&mut idle.yielding, true);
@@ -207,7 +207,7 @@ impl BackOff {
                 Duration::ZERO
             }
         };
-        if waited < self.spin && self.crowded == 0 {
+        if waited < self.spin && self.may_spin() {
             Pause::Spin
         } else if waited < self.spin.saturating_mul(TASK_SPINS) && self.slice_lost == 0 {
             Pause::Yield

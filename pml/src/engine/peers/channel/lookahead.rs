@@ -4,7 +4,6 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use taglane_sys::cache::prefetch_to_write;
 use taglane_sys::{Gauge, Stores};
 
 use super::ring::{LINE, Ring};
@@ -16,9 +15,6 @@ pub(super) const STREAMED_FROM: u32 = 1 << 10;
 /// More trials would follow a reader that changes cores sooner, and cost more than their 3%.
 const TRIAL_INTERVAL: u32 = 512 << 10;
 const TRIAL_BYTES: usize = 8 << 10;
-
-/// Past this length the processor's own prefetcher keeps ahead of a copy.
-const PREFETCHED_UP_TO: usize = 8 << 10;
 
 /// Slots are claimed in groups. Stores wait for their lines in order, so a group costs what one
 /// does, and a larger one would only hold up the store that follows it.
@@ -39,14 +35,6 @@ pub(super) unsafe fn claim_slots(ring: &Ring, limit: u32) {
             // reader reads a slot's argument only after its header.
             unsafe { inbox.add(group + slot * LINE + 8).write_volatile(0) };
         }
-    }
-}
-
-/// Fetches the lines that the next payload will take, if it is as long as the last.
-#[inline(always)]
-pub(super) fn prefetch_data(next: *mut u8, span: usize) {
-    if span <= PREFETCHED_UP_TO {
-        (0..span / LINE).for_each(|line| prefetch_to_write(next.wrapping_add(line * LINE)));
     }
 }
 

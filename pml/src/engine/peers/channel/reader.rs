@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use taglane_request::{Buffer, Bytes};
+use taglane_sys::cache::{prefetch, spin};
 use taglane_tag::Pattern;
 
 use super::credits;
@@ -12,6 +13,10 @@ use super::ring::{
 use super::wire::{HEADER_BYTES, Header, Kind, Raw, Violation, WholeMessages, round_up};
 use super::word::{Polling, Word};
 
+/// The most bytes of the data ring that are watched with a slot. Watching more takes the lines from a writer
+/// that is still filling them, which costs it more than the reader gains.
+const WATCHED: u32 = 512;
+
 /// The receiving end of a ring.
 #[derive(Debug)]
 pub struct Reader {
@@ -21,6 +26,8 @@ pub struct Reader {
     credits_sent: u64,
     /// The last credit told the writer to hold its messages back.
     throttles: bool,
+    /// How many bytes of the data ring are [watched](Self::watch).
+    watched: u32,
     /// The link's inbox, and where it was left.
     home: Ring,
 }
@@ -48,6 +55,7 @@ impl Reader {
             due: ring.next.plus(geometry.credit_step()),
             credits_sent: 0,
             throttles: false,
+            watched: 0,
             home: ring,
         }
     }
@@ -92,6 +100,29 @@ impl Reader {
         unsafe { header_in(self.ring.next_slot(), self.ring.next.slot) }
     }
 
+    /// As [`peek`](Self::peek), for a caller that looks again and again. A payload outside its slot
+    /// would cost a second cache miss after the first, so the lines that it will take are watched too,
+    /// if it is as short as the last.
+    #[inline(always)]
+    pub fn watch(&self) -> Option<Header> {
+        let mut line = 0;
+        while line < self.watched as usize {
+            let Ring { geometry, next, .. } = self.ring;
+            let at = geometry.data_at() + geometry.data_offset(next.data) + line;
+            prefetch(self.ring.base.wrapping_add(at));
+            line += LINE;
+        }
+        self.peek()
+    }
+
+    /// Moves past the next packet, after which the data ring goes on at `data`.
+    #[inline(always)]
+    fn pass_packet(&mut self, data: u32) {
+        let span = data.wrapping_sub(self.ring.next.data);
+        self.watched = if span <= WATCHED { span } else { 0 };
+        self.ring.next = Position::new(self.ring.next.slot.wrapping_add(1), data);
+    }
+
     /// The packet that has arrived in the next slot, and where the data ring goes on after it.
     #[inline(always)]
     fn locate(&self, slot: *mut u8, header: Header) -> Result<(Raw<'static>, u32), Violation> {
@@ -119,8 +150,7 @@ impl Reader {
     #[inline(always)]
     pub fn take(&mut self, header: Header) -> Result<Raw<'static>, Violation> {
         let (raw, data) = self.locate(self.ring.next_slot(), header)?;
-        let slot = self.ring.next.slot.wrapping_add(1);
-        self.ring.next = Position { slot, data };
+        self.pass_packet(data);
         Ok(raw)
     }
 
@@ -134,9 +164,8 @@ impl Reader {
         pattern: Pattern,
         buffer: &Buffer,
     ) -> Option<Raw<'static>> {
-        let (at, number) = (self.ring.next_slot(), self.ring.next.slot);
-        // SAFETY: a slot lies inside the inbox.
-        let header = taglane_sys::cache::spin(polls, || unsafe { header_in(at, number) })?;
+        let at = self.ring.next_slot();
+        let header = spin(polls, || self.watch())?;
         if !(header.is(Kind::Eager) && header.epoch() == epoch) {
             return None;
         }
@@ -144,9 +173,15 @@ impl Reader {
         if !(pattern.matches(raw.tag()) && buffer.holds(header.len())) {
             return None;
         }
-        let slot = number.wrapping_add(1);
-        self.ring.next = Position { slot, data };
+        self.pass_packet(data);
         Some(raw)
+    }
+
+    /// Takes the next packet, if it has arrived and `accept` makes something of it.
+    #[inline(always)]
+    pub fn take_if<T>(&mut self, accept: impl FnOnce(Raw<'static>) -> Option<T>) -> Option<T> {
+        let (raw, data) = self.locate(self.ring.next_slot(), self.peek()?).ok()?;
+        accept(raw).inspect(|_| self.pass_packet(data))
     }
 
     /// The slots from here to the next credit. They are consumed by [`pass`](Self::pass).

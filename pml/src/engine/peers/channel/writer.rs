@@ -7,7 +7,7 @@ use taglane_request::{Bytes, Space};
 use taglane_sys::Stores;
 
 use super::credits::Credits;
-use super::lookahead::{STREAMED_FROM, StoreTrials, claim_slots, prefetch_data};
+use super::lookahead::{STREAMED_FROM, StoreTrials, claim_slots};
 use super::ring::{
     COUNT_AT, Geometry, INLINE_BYTES, LINE, Position, REVOKED_AT, Reach, Ring, WAITING_AT,
 };
@@ -326,9 +326,6 @@ impl Writer {
             // SAFETY: the reader has released those bytes, and they lie before the ring's end.
             unsafe { self.trials.count(span, self.next_data(), free) };
         }
-        if stores == Stores::Cached {
-            prefetch_data(self.next_data(), span as usize);
-        }
         true
     }
 
@@ -470,7 +467,6 @@ impl Writer {
                 Word::at(self.ring.base, frame.signal_offset).publish(frame.signal);
                 claim_slots(&self.ring, self.credits.limit(Reach::Window).slot);
             }
-            prefetch_data(self.next_data(), round_up(frame.len, LINE));
         }
     }
 }
