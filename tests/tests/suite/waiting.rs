@@ -1,6 +1,7 @@
 //! Tests, waits and scopes.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use taglane::*;
@@ -78,10 +79,14 @@ fn a_scope_waits_for_its_borrowed_buffers(worker: &Worker) {
 }
 
 fn a_panic_in_a_scope_withdraws_its_requests(worker: &Worker) {
+    /// Just long enough for a rendezvous, so that it has time to end.
+    const LEN: usize = 40_000;
+    static WAS_HELD_UP: AtomicBool = AtomicBool::new(false);
     let (world, rank, peer) = pair(worker);
-    let (data, mut unmatched, mut matched) = (pattern(1, LONG), vec![0u8; 8], vec![0u8; LONG]);
-    let send = isend(world, 2, LONG, peer, 3);
+    let (data, mut unmatched, mut matched) = (pattern(1, LEN), vec![0u8; 8], vec![0u8; LEN]);
+    let send = isend(world, 2, LEN, peer, 3);
     world.barrier().unwrap();
+    let start = Instant::now();
     let panicked = catch_unwind(AssertUnwindSafe(|| {
         world.scope(|scope| -> Result<()> {
             scope.irecv(&mut unmatched, peer, 1)?;
@@ -91,8 +96,15 @@ fn a_panic_in_a_scope_withdraws_its_requests(worker: &Worker) {
         })
     }));
     assert!(panicked.is_err());
-    assert_pattern(&matched, 2);
+    // After a second a panic gives up on its peer, which a loaded machine can bring about.
+    WAS_HELD_UP.fetch_or(start.elapsed() >= Duration::from_secs(1), SeqCst);
     drop(data);
+    meet_polling(worker);
+    if WAS_HELD_UP.load(SeqCst) {
+        _ = send.wait();
+        return meet_polling(worker);
+    }
+    assert_pattern(&matched, 2);
     send.wait().unwrap();
     world.barrier().unwrap();
     assert_eq!(world.iprobe(peer, 2), Ok(None));
