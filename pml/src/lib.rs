@@ -120,7 +120,7 @@ pub mod raw {
     pub use crate::buffers::foreign::Foreign;
     pub use crate::direction::SPLIT_AXES;
     pub use crate::engine::coll::{
-        Collective, Combine, Form, Number, Operation, Operator, Reduction,
+        Collective, Combine, Cutoffs, Form, Number, Operation, Operator, Reduction,
     };
     pub use crate::engine::lock::Lock;
     pub use crate::engine::matching::Members;

@@ -17,7 +17,7 @@ pub fn coarse_now() -> Duration {
 }
 
 #[inline(always)]
-fn read(clock: ClockId) -> Duration {
+pub(crate) fn read(clock: ClockId) -> Duration {
     let time = clock_gettime(clock);
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

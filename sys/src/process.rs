@@ -3,7 +3,9 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, DumpableBehavior, PTracer, Pid, PidfdFlags, Resource};
@@ -20,6 +22,18 @@ pub fn thread_id() -> u32 {
 pub fn processor() -> u32 {
     // SAFETY: it takes no arguments. The C library needs no system call for it, even on aarch64.
     unsafe { libc::sched_getcpu() as u32 }
+}
+
+/// How many processors the host had online when this was first called. It is at least one.
+pub fn processor_count() -> u32 {
+    static COUNT: OnceLock<u32> = OnceLock::new();
+    // SAFETY: it only reads a property of the system.
+    *COUNT.get_or_init(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as u32)
+}
+
+/// How long all the threads of this process have run. Reading it is a system call.
+pub fn processor_time() -> Duration {
+    crate::clock::read(rustix::time::ClockId::ProcessCPUTime)
 }
 
 /// The effective user and group.

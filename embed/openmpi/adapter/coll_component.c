@@ -5,7 +5,8 @@
 static int priority = 40;
 
 static void construct(collective_module_t *module) {
-    module->placement = NOT_KNOWN;
+    module->cutoffs = tl_least_cutoffs();
+    module->has_exact_cutoffs = false;
     memset(&module->below, 0, sizeof module->below);
 }
 

@@ -17,7 +17,9 @@
 /* The component's part in one communicator. The engine keeps all the state of its calls. */
 typedef struct {
     mca_coll_base_module_t super;
-    enum placement { NOT_KNOWN, ONE_HOST, SEVERAL_HOSTS } placement;
+    /* They are the least that there are, until a call is longer and needs the exact ones. */
+    struct tl_cutoffs cutoffs;
+    bool has_exact_cutoffs;
     /* What Open MPI would have called, for the calls that are left to it. */
     struct {
 #define FUNCTIONS(name)                                                                            \

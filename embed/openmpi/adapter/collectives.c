@@ -9,14 +9,6 @@
 /* No error has this code. */
 enum { DECLINED = INT_MIN };
 
-/* The engine sends longer blocks of a gather or scatter, and longer inputs of an alltoall, straight
- * to each member. Open MPI does the same, and its messages can do without a copy. */
-enum { LONGEST_ROOTED_BLOCK = 1 << 10, LONGEST_ALLTOALL = 32 << 10 };
-
-/* Between hosts the engine copies all data through its rings, where Open MPI's long messages go
- * straight from buffer to buffer. Over TCP that loses from about this length on. */
-enum { LONGEST_BETWEEN_HOSTS = 64 << 10 };
-
 /* How a call was made. A blocking one has no handle. */
 struct form {
     collective_module_t *module;
@@ -47,14 +39,17 @@ HOT bool may_be_out_of_order(struct form form, size_t len) {
     return form.handle && len == sizeof(int) && !is_in_mpi_function(form.caller);
 }
 
-HOT bool is_too_long(struct form form, size_t len) {
-    enum placement *placement = &form.module->placement;
-    if (OPAL_LIKELY(len <= LONGEST_BETWEEN_HOSTS)) return false;
-    if (*placement == NOT_KNOWN) {
-        bool together = tl_is_on_one_host(adapter.rank, context_of(form.comm));
-        *placement = together ? ONE_HOST : SEVERAL_HOSTS;
+/* `cutoff` is one of the module's. */
+HOT bool is_past(struct form form, const size_t *cutoff, size_t len) {
+    if (OPAL_UNLIKELY(len > *cutoff && !form.module->has_exact_cutoffs)) {
+        form.module->cutoffs = tl_cutoffs(adapter.rank, context_of(form.comm));
+        form.module->has_exact_cutoffs = true;
     }
-    return *placement == SEVERAL_HOSTS;
+    return len > *cutoff;
+}
+
+HOT bool is_too_long(struct form form, size_t len) {
+    return is_past(form, &form.module->cutoffs.common, len);
 }
 
 /* A member whose count is zero may not get this far, so a call with no bytes does nothing. */
@@ -162,7 +157,7 @@ HOT int offer_gather(BLOCKS, int root, struct form form) {
     struct data own = {from, (size_t)sent, sent_type}, first = {to, (size_t)count, type};
     if (from == MPI_IN_PLACE) own = own_block(first, form);
     if (length_of(own) == 0) return do_nothing(form);
-    if (length_of(own) > LONGEST_ROOTED_BLOCK) return DECLINED;
+    if (is_past(form, &form.module->cutoffs.rooted_block, length_of(own))) return DECLINED;
     bool is_root = root == ompi_comm_rank(form.comm);
     return move(&call, own, is_root ? all_blocks(first, form) : NOTHING, form);
 }
@@ -172,7 +167,7 @@ HOT int offer_scatter(BLOCKS, int root, struct form form) {
     struct data first = {from, (size_t)sent, sent_type}, own = {to, (size_t)count, type};
     if (to == MPI_IN_PLACE) own = own_block(first, form);
     if (length_of(own) == 0) return do_nothing(form);
-    if (length_of(own) > LONGEST_ROOTED_BLOCK) return DECLINED;
+    if (is_past(form, &form.module->cutoffs.rooted_block, length_of(own))) return DECLINED;
     struct data all = root == ompi_comm_rank(form.comm) ? all_blocks(first, form) : NOTHING;
     /* The root's own block is then part of its input, which may be read-only. */
     if (to == MPI_IN_PLACE) return run_staged(&call, stage(&call, all, own, true), form);
@@ -205,7 +200,7 @@ HOT int offer_alltoall(BLOCKS, struct form form) {
     if (from != MPI_IN_PLACE)
         input = all_blocks((struct data){from, (size_t)sent, sent_type}, form);
     if (length_of(output) == 0) return do_nothing(form);
-    if (length_of(output) > LONGEST_ALLTOALL) return DECLINED;
+    if (is_past(form, &form.module->cutoffs.alltoall, length_of(output))) return DECLINED;
     return move(&(struct tl_call){.kind = TL_ALLTOALL}, input, output, form);
 }
 

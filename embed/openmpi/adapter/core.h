@@ -224,8 +224,16 @@ bool tl_try_collective(struct tl_rank *, uint16_t context, const struct tl_call 
                        struct tl_result *);
 /* Starts a call in the operation's context, and answers as tl_send does. */
 bool tl_collective(struct tl_rank *, struct tl_op *, const struct tl_call *);
-/* Whether all the members of a context can share memory. It may look up each one's address. */
-bool tl_is_on_one_host(struct tl_rank *, uint16_t context);
+
+/* The longest data, in bytes, for which the engine's collective calls beat Open MPI's: one block of
+ * a gather or scatter, a whole input of an alltoall, and the whole data of any other call. */
+struct tl_cutoffs {
+    size_t rooted_block, alltoall, common;
+};
+
+/* No context has lower ones. A context's own may take a look-up of each member's address. */
+struct tl_cutoffs tl_least_cutoffs(void);
+struct tl_cutoffs tl_cutoffs(struct tl_rank *, uint16_t context);
 
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);

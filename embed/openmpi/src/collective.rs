@@ -5,7 +5,7 @@ use std::ptr;
 use std::slice::from_raw_parts;
 
 use taglane::raw::{
-    Buffer, Collective, Context, Form, Number, Operation as What, Operator, Reduction,
+    Buffer, Collective, Context, Cutoffs, Form, Number, Operation as What, Operator, Reduction,
 };
 use taglane::{Error, Result, Status};
 
@@ -177,6 +177,11 @@ unsafe extern "C" fn tl_collective(rank: &Rank, operation: *mut Operation, call:
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tl_is_on_one_host(rank: &Rank, context: u16) -> bool {
-    rank.with(|state| state.engine.is_on_one_host(Context::new(context)))
+extern "C" fn tl_least_cutoffs() -> Cutoffs {
+    Cutoffs::LEAST
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tl_cutoffs(rank: &Rank, context: u16) -> Cutoffs {
+    rank.with(|state| state.engine.cutoffs(Context::new(context)))
 }

@@ -51,7 +51,7 @@ use taglane_sys::event::Poller;
 use taglane_tag::{Context, Pattern, Rank, Tag};
 use taglane_transports::{Capabilities, Failure, Heap, Identity, Peer};
 
-use self::coll::{Call, Coll, Collective, Reduction};
+use self::coll::{Call, Coll, Collective, Cutoffs, Reduction};
 use self::diag::counters::{Counters, Traffic};
 use self::diag::report::{Awaited, Reporter};
 use self::diag::stall::Stall;
@@ -946,9 +946,7 @@ impl Engine {
     /// The same for a barrier that is a step of another call.
     #[inline(always)]
     pub(crate) fn try_meet(&mut self, context: Context, call: Call) -> Option<Result<()>> {
-        self.count_fast_call();
-        let polls = self.backoff.direct_polls();
-        self.with_coll(|coll| coll.try_barrier(context, call, polls))
+        self.try_round(|coll, patience| coll.try_barrier(context, call, patience))
     }
 
     /// The same for an allreduce of an input into an output.
@@ -959,9 +957,7 @@ impl Engine {
         buffers: [&Buffer; 2],
         reduction: &Reduction,
     ) -> Option<Result<()>> {
-        self.count_fast_call();
-        let polls = self.backoff.direct_polls();
-        self.with_coll(|coll| coll.try_allreduce(context, buffers, reduction, polls))
+        self.try_round(|coll, patience| coll.try_allreduce(context, buffers, reduction, patience))
     }
 
     /// The same for any other call, which it declines unless that takes one round on one host.
@@ -971,18 +967,27 @@ impl Engine {
         context: Context,
         call: &mut Collective,
     ) -> Option<Result<()>> {
-        self.count_fast_call();
-        let polls = self.backoff.direct_polls();
-        self.with_coll(|coll| coll.try_call(context, call, polls))
+        self.try_round(|coll, patience| coll.try_call(context, call, patience))
     }
 
-    /// Whether all the members of a context are on one host, which each of them finds alike.
-    pub fn is_on_one_host(&mut self, context: Context) -> bool {
+    #[inline(always)]
+    fn try_round<T>(&mut self, call: impl FnOnce(&mut Coll<'_>, &mut BackOff) -> T) -> T {
+        self.count_fast_call();
+        let result = call(&mut self.core.coll(), &mut self.backoff);
+        self.finish();
+        result
+    }
+
+    /// Up to which lengths a context's collective calls gain. It may look up each member's address.
+    pub fn cutoffs(&mut self, context: Context) -> Cutoffs {
         let members = self.contexts().members(context).clone();
         let (own, size) = (self.contexts().rank(context).unwrap_or(0), members.size());
         // Each begins with its neighbour, so that not all ask for the same member's address.
         let mut others = (1..size).filter_map(|distance| members.get((own + distance) % size));
-        others.all(|peer| self.core.parts.peers.has_same_host(peer))
+        match others.all(|peer| self.core.parts.peers.has_same_host(peer)) {
+            true => Cutoffs::ON_ONE_HOST,
+            false => Cutoffs::LEAST,
+        }
     }
 
     /// The freed contexts that are still open for their last collective calls.
@@ -1127,11 +1132,7 @@ impl Engine {
     fn back_off(&mut self, idle: &mut Idle) {
         match self.backoff.choose(idle, &mut self.core.parts) {
             Pause::Spin => {}
-            Pause::Yield => {
-                let start = Instant::now();
-                std::thread::yield_now();
-                self.backoff.note_yield(start.elapsed());
-            }
+            Pause::Yield => self.backoff.yield_core(),
             Pause::Sleep(allowed) => {
                 if let Some(time) = self.prepare_sleep(idle, allowed) {
                     self.poller.sleep(self.core.parts.peers.descriptors(), time);

@@ -335,6 +335,13 @@ on_transports!([ucx_tcp ofi_tcp] Job::new(5).with_hosts(2) =>
         long_calls_agree_with_the_model(worker);
     }
 );
+// A post has the blocks of four, three, two and one members, and then pieces whose last is short or long.
+on_transports!([shm] Job::new(5) => an_alltoall_in_many_rounds_agrees_with_the_model = |worker| {
+    let (mut rng, mut own) = (Rng::with_seed(0), Rng::with_seed(worker.world().rank().into()));
+    for len in [600, 900, 1300, 2730, 2731, 6000] {
+        check_operations(worker.world(), (&mut rng, &mut own), &[13, 2], &[len]);
+    }
+});
 // The last rank has no siblings on two levels of the tree, and its copies lie end to end.
 on_transports!([sim] Job::new(17).with_seeds(1) => a_lone_branch_of_a_tree_is_reduced = |worker| {
     let (world, mut data) = (worker.world(), [1u64 << worker.world().rank(); 8]);

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use taglane_request::Buffer;
-use taglane_sys::cache::{prefetch_to_write, spin};
+use taglane_sys::cache::prefetch_to_write;
 use taglane_sys::copy::copy;
 use taglane_tag::Context;
 
@@ -21,6 +21,7 @@ use super::reducing::TREE_LIMIT;
 use super::reduction::Reduction;
 use super::state::Coll;
 use super::trees::HOST_RADIX;
+use crate::engine::peers::Peers;
 use crate::error::{Error, Result};
 
 /// Room for a reduction's data, aligned as in a cell. It is less than a page, which the stack gives
@@ -29,6 +30,12 @@ use crate::error::{Error, Result};
 struct Sum(MaybeUninit<[u8; LONGEST_SUM]>);
 
 const LONGEST_SUM: usize = TREE_LIMIT / 2;
+
+/// How long the fast path waits for a member before it leaves the call to a schedule.
+pub trait Patience {
+    /// Looks for something that another member will write, until it is there or the time is up.
+    fn until<T>(&mut self, peers: &Peers, look: impl FnMut() -> Option<T>) -> Option<T>;
+}
 
 /// This member's part in the round. A root is the only one to post, or the only one to read.
 #[derive(Clone, Copy)]
@@ -44,15 +51,16 @@ struct Round {
 }
 
 /// The posts of a round, for a member that reads them.
-struct Posts<'a> {
+struct Posts<'a, P> {
     board: &'a Board,
     width: Width,
     name: (Signature, u64),
     input: *const u8,
-    polls: u32,
+    peers: &'a Peers,
+    patience: &'a mut P,
 }
 
-impl Posts<'_> {
+impl<P: Patience> Posts<'_, P> {
     #[inline(always)]
     fn seats(&self) -> u32 {
         self.board.peers().len() as u32
@@ -60,12 +68,12 @@ impl Posts<'_> {
 
     /// What a member has posted, unless it is late or in another call. This member's own is its input.
     #[inline(always)]
-    fn of(&self, seat: u32) -> Option<*const u8> {
+    fn of(&mut self, seat: u32) -> Option<*const u8> {
         let Board { cells, beat, .. } = self.board;
         if seat == cells.own() {
             return Some(self.input);
         }
-        let contents = spin(self.polls, || match cells.look(seat, beat + 1) {
+        let contents = (self.patience).until(self.peers, || match cells.look(seat, beat + 1) {
             Found::Posted(contents) => Some(contents),
             _ => None,
         })?;
@@ -79,7 +87,7 @@ impl Posts<'_> {
     /// The posts and `output` must have `len` bytes of whole elements, which fit a [`Sum`].
     #[inline(always)]
     unsafe fn fold(
-        &self,
+        &mut self,
         reduction: &Reduction,
         output: *mut u8,
         len: usize,
@@ -102,10 +110,15 @@ impl Posts<'_> {
 }
 
 impl Coll<'_> {
-    /// Carries out a whole barrier, looking for each member up to `polls` times. With `None` the
+    /// Carries out a whole barrier, unless a member is too late. With `None` the
     /// caller must make the same call by the general path, before any other on this context.
     #[inline(always)]
-    pub fn try_barrier(&mut self, context: Context, call: Call, polls: u32) -> Option<Result<()>> {
+    pub fn try_barrier<P: Patience>(
+        &mut self,
+        context: Context,
+        call: Call,
+        patience: &mut P,
+    ) -> Option<Result<()>> {
         let round = Round {
             signature: Signature::new(call, 0, None, 0),
             writer: None,
@@ -114,22 +127,22 @@ impl Coll<'_> {
             len: 0,
             unread: [0; 2],
         };
-        let meet = |posts: &Posts<'_>| {
+        let meet = |posts: &mut Posts<'_, P>| {
             let mut seats = (0..posts.seats()).rev();
             seats.all(|seat| posts.of(seat).is_some()).then_some(Ok(()))
         };
         // SAFETY: nothing is posted.
-        unsafe { self.try_round(context, round, polls, meet) }
+        unsafe { self.try_round(context, round, patience, meet) }
     }
 
     /// The same for an allreduce.
     #[inline(always)]
-    pub fn try_allreduce(
+    pub fn try_allreduce<P: Patience>(
         &mut self,
         context: Context,
         [input, output]: [&Buffer; 2],
         reduction: &Reduction,
-        polls: u32,
+        patience: &mut P,
     ) -> Option<Result<()>> {
         let (len, element) = (input.len(), reduction.element());
         if len != output.len() || len > LONGEST_SUM || len.checked_rem(element) != Some(0) {
@@ -145,16 +158,20 @@ impl Coll<'_> {
             unread: [len; 2],
         };
         // SAFETY: whoever made the buffers vouched for them, and the rest was just checked.
-        unsafe { self.try_round(context, round, polls, |it| it.fold(reduction, output, len)) }
+        unsafe {
+            self.try_round(context, round, patience, |it| {
+                it.fold(reduction, output, len)
+            })
+        }
     }
 
     /// The same for a broadcast, reduce, gather, scatter, allgather or alltoall.
     #[inline]
-    pub fn try_call(
+    pub fn try_call<P: Patience>(
         &mut self,
         context: Context,
         call: &mut Collective,
-        polls: u32,
+        patience: &mut P,
     ) -> Option<Result<()>> {
         let (writer, reader) = match call.operation {
             Operation::Broadcast(root) | Operation::Scatter(root) => (Some(root), None),
@@ -185,8 +202,8 @@ impl Coll<'_> {
             len,
             unread,
         };
-        let read = |posts: &Posts<'_>| {
-            let take = |seat: u32, at: usize| {
+        let read = |posts: &mut Posts<'_, P>| {
+            let take = |posts: &mut Posts<'_, P>, seat: u32, at: usize| {
                 let (from, to) = (
                     posts.of(seat)?.wrapping_add(offset),
                     output.wrapping_add(at),
@@ -200,14 +217,14 @@ impl Coll<'_> {
                 // SAFETY: the check has found whole elements, and their length fits.
                 (Operation::Reduce(it, _), _) => return unsafe { posts.fold(it, output, len) },
                 (&Operation::Broadcast(root), _) if root == own => {}
-                (_, Some(root)) => take(root, 0)?,
+                (_, Some(root)) => take(posts, root, 0)?,
                 (_, None) => (Set::run(own, posts.seats()).iter(posts.seats()))
-                    .try_for_each(|seat| take(seat, seat as usize * block))?,
+                    .try_for_each(|seat| take(posts, seat, seat as usize * block))?,
             }
             Some(Ok(()))
         };
         // SAFETY: the check has found that a member that posts has an input of that length.
-        unsafe { self.try_round(context, round, polls, read) }
+        unsafe { self.try_round(context, round, patience, read) }
     }
 
     /// A reader gives `None` if it has given up. It must then have left the input as a second try
@@ -216,12 +233,12 @@ impl Coll<'_> {
     /// # Safety
     /// The input of a member that posts must be valid.
     #[inline(always)]
-    unsafe fn try_round(
+    unsafe fn try_round<P: Patience>(
         &mut self,
         context: Context,
         round: Round,
-        polls: u32,
-        read: impl FnOnce(&Posts<'_>) -> Option<Result<()>>,
+        patience: &mut P,
+        read: impl FnOnce(&mut Posts<'_, P>) -> Option<Result<()>>,
     ) -> Option<Result<()>> {
         let (group, parts) = (self.state.find_mut(context)?, &mut *self.parts);
         // Nothing else may be waiting for this rank's help while it spins.
@@ -237,7 +254,8 @@ impl Coll<'_> {
         let among = |root: Option<u32>| root.map_or(Set::run(0, size), Set::one);
 
         if round.writer.is_none_or(|root| root == own) && round.reader != Some(own) {
-            let contents = spin(polls, || board.cells.claim(beat, |_| false).ok())?;
+            let contents =
+                patience.until(&parts.peers, || board.cells.claim(beat, |_| false).ok())?;
             // SAFETY: the cell is claimed and has room, and the input is valid.
             unsafe {
                 let (to, [start, end]) = (Board::sign(width, contents, name), round.unread);
@@ -250,14 +268,15 @@ impl Coll<'_> {
             }
         }
         if round.reader.is_none_or(|root| root == own) {
-            let posts = Posts {
+            let mut posts = Posts {
                 board,
                 width,
                 name,
                 input,
-                polls,
+                peers: &parts.peers,
+                patience,
             };
-            if let Err(error) = read(&posts)? {
+            if let Err(error) = read(&mut posts)? {
                 return Some(Err(self.fail_at_once(context, error)));
             }
             // The others still have copies of the next cell's line, which the next post would wait to

@@ -13,6 +13,7 @@
 //! | `cells`, `board` | The protocol of a board, and its memory |
 //! | `schedule` | The steps, and the choice between a board and messages |
 //! | `trees`, `reducing`, `moving`, `relay`, `algorithms` | The algorithms |
+//! | `cutoffs` | The lengths past which a front does better with its own messages |
 //! | `site`, `memory`, `transfers`, `run` | Learning the hosts and making the boards, and carrying a schedule out |
 //! | `state`, `calls`, `fast` | The queues of calls, and the fast path of a call that takes one round |
 //! | `failure`, `waits` | What lets every member return from a call that cannot complete |
@@ -22,6 +23,7 @@ mod board;
 mod call;
 mod calls;
 mod cells;
+mod cutoffs;
 mod failure;
 mod fast;
 mod hosts;
@@ -40,7 +42,9 @@ mod trees;
 mod waits;
 
 pub use call::{ACTIVE_TAG, Call, LIBRARY_TAGS, is_library_tag};
+pub use cutoffs::Cutoffs;
 pub use failure::has_told_peers;
+pub use fast::Patience;
 pub use operation::{Collective, Operation};
 pub use reduction::{Combine, Number, Operator, Reduction};
 pub use state::{Coll, CollectiveWait, Collectives, Form};

@@ -2,8 +2,9 @@
 //!
 //! Data for everyone crosses to each host once, and short blocks travel together through the hosts'
 //! leaders. Long or counted blocks for one member come here only if all members share a host, or none
-//! do, and go straight to it. Otherwise they are [relayed](super::relay).
+//! do, and pass through no third member. Otherwise they are [relayed](super::relay).
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::call::distances;
@@ -17,6 +18,10 @@ pub const SHORT_BLOCK: usize = 1 << 10;
 
 /// The same in an alltoall, where a leader copies a block for each pair.
 const SHORT_PAIR_BLOCK: usize = 256;
+
+/// How many rounds of an alltoall a member posts before it reads the first. With half of a wide
+/// board's cells, its writers and its readers may each be that late without holding it up.
+const POSTS_AHEAD: usize = 2;
 
 /// The most that a leader gathers for an alltoall. It needs three times as much memory.
 const MOST_GATHERED: usize = 64 << 20;
@@ -287,14 +292,10 @@ impl<'a> Mover<'a> {
     pub fn alltoall(self, schedule: &mut Schedule, [input, output]: [Span; 2]) {
         let (hosts, rank, size) = (self.hosts, self.rank, self.hosts.size());
         let block = input.len / size as usize;
-        if hosts.count() == 1 && input.len <= PIECE {
-            let part = |rank: u32| rank as usize * block..(rank as usize + 1) * block;
-            let round = schedule.round(self.local(), input.len);
-            schedule.post_parts(round, Set::run(0, size), input, part(rank), part);
-            for writer in Set::run(rank + 1, size - 1).iter(size) {
-                schedule.read(round, writer, part(rank).start, output.block(writer, block));
-            }
-            schedule.release(round, Set::run(0, size));
+        let is_on_boards = hosts.count() == 1
+            && (input.len <= PIECE || schedule.asks_for_wide_board(self.local()));
+        if is_on_boards {
+            self.alltoall_on_host(schedule, [input, output]);
         } else if (2..size).contains(&hosts.count()) && fits_leaders(hosts, input.len) {
             return self.alltoall_by_leaders(schedule, [input, output]);
         } else {
@@ -307,6 +308,54 @@ impl<'a> Mover<'a> {
             );
         }
         schedule.copy(input.block(rank, block), output.block(rank, block));
+    }
+
+    /// The members form groups whose blocks fill one post, or a piece of one block does. In each round
+    /// a member posts for the group that is some way further on, and reads the one as far back.
+    ///
+    /// The same few cells thus carry all the data and stay in the caches, which a ring for each pair
+    /// would overflow.
+    fn alltoall_on_host(self, schedule: &mut Schedule, [input, output]: [Span; 2]) {
+        let team @ Team { size, own, .. } = self.local();
+        let block = input.len / size as usize;
+        let width = (PIECE / block.max(1)).clamp(1, size as usize) as u32;
+        let (groups, seat) = (size.div_ceil(width), own % width);
+        let group = |distance: u32| {
+            let first = (own / width + distance) % groups * width;
+            Set::run(first, width.min(size - first))
+        };
+        let read = |schedule: &mut Schedule, (round, distance, piece): (_, u32, Range<usize>)| {
+            let writers = group(groups - distance);
+            // Each begins with another writer, so that they do not all wait for the same.
+            for index in Set::run((seat + 1) % writers.count, writers.count).iter(writers.count) {
+                let writer = writers.first + index;
+                if writer != own {
+                    let into = output.block(writer, block).part(piece.clone());
+                    schedule.read(round, writer, seat as usize * block, into);
+                }
+            }
+            schedule.release(round, writers);
+        };
+        let mut unread = VecDeque::new();
+        for distance in u32::from(width == 1)..groups {
+            let readers = group(distance);
+            let start = |reader: u32| (reader - readers.first) as usize * block;
+            for piece in pieces(block, PIECE) {
+                let part = |reader: u32| start(reader)..start(reader) + piece.len();
+                let first = readers.first as usize * block + piece.start;
+                let posted = input.part(first..first + readers.count as usize * piece.len());
+                let kept = if distance == 0 { part(own) } else { 0..0 };
+                let round = schedule.round(team, width as usize * piece.len());
+                schedule.post_parts(round, readers, posted, kept, part);
+                unread.push_back((round, distance, piece));
+                if unread.len() > POSTS_AHEAD
+                    && let Some(oldest) = unread.pop_front()
+                {
+                    read(schedule, oldest);
+                }
+            }
+        }
+        unread.into_iter().for_each(|it| read(schedule, it));
     }
 
     /// A member's *row* is its blocks, by position. Each pair of leaders trades one message.

@@ -256,6 +256,12 @@ impl Schedule {
         self.await_sends(self.sending.len());
     }
 
+    /// Whether a host has a wide board, for an algorithm that is of use only on one. If not, it is asked for.
+    pub fn asks_for_wide_board(&mut self, team: Team<'_>) -> bool {
+        self.lacks_wide_board |= team.size > 1 && !self.boards[1];
+        self.boards[1]
+    }
+
     /// The next beat of a team, whose posts have at most `len` bytes. Every member of a host must
     /// ask for the same beats, also those in which it has no part.
     pub fn round<'a>(&mut self, team: Team<'a>, len: usize) -> Round<'a> {

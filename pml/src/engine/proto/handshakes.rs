@@ -78,6 +78,8 @@ pub struct Handshakes {
     pub(super) pulls: Pulls,
     /// How many are those of long sends.
     pub(super) long_sends: usize,
+    /// Other tasks want this rank's core.
+    pub(super) is_crowded: bool,
     /// Room for one key.
     pub(super) key: Vec<u8>,
 }
@@ -92,6 +94,11 @@ impl Handshakes {
     #[inline(always)]
     pub fn may_pull(&self) -> bool {
         !self.pullable.is_empty()
+    }
+
+    /// Notes whether other tasks want this rank's core.
+    pub fn set_crowded(&mut self, is_crowded: bool) {
+        self.is_crowded = is_crowded;
     }
 
     /// Whether a sender's handshake still waits for a match.

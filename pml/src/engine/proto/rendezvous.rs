@@ -384,6 +384,8 @@ fn choose_way(parts: &mut Parts, id: Id) -> Way {
     );
     let (is_long, is_near) = (len > link.eager_limit(), !link.writer().streams());
     match key.filter(|_| !handshake.is_lent) {
+        // The ring gains only by a second core that copies meanwhile, and a crowded host has none.
+        Some(_) if handshakes.is_crowded => Way::Pull,
         Some(true) if is_near || !is_long => Way::Pull,
         Some(false) if is_long => {
             let is_sending = is_near && handshakes.long_sends != 0;

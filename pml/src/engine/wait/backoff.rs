@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::siblings::Siblings;
 use super::turns::Turns;
-use crate::engine::peers::NAP;
+use crate::engine::coll::Patience;
+use crate::engine::peers::{NAP, Peers};
 use crate::engine::proto::Parts;
 
 /// Reading the clock costs several polls, so a spinning rank does it only this often.
@@ -12,6 +14,10 @@ const POLLS_PER_READING: u32 = 64;
 /// How often a fast path looks at its one word before it leaves the wait to the general loop. That
 /// is a few round trips between two cores, and meanwhile no other peer is served.
 const DIRECT_POLLS: u32 = 512;
+
+/// On a crowded core a collective call's fast path yields this often for one word instead. Each turn
+/// is then far shorter than one of the general loop, and so all the ranks' turns come round sooner.
+const DIRECT_YIELDS: u32 = 16;
 
 /// A rank yields for this long before it sleeps. Waking costs tens of microseconds, which is
 /// little beside a wait of this length.
@@ -128,6 +134,7 @@ pub struct BackOff {
     /// It follows from `crowded`, and is kept because every fast receive reads it.
     direct_polls: u32,
     turns: Turns,
+    siblings: Siblings,
     tasks: TaskWait,
 }
 
@@ -166,12 +173,14 @@ impl BackOff {
         let now = Instant::now();
         let waited = now - *idle.since.get_or_insert(now);
         idle.kept_turn = false;
+        parts.handshakes.set_crowded(!self.may_spin());
         if waited < self.spin && self.may_spin() {
             return Pause::Spin;
         }
         let first = !std::mem::replace(&mut idle.yielding, true);
         self.slice_lost = self.slice_lost.saturating_sub(first.into());
         if waited < self.spin + YIELD_TIME && self.slice_lost == 0 {
+            self.siblings.count(&parts.peers);
             idle.kept_turn = self.crowded != 0 && self.turns.keeps(parts, first, now);
             return if idle.kept_turn {
                 Pause::Spin
@@ -232,11 +241,33 @@ impl BackOff {
         Self::unwoken_sleep(idle, (waited / RESTING_PART).clamp(NAP, LONGEST_NAP))
     }
 
+    /// Lets any other task have this core.
+    pub fn yield_core(&mut self) {
+        let start = Instant::now();
+        std::thread::yield_now();
+        self.note_yield(start.elapsed());
+    }
+
+    /// Yields for a fast path, if a wait would and this rank has nothing else to do. Says whether it did.
+    #[inline(never)]
+    fn yield_in_place(&mut self, peers: &Peers) -> bool {
+        let yields = !self.may_spin() && self.slice_lost == 0 && peers.is_quiet(None);
+        if yields {
+            self.siblings.count(peers);
+            self.yield_core();
+        }
+        yields
+    }
+
+    fn is_slice_lost(&mut self, taken: Duration) -> bool {
+        taken >= SLICE_LOST && taken - SLICE_LOST >= self.siblings.share()
+    }
+
     /// Learns from the time that a yield took whether the core is shared.
     pub fn note_yield(&mut self, taken: Duration) {
         self.slice_memory = self.slice_memory.saturating_sub(1);
         match taken {
-            _ if taken >= SLICE_LOST && self.crowded > 0 => {
+            _ if self.crowded > 0 && self.is_slice_lost(taken) => {
                 let longer = self.slice_memory.saturating_mul(4);
                 self.slice_memory = longer.clamp(FIRST_SLICE_MEMORY, LOST_SLICE_MEMORY);
                 self.slice_lost = self.slice_memory;
@@ -245,6 +276,19 @@ impl BackOff {
             _ => self.crowded = self.crowded.saturating_sub(1),
         }
         self.direct_polls = if self.crowded == 0 { DIRECT_POLLS } else { 1 };
+    }
+}
+
+impl Patience for BackOff {
+    #[inline(always)]
+    fn until<T>(&mut self, peers: &Peers, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        let mut yields = 0..DIRECT_YIELDS;
+        loop {
+            let found = taglane_sys::cache::spin(self.direct_polls, &mut look);
+            if found.is_some() || yields.next().is_none() || !self.yield_in_place(peers) {
+                return found;
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod alarm;
 mod backoff;
+mod siblings;
 mod sleepers;
 mod turns;
 
