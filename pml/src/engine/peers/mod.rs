@@ -13,6 +13,7 @@ mod device;
 mod endpoint;
 mod faults;
 mod guests;
+mod laps;
 mod link;
 mod operations;
 mod output;

@@ -6,6 +6,7 @@ use taglane_request::Id;
 use taglane_sys::memory::Mapping;
 
 use super::channel::{Position, Writer};
+use super::laps::Laps;
 use super::stillness::Stillness;
 
 /// When a deferred send completes.
@@ -26,8 +27,7 @@ pub struct Rings {
     pub(super) behind: usize,
     /// The data that its ring counts for in the budget. A ring that has overflowed is larger.
     pub(super) granted: usize,
-    /// How often the window has run out since the last tick or switch.
-    pub(super) laps: u8,
+    pub(super) laps: Laps,
     /// The budget or the transport has refused it a ring, so it does not ask before the next tick.
     pub(super) refused: bool,
     /// Of the writer, in ticks.

@@ -5,10 +5,12 @@
 #![allow(unsafe_code)]
 
 use taglane_request::Bytes;
+use taglane_sys::clock;
 use taglane_transports::Peer;
 
 use super::channel::wire::{Violation, take_words};
 use super::channel::{Geometry, Reach, Ring};
+use super::laps::Laps;
 use super::table::Peers;
 
 /// The data of all the rings that a rank writes to. A larger budget would give more of its busy
@@ -29,10 +31,6 @@ const LEAST_SHARE: usize = 64 << 10;
 /// Short packets that must leave at once may take a rank's rings up to this. Past it they wait for
 /// a later call. Only a sender that starts that much without waiting comes near it.
 const OVERFLOW: usize = 64 << 20;
-
-/// A pair is busy if it has gone round its ring this often between two ticks. Fewer would give a
-/// large ring to each partner of an occasional all-to-all.
-const BUSY_LAPS: u8 = 8;
 
 /// A ring that has carried nothing for this many ticks is given back, and so is an overflow of that
 /// age. Making either again costs about a thousandth of that time.
@@ -87,10 +85,8 @@ impl Peers {
     /// Reads the credits of a link whose window has run out. Says whether that happens often.
     fn count_lap(&mut self, peer: Peer) -> bool {
         self.read_credits(peer);
-        self.link(peer).rings().is_some_and(|rings| {
-            rings.laps = rings.laps.saturating_add(1);
-            rings.laps >= BUSY_LAPS
-        })
+        let (data, position) = (self.data_of(peer), self.link(peer).writer().position());
+        (self.link(peer).rings()).is_some_and(|rings| rings.laps.count(data, position, clock::now))
     }
 
     /// Takes in the credits that a peer has given.
@@ -220,7 +216,7 @@ impl Peers {
         let rings = link.rings().expect("only such a link is moved");
         rings.behind = left.inbox_bytes() + if had_reader { 0 } else { rings.behind };
         rings.note_left(left.slots());
-        (rings.laps, rings.overflowed) = (0, u8::from(!opens));
+        (rings.laps, rings.overflowed) = (Laps::default(), u8::from(!opens));
         rings.idle.limit(0);
         if opens {
             rings.granted = to.map_or(0, Geometry::data_bytes);
@@ -243,7 +239,7 @@ impl Peers {
         let (position, is_closed) = (link.writer().position(), link.is_closed());
         let Some(rings) = link.rings() else { return };
         let ticks = rings.idle.look(position);
-        (rings.laps, rings.refused) = (0, false);
+        (rings.laps, rings.refused) = (Laps::default(), false);
         rings.overflowed = rings.overflowed.saturating_add(rings.overflowed.min(1));
         if is_closed {
             let inbound = rings.inbound.take();
