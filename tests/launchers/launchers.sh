@@ -15,6 +15,7 @@ use_openmpi() {
     local agent=(--mca plm_rsh_agent "$scratch/enter") hurry=(--mca odls_base_sigkill_timeout 0)
     if [[ $("$bin"mpirun --version) != *' 4.'* ]]; then
         agent=(--prtemca plm_ssh_agent "$scratch/enter") hurry=()
+        orders_with_sessions=(TSSt STt)
     fi
     here+=("${hurry[@]}")
     there=("${here[@]}" "${agent[@]}" --host '192.0.2.1:2,192.0.2.2:2' --map-by ppr:2:node)

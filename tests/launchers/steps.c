@@ -3,6 +3,7 @@
 //
 //     T, t   open a worker, close it          f   fork a child that exits with a failure
 //     M, m   start MPI, finalize it           x   rank 1 exits with 7, and the others go on
+//     S      open a session of Open MPI 5, and finalize it
 //     e      leave the other steps to an exit handler
 
 #include <stdio.h>
@@ -60,6 +61,14 @@ static void finalize_mpi(void) {
 }
 #endif
 
+#if OMPI_MAJOR_VERSION >= 5
+static void pass_session(void) {
+    MPI_Session session;
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Session_finalize(&session);
+}
+#endif
+
 static void fork_failing_child(void) {
     pid_t child = fork();
     if (child == 0) exit(3);
@@ -74,6 +83,9 @@ static void take_steps(void) {
 #ifdef WITH_MPI
         case 'M': MPI_Init(NULL, NULL); break;
         case 'm': finalize_mpi(); break;
+#endif
+#if OMPI_MAJOR_VERSION >= 5
+        case 'S': pass_session(); break;
 #endif
         case 'f': fork_failing_child(); break;
         case 'e': return;

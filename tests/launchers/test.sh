@@ -178,6 +178,7 @@ for launcher in "${@:4}"; do
     [[ $launcher != *=* ]] || bin=${launcher#*=}/bin/
     # Slurm's PMI-2 plug-in takes no status and kills the job, and srun prefers a signal to a status.
     [[ $name == slurm_pmi2 ]] && or_killed='|137' || or_killed=
+    orders_with_sessions=()
     "use_$name"
     run rust_and_c_programs_run
     if [[ $name == taglane ]]; then
@@ -198,7 +199,7 @@ for launcher in "${@:4}"; do
     esac
     ((${#there[@]} != 0)) || continue
     run programs_span_two_hosts
-    run mpi_starts_and_ends_on_two_hosts TMmt MmTt
+    run mpi_starts_and_ends_on_two_hosts TMmt MmTt "${orders_with_sessions[@]}"
 done
 
 echo "launchers: $ran cases, $failed failed"

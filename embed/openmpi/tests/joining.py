@@ -93,7 +93,7 @@ def two_launchers() -> None:
 
 
 def mpi4py_dynamic_processes() -> None:
-    """The classes that are left out repeat these tests with five times as many children."""
+    """The classes that are left out repeat these tests with a child for each rank."""
     command = [*QUICK, PYTHON, mpi4py_tests(), "--no-builddir", "-v"]
     classes = ["-k", "TestSpawnSelf.", "-k", "TestSpawnWorld.", "-k", "TestDPM."]
     output = packaged(2, [*command, "-i", "^test_(spawn|dynproc)", *classes])
