@@ -49,6 +49,21 @@ impl Epoll {
         })
     }
 
+    /// Adds a descriptor that [`next_ready`](Self::next_ready) names once, when it is readable.
+    pub fn add_once(&self, fd: RawFd, name: u64) -> io::Result<()> {
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
+        with_number(fd, |fd| {
+            epoll::add(&self.0, fd, epoll::EventData::new_u64(name), flags)
+        })
+    }
+
+    /// The name of a descriptor that is readable now, if one is.
+    pub fn next_ready(&self) -> Option<u64> {
+        let (mut room, now) = ([MaybeUninit::uninit()], timespec(Duration::ZERO));
+        let (ready, _) = epoll::wait(&self.0, &mut room, Some(&now)).ok()?;
+        ready.first().map(|event| { event.data }.u64())
+    }
+
     /// Sleeps until the set is readable or a signal comes.
     pub fn sleep(&self) {
         let _ = epoll::wait(&self.0, &mut [MaybeUninit::uninit()], None);

@@ -1,14 +1,17 @@
 //! This process and its threads, and copies to and from the memory of another.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{self, DumpableBehavior, PTracer, Pid, PidfdFlags, Resource};
+use rustix::process::{
+    self, DumpableBehavior, PTracer, Pid, PidfdFlags, PidfdGetfdFlags, Resource,
+};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 /// The calling thread. Under `/proc` it shows the process's descriptors even after the first
@@ -66,6 +69,18 @@ pub fn watch(pid: u32) -> io::Result<OwnedFd> {
     Ok(process::pidfd_open(pid, PidfdFlags::empty())?)
 }
 
+/// A copy of a descriptor of the process that a [`watch`] is on, closed on exec.
+pub fn copy_descriptor(watch: BorrowedFd<'_>, number: u32) -> io::Result<File> {
+    let number = number.try_into().or(Err(Errno::BADF))?;
+    Ok(process::pidfd_getfd(watch, number, PidfdGetfdFlags::empty())?.into())
+}
+
+/// Whether a seccomp filter judges this thread's system calls, or may.
+pub fn has_call_filter() -> bool {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) != 0 }
+}
+
 /// Where Yama lets only a process's ancestors read its memory, lets `pid` and its descendants too.
 /// It replaces any earlier such grant.
 pub fn admit_readers(pid: u32) {
@@ -104,14 +119,14 @@ pub type Span = [u64; 2];
 
 const _: () = assert!(size_of::<Span>() == size_of::<libc::iovec>());
 
-/// Copies two ranges of another process to two of this one, and says how many bytes moved.
+/// Copies ranges of another process to two of this one, and says how many bytes moved.
 ///
 /// # Safety
 /// The ranges in `to` must be valid for writes.
-pub unsafe fn read_from(pid: u32, from: &[Span; 2], to: &[Span; 2]) -> io::Result<usize> {
-    let (from, to) = (from.as_ptr().cast(), to.as_ptr().cast());
-    // SAFETY: each list has two entries. The kernel checks `from`, and the caller vouches for `to`.
-    moved(unsafe { libc::process_vm_readv(pid as i32, to, 2, from, 2, 0) })
+pub unsafe fn read_from(pid: u32, from: &[Span], to: &[Span; 2]) -> io::Result<usize> {
+    let (count, from, to) = (from.len() as _, from.as_ptr().cast(), to.as_ptr().cast());
+    // SAFETY: the lists have those lengths. The kernel checks `from`, and the caller vouches for `to`.
+    moved(unsafe { libc::process_vm_readv(pid as i32, to, 2, from, count, 0) })
 }
 
 /// Copies a range of this process to one of another, and says how many bytes moved. The kernel

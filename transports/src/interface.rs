@@ -41,6 +41,9 @@ pub type Token = u64;
 /// The longest key that [`Transport::export`] may give, in bytes.
 pub const MAX_KEY: usize = 1024;
 
+/// The most ranges in one [`Transport::gather`].
+pub const MAX_RANGES: usize = 256;
+
 /// A device's limits and preferences. They never change while it is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
@@ -471,6 +474,13 @@ pub trait Transport: Send {
     /// # Safety
     /// Both handles must be live, and nothing else may use the local range until completion.
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome>;
+
+    /// On a mapped transport: reads ranges of a connected peer's private memory, each an address and
+    /// a length, end to end into `to`. They are untrusted, and need no registration. It fails where a
+    /// get of registered memory would, and also unless there are at most [`MAX_RANGES`] that fill `to`.
+    fn gather(&mut self, _peer: Peer, _ranges: &[[u64; 2]], _to: &mut [u8]) -> Result<()> {
+        Err(Error::Denied("it reads only regions".into()))
+    }
 
     /// Applies one of [`Capabilities::atomics`] to an integer of a peer's. Completion means that it
     /// has taken effect there, and that the integer's former value is in `old`. That is plain

@@ -28,8 +28,8 @@ pub use driver::{Config, Driver, DriverOption, Span};
 pub use error::{Error, Failure, Result};
 pub use heap::{Block, Heap};
 pub use interface::{
-    Bulk, Capabilities, Closed, Event, Identity, MAX_KEY, Medium, Op, Outcome, Peer, Rail,
-    Readiness, Recall, Signal, Token, Transfer, Transport,
+    Bulk, Capabilities, Closed, Event, Identity, MAX_KEY, MAX_RANGES, Medium, Op, Outcome, Peer,
+    Rail, Readiness, Recall, Signal, Token, Transfer, Transport,
 };
 pub use memory::{Pages, Protection, Region, Remote};
 

@@ -11,7 +11,7 @@ use taglane_sys::{Errno, errno};
 
 use super::atomic::{AtomicU64, Ordering};
 use super::os;
-use crate::Result;
+use crate::{MAX_RANGES, Result};
 
 /// A rank's token in private memory, there only while its transport is open. A process that took
 /// over its id does not have it, and nor does a forked child.
@@ -63,6 +63,24 @@ impl Target {
                 Err(error) if left > 0 || errno(&error) != Some(Errno::FAULT) => return Err(error),
                 _ => return Err(Errno::SRCH.into()),
             }
+        }
+    }
+
+    /// Reads up to [`MAX_RANGES`] ranges of the peer's memory, whose lengths add up to that of `to`.
+    /// The error is `EFAULT` if one is not mapped, and otherwise as for [`read`](Self::read).
+    pub fn gather(self, ranges: &[[u64; 2]], to: &mut [u8]) -> io::Result<()> {
+        let (mut there, mut seen) = ([[self.token_page, 8]; MAX_RANGES + 1], 0u64);
+        there[..ranges.len()].copy_from_slice(ranges);
+        let here = [
+            [to.as_mut_ptr() as u64, to.len() as u64],
+            [&raw mut seen as u64, 8],
+        ];
+        // SAFETY: the kernel writes only to `to` and to `seen`.
+        match unsafe { read_from(self.pid, &there[..=ranges.len()], &here) }? {
+            0 => Err(Errno::PERM.into()),
+            moved if moved < to.len() => Err(Errno::FAULT.into()),
+            _ if seen == self.token => Ok(()),
+            _ => Err(Errno::SRCH.into()),
         }
     }
 

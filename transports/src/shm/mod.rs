@@ -1,8 +1,8 @@
 //! The `shm` transport: shared memory between the processes and threads of one host.
 //!
 //! Nothing has a name, so nothing can clash or be left behind. Each rank owns one sparse memory
-//! file ([`segment`]) and one pipe ([`wake`]), which peers open through `/proc`. Where that
-//! is not allowed, the file is passed over a socket ([`handover`]). Allocated
+//! file ([`segment`]) and one pipe ([`wake`]), which peers open through a descriptor of its
+//! process ([`watch`]) or through `/proc`. Where that is not allowed, the file is passed over a socket ([`handover`]). Allocated
 //! regions are ranges of the file and are mapped by whoever imports them. Registered regions stay
 //! private, and the kernel copies them ([`direct`]), unless they are buffers in the heap, which are
 //! mapped too ([`loans`]). Every operation is complete when it returns.
@@ -29,6 +29,7 @@ mod rings;
 mod segment;
 mod views;
 mod wake;
+mod watch;
 mod yama;
 
 use std::io;
@@ -43,15 +44,16 @@ use taglane_sys::{Errno, errno, reserve};
 use self::address::{Address, Locator};
 use self::direct::{Target, TokenPage};
 use self::handover::Mailbox;
+use self::peer::Known;
 use self::peers::{Own, Peers};
 use self::process::{Handle, Process};
 use self::regions::{Backing, Key, Loan, Regions};
 use self::segment::{Header, Layout};
-use self::views::View;
+use self::watch::Watches;
 use crate::{
     Bulk, Capabilities, Closed, Config, Driver, DriverOption, Error, Event, Failure, Heap,
-    Identity, Op, Outcome, Peer, Protection, Readiness, Recall, Region, Remote, Result, Signal,
-    Span, Token, Transfer, Transport,
+    Identity, MAX_RANGES, Op, Outcome, Peer, Protection, Readiness, Recall, Region, Remote, Result,
+    Signal, Span, Token, Transfer, Transport,
 };
 
 const CMA: DriverOption = DriverOption {
@@ -108,6 +110,7 @@ impl Shm {
         let token = taglane_sys::process::random().map_err(failed("draw a random token"))?;
         let pipe = wake::pipe().map_err(failed("open a pipe through /proc"))?;
         let file = taglane_sys::file::in_memory().map_err(failed("create a memory file"))?;
+        let watches = Watches::new().map_err(failed("create an epoll set"))?;
         let handle = |file| Handle::of(file).map_err(failed("examine a descriptor"));
         let (mailbox, socket) = Mailbox::open();
         let locator = Locator {
@@ -141,7 +144,7 @@ impl Shm {
             failure: None,
             _reserve: reserve::Claim::stake(),
             regions: Regions::new(config.rank, Arc::clone(&own.file), layout),
-            peers: Peers::new(own, mailbox, config.size),
+            peers: Peers::new(own, mailbox, watches, config.size),
         })
     }
 
@@ -169,7 +172,6 @@ impl Shm {
         transfer.check()?;
         let known = self.peers.get(peer)?;
         known.check_present()?;
-        let Locator { process, token, .. } = known.locator;
         let Transfer {
             local,
             remote_offset,
@@ -215,18 +217,9 @@ impl Shm {
                 direct: true,
                 ..
             } if self.cma => address + remote_offset as u64,
-            Backing::Private { .. } => return Err(Error::Denied(format!("{} is off", CMA.name))),
+            Backing::Private { .. } => return Err(cma_is_off()),
         };
-        let link = known.link.as_deref();
-        if let Some(denied) = link.and_then(|link| link.denied.as_ref()) {
-            return Err(denied.clone());
-        }
-        let header = known.header().ok_or_else(unanswered)?;
-        let target = Target {
-            pid: process.pid,
-            token_page: header.token_page(),
-            token,
-        };
+        let (target, header) = target_of(known)?;
         if direction == Direction::Get {
             // SAFETY: the local range is inside a live region that may be written.
             let result = unsafe { target.read(local, remote, len) };
@@ -271,6 +264,24 @@ impl Shm {
                 .clone(),
         })
     }
+}
+
+/// The process of a peer whose private memory may be copied, and its header.
+fn target_of(known: &Known) -> Result<(Target, &Header)> {
+    if let Some(denied) = known.link.as_ref().and_then(|link| link.denied.as_ref()) {
+        return Err(denied.clone());
+    }
+    let header = known.header().ok_or_else(unanswered)?;
+    let target = Target {
+        pid: known.locator.process.pid,
+        token_page: header.token_page(),
+        token: known.locator.token,
+    };
+    Ok((target, header))
+}
+
+fn cma_is_off() -> Error {
+    Error::Denied(format!("{} is off", CMA.name))
 }
 
 fn read_only() -> Error {
@@ -367,7 +378,7 @@ impl Transport for Shm {
         let link = self.peers.link(peer)?;
         if link.inboxes.is_none() {
             let local = Regions::register(link.inbox.base().as_ptr(), len, Protection::ReadWrite)?;
-            let outbox = Backing::Mapped(View::whole(Arc::clone(&link.outbox)));
+            let outbox = Backing::Mapped(link.outbox.clone());
             link.inboxes = Some((local, self.regions.import(peer, outbox, len)));
         }
         Ok(())
@@ -497,6 +508,20 @@ impl Transport for Shm {
     unsafe fn get(&mut self, op: Op, transfer: Transfer) -> Result<Outcome> {
         // SAFETY: the contract is the caller's own.
         unsafe { self.copy(op.peer, transfer, Direction::Get) }.map(|()| Outcome::Done)
+    }
+
+    fn gather(&mut self, peer: Peer, ranges: &[[u64; 2]], to: &mut [u8]) -> Result<()> {
+        let total = (ranges.iter()).try_fold(0u64, |total, range| total.checked_add(range[1]));
+        if ranges.len() > MAX_RANGES || total != Some(to.len() as u64) {
+            return Err(Error::Invalid(format!(
+                "a gather takes up to {MAX_RANGES} ranges, which must fill its buffer"
+            )));
+        }
+        let known = self.peers.get(peer)?;
+        known.check_present()?;
+        self.cma.then_some(()).ok_or_else(cma_is_off)?;
+        let result = target_of(known)?.0.gather(ranges, to);
+        result.or_else(|error| self.explain(peer, &error))
     }
 
     fn flush(&mut self, peer: Peer, _token: Token) -> Result<Outcome> {

@@ -1,19 +1,18 @@
 //! What a rank knows of one peer: where it is, what is mapped of it, and whether it has ended.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
-use taglane_sys::memory::Mapping;
 use taglane_sys::{is_shortage, process};
 
 use super::address::{Address, Locator, Route};
 use super::doorbell::ATTENTION;
 use super::guests::Guest;
 use super::process::Fate;
-use super::ration::Rationed;
 use super::segment::{self, Header, Layout};
+use super::views::View;
 use super::wake::Waker;
+use super::watch::Watch;
 use super::{handover, os};
 use crate::{Error, Failure, Peer, Region, Remote, Result};
 
@@ -44,25 +43,25 @@ pub struct Link {
     /// `None` if it was gone before the connection, or has yet to hand its file over.
     pub header: Option<Header>,
     /// Private memory stands in for a ring in a file that this rank does not have.
-    pub inbox: Mapping,
-    pub outbox: Arc<Mapping>,
+    pub inbox: View,
+    pub outbox: View,
     /// The handles of those two, once the caller has connected.
     pub inboxes: Option<(Region, Remote)>,
     /// The file that it handed over. Without one its regions cannot be mapped.
     pub file: Option<File>,
     /// Why the system refused direct access to its memory, once it has.
     pub denied: Option<Error>,
-    /// It becomes readable when the peer's process ends. Without one, each check looks in `/proc`.
-    pub watch: Option<Rationed<OwnedFd>>,
+    /// Without one, each check looks in `/proc`.
+    pub watch: Option<Watch>,
     waker: Waker,
 }
 
 impl Link {
-    pub fn new(header: Option<Header>, inbox: Mapping, outbox: Mapping) -> Box<Self> {
+    pub fn new(header: Option<Header>, inbox: View, outbox: View) -> Box<Self> {
         Box::new(Self {
             header,
             inbox,
-            outbox: Arc::new(outbox),
+            outbox,
             inboxes: None,
             file: None,
             denied: None,
@@ -73,8 +72,14 @@ impl Link {
 
     /// A link on [`Route::Socket`], to a peer that has not been heard from.
     pub fn awaiting_hello(own: &File, layout: &Layout, peer: Peer) -> Result<Box<Self>> {
-        let inbox = os::map_private(layout.inbox_bytes)?;
-        Ok(Self::new(None, inbox, layout.map_ring(own, peer)?))
+        let inbox = Self::stand_in(layout)?;
+        let outbox = View::whole(Arc::new(layout.map_ring(own, peer)?));
+        Ok(Self::new(None, inbox, outbox))
+    }
+
+    /// Private memory in the place of a ring.
+    pub fn stand_in(layout: &Layout) -> Result<View> {
+        os::map_private(layout.inbox_bytes).map(|memory| View::whole(Arc::new(memory)))
     }
 }
 
@@ -110,10 +115,30 @@ impl Known {
         self.guest.as_ref().map_or(own, |guest| &guest.layout)
     }
 
-    /// Maps the header of its file.
-    pub fn attach(&self, file: &File, own: &Layout) -> Result<Header> {
+    /// Its rank in its own job, and its token.
+    fn identity(&self) -> (Peer, u64) {
         let rank = self.guest.as_ref().map_or(self.rank, |guest| guest.rank);
-        Header::attach(file, self.layout(own), rank, self.locator.token)
+        (rank, self.locator.token)
+    }
+
+    /// Maps the header of its file.
+    fn attach(&self, file: &File, own: &Layout) -> Result<Header> {
+        let (rank, token) = self.identity();
+        Header::attach(file, self.layout(own), rank, token)
+    }
+
+    /// Maps that, and its ring for this rank.
+    pub fn attach_with_ring(
+        &mut self,
+        file: &File,
+        (own, layout): (&Address, &Layout),
+    ) -> Result<(Header, View)> {
+        if let Some(guest) = &mut self.guest {
+            guest.find_our_slot(file, own.locator.token);
+        }
+        let unknown = || Error::Unreachable("it has not admitted this rank".into());
+        let slot = self.our_slot(own.rank).ok_or_else(unknown)?;
+        Header::attach_with_ring(file, self.layout(layout), self.identity(), slot)
     }
 
     /// Fails if the peer is known to be gone.
@@ -141,15 +166,14 @@ impl Known {
         file.ok_or_else(|| Error::Exhausted(why.into()))
     }
 
-    /// The descriptor that tells of its end, while that is not known.
-    pub fn watch(&self) -> Option<RawFd> {
-        let watch = self
-            .link
-            .as_ref()?
-            .watch
-            .as_ref()
-            .filter(|_| self.end.is_none());
-        watch.map(|watch| watch.as_raw_fd())
+    pub fn watch(&self) -> Option<&Watch> {
+        self.link.as_ref()?.watch.as_ref()
+    }
+
+    /// Whether its watch shows that it lives and still has its file.
+    pub fn is_surely_there(&self) -> bool {
+        let watch = self.watch().filter(|_| self.route == Route::Proc);
+        watch.is_some_and(|watch| watch.open(self.locator.file).is_some())
     }
 
     /// Whether a hello may still come from it.
@@ -201,7 +225,7 @@ impl Known {
         if self.link.is_some() || self.route == Route::Socket {
             return self.header().map(work);
         }
-        let file = segment::open(&self.locator, self.locator.file).ok()??;
+        let file = segment::open(&self.locator, None, self.locator.file).ok()??;
         let header = self.attach(&file, layout);
         drop(file);
         header.ok().as_ref().map(work)
@@ -210,7 +234,7 @@ impl Known {
     /// Records this rank's goodbye in its header, and wakes it. False if that could not be done.
     pub fn say_goodbye(&mut self, own: &Address, layout: &Layout, reason: u64) -> bool {
         if let Some(guest) = self.guest.as_mut().filter(|it| it.our_slot.is_none())
-            && let Ok(Some(file)) = segment::open(&self.locator, self.locator.file)
+            && let Ok(Some(file)) = segment::open(&self.locator, None, self.locator.file)
         {
             guest.find_our_slot(&file, own.locator.token);
         }
@@ -225,7 +249,7 @@ impl Known {
             None => return false,
             Some(None) => {}
             Some(Some(_)) if self.link.is_some() => _ = self.wake(),
-            Some(Some(pipe)) => _ = Waker::default().wake(&self.locator, pipe),
+            Some(Some(pipe)) => _ = Waker::default().wake(&self.locator, None, pipe),
         }
         self.guest.iter_mut().for_each(|guest| guest.is_told = true);
         true
@@ -235,7 +259,8 @@ impl Known {
     pub fn wake(&mut self) -> bool {
         if let (Route::Proc, Some(link)) = (self.route, &mut self.link) {
             let pipe = link.header.as_ref().map(Header::pipe);
-            if pipe.is_none_or(|pipe| link.waker.wake(&self.locator, pipe).is_ok()) {
+            let watch = link.watch.as_ref();
+            if pipe.is_none_or(|pipe| link.waker.wake(&self.locator, watch, pipe).is_ok()) {
                 return true;
             }
         }

@@ -6,9 +6,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use taglane_sys::event::Poller;
+use taglane_sys::is_shortage;
 use taglane_sys::reserve::{self, Brief};
-use taglane_sys::{is_shortage, process};
 
 use super::address::{Address, Route};
 use super::doorbell::{ATTENTION, NOTIFIED, POLL};
@@ -17,19 +16,17 @@ use super::handover::{self, Mailbox, Note};
 use super::os;
 use super::peer::{End, Known, Link};
 use super::permit::Permit;
-use super::ration::Ration;
 use super::segment::{self, Header, Layout};
+use super::views::Views;
 use super::wake;
+use super::watch::{Watch, Watches};
 use crate::common::peers::{PeerTable, not_connected};
 use crate::{Closed, Error, Event, Failure, Peer, Readiness, Recall, Result};
 
-/// Each call of `check` looks at this many peers in `/proc`, in turn. That finds what no descriptor
+/// Each call of `check` looks at this many peers, in turn. That finds what no descriptor
 /// tells: the end of a peer that was never used, and one that has run another program. More would
-/// find those sooner in a large job, and each costs some 20 microseconds.
+/// find those sooner in a large job, and each that has no watch costs some 20 microseconds in `/proc`.
 const EXAMINED_PER_CHECK: usize = 2;
-
-/// The descriptors that tell of a connected peer's death.
-static WATCHES: Ration = Ration::new();
 
 /// While a hello may come, one poll in this many looks for it. The system call then adds about a
 /// nanosecond to each poll, and a first message waits a few microseconds.
@@ -67,14 +64,16 @@ pub struct Peers {
     retries: Vec<(Peer, Retry)>,
     /// Whether `arm` has been called, with no event or `disarm` since.
     armed: bool,
-    watcher: Poller,
+    watches: Watches,
+    /// The inboxes in this rank's own file, of which one mapping holds several hundred.
+    inboxes: Views,
     /// Which peer is examined next.
     turn: usize,
     polls: u32,
 }
 
 impl Peers {
-    pub fn new(own: Own, mailbox: Mailbox, size: u32) -> Self {
+    pub fn new(own: Own, mailbox: Mailbox, watches: Watches, size: u32) -> Self {
         Self {
             own,
             mailbox,
@@ -82,7 +81,8 @@ impl Peers {
             guests: GuestSlots::default(),
             retries: Vec::new(),
             armed: false,
-            watcher: Poller::default(),
+            watches,
+            inboxes: Views::default(),
             turn: 0,
             polls: 0,
         }
@@ -169,13 +169,18 @@ impl Peers {
         known.link
     }
 
-    /// Opens a peer's file through `/proc`, or gives `None` and sees to its [`Event::PeerGone`].
+    /// Opens a peer's file, or gives `None` and sees to its [`Event::PeerGone`].
     pub fn open(&mut self, peer: Peer) -> Result<Option<Brief<File>>> {
+        self.open_by(peer, None)
+    }
+
+    /// The same for a peer that may have no link yet to hold its watch.
+    fn open_by(&mut self, peer: Peer, watch: Option<&Watch>) -> Result<Option<Brief<File>>> {
         let known = &self.known[peer];
         if known.end.is_some() {
             return Ok(None);
         }
-        let file = segment::open(&known.locator, known.locator.file)?;
+        let file = segment::open(&known.locator, watch.or(known.watch()), known.locator.file)?;
         if file.is_none() {
             self.examine(known.rank);
         }
@@ -198,12 +203,12 @@ impl Peers {
     /// Gives a peer its link, if it has none.
     pub fn connect(&mut self, peer: Peer) -> Result<()> {
         self.await_hello(peer);
-        let (known, layout) = (&self.known[peer], self.own.layout);
-        let link = match known.route {
-            _ if known.link.is_some() => {
-                self.watch(peer);
-                return Ok(());
-            }
+        let (watch, layout) = (self.new_watch(peer), self.own.layout);
+        if let Some(link) = &mut self.known[peer].link {
+            link.watch = link.watch.take().or(watch);
+            return Ok(());
+        }
+        let mut link = match self.known[peer].route {
             Route::Socket => {
                 let link = Link::awaiting_hello(&self.own.file, &layout, peer)?;
                 let failed = |e| os::failure("pass it shared memory", &e, Error::Unreachable);
@@ -214,42 +219,32 @@ impl Peers {
                 link
             }
             Route::Proc => {
-                let (header, outbox) = match self.open(peer)? {
+                let (header, outbox) = match self.open_by(peer, watch.as_ref())? {
                     Some(file) => {
-                        let (known, own) = (&mut self.known[peer], &self.own.address);
-                        let header = known.attach(&file, &layout)?;
-                        if let Some(guest) = &mut known.guest {
-                            guest.find_our_slot(&file, own.locator.token);
-                        }
-                        let unknown = || Error::Unreachable("it has not admitted this rank".into());
-                        let slot = known.our_slot(own.rank).ok_or_else(unknown)?;
-                        (Some(header), known.layout(&layout).map_ring(&file, slot)?)
+                        let own = (&self.own.address, &layout);
+                        let (header, ring) = self.known[peer].attach_with_ring(&file, own)?;
+                        (Some(header), ring)
                     }
-                    None => (None, os::map_private(layout.inbox_bytes)?),
+                    None => (None, Link::stand_in(&layout)?),
                 };
-                let inbox = layout.map_ring(&self.own.file, self.known[peer].slot())?;
+                let own = (self.own.address.rank, &*self.own.file);
+                let at = layout.back_ring(own.1, self.known[peer].slot())?;
+                // Connections may use the mappings that regions must leave free.
+                let inbox = (self.inboxes).map_if(|| Ok(()), own, at, layout.inbox_bytes)?;
                 Link::new(header, inbox, outbox)
             }
         };
+        link.watch = watch;
         self.known[peer].link = Some(link);
-        self.watch(peer);
         Ok(())
     }
 
-    /// Asks the kernel to tell of a connected peer's death, if a descriptor can be spared. Should
-    /// its id have been taken over just now, its turn in `check` shows that.
-    fn watch(&mut self, peer: Peer) {
-        let (known, own) = (&mut self.known[peer], self.own.address.locator.process);
-        let peer = known.locator.process;
-        if let Some(link) = known
-            .link
-            .as_mut()
-            .filter(|link| link.watch.is_none() && peer != own)
-        {
-            link.watch = process::watch(peer.pid)
-                .ok()
-                .and_then(|watch| WATCHES.keep(watch));
-        }
+    /// Asks the kernel to tell of a peer's death, unless it will already. Should the peer's id have
+    /// been taken over just now, its turn in `check` shows that.
+    fn new_watch(&self, peer: Peer) -> Option<Watch> {
+        let (known, own) = (&self.known[peer], self.own.address.locator.process);
+        let is_needed = known.watch().is_none() && known.locator.process != own;
+        is_needed.then(|| self.watches.add(peer, known.locator.process.pid))?
     }
 
     /// Fails if even the spare descriptors are gone, a shortage that no peer can end.
@@ -419,8 +414,11 @@ impl Peers {
     pub fn check(&mut self) {
         reserve::refill();
         self.catch_up();
-        let watches = self.known.iter().filter_map(|(_, known)| known.watch());
-        let any_has_ended = self.watcher.sleep(watches, Duration::ZERO);
+        while let Some(peer) = self.watches.next_ended() {
+            // A watch tells only once. If this look proves nothing, each check looks again.
+            self.link(peer).map(|link| link.watch = None).ok();
+            self.examine(peer);
+        }
         let (own, count) = (self.own.address.locator.process, self.known.iter().count());
         self.turn = (self.turn + EXAMINED_PER_CHECK) % count.max(1);
         for index in 0..count {
@@ -428,12 +426,13 @@ impl Peers {
                 break;
             };
             let has_turn = (index + count - self.turn) % count < EXAMINED_PER_CHECK;
-            let mut looks_gone = || match known.watch() {
-                Some(watch) => any_has_ended && self.watcher.sleep([watch], Duration::ZERO),
-                None => known.link.is_some() && known.locator.process != own && known.looks_gone(),
+            let is_unwatched = known.link.is_some() && known.watch().is_none();
+            let looks_gone = || match has_turn {
+                true => !known.is_surely_there(),
+                false => is_unwatched && known.locator.process != own && known.looks_gone(),
             };
             match known.end {
-                None if has_turn || known.goodbye(&self.own.header).is_some() || looks_gone() => {
+                None if known.goodbye(&self.own.header).is_some() || looks_gone() => {
                     self.examine(known.rank)
                 }
                 Some(_) if !known.reported => self.notify_self(),

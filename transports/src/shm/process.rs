@@ -55,8 +55,12 @@ impl Handle {
         let file = self.with_path(thread, |path| {
             reserve::open(|| file::open_nonblocking(path))
         })?;
-        self.expect(&file.metadata()?)?;
-        Ok(file)
+        self.expect_in(&file).map(|()| file)
+    }
+
+    /// Checks that an open file is the one that it names.
+    pub fn expect_in(self, file: &File) -> io::Result<()> {
+        self.expect(&file.metadata()?)
     }
 
     fn expect(self, found: &fs::Metadata) -> io::Result<()> {

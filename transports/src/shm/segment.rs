@@ -18,6 +18,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use taglane_sys::file::{cannot_shrink, check_length, punch};
 use taglane_sys::is_shortage;
@@ -31,6 +32,8 @@ use super::departure::Departure;
 use super::doorbell::Doorbell;
 use super::os;
 use super::process::{Fate, Handle};
+use super::views::View;
+use super::watch::Watch;
 use crate::{Config, Error, Peer, Result};
 
 // Indices of the header's words.
@@ -54,6 +57,10 @@ pub const PERMITS: usize = 128;
 /// A peer's bits and inbox are those of its slot. That is its rank, or for a guest one of this many
 /// more. They cost only address space, and are several for each core of a large host.
 pub const GUEST_SLOTS: u32 = 1024;
+
+/// A ring that ends within this much of a peer's file shares one mapping with its header. That saves
+/// a tenth of a connection's time, and costs up to 2 KiB of page tables for what lies between.
+const ONE_MAPPING: u64 = 1 << 20;
 
 /// Where things are in the file. It is the same for every rank of a job.
 #[derive(Clone, Copy)]
@@ -133,10 +140,14 @@ impl Layout {
     /// Backs and maps a file's ring for the peer in one slot. Both ends do, in either order; it
     /// never clears what is there.
     pub fn map_ring(&self, file: &File, slot: u32) -> Result<Mapping> {
+        os::map(file, self.back_ring(file, slot)?, self.inbox_bytes)
+    }
+
+    /// Only backs that ring, and gives its offset.
+    pub fn back_ring(&self, file: &File, slot: u32) -> Result<u64> {
         let offset = self.ring_offset(slot);
         os::check_available(self.inbox_bytes)?;
-        os::back(file, offset, self.inbox_bytes)?;
-        os::map(file, offset, self.inbox_bytes)
+        os::back(file, offset, self.inbox_bytes).map(|()| offset)
     }
 
     /// Gives back the memory of a ring that nobody writes, so that it is zeroed for its next user.
@@ -151,17 +162,20 @@ impl Layout {
 
 /// The mapped header of this rank's file or a peer's.
 pub struct Header {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     bitmap_words: usize,
 }
 
 impl Header {
     fn map(file: &File, layout: &Layout) -> Result<Self> {
-        let mapping = os::map(file, 0, layout.header_bytes)?;
-        Ok(Self {
+        os::map(file, 0, layout.header_bytes).map(|mapping| Self::of(Arc::new(mapping), layout))
+    }
+
+    fn of(mapping: Arc<Mapping>, layout: &Layout) -> Self {
+        Self {
             mapping,
             bitmap_words: layout.bitmap_words,
-        })
+        }
     }
 
     /// Lays out an empty file.
@@ -193,6 +207,47 @@ impl Header {
 
     /// Maps a peer's header, once sure that the file is the one in its address.
     pub fn attach(file: &File, layout: &Layout, rank: Peer, token: u64) -> Result<Self> {
+        Self::attach_by(file, layout, (rank, token), || Self::map(file, layout))
+    }
+
+    /// The same, and as [`Layout::map_ring`] for the ring in one slot.
+    pub fn attach_with_ring(
+        file: &File,
+        layout: &Layout,
+        (rank, token): (Peer, u64),
+        slot: u32,
+    ) -> Result<(Self, View)> {
+        let end = layout.ring_offset(slot) + layout.inbox_bytes as u64;
+        if end > ONE_MAPPING || layout.inbox_bytes > layout.page {
+            let header = Self::attach(file, layout, rank, token)?;
+            return Ok((header, View::whole(Arc::new(layout.map_ring(file, slot)?))));
+        }
+        // A fault for a load would map the neighbouring pages too, which are other ranks' rings.
+        // This exchange changes nothing, and unlike an addition of zero it is never compiled as a load.
+        let fault_in = |word: &AtomicU64| {
+            let _ = word.compare_exchange(0, 0, Ordering::Relaxed, Ordering::Relaxed);
+        };
+        let header = Self::attach_by(file, layout, (rank, token), || {
+            let mapping = Mapping::shared(file, 0, end as usize, false);
+            let header = Self::of(
+                Arc::new(mapping.map_err(os::exhausted("map", end))?),
+                layout,
+            );
+            fault_in(header.word(IDENTITY));
+            Ok(header)
+        })?;
+        let at = layout.back_ring(file, slot)? as usize;
+        (header.mapping.words().get(at / 8).into_iter()).for_each(fault_in);
+        let ring = View::at(Arc::clone(&header.mapping), at);
+        Ok((header, ring))
+    }
+
+    fn attach_by(
+        file: &File,
+        layout: &Layout,
+        (rank, token): (Peer, u64),
+        map: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
         let refuse = |why| Err(Error::Unreachable(format!("its shared memory {why}")));
         let metadata = file.metadata();
         let metadata =
@@ -203,7 +258,7 @@ impl Header {
         if !cannot_shrink(file) || metadata.len() < layout.heap {
             return refuse("is not a sealed file of this job's size");
         }
-        let this = Self::map(file, layout)?;
+        let this = map()?;
         let identity = [0, 1, 2].map(|index| this.word(IDENTITY + index).load(Ordering::Relaxed));
         if identity != [MAGIC, token, rank.into()] {
             return refuse("has another token than its address, so it belongs to another job");
@@ -324,7 +379,14 @@ impl Header {
 }
 
 /// Opens a descriptor of a peer's, or gives `None` if the peer no longer has it.
-pub fn open(locator: &Locator, handle: Handle) -> Result<Option<Brief<File>>> {
+pub fn open(
+    locator: &Locator,
+    watch: Option<&Watch>,
+    handle: Handle,
+) -> Result<Option<Brief<File>>> {
+    if let Some(file) = watch.and_then(|watch| watch.open(handle)) {
+        return Ok(Some(file));
+    }
     let process = locator.process;
     let mut thread = process.pid;
     let error = loop {

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -19,6 +20,7 @@ use crate::{Peer, Result};
 const CHUNK: usize = 2 << 20;
 
 /// A region's bytes in this process.
+#[derive(Clone)]
 pub struct View {
     mapping: Arc<Mapping>,
     offset: usize,
@@ -31,6 +33,12 @@ impl View {
 
     pub fn at(mapping: Arc<Mapping>, offset: usize) -> Self {
         Self { mapping, offset }
+    }
+
+    /// Puts another mapping in the place of one that only this view has.
+    pub fn replace(&mut self, other: Mapping) -> io::Result<()> {
+        let mapping = Arc::get_mut(&mut self.mapping);
+        mapping.ok_or(io::ErrorKind::ResourceBusy)?.replace(other)
     }
 
     #[inline]
@@ -47,6 +55,17 @@ impl Views {
     /// Maps a page-aligned range that lies inside `owner`'s file.
     pub fn map(&mut self, owner: Peer, file: &File, start: u64, len: usize) -> Result<View> {
         let check_room = || check_room_for_mapping().map_err(os::exhausted("map", len));
+        self.map_if(check_room, (owner, file), start, len)
+    }
+
+    /// The same, where `check_room` is asked before each new mapping.
+    pub fn map_if(
+        &mut self,
+        check_room: impl Fn() -> Result<()>,
+        (owner, file): (Peer, &File),
+        start: u64,
+        len: usize,
+    ) -> Result<View> {
         let offset = (start % CHUNK as u64) as usize;
         if len > CHUNK - offset {
             check_room()?;

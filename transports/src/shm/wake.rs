@@ -11,6 +11,7 @@ use super::address::Locator;
 use super::process::Handle;
 use super::ration::{Ration, Rationed};
 use super::segment;
+use super::watch::Watch;
 use crate::Result;
 
 /// The pipes of peers that are kept open. Waking any other peer takes four more system calls.
@@ -41,10 +42,10 @@ pub fn drain(mut pipe: &File) {
 pub struct Waker(Option<Rationed<File>>);
 
 impl Waker {
-    pub fn wake(&mut self, locator: &Locator, pipe: Handle) -> Result<()> {
+    pub fn wake(&mut self, locator: &Locator, watch: Option<&Watch>, pipe: Handle) -> Result<()> {
         if let Some(kept) = &self.0 {
             signal(kept);
-        } else if let Some(pipe) = segment::open(locator, pipe)? {
+        } else if let Some(pipe) = segment::open(locator, watch, pipe)? {
             signal(&pipe);
             self.0 = pipe.keep().and_then(|pipe| PIPES.keep(pipe));
         }

@@ -10,18 +10,25 @@ use taglane_sys::process::admit_readers;
 
 use super::process::Process;
 
+/// Yama's setting when it was first asked for. Without Yama it is zero, which restricts nothing.
+pub fn scope() -> u8 {
+    static SCOPE: OnceLock<u8> = OnceLock::new();
+    *SCOPE.get_or_init(|| {
+        let text = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+        text.map_or(0, |text| text.trim().parse().unwrap_or(u8::MAX))
+    })
+}
+
 /// Lets a peer's process read this one, if Yama forbids it and the two share an ancestor.
 pub fn admit(pid: u32) {
     static OWN: OnceLock<Vec<u32>> = OnceLock::new();
     /// How many generations up the present grant is.
     static GRANTED: Mutex<usize> = Mutex::new(0);
 
-    let own = OWN.get_or_init(
-        || match std::fs::read("/proc/sys/kernel/yama/ptrace_scope") {
-            Ok(scope) if scope.starts_with(b"1") => own_lineage(),
-            _ => Vec::new(),
-        },
-    );
+    let own = OWN.get_or_init(|| match scope() {
+        1 => own_lineage(),
+        _ => Vec::new(),
+    });
     if !own.is_empty() {
         let mut granted = GRANTED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(shared) = nearest_shared(own, pid).filter(|&shared| shared > *granted) {

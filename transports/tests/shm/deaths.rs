@@ -153,7 +153,7 @@ fn nothing_is_left_after_sigkill() {
         end.import(&child.line.receive()).unwrap();
         let mut made = holdings(&child.pid.to_string());
         made.retain(|name| !before.contains(name) && !name.starts_with("socket:"));
-        let kinds = ["/memfd:taglane (deleted)", "pipe:", "anon_inode:[pidfd]"];
+        let kinds = ["/memfd:taglane (deleted)", "pipe:", "anon_inode:"];
         let is_nameless = |name: &String| kinds.iter().any(|kind| name.starts_with(kind));
         assert!(!made.is_empty() && made.iter().all(is_nameless), "{made:?}");
         child.kill();

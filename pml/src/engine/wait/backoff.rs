@@ -49,6 +49,10 @@ const LOST_SLICE_MEMORY: u8 = 100;
 /// computing and has now joined the call. Each that follows is remembered four times as long.
 const FIRST_SLICE_MEMORY: u8 = 6;
 
+/// On a crowded core a nap grows to an eighth of its wait, up to this many times its length. The
+/// wake-ups of many ranks that wait would otherwise take the core from the few that work.
+const CROWDED_NAPS: u32 = 16;
+
 /// The state of one waiting loop.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Idle {
@@ -189,7 +193,11 @@ impl BackOff {
             };
         }
         let left = (idle.deadline).map(|deadline| deadline.saturating_duration_since(now));
-        let limits = [left, idle.longest_sleep].into_iter().flatten();
+        let nap = idle.longest_sleep.map(|nap| match self.crowded {
+            0 => nap,
+            _ => (waited / 8).clamp(nap, CROWDED_NAPS * nap),
+        });
+        let limits = [left, nap].into_iter().flatten();
         Pause::Sleep(limits.fold(Duration::MAX, Duration::min))
     }
 
