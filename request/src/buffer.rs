@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use taglane_sys::copy::{copy, copy_backwards};
 
-use crate::{Bytes, Space, Stores};
+use crate::{Bytes, Outline, Space, Stores};
 
 /// A message of such a length is read from its end. Read forwards, the CPU would prefetch past it,
 /// and take from the sender the lines that it is about to fill.
@@ -31,6 +31,16 @@ pub trait Packer {
     /// The size in bytes of the elements that it moves.
     fn element(&self) -> usize {
         1
+    }
+
+    /// Where its bytes are from `base`, if they lie in runs that another process could read.
+    fn outline(&self, _base: *mut u8) -> Option<Outline> {
+        None
+    }
+
+    /// Whether a send is to be packed into a copy, where that lets it arrive while its sender is away.
+    fn is_worth_a_copy(&self) -> bool {
+        false
     }
 }
 
@@ -128,6 +138,26 @@ impl Buffer {
     #[inline]
     pub fn as_ptr(&self) -> Option<*mut u8> {
         matches!(self.shape, Shape::Run(_)).then_some(self.base)
+    }
+
+    /// Whether it has gaps, and its receiver is to be able to fetch it all the same.
+    #[inline]
+    pub fn has_fetchable_gaps(&self) -> bool {
+        self.packer().is_some_and(Packer::is_worth_a_copy)
+    }
+
+    /// What another process needs to read its runs, if it has gaps and a layout.
+    pub fn outline(&self) -> Option<Outline> {
+        self.packer()?.outline(self.base)
+    }
+
+    #[inline]
+    fn packer(&self) -> Option<&dyn Packer> {
+        match self.shape {
+            Shape::Run(_) => None,
+            // SAFETY: the packer is valid by the constructor's contract.
+            Shape::Packed(packer) => Some(unsafe { packer.as_ref() }),
+        }
     }
 
     /// All of a send buffer, if the memory is one run.

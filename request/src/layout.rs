@@ -1,11 +1,13 @@
 //! Strided and gathered memory, packed piece by piece with no staging copy.
 #![allow(unsafe_code)]
 
+mod outline;
+
 use std::ptr;
 
 use taglane_sys::copy::copy;
 
-use crate::{Bytes, Packer, Space, Stores};
+use crate::{Bytes, Outline, Packer, Space, Stores};
 
 /// Runs of bytes at offsets from a base address, in message order.
 #[derive(Clone, Debug)]
@@ -329,6 +331,14 @@ impl Runs {
 impl Packer for Runs {
     fn element(&self) -> usize {
         self.element
+    }
+
+    fn outline(&self, base: *mut u8) -> Option<Outline> {
+        Some(self.outline_from(base.expose_provenance()))
+    }
+
+    fn is_worth_a_copy(&self) -> bool {
+        true
     }
 
     unsafe fn pack(&self, base: *mut u8, offset: usize, to: Space<'_>) {

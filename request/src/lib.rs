@@ -7,6 +7,7 @@ mod buffer;
 mod bytes;
 mod flags;
 mod layout;
+mod outline;
 mod status;
 mod table;
 
@@ -14,6 +15,7 @@ pub use buffer::{Buffer, Packer};
 pub use bytes::{Bytes, Space};
 pub use flags::Flags;
 pub use layout::Runs;
+pub use outline::Outline;
 pub use status::{NULL_RANK, Status};
 pub use table::{Entry, Id, Table, Vacancy};
 pub use taglane_sys::{Gauge, Stores};

@@ -38,7 +38,7 @@ pub use job::{Job, fabric, meet, meet_polling, net, poll_until, sim_engine};
 pub use net::{Net, seeds};
 pub use pattern::{assert_pattern, pattern};
 pub use processes::{Processes, announce, idle, pause, wait_to_be_killed};
-pub use simulation::{simulate, simulate_frozen, simulate_script};
+pub use simulation::{simulate, simulate_frozen, simulate_script, unattended};
 pub use sleeper::Sleeper;
 
 /// Makes a module of tests, one per transport between ranks, of each `fn(&Worker)` that is named.

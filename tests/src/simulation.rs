@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use taglane::raw::{self, Addresses, Endpoint, Engine};
-use taglane::{Mode, Request, Settings, Worker};
+use taglane::{Layout, Mode, Request, Settings, View, Worker};
 use taglane_transports::Bulk;
 use taglane_transports::sim::{self, Fabric};
 
@@ -81,6 +81,8 @@ pub fn simulate_frozen(seed: u64, on_shm: bool) {
 struct Rank {
     worker: Worker,
     sends: Vec<(usize, Request<Vec<u8>>)>,
+    /// Sends whose buffers have gaps.
+    faces: Vec<(usize, Request<View<Vec<u8>>>)>,
     receives: Vec<(Wanted, Request<Vec<u8>>)>,
 }
 
@@ -105,6 +107,7 @@ impl Simulation {
         let open = |engine| Rank {
             worker: raw::worker(engine).unwrap(),
             sends: Vec::new(),
+            faces: Vec::new(),
             receives: Vec::new(),
         };
         Self {
@@ -168,10 +171,15 @@ impl Simulation {
                 ];
                 let len = MIN_LEN + amount * [0, 1, 20, 150][detail >> 4 & 3];
                 let (id, data) = self.ledger.send(me, peer, tag, len, modes[detail >> 6]);
-                match world.isend_in(modes[detail >> 6], data, peer, tag) {
-                    Ok(request) => rank.sends.push((id, request)),
-                    Err(failure) => self.ledger.sent(id, Err(failure.error)),
-                }
+                let started = match amount % 4 {
+                    3 => (world.isend_in(modes[detail >> 6], with_gaps(&data), peer, tag))
+                        .map(|request| rank.faces.push((id, request)))
+                        .map_err(|failure| failure.error),
+                    _ => (world.isend_in(modes[detail >> 6], data, peer, tag))
+                        .map(|request| rank.sends.push((id, request)))
+                        .map_err(|failure| failure.error),
+                };
+                started.unwrap_or_else(|error| self.ledger.sent(id, Err(error)));
             }
             40..70 => {
                 let len = if amount < 32 {
@@ -222,6 +230,11 @@ impl Simulation {
             for (id, send) in rank.sends.extract_if(.., |(_, send)| !send.is_active()) {
                 self.ledger.sent(id, send.wait());
                 // A device that read the buffer late would now deliver these zeros.
+                send.finish().map_or_else(|f| f.buffer, |ok| ok.0).fill(0);
+                completed = true;
+            }
+            for (id, send) in rank.faces.extract_if(.., |(_, send)| !send.is_active()) {
+                self.ledger.sent(id, send.wait());
                 send.finish().map_or_else(|f| f.buffer, |ok| ok.0).fill(0);
                 completed = true;
             }
@@ -289,10 +302,20 @@ impl Simulation {
 
     fn is_idle(&self) -> bool {
         let mut ranks = self.ranks.iter().flatten();
-        ranks.all(|rank| rank.sends.is_empty() && rank.receives.is_empty())
+        ranks.all(|rank| rank.sends.is_empty() && rank.faces.is_empty() && rank.receives.is_empty())
             && self.ledger.owed().is_none()
             && self.fabric.is_idle()
     }
+}
+
+/// The same bytes in runs of 97, one in each 100 bytes.
+fn with_gaps(data: &[u8]) -> View<Vec<u8>> {
+    let (mut field, mut runs) = (vec![0; data.len().div_ceil(97) * 100], Vec::new());
+    for (start, run) in (0..).step_by(100).zip(data.chunks(97)) {
+        field[start..][..run.len()].copy_from_slice(run);
+        runs.push(start..start + run.len());
+    }
+    Layout::gathered(runs).unwrap().of(field)
 }
 
 /// One of the last few requests, which are the likeliest to be in a race.
@@ -301,7 +324,7 @@ fn recent<T>(requests: &[T], choice: usize) -> Option<&T> {
 }
 
 /// A device that never refuses a post or a registration, and needs no call to serve one.
-fn unattended(settings: &mut sim::Settings) {
+pub fn unattended(settings: &mut sim::Settings) {
     settings.capabilities.unattended_limit = usize::MAX;
     settings.capabilities.unattended_gets = true;
     (settings.refuse_chance, settings.queue_depth) = (0, u16::MAX);

@@ -106,6 +106,10 @@ impl Registry for Host {
 
 /// The base of a packed buffer is the adapter's `struct tl_scatter`, not the user's memory.
 impl Packer for Host {
+    fn is_worth_a_copy(&self) -> bool {
+        true
+    }
+
     unsafe fn pack(&self, base: *mut u8, offset: usize, to: Space<'_>) {
         // SAFETY: the callback's contract is this method's.
         unsafe { (self.pack)(base.cast(), offset, to.as_ptr(), to.len()) }

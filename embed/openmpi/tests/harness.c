@@ -101,7 +101,8 @@ int main(int argc, char **argv) {
         running = argv[i];
         while (found < case_count && strcmp(cases[found].name, running) != 0) found++;
         CHECK(found < case_count);
-        MPI_Barrier(WORLD);
+        /* Such a case comes first, and needs ranks that have not connected. */
+        if (strncmp(running, "unconnected_", 12) != 0) MPI_Barrier(WORLD);
         cases[found].run();
         if (rank == 0) printf("finished %s\n", running);
         fflush(stdout);

@@ -93,8 +93,18 @@ ATOMICS = [
     "accumulates_with_long_datatypes",
     "short_accumulates_follow_a_long_one",
 ]
-OVERLAP = ["first_bsends_free_their_room", "short_sends_arrive_alone", "both_send_before_receiving"]
-UNATTENDED = ["faces_arrive_alone", "one_test_fetches_a_message"]
+OVERLAP = [
+    "unconnected_bsends_free_their_room",
+    "short_sends_arrive_alone",
+    "one_face_arrives_alone",
+    "tests_at_both_ends_move_a_message",
+    "both_send_before_receiving",
+    "a_throttle_ends_with_the_flood",
+]
+# These need gets that their target takes no part in, which TCP lacks.
+FETCHED = ["faces_arrive_alone", "faces_with_gaps_arrive_alone"]
+NEVER_BUSY = {"UTOFU_MODEL_BUSY": "0"}
+ON_SHM = [*OVERLAP, *FETCHED, "one_test_fetches_a_message", "a_long_burst_arrives_alone"]
 ALLOCATIONS = ["allocations_carry_messages", "allocations_serve_windows", "allocations_and_fork"]
 THREADS = ["threads_exchange", "pollers_starve_no_sender"]
 
@@ -334,11 +344,12 @@ TESTS = {
     ),
     "first-sends-ucx": partial(cases, 3, ["first_sends_end_locally"], "ucx", joining.UNCONNECTED),
     "first-sends-ofi": partial(cases, 3, ["first_sends_end_locally"], "ofi", joining.UNCONNECTED),
-    **{f"overlap-{name}": partial(cases, 3, OVERLAP, name) for name in ("shm", "ucx", "ofi")},
-    "overlap-34": partial(cases, 34, [*OVERLAP, *UNATTENDED], flags=[]),
-    "overlap-34-ucx": partial(cases, 34, OVERLAP, "ucx"),
-    "overlap-34-ofi": partial(cases, 34, OVERLAP, "ofi"),
-    "overlap-unattended": partial(cases, 2, UNATTENDED),
+    **{
+        f"overlap-{ranks}-{name}": partial(cases, ranks, names, name)
+        for ranks in (2, 34)
+        for name, names in (("shm", ON_SHM), ("ucx", OVERLAP), ("ofi", OVERLAP))
+    },
+    "overlap-2-utofu-model": partial(cases, 2, FETCHED[1:], "utofu", env=NEVER_BUSY),
     "allocations": partial(
         cases,
         2,

@@ -12,6 +12,7 @@ mod fabrics;
 mod failures;
 mod first_contact;
 mod flow_control;
+mod gaps;
 mod guests;
 mod hidden_ranks;
 mod matching;

@@ -1,11 +1,12 @@
 //! Ranks that compute between their calls. `meet` stands for the computing: it makes no call.
 
 use taglane::{Layout, wait_all};
+use taglane_transports::{Medium, sim};
 
 use crate::support::*;
 
 /// Both ends are connected, and have nothing in flight.
-fn warm_up(worker: &Worker) {
+pub fn warm_up(worker: &Worker) {
     let (world, _, peer) = pair(worker);
     for _ in 0..4 {
         world
@@ -36,6 +37,35 @@ fn short_sends_arrive_without_their_sender(worker: &Worker) {
 
 on_transports!([shm shm_no_cma ucx_tcp ucx_sm ofi_tcp ofi_shm] Job::new(2) =>
     short_sends_arrive_without_their_sender);
+
+/// Rank 0 has more peers than it gives large rings, and each of them gives it one.
+fn faces_over_sockets_arrive_in_a_large_job(worker: &Worker) {
+    let (world, rank) = (worker.world(), worker.world().rank());
+    let (peers, faces) = (if rank == 0 { 1..world.size() } else { 0..1 }, 0..8);
+    for peer in peers.clone() {
+        (world.sendrecv(&pattern(1, 100_000), peer, 9, &mut [0u8; 100_000], peer, 9)).unwrap();
+    }
+    meet_polling(worker);
+    let start = |peer| (faces.clone()).map(move |stamp| isend(world, stamp, 40_000, peer, 1));
+    let sends = Vec::from_iter(peers.filter(|_| rank == 0).flat_map(start));
+    meet();
+    if rank != 0 {
+        faces.for_each(|stamp| _ = expect(world, stamp, 40_000, 0, 1));
+    }
+    meet();
+    wait_all(&sends).unwrap();
+}
+
+/// They take whatever they are given, and need their target to serve a get.
+fn sockets(settings: &mut sim::Settings) {
+    let capabilities = &mut settings.capabilities;
+    (capabilities.medium, capabilities.eager_limit) = (Medium::Sockets, 128 << 10);
+    (capabilities.unattended_limit, capabilities.max_transfer) = (usize::MAX, 1 << 20);
+    (settings.refuse_chance, settings.queue_depth) = (0, u16::MAX);
+}
+
+on_transports!([sim] Job::new(34).with_fabric(sockets).with_seeds(1) =>
+    faces_over_sockets_arrive_in_a_large_job);
 
 /// The receiver is away too, so the sender meets a full ring whatever its size.
 fn a_burst_arrives_without_its_sender(worker: &Worker) {

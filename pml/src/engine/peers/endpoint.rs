@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use taglane_tag::Rank;
 use taglane_transports::{
-    Config, DRIVERS, Driver, Heap, Identity, LOOPBACK, Peer, Span, Transport,
+    Config, DRIVERS, Driver, Heap, Identity, LOOPBACK, Medium, Peer, Span, Transport,
 };
 
 use super::address;
@@ -24,6 +24,8 @@ pub struct Endpoint {
     /// The name of this rank's host, if the front has chosen one.
     host: Option<u64>,
     has_tried_networks: bool,
+    /// How many peers have been given a roomy inbox.
+    roomy_peers: usize,
 }
 
 /// The ring of a rank to itself, and the least on a network. It takes 16 KiB in one packet and a
@@ -32,6 +34,12 @@ const MIDDLING_RING: usize = 128 << 10;
 
 /// A network's rings cannot change, so they share this much among all the peers that a rank has.
 const NETWORK_RINGS: usize = 2 << 20;
+
+/// Over sockets, what does not fit the ring waits for its sender, although the kernel would take it.
+/// Those rings are not pinned either. So a rank gives its first peers rings of at least this size,
+/// and there are enough of those for the 26 neighbours of a cube.
+const ROOMY_RING: usize = 512 << 10;
+const ROOMY_PEERS: usize = 32;
 
 impl Endpoint {
     /// An endpoint that reaches only itself.
@@ -57,6 +65,7 @@ impl Endpoint {
             unavailable: Vec::new(),
             host: None,
             has_tried_networks: false,
+            roomy_peers: 0,
         };
         endpoint.demand(LOOPBACK)?;
         endpoint.config.inbox_bytes = mapped_inbox;
@@ -245,7 +254,7 @@ impl Endpoint {
         &self.settings
     }
 
-    /// The home ring of a link on a device. Both ends work it out alike, and a guest's job has
+    /// The least home ring of a link on a device. Both ends work it out alike, and a guest's job has
     /// another size.
     pub(super) fn geometry(&self, device: usize, peer: Peer) -> Geometry {
         let share = NETWORK_RINGS / (self.config.size - 1).next_power_of_two() as usize;
@@ -256,6 +265,21 @@ impl Endpoint {
             None if peer >= self.config.size => Geometry::new(MIDDLING_RING),
             None => Geometry::new(share.max(MIDDLING_RING)),
         }
+    }
+
+    /// The larger ring that either end of such a link may give the other, if there is one.
+    pub(super) fn roomy_geometry(&self, device: usize, peer: Peer) -> Option<Geometry> {
+        let is_small = self.geometry(device, peer).data_bytes() < ROOMY_RING;
+        (is_small && self.settings.ring_size.is_none()).then(|| Geometry::new(ROOMY_RING))
+    }
+
+    /// Chooses the ring of this rank's inbox for a new peer.
+    pub(super) fn choose_inbox(&mut self, device: usize, peer: Peer) -> Geometry {
+        let uses_sockets = self.devices[device].capabilities().medium == Medium::Sockets;
+        let roomy = (self.roomy_geometry(device, peer))
+            .filter(|_| uses_sockets && peer < self.config.size && self.roomy_peers < ROOMY_PEERS);
+        self.roomy_peers += usize::from(roomy.is_some());
+        roomy.unwrap_or(self.geometry(device, peer))
     }
 
     #[inline(always)]

@@ -99,10 +99,20 @@ impl Staging {
         self.inbox.is_some()
     }
 
-    /// Takes in the peer's inbox, and gives the staging ring's memory.
-    pub(super) fn open(&mut self, inbox: Remote) -> *mut u8 {
+    /// Takes in the peer's inbox, and gives the memory of a staging ring of at least `len` bytes.
+    pub(super) fn open(
+        &mut self,
+        inbox: Remote,
+        len: usize,
+        transport: &mut dyn Transport,
+    ) -> taglane_transports::Result<*mut u8> {
         self.inbox = Some(inbox);
-        self.ring.base
+        if self.ring.len < len {
+            let unused = std::mem::replace(&mut self.ring, transport.allocate(len)?);
+            // SAFETY: nothing is staged before the greeting, and no peer has this region's key.
+            unsafe { transport.release(unused) };
+        }
+        Ok(self.ring.base)
     }
 
     /// The signal that writes a word of the peer's inbox.

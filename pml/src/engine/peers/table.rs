@@ -273,11 +273,8 @@ impl Peers {
     }
 
     fn make_link(&mut self, peer: Peer, index: usize) -> Result<Box<Link>, DeviceError> {
-        let (geometry, settings) = (
-            self.endpoint.geometry(index, peer),
-            self.endpoint.settings(),
-        );
-        let eager_limit = settings.eager_limit;
+        let geometry = self.endpoint.choose_inbox(index, peer);
+        let eager_limit = self.endpoint.settings().eager_limit;
         let device = self.device_at(index);
         let eager_limit = eager_limit.unwrap_or(device.capabilities().eager_limit);
         let transport = device.transport();
@@ -357,7 +354,8 @@ impl Peers {
             return false;
         }
         let link = self.links.of(peer);
-        let needed = link.writer().geometry().inbox_bytes();
+        let least = self.endpoint.geometry(link.device(), peer);
+        let roomy = self.endpoint.roomy_geometry(link.device(), peer);
         let device = &mut self.endpoint.devices_mut()[link.device()];
         match link.staging().filter(|staging| !staging.is_greeted()) {
             _ if key == NO_INBOX => {
@@ -366,11 +364,22 @@ impl Peers {
             }
             None => self.reject(peer, "it greeted twice"),
             Some(staging) => match device.transport().import(peer, key) {
-                Ok(inbox) if inbox.len >= needed => {
-                    let ring = staging.open(inbox);
-                    // SAFETY: the staging ring has the data ring's length and lasts as long as the link.
-                    unsafe { link.writer().open_staged(ring) };
-                    return true;
+                Ok(inbox) if inbox.len >= least.inbox_bytes() => {
+                    // The length of the peer's inbox says which ring it has chosen.
+                    let geometry = roomy.filter(|it| inbox.len >= it.inbox_bytes());
+                    let geometry = geometry.unwrap_or(least);
+                    match staging.open(inbox, geometry.data_bytes(), device.transport()) {
+                        Ok(ring) => {
+                            // SAFETY: the staging ring is long enough, and lasts as long as the link.
+                            unsafe { link.writer().open_staged(geometry, ring) };
+                            link.update_limits();
+                            return true;
+                        }
+                        Err(cause) => {
+                            let error = device.error(peer, cause);
+                            self.give_up(peer, error);
+                        }
+                    }
                 }
                 Ok(_) => self.reject(peer, "its inbox is too small"),
                 Err(cause) => {

@@ -2,12 +2,17 @@
 
 use std::time::Duration;
 
-use taglane_request::{Id, Table};
+use taglane_request::{Buffer, Id, Table};
 use taglane_transports::Peer;
 
+use super::gap_state::{Gaps, Stock};
 use super::pulls::{Pulls, Trial};
 use crate::engine::peers::Imported;
 use crate::engine::requests::Pinned;
+
+/// A receiver pulls this much at a time, so that a sender that comes back can share the work. The
+/// system call's own cost is small beside it.
+pub(super) const PULL_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
@@ -25,7 +30,7 @@ pub(super) enum Step {
     Sent,
     /// The receiver waits for data, or for word of a put.
     Receiving,
-    /// The receiver is getting this many bytes before `end`.
+    /// The receiver is getting this many bytes: those before `end`, or with gaps the first that it lacks.
     Getting(usize),
 }
 
@@ -52,9 +57,15 @@ pub(super) struct Handshake {
     pub trial: Option<Trial>,
     pub pinned: Option<Pinned>,
     pub imported: Option<Imported>,
+    pub gaps: Option<Box<Gaps>>,
 }
 
 impl Handshake {
+    /// The memory that a peer or a device uses in place of the request's buffer, if there is any.
+    pub fn packed(&mut self) -> Option<Buffer> {
+        self.gaps.as_mut()?.packed()
+    }
+
     /// Whether the device has a put or get of it, and so may touch its buffer.
     pub fn is_in_device(&self) -> bool {
         matches!(
@@ -76,6 +87,7 @@ pub struct Handshakes {
     /// The peers whose private memory this rank may not read.
     pub(super) unreadable: Vec<Peer>,
     pub(super) pulls: Pulls,
+    pub(super) stock: Stock,
     /// How many are those of long sends.
     pub(super) long_sends: usize,
     /// Other tasks want this rank's core.

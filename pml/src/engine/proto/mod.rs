@@ -6,6 +6,7 @@
 //! | `outbound` | Writes a peer's backlog: eager messages, and the packets of handshakes |
 //! | `inbound` | Reads a peer's ring, and matches or queues the messages in it |
 //! | `rendezvous` | Moves a long message once a receive has matched its RTS |
+//! | `gaps` | Lets its receiver fetch it alone although a buffer has gaps |
 //! | `pulls` | Learns whether the kernel's copy of a long message is faster than the ring's two |
 //! | `deferred` | Starts those that had to wait for memory, because their receives are too short |
 //! | `flow` | Takes the messages that were held back, and grows the budget if only it is in the way |
@@ -17,6 +18,8 @@
 pub mod deferred;
 mod fetch;
 pub mod flow;
+mod gap_state;
+mod gaps;
 mod handshakes;
 pub mod inbound;
 pub mod outbound;

@@ -99,8 +99,10 @@ fn choose(parts: &mut Parts, peer: Peer, id: Id, mode: Mode) -> Protocol {
         peers.read_credits(peer);
     }
     let fits = peers.link(peer).writer().is_throttled() || peers.make_room_for_message(peer, len);
+    // A ring that can grow takes a message with gaps at less cost than its receiver could fetch it.
     let can_be_fetched = len > RESERVE_LIMIT
-        && buffer.as_ptr().is_some()
+        && (buffer.as_ptr().is_some()
+            || buffer.has_fetchable_gaps() && peers.link(peer).rings().is_none())
         && peers.device(peer).capabilities().unattended_gets;
     let terms = Terms { held, attended };
     // A receiver that is over its budget gets no more bytes than an RTS would cost it.
@@ -216,7 +218,7 @@ fn write_stream(parts: &mut Parts, peer: Peer, id: Id) -> bool {
     let Some(handshake) = parts.handshakes.table.get_mut(id) else {
         return true;
     };
-    let buffer = parts.requests[handshake.request].buffer();
+    let buffer = (handshake.packed()).unwrap_or(parts.requests[handshake.request].buffer());
     let (head, rest) = (
         (Kind::Data, handshake.remote),
         handshake.moved..handshake.end,

@@ -13,17 +13,19 @@
 //!
 //! On shared memory a buffer in its rank's heap is lent to the peer, which maps it. If that is the
 //! receiver's, the message goes by put, whose source stays in one core's cache. A receiver that sees
-//! none coming recalls its buffer and pulls. For the rest, see [`choose_way`].
+//! none coming recalls its buffer and pulls. For the rest, see [`choose_way`], and for buffers that
+//! have gaps, [`gaps`].
 
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use taglane_request::{Buffer, Bytes, Flags, Id};
+use taglane_request::{Buffer, Bytes, Flags, Id, Outline};
 use taglane_tag::Envelope;
 use taglane_transports::Error::{Denied, Exhausted, Failed};
 use taglane_transports::{Bulk, Peer, Protection, Recall, Region, Transfer};
 
-use super::handshakes::{Handshake, Step};
+use super::gaps::{self, Piece};
+use super::handshakes::{Handshake, PULL_BYTES, Step};
 use super::parts::Parts;
 use super::pulls::{Class, Way};
 use crate::engine::peers::channel::Reach;
@@ -36,10 +38,6 @@ use crate::error::Error;
 /// a sender that is in the library takes to answer a CTS. Two cores that copy through the ring
 /// beat one that pulls, so a shorter time would slow down the pairs that are both there.
 const SENDER_PATIENCE: Duration = Duration::from_micros(10);
-
-/// A receiver pulls this much at a time, so that a sender that comes back can share the work. The
-/// system call's own cost is small beside it.
-const PULL_BYTES: usize = 256 << 10;
 
 /// Gives a request a handshake. Without memory for one, the request fails.
 pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
@@ -57,6 +55,7 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
         trial: None,
         pinned: None,
         imported: None,
+        gaps: None,
     });
     let fail = |cause| parts.requests.fail(request, Error::no_memory(cause));
     let id = handshake.map_err(fail).ok()?;
@@ -69,6 +68,9 @@ pub(super) fn open(parts: &mut Parts, peer: Peer, request: Id) -> Option<Id> {
 pub(super) fn close(parts: &mut Parts, id: Id) -> Id {
     let mut handshake = (parts.handshakes.table.remove(id)).expect("the handshake is open");
     release_keys(&mut parts.peers, &mut handshake);
+    if let Some(gaps) = handshake.gaps.take() {
+        parts.handshakes.stock.recycle(gaps);
+    }
     parts.peers.link(handshake.peer).count_handshake(-1);
     parts.handshakes.long_sends -= usize::from(handshake.is_long_send);
     if let Some(trial) = handshake.trial {
@@ -86,6 +88,9 @@ pub(super) fn release_keys(peers: &mut Peers, handshake: &mut Handshake) {
     }
     if let Some(imported) = handshake.imported.take() {
         device.unimport(imported);
+    }
+    if let Some(gaps) = &mut handshake.gaps {
+        gaps.forget_outline();
     }
 }
 
@@ -137,8 +142,9 @@ fn write_keyed(
     parts.peers.write_words(peer, head, argument, &words, key);
 }
 
-fn has_room_for_keyed(peers: &mut Peers, peer: Peer, keyed: bool) -> bool {
-    let len = 16 + usize::from(keyed) * peers.device(peer).capabilities().max_key;
+/// `more` is what the packet may have besides its two words and its key.
+fn has_room_for_keyed(peers: &mut Peers, peer: Peer, keyed: bool, more: usize) -> bool {
+    let len = 16 + more + usize::from(keyed) * peers.device(peer).capabilities().max_key;
     peers.make_room(peer, len, 0, Reach::Reserve)
 }
 
@@ -198,10 +204,12 @@ pub(super) fn write_rts(
     let len = buffer.len();
     // Registering a short message pays only if the receiver may have to fetch it alone.
     let is_long = len > peers.link(peer).eager_limit();
-    let is_worth_a_key =
-        is_long || !terms.attended && peers.device(peer).capabilities().unattended_gets;
+    let may_be_fetched = !terms.attended && peers.device(peer).capabilities().unattended_gets;
+    let is_worth_a_key = is_long || may_be_fetched;
+    let has_gaps = may_be_fetched && buffer.has_fetchable_gaps();
     let keyed = is_worth_a_key && route(peers, peer, (buffer, len), terms.attended) != Bulk::Put;
-    if !has_room_for_keyed(peers, peer, keyed) {
+    let more = usize::from(has_gaps) * gaps::OUTLINE_BYTES;
+    if !has_room_for_keyed(peers, peer, keyed, more) {
         return false;
     }
     if let Some(id) = open(parts, peer, request) {
@@ -214,7 +222,12 @@ pub(super) fn write_rts(
         parts.handshakes.table[id].is_long_send = is_long;
         parts.handshakes.table[id].pinned =
             key.and_then(|access| parts.peers.device(peer).lend(peer, (buffer, len), access));
-        write_keyed(parts, id, head, [len as u64, id.bits()], key);
+        let words = [len as u64, id.bits()];
+        if has_gaps && gaps::expose(parts, id) {
+            (parts.peers).write_words(peer, head.0, head.1, &words, &parts.handshakes.key);
+        } else {
+            write_keyed(parts, id, head, words, key);
+        }
         parts.peers.link(peer).traffic().count_rendezvous(len);
         await_match(parts, id);
     }
@@ -324,26 +337,21 @@ pub(super) fn accept_rts(
     if let Err(error) = parts.peers.connect(peer) {
         return parts.requests.fail(request, error);
     }
-    // A device cannot scatter, so a short message whose sender may be away is fetched aside first.
-    if buffer.as_ptr().is_none()
-        && !(attended || key.is_empty())
-        && len <= parts.peers.link(peer).eager_limit()
-        && let Ok(whole) = parts.requests.create_stand_in(request, peer, len)
-    {
-        accept_rts(parts, whole, peer, send_handshake, key, attended);
-        return parts.requests.await_requeued(request, whole);
-    }
     let Some(id) = open(parts, peer, request) else {
         return send_fin(&mut parts.peers, peer, send_handshake, FinStatus::Refused);
     };
     let handshake = &mut parts.handshakes.table[id];
     (handshake.remote, handshake.len, handshake.end) = (send_handshake, len, len);
+    let outline = gaps::outline_in(&mut parts.peers, peer, key);
+    if outline.is_some() || buffer.as_ptr().is_none() {
+        return accept_with_gaps(parts, id, (key, outline), attended);
+    }
     let route = route(&mut parts.peers, peer, (buffer, len), attended);
-    if buffer.as_ptr().is_some() && route != Bulk::Put {
+    if route != Bulk::Put {
         import(parts, id, key);
     }
     let (handshake, peers) = (&mut parts.handshakes.table[id], &mut parts.peers);
-    // A sender whose buffer has gaps gives no key, and could not put either.
+    // A sender that gives no key could not put either.
     if route == Bulk::Copy && !key.is_empty() && len > peers.link(peer).eager_limit() {
         handshake.pinned = (peers.device(peer)).lend(peer, (buffer, len), Protection::ReadWrite);
         handshake.is_lent = handshake.pinned.is_some();
@@ -362,10 +370,46 @@ pub(super) fn accept_rts(
     }
 }
 
+/// The rest of [`accept_rts`], if either buffer has gaps.
+#[inline(never)]
+fn accept_with_gaps(
+    parts: &mut Parts,
+    id: Id,
+    (key, outline): (Bytes<'_>, Option<Outline>),
+    attended: bool,
+) {
+    let peer = parts.handshakes.table[id].peer;
+    let is_mapped = parts.peers.link(peer).is_mapped();
+    let may_get = is_mapped || parts.peers.device(peer).capabilities().unattended_gets;
+    if outline.is_none() && may_get && !attended {
+        import(parts, id, key);
+    }
+    if outline.is_some() || parts.handshakes.table[id].imported.is_some() {
+        gaps::prepare(parts, id, outline);
+    }
+    if is_mapped || !pull_piece(parts, id) {
+        queue_cts(parts, id);
+    }
+}
+
+/// Reads the next piece of a message that is fetched through gaps. Says whether it could.
+fn pull_piece(parts: &mut Parts, id: Id) -> bool {
+    let piece = gaps::read_piece(parts, id);
+    let could = piece.is_some();
+    if let Some(Piece::Read(result)) = piece {
+        handle_transfer(parts, id, result);
+    }
+    could
+}
+
 /// Whether a receiver holds a key that may be of use on shared memory, and whether that is mapped.
 fn pullable_key(parts: &mut Parts, id: Id) -> Option<bool> {
-    let Handshake { peer, imported, .. } = &parts.handshakes.table[id];
-    let is_mapped = imported.as_ref()?.remote().mapped.is_some();
+    let handshake = &parts.handshakes.table[id];
+    let (peer, is_mapped) = match (&handshake.imported, &handshake.gaps) {
+        (Some(imported), _) => (&handshake.peer, imported.remote().mapped.is_some()),
+        (_, Some(gaps)) if gaps.has_outline() => (&handshake.peer, false),
+        _ => return None,
+    };
     // Only a get that ends at once, as in mapped memory, can run beside arriving data.
     let can_read = is_mapped || !parts.handshakes.unreadable.contains(peer);
     (can_read && parts.peers.link(*peer).is_mapped()).then_some(is_mapped)
@@ -435,7 +479,7 @@ pub(super) fn write_cts(parts: &mut Parts, peer: Peer, id: Id) -> bool {
     let puts = capabilities.bulk == Bulk::Put
         || capabilities.get_alignment > 1 && handshake.imported.is_none();
     let keyed = handshake.is_lent || puts && len > peers.link(peer).eager_limit();
-    let has_room = has_room_for_keyed(peers, peer, keyed);
+    let has_room = has_room_for_keyed(peers, peer, keyed, 0);
     if has_room {
         let (head, key) = (
             (Header::of(Kind::Cts), remote),
@@ -450,14 +494,20 @@ pub(super) fn handle_data(
     parts: &mut Parts,
     peer: Peer,
     receiver: u64,
-    bytes: Bytes<'_>,
+    mut bytes: Bytes<'_>,
 ) -> Result<(), Violation> {
     // A receiver that has pulled the rest ends its handshake before the sender can know.
     let Some((id, handshake)) = parts.handshakes.named_by(peer, receiver) else {
         return Ok(());
     };
-    if !handshake.has_cts || bytes.len() > handshake.len - handshake.moved {
+    let streamed = (handshake.gaps.as_ref()).map_or(handshake.moved, |gaps| gaps.streamed);
+    if !handshake.has_cts || bytes.len() > handshake.len - streamed {
         return Err(Violation("it sent data that was not asked for"));
+    }
+    if let Some(gaps) = &mut handshake.gaps {
+        gaps.streamed += bytes.len();
+        // What has been pulled already is dropped.
+        bytes.take(bytes.len().min(handshake.moved - streamed));
     }
     let (buffer, at) = (parts.requests[handshake.request].buffer(), handshake.moved);
     handshake.moved += bytes.len();
@@ -497,15 +547,22 @@ pub fn pull_if_stalled(parts: &mut Parts) -> bool {
             && handshake.step == Step::Receiving
         {
             let (peer, rest) = (handshake.peer, handshake.end - handshake.moved);
+            let (has_gaps, patience) = match handshake.gaps {
+                Some(_) => (true, gaps::PATIENCE),
+                None => (false, SENDER_PATIENCE),
+            };
             let place = (peer, parts.peers.link(peer).reader().position());
             let (watched, now) = (&mut parts.handshakes.watched, taglane_sys::clock::now());
             watched.take_if(|(before, _)| *before != place);
-            if now - watched.get_or_insert((place, now)).1 < SENDER_PATIENCE {
+            if now - watched.get_or_insert((place, now)).1 < patience {
                 return false;
             }
             let len = PULL_BYTES.min(rest);
             if recall(&mut parts.peers, &mut parts.handshakes.table[id]) == Recall::Withdrawn
-                && transfer_tail(parts, id, len, Step::Getting(len)).is_some()
+                && match has_gaps {
+                    true => pull_piece(parts, id),
+                    false => transfer_tail(parts, id, len, Step::Getting(len)).is_some(),
+                }
             {
                 return true;
             }
@@ -540,7 +597,13 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
         unreadable.extend((!unreadable.contains(&peer)).then_some(peer));
     }
     if let (Ok(()), Step::Getting(len)) = (&result, step) {
-        (handshake.end, handshake.step) = (handshake.end - len, Step::Receiving);
+        match handshake.gaps {
+            Some(_) => {
+                gaps::store_piece(handshake, parts.requests[handshake.request].buffer(), len)
+            }
+            None => handshake.end -= len,
+        }
+        handshake.step = Step::Receiving;
         if handshake.moved >= handshake.end {
             return finish_if_whole(parts, id);
         }
@@ -555,7 +618,13 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
             handshake.step = Step::Sent;
             return peers.queue_control(peer, Control::PutDone(handshake.remote));
         }
-        (_, Ok(())) => return,
+        (_, Ok(())) => {
+            // On a network each piece begins the next.
+            if !has_cts && !pull_piece(parts, id) {
+                queue_cts(parts, id);
+            }
+            return;
+        }
         (_, Err(Denied(_) | Exhausted(_))) if step == Step::Putting => return stream(parts, id),
         (_, Err(Denied(_) | Exhausted(_))) if !has_cts => return queue_cts(parts, id),
         // The sender has the CTS. It still sends the data, or else its failure is reported.

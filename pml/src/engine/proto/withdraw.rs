@@ -107,6 +107,9 @@ pub fn release_buffer(parts: &mut Parts, id: Id) -> bool {
 /// Makes sure that neither a device nor the peer touches a handshake's buffer, if that can be done.
 fn unshare_buffer(parts: &mut Parts, id: Id, is_send: bool) -> bool {
     let handshake = &mut parts.handshakes.table[id];
+    if handshake.packed().is_some() {
+        return true;
+    }
     if handshake.is_lent {
         let is_recalled = rendezvous::recall(&mut parts.peers, handshake) != Recall::Busy;
         if is_recalled {
@@ -121,7 +124,7 @@ fn unshare_buffer(parts: &mut Parts, id: Id, is_send: bool) -> bool {
     if handshake.is_in_device() || is_pinned && !is_revocable {
         return false;
     }
-    if is_pinned && is_send {
+    if is_send && (is_pinned || handshake.gaps.is_some()) {
         link.writer().revoke_keys();
     }
     rendezvous::release_keys(&mut parts.peers, handshake);

@@ -541,7 +541,8 @@ impl Requests {
     #[cold]
     fn stand_in_for_truncated(&mut self, id: Id, peer: Peer, is_at_sender: bool) -> Id {
         let len = self.table[id].status.len();
-        let Ok(whole) = self.create_stand_in(id, peer, 0) else {
+        let empty = Match::new(PackedTag::default(), 0, 0, self[id].serial);
+        let Ok(whole) = self.create_requeued(peer, empty) else {
             return id;
         };
         self.table[whole].status = status_of(PackedTag::default(), len);
@@ -640,14 +641,6 @@ impl Requests {
         self.use_copy(id, copy);
         self.note_match(id, message);
         Ok(id)
-    }
-
-    /// Makes such a receive for the first `len` bytes of the message that `receive` has matched.
-    pub fn create_stand_in(&mut self, receive: Id, peer: Peer, len: usize) -> Result<Id> {
-        self.create_requeued(
-            peer,
-            Match::new(PackedTag::default(), len, 0, self[receive].serial),
-        )
     }
 
     /// Has a receive that has matched the message of a requeued one get it from there.

@@ -83,9 +83,13 @@ impl Writer {
         self.enter(self.home, true);
     }
 
+    /// Opens it to a ring of the geometry that the reader has chosen.
+    ///
     /// # Safety
-    /// `staging` must be as long as the data ring, and stay valid while the writer is used.
-    pub unsafe fn open_staged(&mut self, staging: *mut u8) {
+    /// `staging` must be as long as that data ring, and stay valid while the writer is used.
+    pub unsafe fn open_staged(&mut self, geometry: Geometry, staging: *mut u8) {
+        self.ring = Ring::new(geometry, ptr::null_mut());
+        self.home = self.ring;
         (self.data, self.open) = (staging, true);
         self.credits.begin(&self.ring, true);
     }
