@@ -73,10 +73,17 @@ impl Awaited {
 #[inline(never)]
 pub fn read_ring(parts: &mut Parts, peer: Peer, mut upper: impl Upper) -> bool {
     let (mut handled, before) = (false, Awaited::of(parts));
+    let had_stream = parts.peers.link(peer).backlog().stream().is_some();
     // The fast path is given up once it fails, since what follows is mostly more of the same.
     let mut in_runs = true;
     for _ in 0..READ_LIMIT {
-        if parts.peers.link(peer).reader().peek().is_none() {
+        let link = parts.peers.link(peer);
+        let Some(header) = link.reader().peek() else {
+            break;
+        };
+        // In an exchange, a rank that has just had its CTS writes before it reads. Otherwise the two
+        // directions would take turns, each reading lines that are still in the other's cache.
+        if header.is(Kind::Data) && !had_stream && link.backlog().stream().is_some() {
             break;
         }
         in_runs = in_runs && take_slots(parts, peer);
