@@ -19,20 +19,20 @@ use crate::table::Table;
 
 /// A worker, and what C has been lent from it.
 pub(crate) struct Rank {
-    pub worker: Holder,
+    pub worker: Ownership,
     pub world: u64,
     pub report: CString,
     pub transports: OnceCell<CString>,
 }
 
 /// Who has a worker.
-pub(crate) enum Holder {
+pub(crate) enum Ownership {
     Owned(Worker),
     /// This is its progress thread, which takes this out of the table before the worker moves.
     Lent(*const Worker),
 }
 
-impl Deref for Holder {
+impl Deref for Ownership {
     type Target = Worker;
 
     fn deref(&self) -> &Worker {
@@ -48,8 +48,8 @@ impl Rank {
     /// The worker, for what a progress thread does by itself.
     pub(crate) fn owned(&self) -> Result<&Worker> {
         match &self.worker {
-            Holder::Owned(worker) => Ok(worker),
-            Holder::Lent(_) => Err(invalid!(
+            Ownership::Owned(worker) => Ok(worker),
+            Ownership::Lent(_) => Err(invalid!(
                 "a progress thread serves its own worker, and taglane_thread_close closes it"
             )),
         }
@@ -126,7 +126,7 @@ thread_local! {
 
 impl Objects {
     /// Gives handles to a worker and to its world.
-    pub(crate) fn add_worker(&mut self, out: &mut u64, worker: Holder) -> Result {
+    pub(crate) fn add_worker(&mut self, out: &mut u64, worker: Ownership) -> Result {
         let rank = Rank {
             worker,
             world: 0,

@@ -9,7 +9,7 @@ use crate::arguments::required;
 use crate::bootstrap::{join, taglane_worker_options};
 use crate::error::{Fault, Record, Result, TAGLANE_ERROR_ACTIVE, TAGLANE_OK};
 use crate::handles::{taglane_comm, taglane_thread, taglane_window, taglane_worker};
-use crate::objects::{Holder, call, guard, with_objects};
+use crate::objects::{Ownership, call, guard, with_objects};
 use crate::progress::{Ending, Thread, end, threads};
 use crate::{options, shared};
 
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn taglane_thread_open(
         let told = Arc::clone(&ending);
         let worker = run(&progress, move |worker| {
             let mut id = 0;
-            with_objects(|objects| objects.add_worker(&mut id, Holder::Lent(worker)))?;
+            with_objects(|objects| objects.add_worker(&mut id, Ownership::Lent(worker)))?;
             Ok(*told.worker.get_or_init(|| id))
         })?;
         let (mut world, shared) = (taglane_comm { id: 0 }, progress.world().clone());

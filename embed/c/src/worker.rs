@@ -7,7 +7,7 @@ use crate::arguments::{array, required};
 use crate::bootstrap::{join, taglane_worker_options};
 use crate::error::invalid;
 use crate::handles::{taglane_comm, taglane_worker};
-use crate::objects::{Holder, call, guard, with_objects};
+use crate::objects::{Ownership, call, guard, with_objects};
 use crate::options;
 
 /// A worker's counters. Bytes are those of payloads.
@@ -70,7 +70,7 @@ pub unsafe extern "C" fn taglane_worker_open(
         // SAFETY: the caller keeps to the header.
         let worker = unsafe { join(options::read(options)?) }?;
         crate::exit::prepare();
-        with_objects(|objects| objects.add_worker(out, Holder::Owned(worker)))
+        with_objects(|objects| objects.add_worker(out, Ownership::Owned(worker)))
     })
 }
 
@@ -84,8 +84,8 @@ pub extern "C" fn taglane_worker_close(worker: Option<&mut taglane_worker>) -> c
         let owner = handle.id;
         objects.workers.get(owner)?.owned()?;
         let closed = match objects.workers.take(&mut handle.id)?.worker {
-            Holder::Owned(worker) => worker.close(),
-            Holder::Lent(_) => Ok(()),
+            Ownership::Owned(worker) => worker.close(),
+            Ownership::Lent(_) => Ok(()),
         };
         objects.sweep(owner);
         crate::shared::sweep(owner);

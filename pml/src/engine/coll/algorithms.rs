@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::moving::Mover;
 use super::operation::{Collective, Operation};
 use super::reducing::{self, Reducer};
-use super::schedule::{Area, Schedule, Span};
+use super::schedule::{Schedule, Span, Storage};
 use super::site::Site;
 
 /// A broadcast or reduction is carried out in segments of this length, each with its own schedule.
@@ -28,8 +28,8 @@ pub fn build(
     let is_ordered = is_scan || call.reduction().is_some_and(|it| !it.is_commutative());
     let (hosts, rank) = (site.hosts(is_ordered), site.rank());
     let (input, output) = (
-        Span::new(Area::Input, call.input.len()),
-        Span::new(Area::Output, call.output.len()),
+        Span::new(Storage::Input, call.input.len()),
+        Span::new(Storage::Output, call.output.len()),
     );
 
     let (len, element) = (
@@ -37,14 +37,14 @@ pub fn build(
         call.reduction().map_or(1, |it| it.element()),
     );
     let end = len.min(start + (SEGMENT - SEGMENT % element).max(element));
-    let segment = |area| Span::new(area, len).part(start..end);
+    let segment = |storage| Span::new(storage, len).part(start..end);
     let operands = [
         if call.is_in_place() {
-            Area::Output
+            Storage::Output
         } else {
-            Area::Input
+            Storage::Input
         },
-        Area::Output,
+        Storage::Output,
     ]
     .map(segment);
 
@@ -57,12 +57,12 @@ pub fn build(
     match &call.operation {
         Operation::Barrier => reducing::barrier(schedule, hosts, rank),
         &Operation::Broadcast(root) => {
-            let area = if rank == root {
-                Area::Input
+            let storage = if rank == root {
+                Storage::Input
             } else {
-                Area::Output
+                Storage::Output
             };
-            mover.broadcast(schedule, root, segment(area))
+            mover.broadcast(schedule, root, segment(storage))
         }
         Operation::Reduce(it, root) => reducer(it).reduce(schedule, *root, operands),
         Operation::Allreduce(it) => reducer(it).allreduce(schedule, operands),

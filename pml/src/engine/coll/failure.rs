@@ -141,14 +141,14 @@ impl Coll<'_> {
         failure.0 = failure.0.min(number);
         let (first, error) = failure.clone();
         if health.announced.replace(first) != Some(first) && !self.parts.requests.is_closed() {
-            self.announce(context, first, &error);
+            self.spread_failure(context, first, &error);
         }
         error
     }
 
     /// Tells the members that this rank has a link to, those that its schedule names, and a few at
     /// growing distances, through whom the news reaches all that are in the library.
-    fn announce(&mut self, context: Context, first: u64, error: &Error) {
+    fn spread_failure(&mut self, context: Context, first: u64, error: &Error) {
         let members = self.members(context).clone();
         let (size, group) = (members.size(), self.state.group(context));
         let spread = distances(size).map(|distance| (group.site.rank() + size - distance) % size);

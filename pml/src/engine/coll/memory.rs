@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use taglane_request::{Buffer, Bytes, Space};
 
-use super::schedule::{Area, Span};
+use super::schedule::{Span, Storage};
 use crate::error::{Error, Result};
 
 #[repr(align(64))]
@@ -34,12 +34,12 @@ impl Lines {
 
 #[derive(Debug, Default)]
 pub struct Memory {
-    /// By [`Area`]: copies of buffers that a schedule cannot use in place, and then the scratch.
+    /// By [`Storage`]: copies of buffers that a schedule cannot use in place, and then the scratch.
     owned: [Lines; 3],
     /// The start and length of the call's input and output, or of those copies.
     buffers: [Option<(*mut u8, usize)>; 2],
-    /// The same for the areas of the present schedule.
-    areas: [Option<(*mut u8, usize)>; 3],
+    /// The same for the storage of the present schedule.
+    bases: [Option<(*mut u8, usize)>; 3],
 }
 
 // SAFETY: it points only to its own memory, and to buffers, which are `Send`.
@@ -79,7 +79,7 @@ impl Memory {
         }
     }
 
-    /// Readies the areas of a schedule. One that moves the library's own `words` has those for an
+    /// Readies the storage of a schedule. One that moves the library's own `words` has those for an
     /// output, and they must stay in place until it has ended.
     #[inline]
     pub fn prepare(&mut self, scratch: usize, words: Option<&mut Vec<u64>>) -> Result<()> {
@@ -87,15 +87,15 @@ impl Memory {
             Some(words) => [None, Some((words.as_mut_ptr().cast(), 8 * words.len()))],
             None => self.buffers,
         };
-        self.areas = [input, output, Some(self.owned[2].reserve(scratch)?)];
+        self.bases = [input, output, Some(self.owned[2].reserve(scratch)?)];
         Ok(())
     }
 
     /// The start of a span, which is valid while the call is active. Panics if it is out of bounds.
     #[inline(always)]
     pub fn at(&self, span: Span) -> *mut u8 {
-        const _: () = assert!(Area::Input as usize == 0 && Area::Output as usize == 1);
-        let (base, len) = self.areas[span.area as usize].unwrap_or((std::ptr::null_mut(), 0));
+        const _: () = assert!(Storage::Input as usize == 0 && Storage::Output as usize == 1);
+        let (base, len) = self.bases[span.storage as usize].unwrap_or((std::ptr::null_mut(), 0));
         assert!(span.start + span.len <= len);
         base.wrapping_add(span.start)
     }

@@ -21,7 +21,7 @@ use super::call::Signature;
 use super::hosts::{Hosts, Leaders};
 use super::moving::{self, SHORT_BLOCK};
 use super::operation::{Collective, Operation, mix};
-use super::schedule::{Area, Schedule, Span, WINDOW, pieces};
+use super::schedule::{Schedule, Span, Storage, WINDOW, pieces};
 use super::trees;
 use crate::engine::matching::Members;
 use crate::error::{Error, Result};
@@ -106,7 +106,7 @@ impl Part<'_> {
     /// This member's block for one of those, or from it.
     fn span(self, way: usize, partner: u32) -> Span {
         let len = [&self.call.input, &self.call.output][way].len();
-        let all = Span::new([Area::Input, Area::Output][way], len);
+        let all = Span::new([Storage::Input, Storage::Output][way], len);
         match (&self.call.operation, way) {
             (Operation::Gather(_) | Operation::Gatherv(..), OUT)
             | (Operation::Scatter(_) | Operation::Scatterv(..), IN) => all,
@@ -477,7 +477,7 @@ fn keep_and_extend(words: &mut Vec<u64>, kept: usize, added: usize) -> Result<Sp
     words.truncate(kept);
     words.try_reserve(added).map_err(Error::no_memory)?;
     words.resize(kept + added, 0);
-    Ok(Span::new(Area::Output, 8 * words.len()))
+    Ok(Span::new(Storage::Output, 8 * words.len()))
 }
 
 /// Receives so many words from each follower, after those that are `kept`.

@@ -14,7 +14,7 @@ use super::hosts::Team;
 pub const WINDOW: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Area {
+pub enum Storage {
     Input,
     Output,
     Scratch,
@@ -23,17 +23,21 @@ pub enum Area {
 /// A range of this member's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    pub area: Area,
+    pub storage: Storage,
     pub start: usize,
     pub len: usize,
 }
 
 impl Span {
-    pub const EMPTY: Self = Self::new(Area::Scratch, 0);
+    pub const EMPTY: Self = Self::new(Storage::Scratch, 0);
 
-    pub const fn new(area: Area, len: usize) -> Self {
+    pub const fn new(storage: Storage, len: usize) -> Self {
         let start = 0;
-        Self { area, start, len }
+        Self {
+            storage,
+            start,
+            len,
+        }
     }
 
     pub fn part(self, range: Range<usize>) -> Self {
@@ -58,11 +62,11 @@ impl Span {
     }
 
     fn overlaps(self, other: Self) -> bool {
-        self.area == other.area && self.start.max(other.start) < self.end().min(other.end())
+        self.storage == other.storage && self.start.max(other.start) < self.end().min(other.end())
     }
 
     fn is_followed_by(self, next: Self) -> bool {
-        self.area == next.area && self.end() == next.start
+        self.storage == next.storage && self.end() == next.start
     }
 }
 
@@ -164,7 +168,7 @@ impl Schedule {
     pub fn scratch(&mut self, len: usize) -> Span {
         let start = self.scratch.next_multiple_of(64);
         self.scratch = start + len;
-        Span::new(Area::Scratch, self.scratch).part(start..self.scratch)
+        Span::new(Storage::Scratch, self.scratch).part(start..self.scratch)
     }
 
     pub fn temporary(&mut self, len: usize) -> Span {

@@ -11,7 +11,7 @@ use taglane_transports::Peer;
 use super::board::{Board, Boards, Width};
 use super::hosts::Hosts;
 use super::moving::Mover;
-use super::schedule::{Area, Schedule, Span};
+use super::schedule::{Schedule, Span, Storage};
 use crate::engine::proto::Parts;
 
 /// The words of a board's offer: the length of its key, and room for that.
@@ -197,7 +197,7 @@ impl Site {
             Setup::Verdict(_) => *words = vec![words.iter().all(|&vote| vote == 1).into()],
         }
         let (all, local) = (
-            Span::new(Area::Output, 8 * words.len()),
+            Span::new(Storage::Output, 8 * words.len()),
             self.hosts(false).local(self.rank),
         );
         match setup {

@@ -200,7 +200,7 @@ impl Link {
         self.writer.read_credits()?;
         self.update_direct();
         if let (Carrier::Adaptive(rings), true) = (&mut self.carrier, self.writer.is_open()) {
-            rings.settle(&self.writer);
+            rings.note_credits(&self.writer);
         }
         Ok(())
     }

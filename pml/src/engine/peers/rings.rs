@@ -61,7 +61,7 @@ impl Rings {
     }
 
     /// Notes which deferred sends the credits that the writer has read allow to complete.
-    pub fn settle(&mut self, writer: &Writer) {
+    pub fn note_credits(&mut self, writer: &Writer) {
         let is_due = |&&(_, due): &&(Id, Due)| match due {
             Due::InWindow(end, _) => writer.is_in_window(end),
             Due::AtCredit(at) => {

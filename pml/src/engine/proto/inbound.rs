@@ -11,7 +11,7 @@ use super::rendezvous;
 use crate::engine::diag::trace::Serial;
 use crate::engine::matching::{Body, FORGERY, INLINE, Matcher, Message};
 use crate::engine::peers::channel::wire::{
-    FinStatus, Kind, MessageHead, Packet, Raw, Terms, Violation, WholeMessages,
+    FinStatus, Kind, MessageHead, Packet, Raw, SendFlags, Violation, WholeMessages,
 };
 use crate::engine::peers::{Partial, Sink};
 use crate::engine::requests::{Match, Requests};
@@ -171,7 +171,7 @@ fn handle_packet(
                 envelope,
                 len: bytes.len(),
                 send_handshake: 0,
-                terms: Terms::default(),
+                flags: SendFlags::default(),
             };
             handle_eager(parts, peer, head, bytes)?
         }
@@ -249,7 +249,7 @@ fn queue_unexpected(
     } else {
         message.order = matcher.next_order();
         let ticket = matcher.push(tag, message);
-        if head.terms.held && head.send_handshake != 0 {
+        if head.flags.held && head.send_handshake != 0 {
             flow::handle_held(parts, peer, ticket);
         }
         return Ok(());
@@ -299,7 +299,7 @@ fn handle_rts(
     }
     let Some(id) = match_posted(parts, peer, head, serial, true) else {
         let key = parts.matcher.budget_mut().copy(peer, key)?;
-        let body = Body::Rts(key, head.terms.attended);
+        let body = Body::Rts(key, head.flags.attended);
         return queue_unexpected(parts, (peer, serial), head, body);
     };
     rendezvous::accept_rts(
@@ -308,7 +308,7 @@ fn handle_rts(
         peer,
         head.send_handshake,
         key,
-        head.terms.attended,
+        head.flags.attended,
     );
     Ok(())
 }

@@ -11,7 +11,7 @@ use super::rendezvous;
 use crate::engine::diag::trace::Time;
 use crate::engine::matching::INLINE;
 use crate::engine::peers::channel::Reach;
-use crate::engine::peers::channel::wire::{Header, Kind, Terms};
+use crate::engine::peers::channel::wire::{Header, Kind, SendFlags};
 use crate::engine::peers::{Control, Link, Peers};
 use crate::engine::requests::{Mode, Role, State};
 
@@ -79,8 +79,8 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
 enum Protocol {
     Eager,
     /// Eagerly, and its send completes with the receiver's FIN.
-    Answered(Terms),
-    Rendezvous(Terms),
+    Answered(SendFlags),
+    Rendezvous(SendFlags),
 }
 
 /// This is where a message's protocol is chosen. A sender that may leave the library puts all of
@@ -90,7 +90,7 @@ fn choose(parts: &mut Parts, peer: Peer, id: Id, mode: Mode) -> Protocol {
     let (buffer, attended) = (request.buffer(), request.is(Flags::BLOCKING));
     let (len, held) = (buffer.len(), mode != Mode::Synchronous);
     if len > peers.link(peer).eager_limit() && !request.is(Flags::NOTIFICATION) {
-        return Protocol::Rendezvous(Terms {
+        return Protocol::Rendezvous(SendFlags {
             held: false,
             attended,
         });
@@ -104,13 +104,13 @@ fn choose(parts: &mut Parts, peer: Peer, id: Id, mode: Mode) -> Protocol {
         && (buffer.as_ptr().is_some()
             || buffer.has_fetchable_gaps() && peers.link(peer).rings().is_none())
         && peers.device(peer).capabilities().unattended_gets;
-    let terms = Terms { held, attended };
+    let flags = SendFlags { held, attended };
     // A receiver that is over its budget gets no more bytes than an RTS would cost it.
     match peers.link(peer).writer().is_throttled() {
-        true if len < INLINE => Protocol::Answered(terms),
-        true => Protocol::Rendezvous(terms),
-        false if !fits && !attended && can_be_fetched => Protocol::Rendezvous(terms),
-        false if !held => Protocol::Answered(terms),
+        true if len < INLINE => Protocol::Answered(flags),
+        true => Protocol::Rendezvous(flags),
+        false if !fits && !attended && can_be_fetched => Protocol::Rendezvous(flags),
+        false if !held => Protocol::Answered(flags),
         false => Protocol::Eager,
     }
 }
@@ -130,9 +130,9 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
         Reach::Reserve
     };
     if written.is_none() {
-        let terms = match choose(parts, peer, id, mode) {
-            Protocol::Rendezvous(terms) => {
-                return rendezvous::write_rts(parts, peer, id, envelope, terms);
+        let flags = match choose(parts, peer, id, mode) {
+            Protocol::Rendezvous(flags) => {
+                return rendezvous::write_rts(parts, peer, id, envelope, flags);
             }
             Protocol::Eager if len <= parts.peers.link(peer).whole_limit() => {
                 let header = Header::new(Kind::Eager, envelope.epoch, len);
@@ -141,7 +141,7 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
                 return written && finish_eager(parts, peer, id, len);
             }
             Protocol::Eager => None,
-            Protocol::Answered(terms) => Some(terms),
+            Protocol::Answered(flags) => Some(flags),
         };
         let is_whole = 16 + len <= parts.peers.link(peer).piece_size(len);
         let first = if is_whole { 16 + len } else { 16 };
@@ -149,12 +149,12 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
             return false;
         }
         parts.requests.set_state(id, State::Committed);
-        let send_handshake = match terms.map(|_| rendezvous::open(parts, peer, id)) {
+        let send_handshake = match flags.map(|_| rendezvous::open(parts, peer, id)) {
             Some(Some(handshake)) => handshake.bits(),
             Some(None) => return true,
             None => 0,
         };
-        let head = Header::new(Kind::First, envelope.epoch, first).on(terms.unwrap_or_default());
+        let head = Header::new(Kind::First, envelope.epoch, first).on(flags.unwrap_or_default());
         parts.peers.write((peer, reach), head, tag, |mut to| {
             to.put_word(len as u64);
             to.put_word(send_handshake);

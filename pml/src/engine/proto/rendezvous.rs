@@ -29,7 +29,7 @@ use super::handshakes::{Handshake, PULL_BYTES, Step};
 use super::parts::Parts;
 use super::pulls::{Class, Way};
 use crate::engine::peers::channel::Reach;
-use crate::engine::peers::channel::wire::{FinStatus, Header, Kind, Terms, Violation};
+use crate::engine::peers::channel::wire::{FinStatus, Header, Kind, SendFlags, Violation};
 use crate::engine::peers::{Control, Owner, Peers, Work};
 use crate::engine::requests::{Deferred, State};
 use crate::error::Error;
@@ -198,23 +198,23 @@ pub(super) fn write_rts(
     peer: Peer,
     request: Id,
     envelope: Envelope,
-    terms: Terms,
+    flags: SendFlags,
 ) -> bool {
     let (buffer, peers) = (parts.requests[request].buffer(), &mut parts.peers);
     let len = buffer.len();
     // Registering a short message pays only if the receiver may have to fetch it alone.
     let is_long = len > peers.link(peer).eager_limit();
-    let may_be_fetched = !terms.attended && peers.device(peer).capabilities().unattended_gets;
+    let may_be_fetched = !flags.attended && peers.device(peer).capabilities().unattended_gets;
     let is_worth_a_key = is_long || may_be_fetched;
     let has_gaps = may_be_fetched && buffer.has_fetchable_gaps();
-    let keyed = is_worth_a_key && route(peers, peer, (buffer, len), terms.attended) != Bulk::Put;
+    let keyed = is_worth_a_key && route(peers, peer, (buffer, len), flags.attended) != Bulk::Put;
     let more = usize::from(has_gaps) * gaps::OUTLINE_BYTES;
     if !has_room_for_keyed(peers, peer, keyed, more) {
         return false;
     }
     if let Some(id) = open(parts, peer, request) {
         let head = (
-            Header::new(Kind::Rts, envelope.epoch, 0).on(terms),
+            Header::new(Kind::Rts, envelope.epoch, 0).on(flags),
             envelope.tag.bits(),
         );
         let key = keyed.then_some(Protection::Read);

@@ -4,11 +4,11 @@
 //!
 //! ```text
 //! header  63 62 61  56 55   54     32 31      16 15       0
-//!         |terms| kind |wrap| length  |  epoch   | sequence |
+//!         |flags| kind |wrap| length  |  epoch   | sequence |
 //! ```
 //!
 //! The ring owns `sequence` and `wrap`. `epoch` tells apart successive users of one context. Only
-//! a packet that opens a handshake has [`Terms`].
+//! a packet that opens a handshake has [`SendFlags`].
 
 use taglane_request::Bytes;
 use taglane_tag::{Envelope, PackedTag};
@@ -70,7 +70,7 @@ pub enum Kind {
 
 /// What a sender says of a message that has a handshake.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Terms {
+pub struct SendFlags {
     /// It is short, and was only held back for want of room. Its send may complete with no match,
     /// so the receiver takes it as soon as its budget allows.
     pub held: bool,
@@ -102,14 +102,14 @@ impl Header {
         Self(self.0 | (len as u64) << 32)
     }
 
-    pub fn on(self, terms: Terms) -> Self {
-        Self(self.0 | u64::from(terms.held) << 63 | u64::from(terms.attended) << 62)
+    pub fn on(self, flags: SendFlags) -> Self {
+        Self(self.0 | u64::from(flags.held) << 63 | u64::from(flags.attended) << 62)
     }
 
-    /// Its terms, and the header without them.
-    fn split_terms(self) -> (Terms, Self) {
+    /// Its flags, and the header without them.
+    fn split_flags(self) -> (SendFlags, Self) {
         let (held, attended) = (self.0 >> 63 != 0, self.0 >> 62 & 1 != 0);
-        (Terms { held, attended }, Self(self.0 << 2 >> 2))
+        (SendFlags { held, attended }, Self(self.0 << 2 >> 2))
     }
 
     #[inline]
@@ -255,7 +255,7 @@ pub struct MessageHead {
     pub len: usize,
     /// The sender's handshake, or zero if it waits for no FIN.
     pub send_handshake: u64,
-    pub terms: Terms,
+    pub flags: SendFlags,
 }
 
 /// A packet with its fields copied out. See [`Kind`] for their meaning.
@@ -281,7 +281,7 @@ impl<'a> Packet<'a> {
     pub fn decode(raw: Raw<'a>) -> Result<Self, Violation> {
         let (header, argument, mut payload) = (raw.header, raw.argument, raw.payload);
         let (tag, epoch) = (raw.tag(), header.epoch());
-        let (envelope, (terms, plain)) = (Envelope { tag, epoch }, header.split_terms());
+        let (envelope, (flags, plain)) = (Envelope { tag, epoch }, header.split_flags());
         let mut word = || take_words(&mut payload).map(|[word]| word);
         let length = |word: u64| match isize::try_from(word) {
             Ok(len) => Ok(len as usize),
@@ -296,7 +296,7 @@ impl<'a> Packet<'a> {
                 envelope,
                 len: length(len)?,
                 send_handshake,
-                terms,
+                flags,
             })
         };
         let status = |word| match word {
