@@ -36,7 +36,9 @@ install-fortran:
 		without "compiled Fortran module: $(FC) was not found; set FC. CMake can build its source"; \
 	elif [ -z '$(FORTRAN_BINDING)' ]; then \
 		without "compiled Fortran module: $(FC) has no ISO_Fortran_binding.h; set FORTRAN_BINDING"; \
-	else $(MAKE) install-fortran-library; fi
+	elif ! $(MAKE) fortran-library; then \
+		without "compiled Fortran module: $(FC) or $(CC) refused it, as shown above; set FC or FFLAGS"; \
+	else $(MAKE) --old-file=fortran-library install-fortran-library; fi
 
 install-fortran-source: fortran-source
 	install -D -m 644 -t '$(C_ROOT)/share/taglane/fortran' $(FORTRAN_BUILT)/taglane.f90 \

@@ -9,6 +9,9 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 "$checkout/tests/docs/splice.py" "$scratch" "$1"
 
+# The README's first command relies on cargo choosing this binary.
+(cd "$checkout" && cargo run --locked --quiet -- --version) | grep '^taglane [0-9]'
+
 # Installing may build other features of the same crates, so this comes first.
 rustc --edition 2024 -D warnings -A unused -C strip=debuginfo "@$scratch/rustc-arguments" \
     "$scratch/pages.rs" -o "$scratch/pages-rust"

@@ -16,6 +16,8 @@ cd "$scratch"
 "${make[@]}" install PREFIX="$scratch/bare" FC=no-fortran MPICC=no-mpi >output 2>&1 || fail 'a bare install'
 also 'installed without the compiled Fortran module: no-fortran was not found'
 also 'installed without the Open MPI component'
+expect 0 'installed without the compiled Fortran module: .* refused it' \
+    "${make[@]}" install-fortran PREFIX="$scratch/none" FFLAGS=--no-such-flag
 expect 0 'installed without the Fortran module: .*Python' \
     "${make[@]}" install-fortran PREFIX="$scratch/none" PYTHON=no-python
 

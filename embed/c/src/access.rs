@@ -9,7 +9,7 @@ use crate::arguments::{check_array, rank_of, required};
 use crate::error::{Result, invalid};
 use crate::handles::{taglane_request, taglane_window};
 use crate::objects::{Operation, call};
-use crate::options::{is_immediate, layout_of, read, size_given, taglane_layout};
+use crate::options::{check_start, is_immediate, layout_of, read, size_given, taglane_layout};
 use crate::reduction::{
     TAGLANE_NUMBER_DOUBLE, TAGLANE_NUMBER_FLOAT, TAGLANE_NUMBER_INT32, TAGLANE_NUMBER_INT64,
     TAGLANE_NUMBER_UINT32, TAGLANE_NUMBER_UINT64,
@@ -136,10 +136,12 @@ unsafe fn check(access: &taglane_access) -> Result<UntypedAccess> {
     }
     // SAFETY: by the caller's contract.
     let (here, layout) = unsafe { (layout_of(access.layout)?, layout_of(access.target_layout)?) };
-    let extent = match here {
-        Some(_) => isize::MAX as usize,
-        None => check_array(access.data.cast::<u8>(), access.len, "data").map(|()| access.len)?,
+    let (len, extent) = match &here {
+        Some(here) => (here.byte_len(), isize::MAX as usize),
+        None => (access.len, access.len),
     };
+    // SAFETY: by the caller's contract.
+    unsafe { check_start(access.data.cast(), len, "data", access.layout) }?;
     // SAFETY: by the caller's contract.
     let data = unsafe { Foreign::new(access.data.cast(), extent, here) };
     let kind = match access.kind {

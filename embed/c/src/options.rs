@@ -202,6 +202,23 @@ fn no_such_mode(mode: c_int, what: &str) -> Fault {
     invalid!("{what} has no mode {mode}")
 }
 
+/// Checks where a buffer with a layout starts. Only a list can hold addresses, and so start at null.
+///
+/// # Safety
+/// Unless it is null, `layout` must point to what the header says.
+pub(crate) unsafe fn check_start(
+    start: *mut u8,
+    len: usize,
+    name: &str,
+    layout: *const taglane_layout,
+) -> Result {
+    // SAFETY: by the caller's contract.
+    match unsafe { read(layout) }? {
+        Some(layout) if layout.block == 0 => Ok(()),
+        _ => check_array(start, len, name),
+    }
+}
+
 /// The layout of a buffer whose options say that it has gaps.
 ///
 /// # Safety
@@ -213,10 +230,8 @@ unsafe fn with_gaps(
     name: &str,
     options: &taglane_options,
 ) -> Result<Layout<u8>> {
-    // SAFETY: by the caller's contract. Only a list can hold addresses.
-    if unsafe { read(options.layout) }?.is_none_or(|layout| layout.block != 0) {
-        check_array(start, len, name)?;
-    }
+    // SAFETY: by the caller's contract.
+    unsafe { check_start(start, len, name, options.layout) }?;
     // SAFETY: by the caller's contract.
     match unsafe { layout_of(options.layout) }? {
         None => strided(len, options),

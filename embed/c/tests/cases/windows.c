@@ -73,6 +73,8 @@ CASE(a_group_has_layouts_at_both_ends) {
         .rank = right, .offset = 1, .target_layout = cube, .notifies = 1, .tag = 3,
         .layout = LAYOUT(.count = 2, .lengths = SIZES(3, 5),
                          .offsets = SIZES((size_t)first, (size_t)second)));
+    taglane_access nowhere = ACCESS(.rank = right, .layout = cube);
+    FAILS(taglane_window_access(window, &nowhere, 1, NULL, NULL), INVALID, "null pointer");
     OK(taglane_notification_init(window, left, 3, 1, &arrival));
     OK(taglane_start(arrival));
     OK(taglane_window_access(window, &put, 1, &local, &remote));
