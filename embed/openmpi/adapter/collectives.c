@@ -39,13 +39,17 @@ HOT bool may_be_out_of_order(struct form form, size_t len) {
     return form.handle && len == sizeof(int) && !is_in_mpi_function(form.caller);
 }
 
-/* `cutoff` is one of the module's. */
+/* Whether a call must not run here, and `leave` says why. `cutoff` is one of the module's. */
 HOT bool is_past(struct form form, const size_t *cutoff, size_t len) {
-    if (OPAL_UNLIKELY(len > *cutoff && !form.module->has_exact_cutoffs)) {
-        form.module->cutoffs = tl_cutoffs(adapter.rank, context_of(form.comm));
-        form.module->has_exact_cutoffs = true;
-    }
+    collective_module_t *module = form.module;
+    if (OPAL_UNLIKELY(len > *cutoff && !module->has_exact_cutoffs))
+        module->has_exact_cutoffs = tl_cutoffs(adapter.rank, context_of(form.comm), &module->cutoffs);
     return len > *cutoff;
+}
+
+/* A member that could not learn the cutoffs fails, since it might choose otherwise than the rest. */
+HOT int leave(struct form form) {
+    return form.module->has_exact_cutoffs ? DECLINED : MPI_ERR_OTHER;
 }
 
 HOT bool is_too_long(struct form form, size_t len) {
@@ -104,8 +108,8 @@ HOT int offer_bcast(void *buffer, int count, ompi_datatype_t *type, int root, st
     struct tl_call call = {.kind = TL_BROADCAST, .root = (uint32_t)root};
     struct data data = {buffer, (size_t)count, type};
     if (length_of(data) == 0) return do_nothing(form);
-    if (may_be_out_of_order(form, length_of(data)) || is_too_long(form, length_of(data)))
-        return DECLINED;
+    if (may_be_out_of_order(form, length_of(data))) return DECLINED;
+    if (is_too_long(form, length_of(data))) return leave(form);
     bool is_root = root == ompi_comm_rank(form.comm);
     return move(&call, is_root ? data : NOTHING, is_root ? NOTHING : data, form);
 }
@@ -120,9 +124,9 @@ HOT int offer_reduction(enum tl_kind kind, REDUCTION, int root, struct form form
     struct data output = {to, (size_t)count, type};
     int rank = ompi_comm_rank(form.comm);
     if (length_of(input) == 0) return do_nothing(form);
-    if (!is_predefined_reduction(op, type) || may_be_out_of_order(form, length_of(input)) ||
-        is_too_long(form, length_of(input)))
+    if (!is_predefined_reduction(op, type) || may_be_out_of_order(form, length_of(input)))
         return DECLINED;
+    if (is_too_long(form, length_of(input))) return leave(form);
     if (kind == TL_REDUCE && rank != root) output = NOTHING;
     if (OPAL_LIKELY(choose_built_in(&call, op, type))) return move(&call, input, output, form);
     struct staging *staging = stage(&call, input, output, kind == TL_EXCLUSIVE_SCAN && rank == 0);
@@ -157,7 +161,7 @@ HOT int offer_gather(BLOCKS, int root, struct form form) {
     struct data own = {from, (size_t)sent, sent_type}, first = {to, (size_t)count, type};
     if (from == MPI_IN_PLACE) own = own_block(first, form);
     if (length_of(own) == 0) return do_nothing(form);
-    if (is_past(form, &form.module->cutoffs.rooted_block, length_of(own))) return DECLINED;
+    if (is_past(form, &form.module->cutoffs.rooted_block, length_of(own))) return leave(form);
     bool is_root = root == ompi_comm_rank(form.comm);
     return move(&call, own, is_root ? all_blocks(first, form) : NOTHING, form);
 }
@@ -167,7 +171,7 @@ HOT int offer_scatter(BLOCKS, int root, struct form form) {
     struct data first = {from, (size_t)sent, sent_type}, own = {to, (size_t)count, type};
     if (to == MPI_IN_PLACE) own = own_block(first, form);
     if (length_of(own) == 0) return do_nothing(form);
-    if (is_past(form, &form.module->cutoffs.rooted_block, length_of(own))) return DECLINED;
+    if (is_past(form, &form.module->cutoffs.rooted_block, length_of(own))) return leave(form);
     struct data all = root == ompi_comm_rank(form.comm) ? all_blocks(first, form) : NOTHING;
     /* The root's own block is then part of its input, which may be read-only. */
     if (to == MPI_IN_PLACE) return run_staged(&call, stage(&call, all, own, true), form);
@@ -178,7 +182,7 @@ HOT int offer_allgather(BLOCKS, struct form form) {
     struct data own = {from, (size_t)sent, sent_type}, first = {to, (size_t)count, type};
     if (from == MPI_IN_PLACE) own = own_block(first, form);
     if (length_of(own) == 0) return do_nothing(form);
-    if (is_too_long(form, length_of(own) * (size_t)ompi_comm_size(form.comm))) return DECLINED;
+    if (is_too_long(form, length_of(own) * (size_t)ompi_comm_size(form.comm))) return leave(form);
     return move(&(struct tl_call){.kind = TL_ALLGATHER}, own, all_blocks(first, form), form);
 }
 
@@ -190,7 +194,7 @@ HOT int offer_allgatherv(LISTED_BLOCKS, struct form form) {
     int rank = ompi_comm_rank(form.comm), members = ompi_comm_size(form.comm);
     for (int i = 0; i < members; i++) all.count += (size_t)counts[i];
     if (length_of(all) == 0) return do_nothing(form);
-    if (is_too_long(form, length_of(all))) return DECLINED;
+    if (is_too_long(form, length_of(all))) return leave(form);
     if (from == MPI_IN_PLACE) own = part_of(all, starts[rank], (size_t)counts[rank]);
     return run_staged(&call, stage_blocks(&call, own, all, counts, starts, members), form);
 }
@@ -200,7 +204,7 @@ HOT int offer_alltoall(BLOCKS, struct form form) {
     if (from != MPI_IN_PLACE)
         input = all_blocks((struct data){from, (size_t)sent, sent_type}, form);
     if (length_of(output) == 0) return do_nothing(form);
-    if (is_past(form, &form.module->cutoffs.alltoall, length_of(output))) return DECLINED;
+    if (is_past(form, &form.module->cutoffs.alltoall, length_of(output))) return leave(form);
     return move(&(struct tl_call){.kind = TL_ALLTOALL}, input, output, form);
 }
 

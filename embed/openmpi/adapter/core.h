@@ -233,7 +233,8 @@ struct tl_cutoffs {
 
 /* No context has lower ones. A context's own may take a look-up of each member's address. */
 struct tl_cutoffs tl_least_cutoffs(void);
-struct tl_cutoffs tl_cutoffs(struct tl_rank *, uint16_t context);
+/* False after printing why a look-up failed. */
+bool tl_cutoffs(struct tl_rank *, uint16_t context, struct tl_cutoffs *);
 
 /* Ends the sleep of every thread. Call it after completing a request that one waits for. */
 void tl_wake(struct tl_rank *);

@@ -182,6 +182,11 @@ extern "C" fn tl_least_cutoffs() -> Cutoffs {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tl_cutoffs(rank: &Rank, context: u16) -> Cutoffs {
-    rank.with(|state| state.engine.cutoffs(Context::new(context)))
+extern "C" fn tl_cutoffs(rank: &Rank, context: u16, cutoffs: &mut Cutoffs) -> bool {
+    rank.with(|state| {
+        let found = state.engine.cutoffs(Context::new(context));
+        (found.map(|found| *cutoffs = found))
+            .map_err(|error| state.report(error))
+            .is_ok()
+    })
 }

@@ -979,15 +979,16 @@ impl Engine {
     }
 
     /// Up to which lengths a context's collective calls gain. It may look up each member's address.
-    pub fn cutoffs(&mut self, context: Context) -> Cutoffs {
+    pub fn cutoffs(&mut self, context: Context) -> Result<Cutoffs> {
         let members = self.contexts().members(context).clone();
         let (own, size) = (self.contexts().rank(context).unwrap_or(0), members.size());
         // Each begins with its neighbour, so that not all ask for the same member's address.
-        let mut others = (1..size).filter_map(|distance| members.get((own + distance) % size));
-        match others.all(|peer| self.core.parts.peers.has_same_host(peer)) {
-            true => Cutoffs::ON_ONE_HOST,
-            false => Cutoffs::LEAST,
+        for peer in (1..size).filter_map(|distance| members.get((own + distance) % size)) {
+            if !self.core.parts.peers.has_same_host(peer)? {
+                return Ok(Cutoffs::LEAST);
+            }
         }
+        Ok(Cutoffs::ON_ONE_HOST)
     }
 
     /// The freed contexts that are still open for their last collective calls.
@@ -1094,6 +1095,8 @@ impl Engine {
         ticks.then(|| {
             self.core.parts.requests.flush_trace();
             self.stall.tick(&self.core, now);
+            // Only a wait learns this, and the rank may have gone on to tests.
+            self.core.parts.handshakes.set_crowded(false);
             let probes = self
                 .stall
                 .probes()

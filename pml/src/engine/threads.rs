@@ -89,6 +89,7 @@ impl<T: AsMut<Engine>> Locked<T> {
     pub fn admit_threads(&self) -> Result<()> {
         self.sleepers.allow_bias();
         let mut held = self.lock();
+        held.parts().1.backoff().admit_threads();
         let flag = &mut held.parts().0.flag;
         if flag.is_none() {
             *flag = Some(Flag::new().map_err(exhausted)?);

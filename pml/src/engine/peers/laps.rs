@@ -32,8 +32,10 @@ impl Laps {
             _ if data < SIZABLE => {}
             1 => self.first = (now(), position),
             BUSY_LAPS => {
+                // A lap ends when the window is full, which is three quarters of the ring.
                 let packets = u64::from(position.wrapping_sub(self.first.1));
-                let bytes = u64::from(BUSY_LAPS - 1) * data as u64 + packets * PACKET_BYTES;
+                let bytes =
+                    u64::from(BUSY_LAPS - 1) * (data as u64 / 4 * 3) + packets * PACKET_BYTES;
                 if now() > self.first.0 + Duration::from_nanos(bytes * NANOSECONDS_PER_BYTE) {
                     self.count = 0;
                 }

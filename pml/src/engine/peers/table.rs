@@ -315,8 +315,9 @@ impl Peers {
     }
 
     /// Whether another rank is on this rank's host. It makes no connection.
-    pub fn has_same_host(&mut self, peer: Peer) -> bool {
-        (self.address_of(peer)).is_ok_and(|address| self.endpoint.has_same_host(peer, &address))
+    pub fn has_same_host(&mut self, peer: Peer) -> Result<bool> {
+        let address = self.address_of(peer)?;
+        Ok(self.endpoint.has_same_host(peer, &address))
     }
 
     /// Opens the networks if some rank cannot be reached without them, and gives the new address.

@@ -137,6 +137,8 @@ pub struct BackOff {
     slice_memory: u8,
     /// It follows from `crowded`, and is kept because every fast receive reads it.
     direct_polls: u32,
+    /// Threads share the engine, so no fast path may keep it through a yield.
+    is_shared: bool,
     turns: Turns,
     siblings: Siblings,
     tasks: TaskWait,
@@ -150,6 +152,11 @@ impl BackOff {
             direct_polls,
             ..empty
         }
+    }
+
+    /// Notes that other threads may be waiting for the engine.
+    pub fn admit_threads(&mut self) {
+        self.is_shared = true;
     }
 
     /// How often a fast path may look at one word.
@@ -259,7 +266,8 @@ impl BackOff {
     /// Yields for a fast path, if a wait would and this rank has nothing else to do. Says whether it did.
     #[inline(never)]
     fn yield_in_place(&mut self, peers: &Peers) -> bool {
-        let yields = !self.may_spin() && self.slice_lost == 0 && peers.is_quiet(None);
+        let yields =
+            !(self.may_spin() || self.is_shared) && self.slice_lost == 0 && peers.is_quiet(None);
         if yields {
             self.siblings.count(peers);
             self.yield_core();
