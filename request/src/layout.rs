@@ -184,7 +184,15 @@ impl Runs {
 
     /// The given runs, each an offset and a length. `None` on overflow.
     pub fn listed(runs: impl IntoIterator<Item = (usize, usize)>) -> Option<Self> {
-        let (mut ends, mut len, mut extent) = (Vec::new(), 0usize, 0);
+        Self::listed_in(Vec::new(), runs)
+    }
+
+    /// The same, kept in an empty vector that may have room for them already.
+    fn listed_in(
+        mut ends: Vec<(usize, usize)>,
+        runs: impl IntoIterator<Item = (usize, usize)>,
+    ) -> Option<Self> {
+        let (mut len, mut extent) = (0usize, 0);
         for (start, run) in runs.into_iter().filter(|&(_, run)| run > 0) {
             let end = start.checked_add(run)?;
             len = len.checked_add(run)?;

@@ -9,6 +9,7 @@ pub struct Outline {
     base: u64,
     pub(crate) kind: u64,
     pub(crate) start: u64,
+    /// The length of each run, or the mean of a list.
     pub(crate) block: u64,
     /// The stride, or the period of a list.
     pub(crate) step: u64,
@@ -41,6 +42,11 @@ impl Outline {
     /// The address from which the runs' offsets count.
     pub fn base(&self) -> u64 {
         self.base
+    }
+
+    /// The mean length of its runs.
+    pub fn mean_run(&self) -> u64 {
+        self.block
     }
 
     /// The address of the list, and how many of its entries the first `len` packed bytes may need.

@@ -1,20 +1,22 @@
 //! A whole job on the simulated fabric, driven by one thread and checked against a model.
 //!
-//! Ranks send, receive, probe, cancel, poll and die as the choices say. Then the survivors take
+//! Ranks send, receive, probe, cancel, drop, poll and die as the choices say. Then the survivors take
 //! all that is left. Every message must be delivered exactly once, whole and in MPI's order, or
 //! else be withdrawn, or have a dead rank to blame.
 
 mod ledger;
+mod pending;
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use taglane::raw::{self, Addresses, Endpoint, Engine};
-use taglane::{Layout, Mode, Request, Settings, View, Worker};
+use taglane::{Mode, Settings, Worker};
 use taglane_transports::Bulk;
 use taglane_transports::sim::{self, Fabric};
 
 use self::ledger::{Ledger, MIN_LEN, Wanted};
+use self::pending::{Pending, with_gaps};
 use crate::sim_engine;
 
 const LONGEST: usize = 40_000;
@@ -80,10 +82,8 @@ pub fn simulate_frozen(seed: u64, on_shm: bool) {
 
 struct Rank {
     worker: Worker,
-    sends: Vec<(usize, Request<Vec<u8>>)>,
-    /// Sends whose buffers have gaps.
-    faces: Vec<(usize, Request<View<Vec<u8>>>)>,
-    receives: Vec<(Wanted, Request<Vec<u8>>)>,
+    sends: Vec<(usize, Pending)>,
+    receives: Vec<(Wanted, Pending)>,
 }
 
 struct Simulation {
@@ -107,7 +107,6 @@ impl Simulation {
         let open = |engine| Rank {
             worker: raw::worker(engine).unwrap(),
             sends: Vec::new(),
-            faces: Vec::new(),
             receives: Vec::new(),
         };
         Self {
@@ -121,8 +120,10 @@ impl Simulation {
     fn new(seed: u64, size: u32, tuning: u8) -> Self {
         let (fabric, mut settings) = (Fabric::new(seed, size), Self::settings(tuning));
         settings.ring_size = Some(16 << 10);
+        let mortal = tuning & 8 != 0;
+        fabric.tune(|fabric| fabric.capabilities.unattended_gets = !mortal && tuning & 16 != 0);
         let open = |rank| sim_engine(&fabric, settings.clone(), rank, size);
-        Self::of(fabric.clone(), (0..size).map(open), tuning & 8 != 0)
+        Self::of(fabric.clone(), (0..size).map(open), mortal)
     }
 
     /// Its fabric carries nothing.
@@ -161,6 +162,20 @@ impl Simulation {
         let (world, tag) = (rank.worker.world(), (detail % TAGS) as i32);
         let from = Some(peer).filter(|_| detail & 0x30 != 0);
         let filter = Some(tag).filter(|_| detail & 0x40 != 0);
+        let post = || {
+            let buffer = vec![
+                0u8;
+                if amount < 32 {
+                    MIN_LEN + amount
+                } else {
+                    LONGEST
+                }
+            ];
+            match amount % 3 {
+                0 => Pending::new(world.irecv(with_gaps(&buffer), from, filter)),
+                _ => Pending::new(world.irecv(buffer, from, filter)),
+            }
+        };
         match action % 128 {
             0..40 => {
                 let modes = [
@@ -172,28 +187,27 @@ impl Simulation {
                 let len = MIN_LEN + amount * [0, 1, 20, 150][detail >> 4 & 3];
                 let (id, data) = self.ledger.send(me, peer, tag, len, modes[detail >> 6]);
                 let started = match amount % 4 {
-                    3 => (world.isend_in(modes[detail >> 6], with_gaps(&data), peer, tag))
-                        .map(|request| rank.faces.push((id, request)))
-                        .map_err(|failure| failure.error),
-                    _ => (world.isend_in(modes[detail >> 6], data, peer, tag))
-                        .map(|request| rank.sends.push((id, request)))
-                        .map_err(|failure| failure.error),
+                    3 => Pending::new(world.isend_in(
+                        modes[detail >> 6],
+                        with_gaps(&data),
+                        peer,
+                        tag,
+                    )),
+                    _ => Pending::new(world.isend_in(modes[detail >> 6], data, peer, tag)),
                 };
-                started.unwrap_or_else(|error| self.ledger.sent(id, Err(error)));
+                match started {
+                    Ok(send) => rank.sends.push((id, send)),
+                    Err(error) => self.ledger.sent(id, Err(error)),
+                }
             }
             40..70 => {
-                let len = if amount < 32 {
-                    MIN_LEN + amount
-                } else {
-                    LONGEST
-                };
-                let request = world.irecv(vec![0u8; len], from, filter).unwrap();
+                let receive = post().unwrap();
                 rank.receives
-                    .push((self.ledger.post(me, from, filter), request));
+                    .push((self.ledger.post(me, from, filter), receive));
             }
             70..76 => match world.improbe(from, filter) {
                 Ok(Some(message)) if amount % 2 == 0 => {
-                    let request = message.irecv(vec![0u8; LONGEST]).unwrap();
+                    let request = Pending::new(message.irecv(vec![0u8; LONGEST])).unwrap();
                     rank.receives
                         .push((self.ledger.post(me, from, filter), request));
                 }
@@ -208,7 +222,15 @@ impl Simulation {
             }
             82..86 => _ = recent(&rank.receives, amount).map(|(_, receive)| receive.cancel()),
             86 if self.mortal => self.kill(me),
-            87..120 => (0..=amount % 8).for_each(|_| _ = rank.worker.progress()),
+            // Nobody would learn whether a send that was cancelled and then dropped is owed.
+            87..90 => _ = rank.sends.pop_if(|(id, _)| !self.ledger.is_cancelling(*id)),
+            // No receive is posted meanwhile, so a message that goes back keeps its turn.
+            90..94 => {
+                let receive = post().unwrap();
+                (0..other % 4).for_each(|_| _ = rank.worker.progress());
+                drop(receive);
+            }
+            94..120 => (0..=amount % 8).for_each(|_| _ = rank.worker.progress()),
             _ => (0..=amount % 16).for_each(|_| _ = self.poll()),
         }
     }
@@ -229,19 +251,12 @@ impl Simulation {
             rank.worker.progress();
             for (id, send) in rank.sends.extract_if(.., |(_, send)| !send.is_active()) {
                 self.ledger.sent(id, send.wait());
-                // A device that read the buffer late would now deliver these zeros.
-                send.finish().map_or_else(|f| f.buffer, |ok| ok.0).fill(0);
-                completed = true;
-            }
-            for (id, send) in rank.faces.extract_if(.., |(_, send)| !send.is_active()) {
-                self.ledger.sent(id, send.wait());
-                send.finish().map_or_else(|f| f.buffer, |ok| ok.0).fill(0);
+                send.finish();
                 completed = true;
             }
             for (wanted, receive) in rank.receives.extract_if(.., |(_, r)| !r.is_active()) {
                 let outcome = receive.wait();
-                let buffer = receive.finish().map_or_else(|f| f.buffer, |ok| ok.0);
-                self.ledger.received(wanted, outcome, &buffer);
+                self.ledger.received(wanted, outcome, &receive.finish());
                 completed = true;
             }
         }
@@ -265,8 +280,12 @@ impl Simulation {
                 let world = rank.worker.world();
                 while let Ok(Some(message)) = world.improbe(None, None) {
                     let buffer = vec![0u8; message.status().len()];
+                    let receive = match buffer.len() % 3 {
+                        0 => Pending::new(message.irecv(with_gaps(&buffer))),
+                        _ => Pending::new(message.irecv(buffer)),
+                    };
                     let wanted = self.ledger.post(world.rank(), None, None);
-                    rank.receives.push((wanted, message.irecv(buffer).unwrap()));
+                    rank.receives.push((wanted, receive.unwrap()));
                 }
             }
             idle = if self.poll() { 0 } else { idle + 1 };
@@ -302,20 +321,10 @@ impl Simulation {
 
     fn is_idle(&self) -> bool {
         let mut ranks = self.ranks.iter().flatten();
-        ranks.all(|rank| rank.sends.is_empty() && rank.faces.is_empty() && rank.receives.is_empty())
+        ranks.all(|rank| rank.sends.is_empty() && rank.receives.is_empty())
             && self.ledger.owed().is_none()
             && self.fabric.is_idle()
     }
-}
-
-/// The same bytes in runs of 97, one in each 100 bytes.
-fn with_gaps(data: &[u8]) -> View<Vec<u8>> {
-    let (mut field, mut runs) = (vec![0; data.len().div_ceil(97) * 100], Vec::new());
-    for (start, run) in (0..).step_by(100).zip(data.chunks(97)) {
-        field[start..][..run.len()].copy_from_slice(run);
-        runs.push(start..start + run.len());
-    }
-    Layout::gathered(runs).unwrap().of(field)
 }
 
 /// One of the last few requests, which are the likeliest to be in a race.

@@ -482,6 +482,12 @@ pub trait Transport: Send {
         Err(Error::Denied("it reads only regions".into()))
     }
 
+    /// On a mapped transport that has just [denied](Error::Denied) an access to a peer's private
+    /// memory: whether it will deny every later read of that too, whatever the range.
+    fn denies_all_reads(&mut self, _peer: Peer) -> bool {
+        true
+    }
+
     /// Applies one of [`Capabilities::atomics`] to an integer of a peer's. Completion means that it
     /// has taken effect there, and that the integer's former value is in `old`. That is plain
     /// memory, which the transport writes with the CPU, inside one of its calls.

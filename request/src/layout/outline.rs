@@ -26,7 +26,9 @@ impl Runs {
                 block,
                 ref dimensions,
             } => (NESTED, [start, block, 0], &dimensions[..]),
-            Shape::Listed { ref ends, period } => (LISTED, [0, 0, period], &ends[..]),
+            Shape::Listed { ref ends, period } => {
+                (LISTED, [0, self.len / self.count(), period], &ends[..])
+            }
         };
         let (at, entries) = (list.as_ptr().expose_provenance(), list.len());
         let words = [base, kind as usize, start, block, step, at, entries];
@@ -34,7 +36,7 @@ impl Runs {
     }
 
     /// Runs that begin with the owner's first `len` packed bytes, given a copy of the
-    /// [list](Outline::list). `None` if the two describe no such runs.
+    /// [list](Outline::list). `None` if the two describe no such runs, or memory is short.
     pub fn from_outline(outline: &Outline, list: &[[usize; 2]], len: usize) -> Option<Self> {
         let [start, block, step] =
             [outline.start, outline.block, outline.step].map(|word| word as usize);
@@ -42,11 +44,16 @@ impl Runs {
             STRIDED => Runs::strided(start, len.div_ceil(block.max(1)), block, step)?,
             NESTED => Runs::nested(start, block, list.iter().map(|&[n, stride]| (n, stride)))?,
             LISTED => {
-                let mut lap = 0;
-                let listed = Runs::listed(list.iter().map_while(|&[end, packed_end]| {
-                    let run = packed_end.checked_sub(std::mem::replace(&mut lap, packed_end))?;
-                    Some((end.checked_sub(run)?, run))
-                }))?;
+                let (mut lap, mut ends) = (0, Vec::new());
+                ends.try_reserve_exact(list.len()).ok()?;
+                let listed = Runs::listed_in(
+                    ends,
+                    list.iter().map_while(|&[end, packed_end]| {
+                        let run =
+                            packed_end.checked_sub(std::mem::replace(&mut lap, packed_end))?;
+                        Some((end.checked_sub(run)?, run))
+                    }),
+                )?;
                 let is_whole = lap != 0 && listed.len() == lap;
                 is_whole.then(|| listed.repeated(len.div_ceil(lap), step))??
             }

@@ -165,6 +165,10 @@ impl Ledger {
         self.messages[id].is_cancelling = true;
     }
 
+    pub fn is_cancelling(&self, id: usize) -> bool {
+        self.messages[id].is_cancelling
+    }
+
     /// A message from a rank to another that has not been received, nor asked back.
     pub fn owed_by(&self, rank: u32) -> Option<&Message> {
         let is_owed = |m: &&Message| m.taken_by.is_none() && !m.is_cancelling;

@@ -16,7 +16,8 @@ pub fn warm_up(worker: &Worker) {
     meet_polling(worker);
 }
 
-fn arrive_alone(worker: &Worker, count: u64, len: usize) {
+/// Rank 1 receives so many messages while rank 0 makes no call.
+pub fn arrive_alone(worker: &Worker, count: u64, len: usize) {
     let (world, rank, peer) = pair(worker);
     let mut sends = Vec::new();
     for stamp in 0..count {

@@ -238,3 +238,15 @@ pub fn has_no_children() -> bool {
     // SAFETY: the call accepts a null status.
     unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::WNOHANG) == -1 }
 }
+
+/// Runs `body`, which must not touch them, while pages from [`map_pages`] cannot be read.
+pub fn with_pages_hidden(pages: &[u8], body: impl FnOnce()) {
+    let protect = |access| {
+        // SAFETY: the pages are a mapping of their own, and keep their contents.
+        let code = unsafe { libc::mprotect(pages.as_ptr().cast_mut().cast(), pages.len(), access) };
+        assert_eq!(code, 0);
+    };
+    protect(libc::PROT_NONE);
+    body();
+    protect(libc::PROT_READ | libc::PROT_WRITE);
+}

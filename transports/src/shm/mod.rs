@@ -217,7 +217,7 @@ impl Shm {
                 direct: true,
                 ..
             } if self.cma => address + remote_offset as u64,
-            Backing::Private { .. } => return Err(cma_is_off()),
+            Backing::Private { .. } => return Err(self.deny_for_good(peer, cma_is_off())),
         };
         let (target, header) = target_of(known)?;
         if direction == Direction::Get {
@@ -256,13 +256,15 @@ impl Shm {
             // The range is not mapped, or is device memory that the kernel cannot pin. Either way
             // its owner can still be asked for the bytes, and other ranges are not affected.
             Some(Errno::FAULT) => Error::Denied(text),
-            _ => self
-                .peers
-                .link(peer)?
-                .denied
-                .insert(Error::Denied(text))
-                .clone(),
+            _ => self.deny_for_good(peer, Error::Denied(text)),
         })
+    }
+
+    /// Remembers why none of a peer's private memory can be copied.
+    #[cold]
+    fn deny_for_good(&mut self, peer: Peer, denial: Error) -> Error {
+        (self.peers.link(peer))
+            .map_or_else(|error| error, |link| link.denied.insert(denial).clone())
     }
 }
 
@@ -522,6 +524,10 @@ impl Transport for Shm {
         self.cma.then_some(()).ok_or_else(cma_is_off)?;
         let result = target_of(known)?.0.gather(ranges, to);
         result.or_else(|error| self.explain(peer, &error))
+    }
+
+    fn denies_all_reads(&mut self, peer: Peer) -> bool {
+        !self.cma || (self.peers.link(peer).ok()).is_none_or(|link| link.denied.is_some())
     }
 
     fn flush(&mut self, peer: Peer, _token: Token) -> Result<Outcome> {

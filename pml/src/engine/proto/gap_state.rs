@@ -10,10 +10,8 @@ const MOST_SPARE: usize = 64;
 /// What a handshake has besides if its receiver may fetch through gaps.
 #[derive(Debug, Default)]
 pub(super) struct Gaps {
-    /// At the sender, the whole message. At the receiver, room for one piece.
+    /// At the sender, the whole message. At the receiver, room for one read.
     pub packed: Option<Packed>,
-    /// What that counts for among the copies of sends.
-    pub charged: usize,
     /// The sender's layout, and the runs that it stands for once they have been read.
     pub source: Option<(Outline, Option<Runs>)>,
     /// Where in the message the piece that is being read begins.
@@ -42,8 +40,9 @@ impl Gaps {
 pub(super) struct Stock {
     #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
     spare: Vec<Box<Gaps>>,
-    pub blocks: SpareBlocks,
-    pub copied: usize,
+    blocks: SpareBlocks,
+    /// The bytes in the blocks that are in use.
+    held: usize,
     /// Room for the ranges of one read.
     pub ranges: Vec<[u64; 2]>,
 }
@@ -53,13 +52,25 @@ impl Stock {
         self.spare.pop().unwrap_or_default()
     }
 
+    /// A block of `len` bytes, if memory allows and those in use then have at most `most`.
+    pub fn take_block(&mut self, len: usize, most: usize) -> Option<Packed> {
+        let fits = (1..=most.saturating_sub(self.held)).contains(&len);
+        let block = fits.then(|| self.blocks.take(len))??;
+        self.held += len;
+        Some(block)
+    }
+
+    /// Takes back a block that has no registration.
+    pub fn recycle_block(&mut self, block: Packed) {
+        self.held -= block.bytes().len();
+        self.blocks.recycle(block);
+    }
+
     /// Takes back what a handshake had, once that has no registration.
     #[inline(never)]
     pub fn recycle(&mut self, mut place: Box<Gaps>) {
-        let gaps = std::mem::take(&mut *place);
-        self.copied -= gaps.charged;
-        if let Some(packed) = gaps.packed {
-            self.blocks.recycle(packed);
+        if let Some(block) = std::mem::take(&mut *place).packed {
+            self.recycle_block(block);
         }
         if self.spare.len() < MOST_SPARE {
             self.spare.push(place);

@@ -3,11 +3,11 @@
 //! | Gaps | Shared memory | A network whose gets need no call by their target |
 //! |---|---|---|
 //! | At the sender | Its RTS has an outline of its layout. A receiver that sees no data reads the runs through the kernel | It packs a copy, and gives the key of that |
-//! | At the receiver | If it sees no data, it gets pieces and unpacks them | It does so at once |
+//! | At the receiver | If it sees no data, it gets pieces and unpacks them | It gets the whole message at once and unpacks that, or pieces if memory is short |
 //!
 //! So two ranks of one host that are both in the library still pack straight into the ring. A packer
 //! that has no layout is treated as on a network. None of this applies to a sender that stays in
-//! the library.
+//! the library. On a crowded core a receiver does not wait for data, unless the sender's runs are short.
 //!
 //! A packer takes its bytes in order. So these pieces come from the front of the message, unlike
 //! other pulls, and what the sender then streams a second time is dropped.
@@ -22,13 +22,19 @@ use super::parts::Parts;
 use crate::engine::peers::channel::wire::take_words;
 use crate::engine::peers::{Owner, Peers, Work};
 use crate::engine::pool::zeroed;
+use crate::engine::requests::Packed;
 
 /// A receiver pulls once its sender has written nothing for this long. That is longer than for other
 /// messages, since a sender that comes back gains nothing from what was pulled.
 pub(super) const PATIENCE: Duration = Duration::from_micros(100);
 
-/// The most bytes in the copies of a rank's sends. A message that would pass it waits for its sender.
+/// The most bytes in a rank's copies of whole messages, sent or received. A send that would pass it
+/// waits for its sender, and a receive is fetched in pieces.
 const MOST_COPIED: usize = 64 << 20;
+
+/// The most with those pieces, past which a receive waits for its sender too. They have room of their
+/// own, so that a few long messages cannot stop all others.
+const MOST_HELD: usize = MOST_COPIED + 64 * PULL_BYTES;
 
 /// A gap of up to this length is read with the runs on both sides, since the kernel takes as long to
 /// begin another range. It is shorter than a page, so all of it is mapped.
@@ -55,14 +61,10 @@ pub(super) fn expose(parts: &mut Parts, id: Id) -> bool {
         handshake.gaps = Some(stock.take());
         return true;
     }
-    if (1..=MOST_COPIED - stock.copied).contains(&buffer.len())
-        && let Some(mut packed) = stock.blocks.take(buffer.len())
-    {
+    if let Some(mut packed) = stock.take_block(buffer.len(), MOST_COPIED) {
         buffer.read(0, packed.bytes_mut().into());
         handshake.pinned = peers.device(peer).pin(&packed.buffer(), Protection::Read);
-        let gaps = handshake.gaps.insert(stock.take());
-        (gaps.packed, gaps.charged) = (Some(packed), buffer.len());
-        stock.copied += buffer.len();
+        handshake.gaps.insert(stock.take()).packed = Some(packed);
     }
     false
 }
@@ -74,6 +76,12 @@ pub(super) fn outline_in(peers: &mut Peers, peer: Peer, mut key: Bytes<'_>) -> O
     key.take(peers.device(peer).capabilities().max_key)?;
     let words = take_words(&mut key).ok()?;
     (peers.link(peer).is_mapped()).then(|| Outline::from_words(words))
+}
+
+/// Whether to read a message costs about as much as to pass it through the ring. With shorter runs
+/// the kernel's work for each, or the gaps that are read with them, can cost many times as much.
+pub(super) fn is_cheap_to_read(outline: Option<Outline>) -> bool {
+    outline.is_none_or(|outline| outline.mean_run() >= BRIDGED_GAP)
 }
 
 /// Has a receive fetch its message from the front, by an outline or by the key that it holds.
@@ -91,19 +99,47 @@ pub(super) enum Piece {
     Read(taglane_transports::Result<()>),
 }
 
+/// Gives a receive the block that it reads into, pinned if that is by a key.
+fn take_block(parts: &mut Parts, id: Id) -> Option<Packed> {
+    let (handshakes, peers) = (&mut parts.handshakes, &mut parts.peers);
+    let (handshake, stock) = (&mut handshakes.table[id], &mut handshakes.stock);
+    if handshake.gaps.as_ref()?.has_outline() {
+        // Its runs are read with their gaps.
+        return stock.take_block(PULL_BYTES, MOST_HELD);
+    }
+    handshake.imported.as_ref()?;
+    let (peer, rest) = (handshake.peer, handshake.end - handshake.moved);
+    // On a network each piece costs a round trip, and a call by a receiver that only tests.
+    let whole = (rest > PULL_BYTES && !peers.link(peer).is_mapped()).then_some((rest, MOST_COPIED));
+    for (len, most) in whole.into_iter().chain([(rest.min(PULL_BYTES), MOST_HELD)]) {
+        if let Some(mut block) = stock.take_block(len, most) {
+            handshake.pinned = peers
+                .device(peer)
+                .pin(&block.buffer(), Protection::ReadWrite);
+            if handshake.pinned.is_some() {
+                return Some(block);
+            }
+            stock.recycle_block(block);
+        }
+    }
+    None
+}
+
 /// Begins to read the next piece, if that can be done.
 #[inline(never)]
 pub(super) fn read_piece(parts: &mut Parts, id: Id) -> Option<Piece> {
+    if parts.handshakes.table[id].packed().is_none() {
+        let block = take_block(parts, id)?;
+        parts.handshakes.table[id].gaps.as_mut()?.packed = Some(block);
+    }
     let (handshakes, peers) = (&mut parts.handshakes, &mut parts.peers);
     let (handshake, stock) = (&mut handshakes.table[id], &mut handshakes.stock);
     let (peer, at, gaps) = (handshake.peer, handshake.moved, handshake.gaps.as_mut()?);
-    let (len, device) = (PULL_BYTES.min(handshake.end - at), peers.device(peer));
-    if gaps.packed.is_none() {
-        // Later pieces are no longer, but the runs of an outline are read with their gaps.
-        let room = if gaps.has_outline() { PULL_BYTES } else { len };
-        gaps.packed = stock.blocks.take(room);
-    }
     let packed = gaps.packed.as_mut()?;
+    let (len, device) = (
+        packed.bytes().len().min(handshake.end - at),
+        peers.device(peer),
+    );
     gaps.piece_at = at;
     if let Some((outline, runs)) = &mut gaps.source {
         let mut read =
@@ -132,9 +168,6 @@ pub(super) fn read_piece(parts: &mut Parts, id: Id) -> Option<Piece> {
         return Some(Piece::Read(result));
     }
     let remote = handshake.imported.as_ref()?.remote();
-    if handshake.pinned.is_none() {
-        handshake.pinned = device.pin(&packed.buffer(), Protection::ReadWrite);
-    }
     let transfer = Transfer {
         local: handshake.pinned.as_ref()?.0,
         local_offset: 0,

@@ -387,12 +387,30 @@ fn accept_with_gaps(
     if outline.is_some() || parts.handshakes.table[id].imported.is_some() {
         gaps::prepare(parts, id, outline);
     }
-    if is_mapped || !pull_piece(parts, id) {
-        queue_cts(parts, id);
+    // The ring gains only by a second core, as in `choose_way`, or by packing many short runs.
+    let reads_at_once = !is_mapped
+        || parts.handshakes.is_crowded
+            && gaps::is_cheap_to_read(outline)
+            && pullable_key(parts, id).is_some();
+    match reads_at_once {
+        true => pull_rest(parts, id),
+        false => queue_cts(parts, id),
     }
 }
 
-/// Reads the next piece of a message that is fetched through gaps. Says whether it could.
+/// Reads on through gaps for a receive that has sent no CTS, and sends one if it cannot.
+#[inline(never)]
+fn pull_rest(parts: &mut Parts, id: Id) {
+    while let Some(piece) = gaps::read_piece(parts, id) {
+        let Piece::Read(result) = piece else { return };
+        if !end_transfer(parts, id, result) {
+            return;
+        }
+    }
+    queue_cts(parts, id);
+}
+
+/// Reads the next piece through gaps for a receive that has sent its CTS. Says whether it could.
 fn pull_piece(parts: &mut Parts, id: Id) -> bool {
     let piece = gaps::read_piece(parts, id);
     let could = piece.is_some();
@@ -577,11 +595,20 @@ pub fn pull_if_stalled(parts: &mut Parts) -> bool {
 
 /// A handshake's put or get has ended.
 pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Result<()>) {
+    if end_transfer(parts, id, result) {
+        pull_rest(parts, id);
+    }
+}
+
+/// All of [`handle_transfer`] but the next piece. Says whether one is due.
+#[inline(always)]
+fn end_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Result<()>) -> bool {
     let (handshake, peers) = (&mut parts.handshakes.table[id], &mut parts.peers);
     let (peer, step, has_cts) = (handshake.peer, handshake.step, handshake.has_cts);
     if step == Step::PuttingNeedlessly {
         let request = close(parts, id);
-        return parts.requests.complete(request);
+        parts.requests.complete(request);
+        return false;
     }
     // A sender that wants its buffer back early sets one of these two words first. So the bytes
     // that were read are the message's own only if neither is set afterwards.
@@ -591,8 +618,13 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
         reader if reader.keys_are_revoked() => Err(Denied("it revoked its keys".into())),
         _ => result,
     };
-    // A put is denied when its loan has been recalled, which says nothing about reads.
-    if matches!(result, Err(Denied(_))) && step != Step::Putting && peers.link(peer).is_mapped() {
+    // A put is denied when its loan has been recalled, and a get when its range cannot be read.
+    // Neither says anything about later reads.
+    if matches!(result, Err(Denied(_)))
+        && peers.link(peer).is_mapped()
+        && (peers.link(peer).reader().keys_are_revoked()
+            || peers.device(peer).transport().denies_all_reads(peer))
+    {
         let unreadable = &mut parts.handshakes.unreadable;
         unreadable.extend((!unreadable.contains(&peer)).then_some(peer));
     }
@@ -605,35 +637,43 @@ pub fn handle_transfer(parts: &mut Parts, id: Id, result: taglane_transports::Re
         }
         handshake.step = Step::Receiving;
         if handshake.moved >= handshake.end {
-            return finish_if_whole(parts, id);
+            finish_if_whole(parts, id);
+            return false;
         }
     }
     // A receiver that tried a get has sent no key, so nothing else needs its registration.
     if result.is_err() && step != Step::Putting {
         release_keys(peers, handshake);
+        if let Some(block) = handshake.gaps.as_mut().and_then(|gaps| gaps.packed.take()) {
+            parts.handshakes.stock.recycle_block(block);
+        }
     }
-    let error = match (peers.faults().gone(peer), result) {
-        (Some(error), _) => error.clone(),
+    match (peers.faults().gone(peer), result) {
+        (Some(error), _) => {
+            let error = error.clone();
+            fail(parts, id, error);
+        }
         (_, Ok(())) if step == Step::Putting => {
             handshake.step = Step::Sent;
-            return peers.queue_control(peer, Control::PutDone(handshake.remote));
+            peers.queue_control(peer, Control::PutDone(handshake.remote));
         }
-        (_, Ok(())) => {
-            // On a network each piece begins the next.
-            if !has_cts && !pull_piece(parts, id) {
-                queue_cts(parts, id);
-            }
-            return;
-        }
-        (_, Err(Denied(_) | Exhausted(_))) if step == Step::Putting => return stream(parts, id),
-        (_, Err(Denied(_) | Exhausted(_))) if !has_cts => return queue_cts(parts, id),
+        (_, Ok(())) => return !has_cts,
+        (_, Err(Denied(_) | Exhausted(_))) if step == Step::Putting => stream(parts, id),
+        (_, Err(Denied(_) | Exhausted(_))) if !has_cts => queue_cts(parts, id),
         // The sender has the CTS. It still sends the data, or else its failure is reported.
         (_, Err(_)) if has_cts => {
             handshake.step = Step::Receiving;
-            return finish_if_whole(parts, id);
+            finish_if_whole(parts, id);
         }
-        (_, Err(cause)) => peers.break_link(peer, cause),
-    };
+        (_, Err(cause)) => {
+            let error = peers.break_link(peer, cause);
+            fail(parts, id, error);
+        }
+    }
+    false
+}
+
+fn fail(parts: &mut Parts, id: Id, error: Error) {
     let request = close(parts, id);
     parts.requests.fail(request, error);
 }

@@ -1,11 +1,15 @@
 #![allow(unsafe_code)]
 
-use taglane_request::{Buffer, Flags, Id};
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use taglane_request::{Buffer, Flags, Id, Runs};
 use taglane_tag::{Context, Tag};
 
 use super::*;
 use crate::engine::matching::Members;
 use crate::engine::peers::{Addresses, Endpoint};
+use crate::engine::progress::Core;
 use crate::engine::requests::Mode;
 use crate::error::Error;
 use crate::settings::Settings;
@@ -54,4 +58,64 @@ fn an_unexpected_rts_of_a_sender_that_has_died_fails_its_receive() {
     let len = |id| parts.requests.outcome(id).map(|status| status.len());
     assert_eq!(sends.map(len), [Ok(0), Err(Error::Busy)]);
     assert_eq!(receives.map(len), [Ok(8), Err(Error::Busy)]);
+}
+
+/// Two ranks that share memory and have exchanged a message.
+fn pair() -> [Core; 2] {
+    let settings = Settings {
+        transports: Some(vec!["shm".into()]),
+        ..Settings::default()
+    };
+    let endpoints = [0, 1].map(|rank| Endpoint::open(settings.clone(), rank, 2).unwrap());
+    let addresses = Addresses::new(&endpoints.each_ref().map(Endpoint::address));
+    let mut ranks = endpoints.map(|endpoint| {
+        let mut parts = Parts::new(endpoint, Box::new(addresses.clone())).unwrap();
+        let rank = parts.peers.rank();
+        receive::open_context(&mut parts, WORLD, rank, Members::First(2)).unwrap();
+        Core::new(parts)
+    });
+    for from in [0, 1] {
+        offer(&mut ranks, from, Buffer::EMPTY);
+        receive_any(&mut ranks[1 - from].parts, &mut []);
+    }
+    ranks
+}
+
+/// Starts a send, and polls until it waits at the other rank.
+fn offer(ranks: &mut [Core; 2], from: usize, data: Buffer) {
+    let to = (WORLD, 1 - from as u32, Tag::new(1).unwrap());
+    let parts = &mut ranks[from].parts;
+    let id = send::create(parts, Flags::ACTIVE, to, data, Mode::Standard).unwrap();
+    send::start(parts, id, false);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while ranks[1 - from].parts.matcher.waiting() == 0 {
+        ranks.iter_mut().for_each(|rank| _ = rank.poll());
+        assert!(Instant::now() < deadline);
+    }
+}
+
+#[test]
+fn a_crowded_receiver_reads_long_runs_at_once_and_asks_for_short_ones() {
+    const LEN: usize = 1 << 20;
+    let strided = |run| Runs::strided(0, LEN / run, run, 2 * run).unwrap();
+    let listed = |run| Runs::listed((0..LEN / run).map(|n| (2 * n * run, run))).unwrap();
+    for (runs, is_crowded, is_read) in [
+        (strided(4096), true, true),
+        (listed(4096), true, true),
+        (strided(64), true, false),
+        (listed(64), true, false),
+        (strided(4096), false, false),
+    ] {
+        let (mut field, mut into) = (vec![7u8; 2 * LEN], vec![0; LEN]);
+        let mut ranks = pair();
+        // SAFETY: the field covers the runs, and both outlive the ranks.
+        let face = unsafe { Buffer::packed(field.as_mut_ptr(), LEN, NonNull::from(&runs)) };
+        offer(&mut ranks, 0, face);
+        let parts = &mut ranks[1].parts;
+        parts.handshakes.set_crowded(is_crowded);
+        let id = receive_any(parts, &mut into);
+        assert_eq!(parts.requests.is_active(id), !is_read);
+        drop(ranks);
+        assert_eq!(into == field[..LEN], is_read);
+    }
 }
