@@ -57,6 +57,8 @@ bool was_cancelled(const MPI_Status *);
 /* The bytes of the blocks that the component has allocated since the first call, and not freed. */
 void count_component_heap(void);
 long component_heap(void);
+/* The most periods, apart from the first, in which any one of those blocks has been lengthened. */
+int end_heap_period(void);
 
 uint32_t next_random(uint64_t *state);
 

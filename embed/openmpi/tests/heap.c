@@ -11,51 +11,63 @@ void *__libc_memalign(size_t, size_t), __libc_free(void *);
 
 static uintptr_t code_start, code_end;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct {
+static struct block {
     void *start;
     size_t len;
+    /* In how many periods realloc has lengthened it, and the last of those. */
+    int growths, grown_in;
 } blocks[1 << 14];
-static int count;
+static int count, period = 1;
 
-static void *add(void *start, size_t len, void *caller) {
+static void *add(struct block block, void *caller) {
+    void *start = block.start;
     if (!start || (uintptr_t)caller < code_start || (uintptr_t)caller >= code_end) return start;
     pthread_mutex_lock(&lock);
     if (count == LENGTH(blocks)) abort();
-    blocks[count].start = start;
-    blocks[count++].len = len;
+    blocks[count++] = block;
     pthread_mutex_unlock(&lock);
     return start;
 }
 
-static void *drop(void *start) {
-    if (!code_end) return start;
+static void *add_new(void *start, size_t len, void *caller) {
+    return add((struct block){.start = start, .len = len}, caller);
+}
+
+static struct block drop(void *start) {
+    struct block found = {0};
+    if (!code_end) return found;
     pthread_mutex_lock(&lock);
     for (int i = 0; i < count; i++)
-        if (blocks[i].start == start) blocks[i] = blocks[--count];
+        if (blocks[i].start == start) found = blocks[i], blocks[i] = blocks[--count];
     pthread_mutex_unlock(&lock);
-    return start;
+    return found;
 }
 
 #define CALLER __builtin_return_address(0)
 
 void *malloc(size_t len) {
-    return add(__libc_malloc(len), len, CALLER);
+    return add_new(__libc_malloc(len), len, CALLER);
 }
 
 void *calloc(size_t items, size_t len) {
-    return add(__libc_calloc(items, len), items * len, CALLER);
+    return add_new(__libc_calloc(items, len), items * len, CALLER);
 }
 
 void *realloc(void *old, size_t len) {
-    return add(__libc_realloc(drop(old), len), len, CALLER);
+    struct block block = drop(old);
+    if (block.start && len > block.len && block.grown_in != period)
+        block.growths++, block.grown_in = period;
+    block.start = __libc_realloc(old, len), block.len = len;
+    return add(block, CALLER);
 }
 
 int posix_memalign(void **start, size_t alignment, size_t len) {
-    return (*start = add(__libc_memalign(alignment, len), len, CALLER)) ? 0 : ENOMEM;
+    return (*start = add_new(__libc_memalign(alignment, len), len, CALLER)) ? 0 : ENOMEM;
 }
 
 void free(void *start) {
-    __libc_free(drop(start));
+    drop(start);
+    __libc_free(start);
 }
 
 void count_component_heap(void) {
@@ -73,4 +85,16 @@ long component_heap(void) {
     for (int i = 0; i < count; i++) total += (long)blocks[i].len;
     pthread_mutex_unlock(&lock);
     return total;
+}
+
+int end_heap_period(void) {
+    int most = 0;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < count; i++) {
+        if (period == 1) blocks[i].growths = 0;
+        if (blocks[i].growths > most) most = blocks[i].growths;
+    }
+    period++;
+    pthread_mutex_unlock(&lock);
+    return most;
 }

@@ -196,24 +196,30 @@ CASE(spawned_for_a_round) {
 }
 
 /* Open MPI itself keeps some 80 KB of every job, so only the component's heap is counted. That may
- * grow once by a pooled buffer or a longer queue, so most tenths of the rounds must set no record. */
+ * grow once by a pooled buffer or a longer queue, so most tenths of the rounds must set no record.
+ * A vector that gains an entry each round sets few, but doubles in three of them. */
 CASE(rounds_of_spawning) {
-    enum { FIRST = 8 };
+    enum { FIRST = 8, MOST_GROWTH = 1 << 20 };
     const int rounds = getenv("ROUNDS") ? atoi(getenv("ROUNDS")) : 100, period = rounds / 10;
     struct holdings before = {0};
-    long heap = 0;
+    long first_heap = 0, heap = 0;
     int level = 0;
     count_component_heap();
     for (int round = -FIRST; round < rounds; round++) {
         talk_and_disconnect(spawn("spawned_for_a_round", 1, WORLD), false);
-        if (round == -1) before = settled_holdings(), heap = component_heap();
+        if (round == -1) {
+            before = settled_holdings();
+            first_heap = heap = component_heap();
+            end_heap_period();
+        }
         if (round < 0 || (round + 1) % period) continue;
         await_holdings(before);
         printf("after %d rounds the component holds %ld bytes\n", round + 1, component_heap());
+        CHECK(end_heap_period() < 3);
         level += component_heap() <= heap;
         if (component_heap() > heap) heap = component_heap();
     }
-    CHECK(heap > 0 && 2 * level > 10);
+    CHECK(heap > 0 && 2 * level > 10 && heap - first_heap < MOST_GROWTH);
 }
 
 static MPI_Comm meet_at(const char *port, bool is_child) {
