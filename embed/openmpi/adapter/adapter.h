@@ -66,6 +66,7 @@ void set_threaded(bool);
 
 /* addresses.c */
 void install_addresses(struct tl_host *);
+void forget_earlier_addresses(void);
 
 /* imports.c. The library is the one that has `inside`. False if it has no such import to replace. */
 bool replace_import(const void *inside, const char *name, void *function);

@@ -15,6 +15,8 @@ enum { MAX_TAG = (1 << 23) - 1, MAX_CONTEXT = (1 << 16) - 1 };
 static int priority = 100;
 /* The networks are open, or known not to be needed. */
 static bool has_networks;
+/* Open MPI has given the ranks of this job, after they have swapped their addresses. */
+static bool has_peers;
 
 struct adapter adapter;
 static ompi_request_fns_t replaced_functions;
@@ -27,6 +29,8 @@ static void abort_job(void) {
 
 /* Peers connect on first use. Ranks of one host may still need a network, as in containers. */
 static int add_procs(ompi_proc_t **procs, size_t count) {
+    if (!has_peers) forget_earlier_addresses();
+    has_peers = true;
     if (!has_networks && !tl_open_networks_if_needed(adapter.rank)) return OMPI_ERROR;
     has_networks = true;
     return mca_pml_base_pml_check_selected("taglane", procs, count);
@@ -208,7 +212,7 @@ static mca_pml_base_module_t *component_init(int *bid, bool progress_threads, bo
     install_addresses(&host);
     uint32_t size = ompi_process_info.num_procs;
     has_networks = (uint32_t)ompi_process_info.num_local_peers + 1 < size;
-    finalizing = false;
+    finalizing = has_peers = false;
     /* Any thread may later open a session with MPI_THREAD_MULTIPLE, while another is in a call. */
     set_threaded(progress_threads || mpi_threads || is_started_by_session());
     adapter.accelerated = has_accelerator();

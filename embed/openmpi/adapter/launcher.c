@@ -42,9 +42,16 @@ static bool ends_within(struct call *call, long nanoseconds) {
     return sem_timedwait(&call->ended, &end) == 0;
 }
 
+/* A session's thread may come for its first group while another is in a call that takes no lock.
+ * That communicator is then refused, so all other calls come under the rules of MPI_Init. */
+static bool may_poll(const struct call *call) {
+    if (!is_polling) return false;
+    return call->kind != MAKE_GROUP || !opal_using_threads() || follow_thread_level();
+}
+
 /* PMIx may be called from any thread and the engine may not, so it is the call that moves. */
 static int make_while_polling(struct call *call) {
-    if (!is_polling || (opal_using_threads() && !follow_thread_level())) return make(call);
+    if (!may_poll(call)) return make(call);
     pthread_t thread;
     sem_init(&call->ended, 0, 0);
     if (pthread_create(&thread, NULL, make_aside, call) == 0) {

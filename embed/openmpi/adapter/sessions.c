@@ -1,5 +1,6 @@
 /* What Open MPI 5 leaves to a PML when a program uses sessions: agreeing on the context of a
- * communicator that is made from a group, threads, and the barrier before a rank closes. */
+ * communicator that is made from a group, threads, the barrier before a rank closes, and the
+ * connection to the launcher between sessions. */
 #include "adapter.h"
 
 #include "ompi/runtime/mpiruntime.h"
@@ -121,7 +122,27 @@ int agree_on_context(ompi_communicator_t *comm) {
     return error;
 }
 
+/* The process that has kept its connection to the launcher. A forked child must leave that alone. */
+static pid_t holder;
+
+/* The component is never unloaded, so this follows the exit handlers, which may use sessions. */
+__attribute__((destructor)) static void disconnect_at_exit(void) {
+    if (holder != getpid()) return;
+    holder = 0;
+    release_launcher();
+}
+
+/* A PMIx server answers PMIx_Finalize before it notes the call, and takes a socket that closes in
+ * between for a death, after which the fences of the next session lack a rank. So the connection
+ * lasts until the process exits. Open MPI counts itself out at every end, but in only if nobody is
+ * connected, so each start needs a count of ours. */
+static void stay_connected(void) {
+    if (hold_launcher()) holder = getpid();
+}
+
 bool prepare_for_sessions(void) {
+    /* Programs without sessions may rely on MPI_Finalize to disconnect, and end by _exit. */
+    if (holder || is_started_by_session()) stay_connected();
     int level = MPI_THREAD_MULTIPLE;
     if (HAS_SESSIONS && !adapter.threaded) level = ompi_mpi_thread_provided;
     is_funneled = level <= MPI_THREAD_FUNNELED;

@@ -1,4 +1,4 @@
-/* All that differs between Open MPI 4.1 and 5.0, but for the calls that launcher.c replaces. */
+/* All that differs between Open MPI 4.1 and 5.0. No other file of the adapter asks which it is. */
 #ifndef TAGLANE_VERSIONS_H
 #define TAGLANE_VERSIONS_H
 
@@ -75,6 +75,19 @@ static inline bool modex_commit(void) {
 /* Starts a barrier of the job in the launcher, whose end sets the flag. */
 static inline bool start_fence(volatile bool *ended) {
     (void)ended;
+    return false;
+}
+
+/* Counts one more user of the launcher's connection in, or one out. The last disconnects. */
+static inline bool hold_launcher(void) {
+    return false;
+}
+
+static inline void release_launcher(void) {}
+
+/* Whether a rank's value is in this process already. Only a later start of sessions asks. */
+static inline bool has_kept_value(uint32_t rank, const char *key) {
+    (void)rank, (void)key;
     return false;
 }
 
@@ -191,6 +204,25 @@ static inline void end_fence(pmix_status_t status, void *ended) {
 static inline bool start_fence(volatile bool *ended) {
     return !opal_process_info.is_singleton &&
            PMIx_Fence_nb(NULL, 0, NULL, 0, end_fence, (void *)ended) == PMIX_SUCCESS;
+}
+
+static inline bool hold_launcher(void) {
+    pmix_proc_t own;
+    return !opal_process_info.is_singleton && PMIx_Init(&own, NULL, 0) == PMIX_SUCCESS;
+}
+
+static inline void release_launcher(void) {
+    PMIx_Finalize(NULL, 0);
+}
+
+static inline bool has_kept_value(uint32_t rank, const char *key) {
+    static const pmix_info_t ONLY_HERE = {PMIX_OPTIONAL, .value = {PMIX_BOOL, .data.flag = true}};
+    pmix_proc_t process = opal_process_info.myprocid;
+    pmix_value_t *value = NULL;
+    process.rank = rank;
+    bool found = PMIx_Get(&process, key, &ONLY_HERE, 1, &value) == PMIX_SUCCESS;
+    if (value) PMIX_VALUE_RELEASE(value);
+    return found;
 }
 
 static inline bool publish_value(const char *key, const uint8_t *bytes, size_t len) {

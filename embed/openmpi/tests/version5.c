@@ -113,9 +113,18 @@ CASE(another_thread_opens_a_session) {
 
 /* With --session, this closes the engine and opens another. */
 CASE(sessions_follow_each_other) {
+    int (*is_connected)(void) = dlsym(RTLD_DEFAULT, "PMIx_Initialized");
+    pass_round(WORLD, 2);
     end_session();
+    CHECK(is_connected && is_connected());
     WORLD = start_session();
     pass_round(WORLD, 3);
+}
+
+/* Open MPI takes itself to have threads from now on. The case must leave the ranks unconnected. */
+CASE(unconnected_session_asks_for_threads) {
+    MPI_Session session = session_for("MPI_THREAD_MULTIPLE");
+    MPI_Session_finalize(&session);
 }
 
 CASE(partitioned_messages) {

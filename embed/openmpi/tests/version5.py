@@ -17,12 +17,14 @@ from jobs import (
     TAGLANE,
     TARGET,
     UNDER_4,
+    WINDOW_BTLS,
     assert_carried,
     by_hand,
     cases,
     execute,
     refused,
 )
+from joining import UNCONNECTED
 
 OF_4 = TARGET / "openmpi"
 
@@ -47,6 +49,21 @@ def sessions_beside_the_world() -> None:
     output = cases(2, ["--session", aside], env={"OMPI_MCA_pml_base_verbose": "10"})
     assert "calls take no lock" not in output, output
     refused([*JOB, aside], "ask MPI_Init_thread for MPI_THREAD_MULTIPLE")
+
+
+def sessions_in_turn(transport: str) -> None:
+    """Every session has addresses of its own, and so have the BTLs that its window uses."""
+    turn = ["fetches_between_fences", "sessions_follow_each_other"]
+    # Open MPI's osc/ucx crashes in a second session.
+    flags = [*WINDOW_BTLS, "--mca", "osc", "^ucx"]
+    cases(2, ["--session", *turn, *turn, turn[0]], transport, flags)
+
+
+def late_receiver_beside_a_session() -> None:
+    """Calls take no lock, and the waits for the launcher must poll all the same."""
+    names = ["unconnected_session_asks_for_threads", "a_port_reaches_a_late_receiver"]
+    output = cases(3, ["--serialized", *names], "ucx", UNCONNECTED)
+    assert "taglane: " not in output, output
 
 
 def accelerator(transport: str) -> None:
@@ -99,7 +116,9 @@ TESTS: dict[str, Callable[[], object]] = {
     "sessions-shm": partial(sessions, "shm"),
     "sessions-ucx": partial(sessions, "ucx"),
     "sessions-beside-the-world": sessions_beside_the_world,
-    "sessions-in-turn": partial(cases, 2, ["--session", "sessions_follow_each_other"]),
+    "sessions-in-turn": partial(sessions_in_turn, "shm"),
+    "sessions-in-turn-ucx": partial(sessions_in_turn, "ucx"),
+    "sessions-late-receiver": late_receiver_beside_a_session,
     "partitioned": partial(cases, 2, ["partitioned_messages"]),
     "accelerator-shm": partial(accelerator, "shm"),
     "accelerator-ucx": partial(accelerator, "ucx"),
