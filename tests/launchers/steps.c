@@ -4,8 +4,10 @@
 //     T, t   open a worker, close it          f   fork a child that exits with a failure
 //     M, m   start MPI, finalize it           x   rank 1 exits with 7, and the others go on
 //     S      open a session of Open MPI 5, and finalize it
+//     L      load the MPI in LATE_MPI as Julia does, start it and finalize it
 //     e      leave the other steps to an exit handler
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -69,6 +71,15 @@ static void pass_session(void) {
 }
 #endif
 
+// With this flag the library's own dependencies come before all global names.
+static void pass_late_mpi(void) {
+    void *mpi = dlopen(getenv("LATE_MPI"), RTLD_LAZY | RTLD_GLOBAL | RTLD_DEEPBIND);
+    require(mpi != NULL, "MPI cannot be loaded");
+    int (*start)(int *, char ***) = dlsym(mpi, "MPI_Init");
+    int (*finalize)(void) = dlsym(mpi, "MPI_Finalize");
+    require(start(NULL, NULL) == 0 && finalize() == 0, "MPI has failed");
+}
+
 static void fork_failing_child(void) {
     pid_t child = fork();
     if (child == 0) exit(3);
@@ -87,6 +98,7 @@ static void take_steps(void) {
 #if OMPI_MAJOR_VERSION >= 5
         case 'S': pass_session(); break;
 #endif
+        case 'L': pass_late_mpi(); break;
         case 'f': fork_failing_child(); break;
         case 'e': return;
         case 'x':

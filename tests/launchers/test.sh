@@ -36,7 +36,7 @@ write_agent
 
 ln -s "$build/libtaglane_c.so" "$scratch/libtaglane.so.0"
 cflags=(-std=gnu11 -Wall -Wextra -Werror)
-library=(-I "$source/../../embed/c/include" "$scratch/libtaglane.so.0" "-Wl,-rpath,$scratch")
+library=(-I "$source/../../embed/c/include" "$scratch/libtaglane.so.0" "-Wl,-rpath,$scratch" -ldl)
 cc "${cflags[@]}" -o "$scratch/steps" "$source/steps.c" "${library[@]}"
 
 fail() {
@@ -109,6 +109,16 @@ an_interpreter_loads_mpi_after_a_worker() {
     mpi=$(ldd "$scratch/steps-mpi" | awk '/libmpi.so/ { print $3 }')
     expect 0 'both have run' "${here[@]}" -n 2 python3 "$source/late_mpi.py" \
         "$scratch/libtaglane.so.0" "$mpi"
+}
+
+a_deeply_bound_mpi_is_loaded_after_a_worker() {
+    expect 0 '^2 ranks took every step$' "${here[@]}" -n 2 \
+        env LATE_MPI="$bin../lib/libmpi.so.40" "$scratch/steps" TLt
+}
+
+a_shell_of_one_rank_starts_prterun() {
+    expect 0 '^2 ranks took every step$' "${here[@]}" -n 1 "$bin"prterun --allow-run-as-root \
+        --map-by :oversubscribe --bind-to none -n 2 "$scratch/steps" Tt
 }
 
 programs_span_two_hosts() {
@@ -193,6 +203,10 @@ for launcher in "${@:4}"; do
     run the_command_measures_and_checks
     run mpi_starts_and_ends_in_the_order MTmt TMtm TtMm MmTt
     run an_interpreter_loads_mpi_after_a_worker
+    if [[ $name == openmpi && -x ${bin}prterun ]]; then
+        run a_deeply_bound_mpi_is_loaded_after_a_worker
+        run a_shell_of_one_rank_starts_prterun
+    fi
     case $name in
     hydra) run a_launcher_that_offers_neither_is_refused -pmi-port ;;
     slurm_pmix) run a_launcher_that_offers_neither_is_refused --mpi=none ;;

@@ -3,7 +3,7 @@
 //! Launchers run inside each other's jobs, and a process inherits the variables of all of them.
 //! Their sockets are not passed on, so one that is open belongs to the innermost.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use taglane_sys::descriptor::is_inheritable_socket;
@@ -54,7 +54,8 @@ fn connect(settings: Option<&Settings>) -> io::Result<Option<Client>> {
             let size = number(match is_slurm {
                 true => "SLURM_STEP_NUM_TASKS",
                 false => "OMPI_COMM_WORLD_SIZE",
-            })?;
+            })?
+            .filter(|&size| size != 1 || is_slurm || !is_below_another_mpirun());
             if is_from_outside_the_step(&namespace, is_slurm) {
                 ensure_none_has_several()?;
             }
@@ -68,6 +69,13 @@ fn connect(settings: Option<&Settings>) -> io::Result<Option<Client>> {
             pmix::connect(launcher, pmix_library(settings).as_deref()).map(Some)
         }
     }
+}
+
+/// Whether Open MPI's variables are those of an outer launcher, as under `prterun`, which sets none.
+/// `mpirun` gives each rank a folder inside that of its PMIx server.
+fn is_below_another_mpirun() -> bool {
+    let folders = ["OMPI_FILE_LOCATION", "PMIX_SERVER_TMPDIR"].map(env::var_os);
+    matches!(folders, [Some(own), Some(server)] if !Path::new(&own).starts_with(&server))
 }
 
 /// Whether a PMIx namespace is that of a launcher under which `srun` itself was run.

@@ -9,6 +9,7 @@ use std::{io, ptr, slice};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 use taglane_sys::float::Untrapped;
 use taglane_sys::process::without_signals;
+use taglane_sys::symbol;
 
 /// The rank under which facts about the whole job are stored.
 pub(super) const WILDCARD: u32 = u32::MAX - 1;
@@ -230,6 +231,13 @@ impl Api {
     pub fn is_initialized(&self) -> bool {
         // SAFETY: it takes nothing, and may be called at any time.
         unsafe { (self.initialized)() != 0 }
+    }
+
+    /// Has libraries that are loaded from now on ask `answer` instead. We still ask the library.
+    pub fn replace_is_initialized(&self, answer: extern "C" fn() -> c_int) -> io::Result<()> {
+        let (old, new) = (self.initialized as *const (), answer as *const ());
+        // SAFETY: both have one type, and the library stays loaded.
+        unsafe { symbol::redirect(c"PMIx_Initialized", old, new) }
     }
 
     /// Connects to the launcher as so many users, and says who this process is.

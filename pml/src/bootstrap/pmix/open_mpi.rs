@@ -9,10 +9,8 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
-use taglane_sys::symbol;
-
 use super::library::{Api, Process};
-use crate::bootstrap::programs_mpi::{is_mpi_loaded, open_mpi_5_variable};
+use crate::bootstrap::programs_mpi::{is_interpreter, is_mpi_loaded, open_mpi_5_variable};
 use crate::error::warn;
 
 /// Where `myprocid` is in `opal_process_info_t`.
@@ -21,12 +19,18 @@ const NAME_OFFSET: usize = 8;
 static LIBRARY: OnceLock<Arc<Api>> = OnceLock::new();
 static OWN: OnceLock<Process> = OnceLock::new();
 
-/// Has an MPI library that is loaded later put its question to us. This must come before the names
-/// of `api` are made global.
+/// Has an MPI library that is loaded later put its question to us.
 pub(super) fn expect(api: &Arc<Api>) {
-    if !is_mpi_loaded() && LIBRARY.set(Arc::clone(api)).is_ok() {
-        // Most programs load no MPI, so a system that forbids this is no reason to fail.
-        let _ = symbol::define(c"PMIx_Initialized", answer as *const ());
+    if is_mpi_loaded() || LIBRARY.set(Arc::clone(api)).is_err() {
+        return;
+    }
+    // Most programs load no MPI, so a system that forbids this is no reason to fail.
+    match api.replace_is_initialized(answer) {
+        Err(why) if is_interpreter() => warn(format_args!(
+            "PMIx_Initialized cannot be replaced ({why}), so Open MPI 5 would fail to start if it \
+             were loaded now; load MPI before the first worker opens"
+        )),
+        _ => {}
     }
 }
 
