@@ -276,23 +276,27 @@ unsafe extern "C" fn tl_probe(
         true
     };
     rank.state.let_others_in();
-    rank.with(move |state| {
-        let Some(ended) = ended else {
-            return answer(state);
-        };
-        if state.engine.has_unexpected() && answer(state) {
-            return true;
-        }
-        // A message that the first poll brings is reported at once, as one that had waited is.
-        let busy = state.engine.progress_once();
-        let found = answer(state)
-            || busy && {
-                state.engine.progress_on();
-                answer(state)
+    // Each call that a network's poll returns through is mispredicted, so this makes none.
+    rank.with(
+        #[inline(always)]
+        move |state| {
+            let Some(ended) = ended else {
+                return answer(state);
             };
-        *ended = collect(state);
-        found
-    })
+            if state.engine.has_unexpected() && answer(state) {
+                return true;
+            }
+            // A message that the first poll brings is reported at once, as one that had waited is.
+            let busy = state.engine.progress_once();
+            let found = answer(state)
+                || busy && {
+                    state.engine.progress_on();
+                    answer(state)
+                };
+            *ended = collect(state);
+            found
+        },
+    )
 }
 
 #[unsafe(no_mangle)]

@@ -140,7 +140,7 @@ impl<K: Copy, T> List<K, T> {
     /// Whether there are at most [`FEW`] entries, and `wanted` accepts none of their keys.
     #[inline(always)]
     pub fn has_few_and_none(&self, wanted: impl Fn(K) -> bool) -> bool {
-        self.len <= FEW && !self.after(NIL).any(|(_, key)| wanted(key))
+        self.len == 0 || self.len <= FEW && !self.after(NIL).any(|(_, key)| wanted(key))
     }
 
     #[inline(always)]
