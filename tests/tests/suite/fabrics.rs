@@ -36,13 +36,41 @@ on_transports!([ucx_as_rdma ucx_tcp ofi_tcp] Job::new(2) =>
     a_message_and_a_lane_slot_arrive_while_their_sender_computes
 );
 
-/// Runs a job on the uTofu model with one more of its settings.
-fn on_utofu(job: Job, (name, value): (&str, u32), body: fn(&Worker)) {
+/// Runs a job on a vendor's model with more of its settings.
+fn on_model(vendor: &str, job: Job, settings: &[(&str, u32)], body: fn(&Worker)) {
+    let prefix = vendor.to_uppercase();
+    let variable = |(name, value): &(_, u32)| (format!("{prefix}_MODEL_{name}"), value.to_string());
     let child = Isolated {
-        env: vec![(format!("UTOFU_MODEL_{name}"), value.to_string())],
+        env: settings.iter().map(variable).collect(),
         ..Isolated::default()
     };
-    child.run(|| job.run_here(Net::named("utofu_model"), 0, &body));
+    child.run(|| job.run_here(Net::named(&format!("{vendor}_model")), 0, &body));
+}
+
+fn on_utofu(job: Job, setting: (&str, u32), body: fn(&Worker)) {
+    on_model("utofu", job, &[setting], body);
+}
+
+/// Each message has arrived before the next starts, so only unpolled ends can fill a queue.
+#[test]
+fn a_long_row_of_sends_needs_no_other_call_on_the_models() {
+    // The uTofu model hides TCQ notices at random, so its TOQ gets the depth of a real one.
+    let settings = [("BUSY", 0), ("TOQ", 2048)];
+    for vendor in ["utofu", "ugni"] {
+        on_model(vendor, Job::new(2), &settings, |worker| {
+            let (world, rank, other) = pair(worker);
+            crate::overlap::warm_up(worker);
+            let mut sends = Vec::new();
+            for stamp in 0..300 {
+                match rank {
+                    0 => sends.push(isend(world, stamp, 64, other, 0)),
+                    _ => _ = expect(world, stamp, 64, other, 0),
+                }
+                meet();
+            }
+            taglane::wait_all(&sends).unwrap();
+        });
+    }
 }
 
 #[test]

@@ -27,8 +27,16 @@ impl<D: Device> Nic<D> {
         }
         outbox.state |= len as u64 + 1;
         outbox.note = (len > 0).then(|| note.to_vec());
-        self.send_mail(peer);
+        self.send_callers_mail(peer);
         Ok(())
+    }
+
+    /// As [`send_mail`](Self::send_mail), with one poll for room if the message could not start.
+    pub(super) fn send_callers_mail(&mut self, peer: Peer) {
+        self.send_mail(peer);
+        if self.links[peer].outbox.waiting {
+            self.drive();
+        }
     }
 
     /// Starts a peer's next control message, if it has one and none is in flight.

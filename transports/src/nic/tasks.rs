@@ -72,21 +72,31 @@ impl<D: Device> Nic<D> {
 
     /// Starts a task of the caller's, unless its link has failed or is backed up.
     ///
+    /// A command holds its place in a queue until its end has been polled. So a refusal is followed
+    /// by one poll, and nothing is left for the caller's next call unless there is still no room.
+    ///
     /// # Safety
     /// As for [`start`](Self::start).
     unsafe fn admit(&mut self, task: Task) -> Result<Outcome> {
         let link = self.links.connected(task.peer)?;
         link.verdict(true)?;
         link.watch.unused = Duration::ZERO;
-        // If the peer has left since the last poll, its keys may name another's memory by now.
-        self.read_mailbox(task.peer);
-        let link = &self.links[task.peer];
-        // SAFETY: the caller's promise is the one that `start` needs.
-        if link.failure.is_none() && link.queued == 0 && unsafe { self.start(task) } {
-            Ok(Outcome::Pending)
-        } else {
-            Ok(Outcome::Retry)
+        let attempt = |nic: &mut Self| {
+            // If the peer has left since the last poll, its keys may name another's memory by now.
+            nic.read_mailbox(task.peer);
+            let link = &nic.links[task.peer];
+            // SAFETY: the caller's promise is the one that `start` needs.
+            link.failure.is_none() && link.queued == 0 && unsafe { nic.start(task) }
+        };
+        let mut started = attempt(self);
+        if !started || self.links[task.peer].queued > 0 {
+            self.drive();
+            started = started || attempt(self);
         }
+        Ok(match started {
+            true => Outcome::Pending,
+            false => Outcome::Retry,
+        })
     }
 
     /// Posts as much of a task as fits, or nothing at all and returns false.

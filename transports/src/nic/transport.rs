@@ -99,7 +99,7 @@ impl<D: Device> Nic<D> {
     }
 
     /// Drives everything once. What happened collects in `self.events`.
-    fn drive(&mut self) {
+    pub(super) fn drive(&mut self) {
         self.device.poll(&mut self.found);
         if !self.found.is_empty() {
             // What the device wrote before a completion is read only after it.
@@ -215,7 +215,7 @@ impl<D: Device> Transport for Nic<D> {
     fn notify(&mut self, peer: Peer) {
         if let Some(link) = self.links.get_mut(peer) {
             link.outbox.notify();
-            self.send_mail(peer);
+            self.send_callers_mail(peer);
         }
     }
 
