@@ -198,3 +198,52 @@ fn an_acknowledgement_leaves_with_the_call_that_owes_it(worker: &Worker) {
 
 on_transports!([shm ucx_tcp ofi_tcp] Job::new(2) =>
     an_acknowledgement_leaves_with_the_call_that_owes_it);
+
+/// The message is over the eager limit and cannot be fetched. Its sender makes its last calls right
+/// after the one that matched it, so the bytes are written only if the CTS has left by then.
+fn a_cts_leaves_with_the_call_that_owes_it(worker: &Worker) {
+    let (world, rank, peer) = pair(worker);
+    warm_up(worker);
+    // The first CTS may follow a fetch that was denied. The later ones are due at the match.
+    for stamp in 0..3 {
+        if rank == 0 {
+            let send = isend(world, stamp, 5000, peer, 1);
+            meet();
+            while worker.progress() {}
+            meet();
+            meet();
+            send.wait().unwrap();
+        } else {
+            world.probe(peer, 1).unwrap();
+            while worker.progress() {}
+            let receive = world.irecv(vec![0u8; 5000], peer, 1).unwrap();
+            meet();
+            meet();
+            expect_in(receive, stamp, 5000);
+            meet();
+        }
+    }
+}
+
+on_transports!([shm_no_cma] every_protocol(2).with(|s| s.eager_limit = Some(1000)) =>
+    a_cts_leaves_with_the_call_that_owes_it);
+
+/// The ring has room for one round's messages and not for two, and the ranks take turns. So each
+/// round needs the credit of the receiver's one call since the last.
+fn a_credit_leaves_with_the_call_that_owes_it(worker: &Worker) {
+    let (world, rank, peer) = pair(worker);
+    warm_up(worker);
+    for round in 0..8 {
+        for tag in (0..7).filter(|_| rank == 0) {
+            world.send(&pattern(round, 900), peer, tag).unwrap();
+        }
+        meet();
+        if rank == 1 {
+            expect(world, round, 900, peer, 6);
+        }
+        meet();
+    }
+}
+
+on_transports!([shm shm_no_cma ucx_tcp ofi_tcp] every_protocol(2) =>
+    a_credit_leaves_with_the_call_that_owes_it);
