@@ -58,12 +58,13 @@ const NETS: &[Net] = &[
     net("ofi_tcp", "ofi", &[("TAGLANE_OFI_PROVIDER", "tcp")], &[]),
     net("ofi_atomics", "ofi", ATOMICS, &[]),
     net("ofi_shm", "ofi", &[("TAGLANE_OFI_PROVIDER", "shm")], &[]),
+    // With one mailbox to start with, a few ranks claim slots and add tables as a large job does.
     Net {
         model: Some(("TAGLANE_UTOFU_LIB", "libtofucom.so")),
         ..net(
             "utofu_model",
             "utofu",
-            &[],
+            &[("TAGLANE_UTOFU_MAILBOXES", "1")],
             &[("UTOFU_MODEL_REPORT", "/dev/stdout")],
         )
     },
@@ -72,7 +73,7 @@ const NETS: &[Net] = &[
         ..net(
             "ugni_model",
             "ugni",
-            &[],
+            &[("TAGLANE_UGNI_MAILBOXES", "1")],
             &[("UGNI_MODEL_REPORT", "/dev/stdout")],
         )
     },

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use crate::error::{Error, Result};
 
 /// The version of all that goes through [`seal`], and of the protocols that use it.
-const VERSION: u64 = 4;
+const VERSION: u64 = 5;
 
 /// FNV-1a. Unlike the standard hasher, it is the same in every build.
 pub fn digest(bytes: &[u8]) -> u64 {

@@ -4,18 +4,21 @@
 use std::sync::atomic::{Ordering, fence};
 
 use super::device::Device;
-use super::mailbox::{CUT, Control, DOORBELL, LEFT, NOTE, NOTICES, QUIET, STAMP};
+use super::mailbox::{
+    CUT, Control, DOORBELL, LANDED_RECEIPT, LEFT, Landing, NOTE, NOTICES, QUIET, STAMP,
+};
+use super::slots::{self, Slot};
 use super::state::{Nic, Owner, Task};
 use crate::common::regions::Location;
-use crate::{Error, Event, Peer, Result};
+use crate::{Error, Event, Peer, Region, Result};
 
 /// How many mailboxes each `check_peers` reads in case a notice was lost. More would find such a
 /// loss sooner in a large job, and make each check cost more than a few microseconds.
-const SWEEP: u32 = 256;
+const SWEEP: usize = 256;
 
 impl<D: Device> Nic<D> {
     pub(super) fn send_greeting(&mut self, peer: Peer, note: &[u8]) -> Result<()> {
-        let (len, limit) = (note.len(), self.mail.layout.note);
+        let (len, limit) = (note.len(), self.mail.first().layout.note);
         if len > limit {
             return Err(Error::Invalid(format!(
                 "a greeting of {len} bytes is longer than {limit}"
@@ -70,7 +73,10 @@ impl<D: Device> Nic<D> {
     }
 
     fn start_control(&mut self, peer: Peer) -> bool {
-        let (outbox, layout) = (&self.links[peer].outbox, self.mail.layout);
+        let (outbox, own) = (&self.links[peer].outbox, *self.mail.first());
+        if let Some(search) = outbox.search {
+            return self.start_search(peer, search);
+        }
         let (state, remote) = (outbox.state, outbox.remote);
         let cell = self.mail.free_cells.last().copied();
         // A sender with no notices left probes before it tells more, so that a stream of doorbells
@@ -87,12 +93,10 @@ impl<D: Device> Nic<D> {
             _ => return false,
         };
         let mut task = Task::new(peer, Owner::Mail(control));
-        let transfer =
-            |local, at, len| (Location::new(self.mail.region.id, local), (remote, at), len);
-        let offset = layout.mailbox(self.rank);
+        let offset = outbox.layout.mailbox(outbox.slot);
         if let Control::Probe { .. } = control {
-            let receipt = layout.receipt(self.rank);
-            task.transfer = Some(transfer(layout.answer(peer), receipt, 8));
+            let receipt = (remote, outbox.layout.receipt(outbox.slot));
+            task.transfer = Some((outbox.landing.location(LANDED_RECEIPT), receipt, 8));
             task.get = true;
         } else if let Control::Tell | Control::Echo = control {
             task.doorbell = outbox.notices > 0 || state & LEFT != 0;
@@ -101,10 +105,11 @@ impl<D: Device> Nic<D> {
         if let (Control::Note(cell), Some(note)) = (control, &outbox.note) {
             // SAFETY: the cell is inside the region, holds the longest note, and is free.
             unsafe {
-                let source = self.mail.region.base.add(layout.cell(cell));
+                let source = own.region.base.add(own.layout.cell(cell));
                 source.copy_from_nonoverlapping(note.as_ptr(), note.len());
             }
-            task.transfer = Some(transfer(layout.cell(cell), offset + 8, note.len()));
+            let source = Location::new(own.region.id, own.layout.cell(cell));
+            task.transfer = Some((source, (remote, offset + 8), note.len()));
         }
         let (notify, takes_cell) = (task.doorbell, matches!(control, Control::Note(_)));
         // SAFETY: both regions last as long as the transport, and the cell is taken below.
@@ -121,20 +126,36 @@ impl<D: Device> Nic<D> {
             Control::Note(_) => outbox.note = None,
             Control::Tell => (outbox.told, outbox.echo) = (state, true),
             Control::Echo => outbox.echo = false,
-            Control::Probe { .. } => outbox.probe = false,
+            Control::Probe { .. } | Control::Search { .. } => outbox.probe = false,
         }
         true
     }
 
+    /// A word that a get has brought.
+    pub(super) fn landed(&self, landing: Landing, offset: usize) -> u64 {
+        let Location { region: id, offset } = landing.location(offset);
+        let (base, len) = (self.locals.regions[id].base, self.locals.regions[id].len);
+        slots::word(&Region { id, base, len }, offset).load(Ordering::Acquire)
+    }
+
+    pub(super) fn fail_as_replaced(&mut self, peer: Peer) {
+        let cause = "it has closed, and its queues are another's now";
+        self.fail(peer, Error::Failed(cause.into()));
+    }
+
     pub(super) fn handle_control(&mut self, peer: Peer, control: Control, failed: bool) {
+        let receipt = self.landed(self.links[peer].outbox.landing, LANDED_RECEIPT);
         let outbox = &mut self.links[peer].outbox;
         outbox.busy = false;
         if let Control::Note(cell) = control {
             self.mail.free_cells.push(cell);
         }
-        let receipt = self.mail.word(self.mail.layout.answer(peer));
-        let receipt = receipt.load(Ordering::Acquire);
-        if let Control::Probe { failed: true } = control {
+        if let Control::Search { failed: is_last } = control {
+            match failed {
+                true => self.links[peer].quiet |= is_last,
+                false => self.advance_search(peer),
+            }
+        } else if let Control::Probe { failed: true } = control {
             let replaced = receipt & STAMP != outbox.state & STAMP;
             self.links[peer].quiet |= failed || replaced || receipt & QUIET != 0;
         } else if let (Control::Probe { .. }, false) = (control, failed) {
@@ -144,8 +165,7 @@ impl<D: Device> Nic<D> {
             // With no notices left, the peer has unread ones that will lead it to the new word.
             outbox.echo &= outbox.notices > 0 && receipt != outbox.told;
             if receipt & STAMP != outbox.state & STAMP {
-                let cause = "it has closed, and its queues are another's now";
-                self.fail(peer, Error::Failed(cause.into()));
+                self.fail_as_replaced(peer);
             } else if receipt & CUT != 0 {
                 let cause = "it gave up on this rank after an error";
                 self.fail(peer, Error::Failed(cause.into()));
@@ -156,13 +176,24 @@ impl<D: Device> Nic<D> {
 
     /// Reports whatever is new in one mailbox.
     pub(super) fn read_mailbox(&mut self, peer: Peer) {
-        let layout = self.mail.layout;
+        let slot = match self.links.get_mut(peer) {
+            Some(link) => {
+                link.slot = link.slot.or_else(|| self.mail.find(peer));
+                link.slot
+            }
+            None => self.mail.find(peer),
+        };
+        let Some(Slot { table, index }) = slot else {
+            return;
+        };
+        let table = self.mail.slots.tables[table];
+        let (layout, mailbox) = (table.layout, table.layout.mailbox(index));
+        let receipt = table.word(layout.receipt(index));
         loop {
-            let receipt = self.mail.word(layout.receipt(peer));
             let old = receipt.load(Ordering::Relaxed);
             // Acquire pairs with the device's ordering of the word after the note.
-            let new = self.mail.word(layout.mailbox(peer)).load(Ordering::Acquire) & !(CUT | QUIET);
-            if new == old || old & CUT != 0 || new & STAMP != self.mail.stamp {
+            let new = table.word(mailbox).load(Ordering::Acquire) & !(CUT | QUIET);
+            if new == old || old & CUT != 0 || new & STAMP != self.mail.slots.stamp {
                 return;
             }
             receipt.store(new, Ordering::Relaxed);
@@ -176,9 +207,9 @@ impl<D: Device> Nic<D> {
                     let cause = format!("it sent a greeting of {len} bytes, which is too long");
                     return self.cut(peer, Error::Failed(cause));
                 }
-                let words = (1..=len.div_ceil(8)).map(|i| layout.mailbox(peer) + 8 * i);
+                let words = (1..=len.div_ceil(8)).map(|i| mailbox + 8 * i);
                 let bytes = words.flat_map(|at| {
-                    let word = self.mail.word(at).load(Ordering::Relaxed);
+                    let word = table.word(at).load(Ordering::Relaxed);
                     word.to_ne_bytes()
                 });
                 let note = bytes.take(len).collect();
@@ -193,12 +224,25 @@ impl<D: Device> Nic<D> {
         }
     }
 
+    /// Reads the mailboxes of ranks `first`, `first + step` and so on, or all if those are fewer.
+    pub(super) fn read_mailboxes(&mut self, first: Peer, step: usize) {
+        let ranks = (first..self.mail.first().layout.ranks).step_by(step);
+        match self.mail.slots.len() {
+            slots if slots < ranks.len() => self.sweep_slots(slots),
+            _ => ranks.for_each(|peer| self.read_mailbox(peer)),
+        }
+    }
+
     /// Reads the next few mailboxes, whether or not a notice pointed at them.
     pub(super) fn sweep_mailboxes(&mut self) {
-        let ranks = self.mail.layout.ranks;
-        for _ in 0..SWEEP.min(ranks) {
-            self.mail.swept = (self.mail.swept + 1) % ranks;
-            self.read_mailbox(self.mail.swept);
+        self.sweep_slots(SWEEP.min(self.mail.slots.len()));
+    }
+
+    fn sweep_slots(&mut self, count: usize) {
+        for _ in 0..count {
+            if let Some(peer) = self.mail.slots.visit(&mut self.mail.swept) {
+                self.read_mailbox(peer);
+            }
         }
     }
 }

@@ -33,6 +33,8 @@ pub(crate) struct Update {
     pub width: Width,
     pub op: AtomicOp,
     pub compare: u64,
+    /// It does no harm if it takes effect twice.
+    pub repeatable: bool,
 }
 
 /// The word that follows the bytes, or the integer of an atomic, which has no bytes.
@@ -107,7 +109,7 @@ pub(crate) enum Completion {
 /// What memory is registered for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// The mailboxes, which are the only target of doorbells.
+    /// A table of mailboxes, which is the only kind of target of doorbells.
     Mailboxes,
     /// Memory of our own, which may hold signals.
     Allocation,

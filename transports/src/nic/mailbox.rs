@@ -1,33 +1,31 @@
-//! The one registered region of each rank that carries greetings, doorbells, goodbyes and probes.
+//! The mailboxes that carry greetings, doorbells, goodbyes and probes. Each peer that has something
+//! to say has a [slot](super::slots), with a state word and a note that its NIC writes, and a
+//! receipt that our CPU writes.
 //!
-//! ```text
-//! mailboxes  per rank: state word, note   written by that rank's NIC
-//!            and its last receipt         written by our probes
-//! sink       one word                     written by doorbells, read by nobody
-//! receipts   per rank: one word           written by our CPU, read by that rank's probes
-//! cells      a few notes                  sources of our own greetings
-//! ```
-//!
-//! No line is written by both a NIC and the CPU. A sender has one control message in flight per
-//! peer, so its state word only moves forward. It sends each new word with a notice, which is an
-//! entry in the target's completion queue. Once that has arrived it sends it again, because a
-//! notice may show before its word does. Notices only say where to look, so that an idle poll reads
-//! no mailbox, and stray ones do no harm.
+//! A sender has one control message in flight per peer, so its state word only moves forward. It
+//! sends each new word with a notice, which is an entry in the target's completion queue. Once that
+//! has arrived it sends it again, because a notice may show before its word does. Notices only say
+//! where to look, so that an idle poll reads no mailbox, and stray ones do no harm.
 //!
 //! A receipt is the last state word that its owner acted on. A sender that has spent its notices
 //! gets more only when the receipt moves, so it cannot overflow the queue of a rank that makes no
 //! calls. Reading the receipt is also the probe: it fails when the peer is dead, and shows `CUT`
-//! when the peer has given up on us, and `QUIET` when its last operation on us has finished too.
+//! when the peer has given up on us, and `QUIET` when its last operation on us has finished too. A
+//! peer that is given up before it has a slot sees those once the slot that it claims is found.
 //!
 //! A library may give a closed rank's queue ids and keys to the next one that opens. So state words
-//! and receipts carry the region's stamp, a random number that is part of its owner's address.
-#![allow(unsafe_code)]
+//! and receipts carry the tables' stamp, a random number that is part of their rank's address.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
-use super::device::Handle;
-use crate::{Peer, Region};
+use super::device::{Device, Handle};
+use super::regions::Locals;
+use super::slots::{CELLS, Layout, SEQUEL_BYTES, Slot, Slots, Table};
+use crate::common::regions::Location;
+use crate::{Peer, Result};
 
 /// The state word's field for one more than the note's length.
 pub const NOTE: u64 = 0xfff;
@@ -42,105 +40,123 @@ pub(super) const STAMP: u64 = DOORBELL - (1 << 15);
 /// The state word counts doorbells from this bit up.
 pub const DOORBELL: u64 = 1 << 36;
 
-/// The longest line of any device.
-const LINE: usize = 256;
-/// How many greetings may be in flight at once. More would only speed up an all-to-all start.
-const CELLS: usize = 32;
 /// Notices that a peer may have unread. With uTofu's default queue of 131,072 entries, that
 /// leaves room for 8,192 peers.
 pub const NOTICES: u8 = 16;
 
-/// Where things are in the region. It is the same on all ranks that can reach each other.
-#[derive(Clone, Copy)]
-pub(super) struct Layout {
-    pub ranks: u32,
-    /// The longest note, a multiple of 8.
-    pub note: usize,
+/// Where in a landing a receipt and a sequel are read to.
+pub(super) const LANDED_RECEIPT: usize = 0;
+pub(super) const LANDED_SEQUEL: usize = 8;
+const LANDING_BYTES: usize = LANDED_SEQUEL + SEQUEL_BYTES;
+/// How many landings are allocated at once.
+const LANDINGS: usize = 32;
+
+/// One link's memory for what it reads from its peer's tables. Only the NIC writes it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Landing {
+    region: u64,
+    offset: usize,
 }
 
-impl Layout {
-    pub fn mailbox(self, rank: Peer) -> usize {
-        rank as usize * (16 + self.note)
-    }
-
-    /// Where a probe of that rank lands.
-    pub fn answer(self, rank: Peer) -> usize {
-        self.mailbox(rank) + 8 + self.note
-    }
-
-    pub fn sink(self) -> usize {
-        self.mailbox(self.ranks)
-    }
-
-    pub fn receipt(self, rank: Peer) -> usize {
-        (self.sink() + 8).next_multiple_of(LINE) + rank as usize * 8
-    }
-
-    /// Where a note waits to be sent.
-    pub fn cell(self, cell: usize) -> usize {
-        self.receipt(self.ranks).next_multiple_of(LINE) + cell * self.note
-    }
-
-    pub fn len(self) -> usize {
-        self.cell(CELLS)
+impl Landing {
+    pub fn location(self, offset: usize) -> Location {
+        Location::new(self.region, self.offset + offset)
     }
 }
 
-/// This rank's region.
+/// This rank's mailboxes, and what its control messages share.
 pub(super) struct Mail {
-    pub region: Region,
-    pub layout: Layout,
-    pub stamp: u64,
+    pub slots: Slots,
+    /// What the receipts of ranks that have no slot yet are to show.
+    owed: HashMap<Peer, u64>,
     pub free_cells: Vec<usize>,
+    free_landings: Vec<Landing>,
     /// Peers with a control message that could not start.
     pub waiting: Vec<Peer>,
     /// The last mailbox that was read with no notice to say so.
-    pub swept: Peer,
+    pub swept: Slot,
 }
 
 impl Mail {
-    pub fn new(region: Region, layout: Layout) -> Self {
-        let mail = Self {
-            region,
-            layout,
-            stamp: match RandomState::new().hash_one(std::process::id()) & STAMP {
-                0 => STAMP,
-                stamp => stamp,
-            },
-            free_cells: (0..CELLS).collect(),
-            waiting: Vec::new(),
-            swept: 0,
+    pub fn new(locals: &mut Locals, device: &mut impl Device, layout: Layout) -> Result<Self> {
+        let stamp = match RandomState::new().hash_one(std::process::id()) & STAMP {
+            0 => STAMP,
+            stamp => stamp,
         };
-        for rank in 0..layout.ranks {
-            let receipt = mail.word(layout.receipt(rank));
-            receipt.store(mail.stamp, Ordering::Relaxed);
-        }
-        mail
+        Ok(Self {
+            slots: Slots::new(locals, device, layout, stamp)?,
+            owed: HashMap::new(),
+            free_cells: (0..CELLS).collect(),
+            free_landings: Vec::new(),
+            waiting: Vec::new(),
+            swept: Slot::default(),
+        })
     }
 
-    pub fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset.is_multiple_of(8) && offset < self.region.len);
-        // SAFETY: the word is aligned and inside the region, which outlives every use of `Mail`.
-        unsafe { AtomicU64::from_ptr(self.region.base.add(offset).cast()) }
+    /// The table that this rank's address names, and whose cells it uses.
+    pub fn first(&self) -> &Table {
+        &self.slots.tables[0]
+    }
+
+    pub fn landing(&mut self, locals: &mut Locals, device: &mut impl Device) -> Result<Landing> {
+        if let Some(landing) = self.free_landings.pop() {
+            return Ok(landing);
+        }
+        let region = locals.allocate(device, LANDINGS * LANDING_BYTES)?.id;
+        let landing = |index| Landing {
+            region,
+            offset: index * LANDING_BYTES,
+        };
+        self.free_landings.extend((1..LANDINGS).map(landing));
+        Ok(landing(0))
+    }
+
+    /// A peer's slot, if it has one. Its receipt is then up to date.
+    pub fn find(&mut self, peer: Peer) -> Option<Slot> {
+        let slot = self.slots.find(peer)?;
+        if !self.owed.is_empty()
+            && let Some(bits) = self.owed.remove(&peer)
+        {
+            self.receipt(slot).fetch_or(bits, Ordering::Release);
+        }
+        Some(slot)
+    }
+
+    fn receipt(&self, slot: Slot) -> &AtomicU64 {
+        let table = &self.slots.tables[slot.table];
+        table.word(table.layout.receipt(slot.index))
+    }
+
+    /// Sets a bit of a peer's receipt, and says whether that is news.
+    fn show(&mut self, peer: Peer, bit: u64) -> bool {
+        let old = match self.find(peer) {
+            Some(slot) => self.receipt(slot).fetch_or(bit, Ordering::Release),
+            None => {
+                let bits = self.owed.entry(peer).or_default();
+                std::mem::replace(bits, *bits | bit)
+            }
+        };
+        old & bit == 0
     }
 
     /// Stops reading a peer's mailbox, and says whether it was still being read.
-    pub fn close(&self, peer: Peer) -> bool {
-        let receipt = self.word(self.layout.receipt(peer));
-        receipt.fetch_or(CUT, Ordering::Relaxed) & CUT == 0
+    pub fn close(&mut self, peer: Peer) -> bool {
+        self.show(peer, CUT)
     }
 
-    pub fn declare_quiet(&self, peer: Peer) {
-        let receipt = self.word(self.layout.receipt(peer));
-        receipt.fetch_or(QUIET, Ordering::Release);
+    pub fn declare_quiet(&mut self, peer: Peer) {
+        self.show(peer, QUIET);
     }
 
-    pub fn is_closed(&self, peer: Peer) -> bool {
-        self.word(self.layout.receipt(peer)).load(Ordering::Relaxed) & CUT != 0
+    pub fn is_closed(&mut self, peer: Peer) -> bool {
+        match self.find(peer) {
+            Some(slot) => self.receipt(slot).load(Ordering::Relaxed) & CUT != 0,
+            None => self.owed.get(&peer).is_some_and(|bits| bits & CUT != 0),
+        }
     }
 }
 
-/// What is in flight to a peer's region.
+/// What is in flight to a peer's tables.
 #[derive(Clone, Copy)]
 pub(super) enum Control {
     /// The note in this cell. The word that announces it waits until it has arrived, because the
@@ -152,13 +168,37 @@ pub(super) enum Control {
     Echo,
     /// A read of the receipt, perhaps of a peer that has `failed`.
     Probe { failed: bool },
+    /// The outbox's step towards a slot, which a probe of a peer that has `failed` needs too.
+    Search { failed: bool },
+}
+
+/// The next step towards a slot in the peer's table that the outbox has the key of.
+#[derive(Clone, Copy)]
+pub(super) enum Search {
+    /// Claim this slot, after so many candidates were taken.
+    Claim { slot: u32, taken: u32 },
+    /// All were taken, so read whether there is a next table.
+    Look,
+    /// There is none, so ask for it.
+    Ask,
+    /// Look again when that is due.
+    Wait { since: Instant, due: Instant },
+    /// There is one, so read its key. The read that said so may have passed the key too early.
+    Follow,
 }
 
 /// What this rank has to tell one peer.
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// The key of the peer's region.
+    /// The key and layout of the peer's table that has this rank's slot, or is searched for one.
     pub remote: Handle,
+    pub layout: Layout,
+    /// The slot counts once the search is over.
+    pub slot: u32,
+    pub search: Option<Search>,
+    /// The owner word that the last claim found.
+    pub fetched: u64,
+    pub landing: Landing,
     pub note: Option<Vec<u8>>,
     /// The state word as it is, as it was last sent, and as the peer last acknowledged it.
     pub state: u64,
@@ -175,9 +215,10 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(remote: Handle, stamp: u64) -> Self {
+    pub fn new(remote: Handle, layout: Layout, stamp: u64) -> Self {
         Self {
             remote,
+            layout,
             state: stamp,
             told: stamp,
             receipt: stamp,

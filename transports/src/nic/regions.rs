@@ -22,7 +22,18 @@ struct Chunk {
 
 impl Chunk {
     fn new(device: &mut impl Device, len: usize, purpose: Purpose) -> Result<Self> {
+        Self::filled(device, len, purpose, |_| {})
+    }
+
+    /// `fill` is given the memory before the device knows of it.
+    fn filled(
+        device: &mut impl Device,
+        len: usize,
+        purpose: Purpose,
+        fill: impl Fn(*mut u8),
+    ) -> Result<Self> {
         let pages = Pages::new(len)?;
+        fill(pages.base());
         // SAFETY: the chunk owns the pages until it is deregistered.
         let handle = unsafe { device.register(pages.base(), len, purpose) }?;
         Ok(Self { handle, pages })
@@ -33,6 +44,20 @@ impl Chunk {
         // A peer that was given up, or has not heard that we closed, may still write there.
         if !D::REVOKES {
             self.pages.retire();
+        }
+    }
+}
+
+/// Makes a chunk, and gives up as much of the reserve as that takes.
+fn with_reserve<D: Device>(
+    reserve: &mut Vec<Chunk>,
+    device: &mut D,
+    make: impl Fn(&mut D) -> Result<Chunk>,
+) -> Result<Chunk> {
+    loop {
+        match make(device) {
+            Err(error) => reserve.pop().ok_or(error)?.free(device),
+            made => return made,
         }
     }
 }
@@ -91,9 +116,17 @@ impl Locals {
         self.exposed > 0
     }
 
-    /// Allocates the mailboxes, which need a registration of their own.
-    pub fn allocate_mailboxes(&mut self, device: &mut impl Device, len: usize) -> Result<Region> {
-        let chunk = Chunk::new(device, len, Purpose::Mailboxes)?;
+    /// Allocates a table of mailboxes, which needs a registration of its own. `fill` is given the
+    /// memory before the device knows of it.
+    pub fn allocate_mailboxes(
+        &mut self,
+        device: &mut impl Device,
+        len: usize,
+        fill: impl Fn(*mut u8),
+    ) -> Result<Region> {
+        let chunk = with_reserve(&mut self.reserve, device, |device| {
+            Chunk::filled(device, len, Purpose::Mailboxes, &fill)
+        })?;
         let (base, handle) = (chunk.pages.base(), chunk.handle);
         let registration = Registration::new(handle, Home::Chunk(chunk));
         self.regions.add(base, len, Origin::Allocated, registration)
@@ -104,12 +137,9 @@ impl Locals {
             return Err(Error::Invalid("a region cannot be empty".into()));
         }
         let piece = self.arena.allocate(len, |len| {
-            loop {
-                match Chunk::new(device, len, Purpose::Allocation) {
-                    Err(error) => self.reserve.pop().ok_or(error)?.free(device),
-                    made => return made,
-                }
-            }
+            with_reserve(&mut self.reserve, device, |device| {
+                Chunk::new(device, len, Purpose::Allocation)
+            })
         })?;
         let chunk = self.arena.chunk(piece);
         let base = chunk.pages.base().wrapping_add(piece.offset);

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::device::{Completion, Device, Handle, Update};
 use super::mailbox::{Control, Mail, Outbox};
 use super::regions::Locals;
+use super::slots::Slot;
 use crate::atomic::Old;
 use crate::common::flush::Flushes;
 use crate::common::peers::PeerTable;
@@ -38,7 +39,9 @@ pub(super) struct Task {
     pub trailing: bool,
     pub verified: bool,
     /// What makes the signal an atomic.
-    pub atomic: Option<(Update, Old)>,
+    pub atomic: Option<Update>,
+    /// Where the caller wants the value that it found.
+    pub old: Option<Old>,
     /// The target has yet to be sent a notice.
     pub doorbell: bool,
     /// Its number among the writes that flushes wait for.
@@ -75,9 +78,12 @@ impl Task {
         self.get && self.callers
     }
 
-    /// Whether it is the read that learns if a failed peer has stopped writing.
+    /// Whether it serves to learn if a failed peer has stopped writing.
     pub fn is_last_probe(&self) -> bool {
-        matches!(self.owner, Owner::Mail(Control::Probe { failed: true }))
+        matches!(
+            self.owner,
+            Owner::Mail(Control::Probe { failed: true } | Control::Search { failed: true })
+        )
     }
 }
 
@@ -103,6 +109,8 @@ pub(super) struct Link<P> {
     /// The device's side.
     pub path: P,
     pub key_words: usize,
+    /// The peer's slot in our tables, once it has been found.
+    pub slot: Option<Slot>,
     pub outbox: Outbox,
     pub watch: Watch,
     /// How many tasks have not ended, and how many of those are in the backlog.

@@ -5,6 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
 use super::device::{Bytes, Device, Step, Target, Update, Word, Work};
+use super::slots::SINK;
 use super::state::{Nic, Owner, Task};
 use crate::atomic::Old;
 use crate::common::regions::Location;
@@ -65,7 +66,13 @@ impl<D: Device> Nic<D> {
             compare,
         } = atomic.without_read();
         task.signal = Some(((*self.imports.of(task.peer, remote)?, offset), operand));
-        task.atomic = Some((Update { width, op, compare }, old));
+        task.atomic = Some(Update {
+            width,
+            op,
+            compare,
+            repeatable: false,
+        });
+        task.old = Some(old);
         // SAFETY: it has no local range.
         unsafe { self.admit(task) }
     }
@@ -159,10 +166,9 @@ impl<D: Device> Nic<D> {
                     value: *value,
                     trailing: task.trailing,
                     verified: task.verified,
-                    update: task.atomic.map(|(update, _)| update),
+                    update: task.atomic,
                 }),
-                doorbell: (task.doorbell)
-                    .then(|| target(&link.outbox.remote, self.mail.layout.sink())),
+                doorbell: (task.doorbell).then(|| target(&link.outbox.remote, SINK)),
                 total: task.len(),
                 posted: task.posted,
                 in_flight: task.in_flight,
@@ -219,9 +225,13 @@ impl<D: Device> Nic<D> {
 
     pub(super) fn handle_fetched(&mut self, id: u64, value: u64) {
         let task = &self.tasks[id];
-        if let (Owner::Caller(_), Some((update, old))) = (task.owner, task.atomic) {
+        match (task.owner, task.atomic, task.old) {
             // SAFETY: a task that still has its caller has not been reported.
-            unsafe { old.write(update.width, value) };
+            (Owner::Caller(_), Some(update), Some(old)) => unsafe {
+                old.write(update.width, value)
+            },
+            (Owner::Mail(_), ..) => self.links[task.peer].outbox.fetched = value,
+            _ => {}
         }
     }
 

@@ -10,16 +10,17 @@ use taglane_sys::float::Untrapped;
 
 use super::device::{Completion, Device, Handle, KEY_WORDS};
 use super::failure::DRAIN;
-use super::mailbox::{Layout, Mail, Outbox, STAMP};
+use super::mailbox::{Mail, Outbox, STAMP};
 use super::regions::Locals;
+use super::slots::{Layout, first_slots};
 use super::state::{Link, Nic};
 use crate::atomic::Old;
 use crate::common::peers::PeerTable;
 use crate::common::regions::{Key, Table};
 use crate::common::wire::{digest, malformed, push_words, seal, unseal};
 use crate::{
-    Atomic, Capabilities, Closed, Config, Error, Event, Op, Outcome, Peer, Protection, Region,
-    Remote, Result, Signal, Token, Transfer, Transport,
+    Atomic, AtomicOp, Capabilities, Closed, Config, DriverOption, Error, Event, Op, Outcome, Peer,
+    Protection, Region, Remote, Result, Signal, Token, Transfer, Transport, Width,
 };
 
 fn all_words(bytes: &[u8]) -> impl Iterator<Item = u64> {
@@ -35,25 +36,38 @@ fn handle(bytes: &[u8]) -> Handle {
     std::array::from_fn(|_| words.next().unwrap_or(0))
 }
 
+fn can_claim(capabilities: &Capabilities) -> bool {
+    (capabilities.atomics).has(Width::Bits64, AtomicOp::CompareSwap)
+}
+
 impl<D: Device + 'static> Nic<D> {
-    pub fn open(mut device: D, config: &Config) -> Result<Box<dyn Transport>> {
+    pub fn open(
+        mut device: D,
+        config: &Config,
+        mailboxes: &DriverOption,
+    ) -> Result<Box<dyn Transport>> {
+        let (capabilities, slots) = (device.capabilities(), first_slots(config, mailboxes)?);
         let layout = Layout {
             ranks: config.size,
+            slots: if can_claim(&capabilities) {
+                slots
+            } else {
+                config.size
+            },
             // A greeting may be 32 bytes longer than a key.
             note: Key::BYTES + 8 * device.max_key_words() + 32,
         };
         let mut locals = Locals::default();
-        let region = locals
-            .allocate_mailboxes(&mut device, layout.len())
+        let mail = Mail::new(&mut locals, &mut device, layout)
             .map_err(|error| Error::Unavailable(error.to_string()))?;
         Ok(Box::new(Self {
-            capabilities: device.capabilities(),
+            capabilities,
             device,
             rank: config.rank,
             peer_timeout: config.peer_timeout,
             locals,
             imports: Table::default(),
-            mail: Mail::new(region, layout),
+            mail,
             links: PeerTable::new(config.size),
             tasks: Table::default(),
             backlog: VecDeque::new(),
@@ -72,22 +86,34 @@ impl<D: Device> Nic<D> {
         digest(D::NAME.as_bytes()) ^ u64::from(rank)
     }
 
-    /// Reads an address: the layout of its mailboxes, their stamp, the length of a key, their key,
+    /// Reads an address: the layout of its first table, its stamp, the length of a key, its key,
     /// and the device's part. It gives the link with no path yet, and that part.
     fn parse(&self, peer: Peer, address: &[u8]) -> Result<(Link<D::Link>, Vec<u64>)> {
         self.links.check_rank(peer)?;
-        let ([ranks, note, stamp, words], rest) = unseal(("address", Self::owner(peer)), address)?;
+        let ([ranks, note, slots, stamp, words], rest) =
+            unseal(("address", Self::owner(peer)), address)?;
         let key_words = KEY_WORDS.min(words as usize);
         let (key, device) = rest.split_at(rest.len().min(8 * key_words));
-        let (device, layout): (Vec<u64>, _) = (all_words(device).collect(), self.mail.layout);
-        if stamp == 0 || stamp & !STAMP != 0 || self.device.reach(&device)? as u64 != words {
+        let (device, layout): (Vec<u64>, _) =
+            (all_words(device).collect(), self.mail.first().layout);
+        let is_sound = stamp != 0 && stamp & !STAMP == 0 && (1..=ranks).contains(&slots);
+        if !is_sound || self.device.reach(&device)? as u64 != words {
             return Err(malformed("address"));
         }
         if (ranks, note) != (layout.ranks.into(), layout.note as u64) {
             let cause = "it belongs to another job, or its node has another number of NICs";
             return Err(Error::Unreachable(cause.into()));
         }
-        let outbox = Outbox::new(handle(key), stamp);
+        let layout = Layout {
+            slots: slots as u32,
+            ..layout
+        };
+        if !layout.is_direct() && !can_claim(&self.capabilities) {
+            let cause =
+                "its mailboxes are claimed by compare-and-swap, which this rank's NIC lacks";
+            return Err(Error::Unreachable(cause.into()));
+        }
+        let outbox = Outbox::new(handle(key), layout, stamp);
         Ok((
             Link {
                 key_words,
@@ -109,13 +135,12 @@ impl<D: Device> Nic<D> {
                 match completion {
                     Completion::Finished(task, result) => self.handle_finished(task, result),
                     Completion::Fetched(task, value) => self.handle_fetched(task, value),
-                    Completion::Mail { first, step } => (first..self.mail.layout.ranks)
-                        .step_by(step)
-                        .for_each(|peer| self.read_mailbox(peer)),
+                    Completion::Mail { first, step } => self.read_mailboxes(first, step),
                 }
             }
             self.found = found;
         }
+        (self.mail.slots).serve_request(&mut self.locals, &mut self.device);
         self.retry_backlog();
         self.retry_mail();
         self.report_departures();
@@ -177,10 +202,16 @@ impl<D: Device> Transport for Nic<D> {
     }
 
     fn address(&self) -> Vec<u8> {
-        let Layout { ranks, note } = self.mail.layout;
-        let key =
-            &self.locals.regions[self.mail.region.id].backing.handle[..self.device.key_words()];
-        let head = [ranks.into(), note as u64, self.mail.stamp, key.len() as u64];
+        let (first, stamp) = (self.mail.first(), self.mail.slots.stamp);
+        let Layout { ranks, slots, note } = first.layout;
+        let key = &self.locals.regions[first.region.id].backing.handle[..self.device.key_words()];
+        let head = [
+            ranks.into(),
+            note as u64,
+            slots.into(),
+            stamp,
+            key.len() as u64,
+        ];
         let (words, mut address) = ([&head, key, &self.device.address()].concat(), Vec::new());
         seal(
             ("address", Self::owner(self.rank)),
@@ -202,9 +233,11 @@ impl<D: Device> Transport for Nic<D> {
         }
         let gone = self.mail.is_closed(peer);
         let _untrapped = Untrapped::new();
+        link.outbox.landing = self.mail.landing(&mut self.locals, &mut self.device)?;
         link.path = self.device.connect(peer, &device)?;
         (link.failure, link.quiet) = (gone.then_some(Error::Left), gone);
         self.links.entry(peer, || link);
+        self.aim(peer, 0);
         Ok(())
     }
 
@@ -287,6 +320,7 @@ impl<D: Device> Transport for Nic<D> {
     }
 
     fn check_peers(&mut self) {
+        self.mail.slots.refused = false;
         // Answers that are waiting in the queues must not count as silence.
         self.drive();
         self.sweep_mailboxes();

@@ -35,6 +35,7 @@ pub unsafe fn register(device: &Device, port: u32, mut region: Region) -> Option
             region.len = region.len.max(old.len);
             region.writable |= old.writable;
         }
+        fabric.trace(|| format!("memory: any {}", region.len));
         // SAFETY: the callers of this and of the earlier registration keep the memory mapped.
         unsafe { fabric.register(port, key, region) }.then_some(key)
     })?;

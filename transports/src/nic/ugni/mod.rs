@@ -15,6 +15,7 @@ use ugni_sys::{self as sys, Api};
 
 use self::device::Ugni;
 use super::device::Device;
+use super::slots;
 use super::state::Nic;
 use crate::common::load::Vendor;
 use crate::{Driver, DriverOption, Span};
@@ -25,16 +26,22 @@ const LIB: DriverOption = DriverOption {
     help: "Path of libugni.so. Unset: the loader's choice",
 };
 
+const MAILBOXES: DriverOption = slots::option("TAGLANE_UGNI_MAILBOXES");
+
 pub(crate) const DRIVER: Driver = Driver {
     name: Ugni::NAME,
     span: Span::Network,
-    options: &[LIB],
+    options: &[LIB, MAILBOXES],
     open: |config| {
         // SAFETY: the library is the system's, or the one that the user named as such.
         let load =
             |path: &str, _: &_| unsafe { Api::load(path.as_ref()) }.map_err(|e| e.to_string());
         UGNI.start(config, load, |&api| {
-            Nic::open(Ugni::open(api, UGNI.path(config), config)?, config)
+            Nic::open(
+                Ugni::open(api, UGNI.path(config), config)?,
+                config,
+                &MAILBOXES,
+            )
         })
     },
 };

@@ -26,7 +26,7 @@ pub(super) enum Local {
     /// In bounce memory. The caller's bytes start `skip` bytes in, and belong at `target`.
     Bounce { skip: usize, target: *mut u8 },
     /// In the cell that its slot has for an atomic's old value.
-    Cell,
+    Cell { repeatable: bool },
 }
 
 /// One transaction, and how much of the operation it takes.
@@ -130,7 +130,9 @@ fn atomic(word: Word<'_>, update: Update) -> Option<Plan> {
     let mut plan = plan(
         sys::POST_AMO,
         word.remote,
-        Local::Cell,
+        Local::Cell {
+            repeatable: update.repeatable,
+        },
         update.width.bytes(),
     );
     let (command, descriptor) = (atomic_command(update.op)?, &mut plan.descriptor);

@@ -59,7 +59,7 @@ struct Flight {
     endpoint: usize,
     bounced: Option<Bounced>,
     is_atomic: bool,
-    retries: u8,
+    retries_left: u8,
 }
 
 pub(super) struct Posts {
@@ -155,7 +155,7 @@ impl Posts {
                 let offset = std::mem::offset_of!(Pinned, word);
                 descriptor.local_addr = (pinned.expose_provenance() + offset) as u64;
             }
-            Local::Cell => {
+            Local::Cell { .. } => {
                 descriptor.local_addr = self.cell(slot).addr() as u64;
                 descriptor.local_mem_hndl = self.bounce_handle;
             }
@@ -196,8 +196,12 @@ impl Posts {
             task,
             endpoint,
             bounced,
-            is_atomic: matches!(plan.local, Local::Cell),
-            retries: 0,
+            is_atomic: matches!(plan.local, Local::Cell { .. }),
+            retries_left: match plan.local {
+                // It may have taken effect before an error, and must not do so twice.
+                Local::Cell { repeatable: false } => 0,
+                _ => RETRIES,
+            },
         });
         Ok(Step::of(true, plan.len, plan.word, plan.doorbell))
     }
@@ -241,14 +245,12 @@ impl Posts {
         // SAFETY: `recoverable` is a valid place for the result.
         let code = unsafe { (domain.api.cq_error_recoverable)(entry, &mut recoverable) };
         let is_due = |flight: &&mut Flight| {
-            // An atomic may have taken effect before the error, and must not do so twice.
-            let may_repeat = !flight.is_atomic && flight.retries < RETRIES;
-            code == sys::RC_SUCCESS && recoverable != 0 && may_repeat
+            code == sys::RC_SUCCESS && recoverable != 0 && flight.retries_left > 0
         };
         let Some(flight) = self.flights[slot].as_mut().filter(is_due) else {
             return false;
         };
-        flight.retries += 1;
+        flight.retries_left -= 1;
         self.damaged.push(slot);
         true
     }

@@ -13,6 +13,7 @@ use utofu_sys::{self as sys, Api};
 
 use self::device::{RAILS, SIGNAL, Utofu};
 use super::device::Device;
+use super::slots;
 use super::state::Nic;
 use crate::common::load::Vendor;
 use crate::{Driver, DriverOption, Span};
@@ -23,16 +24,22 @@ const LIB: DriverOption = DriverOption {
     help: "Path of libtofucom.so. Unset: the loader's choice",
 };
 
+const MAILBOXES: DriverOption = slots::option("TAGLANE_UTOFU_MAILBOXES");
+
 pub(crate) const DRIVER: Driver = Driver {
     name: Utofu::NAME,
     span: Span::Network,
-    options: &[LIB, RAILS, SIGNAL],
+    options: &[LIB, RAILS, SIGNAL, MAILBOXES],
     open: |config| {
         // SAFETY: the library is the system's, or the one that the user named as such.
         let load =
             |path: &str, _: &_| unsafe { Api::load(path.as_ref()) }.map_err(|e| e.to_string());
         UTOFU.start(config, load, |&api| {
-            Nic::open(Utofu::open(api, UTOFU.path(config), config)?, config)
+            Nic::open(
+                Utofu::open(api, UTOFU.path(config), config)?,
+                config,
+                &MAILBOXES,
+            )
         })
     },
 };

@@ -16,7 +16,14 @@ fn conform(vendor: &Vendor, variants: &[(Pairs, Pairs)]) {
         vendor.with(&[&[("SEED", &*text)], *settings].concat(), || {
             let ranks = 2 + seed as u32 % 2;
             let mut threads = Threads::new(ranks);
-            threads.config = vendor.config(0, ranks);
+            // With one mailbox, two ranks claim it and three need a second table. With two,
+            // three ranks may collide.
+            let mailboxes = [Some(1), None, Some(1), Some(2), None][seed % 5];
+            threads.config = Vendor {
+                mailboxes,
+                ..*vendor
+            }
+            .config(0, ranks);
             let options = options.iter().map(|&(k, v)| (k.into(), v.into()));
             threads.config.options.extend(options);
             // This one only waits, and varies little with the seed.

@@ -82,7 +82,7 @@ fn survive_an_error(vendor: &Vendor, silent: bool, len: usize) {
     assert!(flushed.is_err() || a.failed >= 2, "the flush hid the error");
     assert!(a.failed > 0, "no operation had the error");
     // The other end only waits, and has to find out too.
-    assert!(matches!(b.await_gone(), Error::Failed(_)));
+    assert!(matches!(b.await_cut(&mut a, vendor), Error::Failed(_)));
     let landed = (0..MESSAGES)
         .map(place)
         .filter(|(_, at)| word(target, at.0) == 1);
@@ -95,7 +95,7 @@ fn survive_an_error(vendor: &Vendor, silent: bool, len: usize) {
 
 #[test]
 fn an_injected_error_fails_its_operation_and_both_ends() {
-    for vendor in [UTOFU, UGNI] {
+    for vendor in EVERY_KIND {
         for failure in ["origin", "target"] {
             for (at, len) in [
                 ("1", 16),
@@ -113,7 +113,7 @@ fn an_injected_error_fails_its_operation_and_both_ends() {
 
 #[test]
 fn a_command_that_is_never_answered_times_out() {
-    for vendor in [UTOFU, UGNI] {
+    for vendor in EVERY_KIND {
         let settings = [("FAILURE", "silence"), ("FAIL_AT", "3")];
         vendor.with(&settings, || survive_an_error(&vendor, true, 1000));
     }
@@ -133,7 +133,7 @@ impl Victim {
     }
 
     fn start(vendor: &Vendor, peer_timeout: Duration) -> (Self, Rank, Remote) {
-        let mut command = again(vendor.name);
+        let mut command = again(&vendor.label());
         // Its node has fewer TNIs than ours.
         command.env("UTOFU_MODEL_TNIS", "1,3,4,5");
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -178,9 +178,9 @@ impl Drop for Victim {
 }
 
 fn with_victims(peer_timeout: Duration, test: fn(Victim, Rank, (Region, Remote))) {
-    for vendor in [UTOFU, UGNI] {
+    for vendor in EVERY_KIND {
         match case() {
-            Some(name) if name == vendor.name => Victim::serve(&vendor),
+            Some(name) if name == vendor.label() => Victim::serve(&vendor),
             Some(_) => {}
             None => {
                 let (victim, mut rank, remote) = Victim::start(&vendor, peer_timeout);
@@ -254,7 +254,7 @@ fn a_get_from_a_silent_node_keeps_its_buffer_until_it_is_answered() {
 
 #[test]
 fn a_live_peer_that_can_write_to_the_callers_memory_is_reported_once_it_has_stopped() {
-    for vendor in [UTOFU, UGNI] {
+    for vendor in EVERY_KIND {
         vendor.with(&[("FAIL_AT", "1")], || {
             let [mut a, mut b] = vendor.pair(PATIENT);
             let buffer = vec![0; 64].leak();
@@ -268,7 +268,7 @@ fn a_live_peer_that_can_write_to_the_callers_memory_is_reported_once_it_has_stop
             a.net.notify(1);
             watch_for(&mut a, Duration::from_millis(300));
             assert_eq!(a.gone, None);
-            assert!(b.await_gone().to_string().contains("gave up"));
+            assert!(b.await_cut(&mut a, &vendor).to_string().contains("gave up"));
             a.await_gone();
         });
     }
@@ -276,7 +276,7 @@ fn a_live_peer_that_can_write_to_the_callers_memory_is_reported_once_it_has_stop
 
 #[test]
 fn a_peer_that_closes_has_left_after_its_last_words() {
-    for vendor in [UTOFU, UGNI] {
+    for vendor in EVERY_KIND {
         vendor.with(&[], || {
             let [mut a, mut b] = vendor.pair(PATIENT);
             a.net.greet(1, b"hello").unwrap();
@@ -290,8 +290,8 @@ fn a_peer_that_closes_has_left_after_its_last_words() {
 }
 
 /// Rank 1 closes without having heard of rank 0, and a new rank 1 gets its VCQ ids and stadds.
-fn replace_a_peer() -> [Rank; 2] {
-    let open = |rank| Rank::new(UTOFU.open(&UTOFU.config(rank, 2)).unwrap());
+fn replace_a_peer(vendor: &Vendor) -> [Rank; 2] {
+    let open = |rank| Rank::new(vendor.open(&vendor.config(rank, 2)).unwrap());
     let (mut a, old) = (open(0), open(1));
     a.net.connect(1, &old.net.address()).unwrap();
     drop(old);
@@ -300,44 +300,50 @@ fn replace_a_peer() -> [Rank; 2] {
 
 #[test]
 fn mail_for_a_closed_rank_means_nothing_to_the_heir_of_its_queues() {
-    UTOFU.with(&[("REUSE", "1")], || {
-        let [mut a, mut heir] = replace_a_peer();
-        a.net.greet(1, b"stale").unwrap();
-        drop(a);
-        heir.net.check_peers();
-        heir.poll();
-        assert_eq!((heir.greetings.len(), &heir.gone), (0, &None));
-        let mut a = Rank::new(UTOFU.open(&UTOFU.config(0, 2)).unwrap());
-        a.net.connect(1, &heir.net.address()).unwrap();
-        a.net.greet(1, b"fresh").unwrap();
-        wait_until("the greeting", || {
-            a.poll();
+    for vendor in [UTOFU, UTOFU.starting_with(1)] {
+        vendor.with(&[("REUSE", "1")], || {
+            let [mut a, mut heir] = replace_a_peer(&vendor);
+            a.net.greet(1, b"stale").unwrap();
+            drop(a);
+            heir.net.check_peers();
             heir.poll();
-            !heir.greetings.is_empty()
+            assert_eq!((heir.greetings.len(), &heir.gone), (0, &None));
+            let mut a = Rank::new(vendor.open(&vendor.config(0, 2)).unwrap());
+            a.net.connect(1, &heir.net.address()).unwrap();
+            a.net.greet(1, b"fresh").unwrap();
+            wait_until("the greeting", || {
+                a.poll();
+                heir.poll();
+                !heir.greetings.is_empty()
+            });
+            assert_eq!(heir.greetings[&0], b"fresh");
         });
-        assert_eq!(heir.greetings[&0], b"fresh");
-    });
+    }
 }
 
 #[test]
 fn the_heir_of_a_ranks_queues_does_not_keep_it_looking_alive() {
-    UTOFU.with(&[("REUSE", "1")], || {
-        let [mut a, _heir] = replace_a_peer();
-        assert!(a.await_gone().to_string().contains("has closed"));
-    });
+    for vendor in [UTOFU, UTOFU.starting_with(1)] {
+        vendor.with(&[("REUSE", "1")], || {
+            let [mut a, _heir] = replace_a_peer(&vendor);
+            assert!(a.await_gone().to_string().contains("has closed"));
+        });
+    }
 }
 
 #[test]
 fn a_rank_that_has_not_polled_writes_nothing_to_a_peer_that_left() {
-    UTOFU.with(&[("REUSE", "1"), ("BUSY", "0")], || {
-        let [mut a, mut b] = UTOFU.pair(PATIENT);
-        let (source, target) = (a.patterned(64), b.net.allocate(64).unwrap());
-        let remote = a.net.import(1, &b.key(target)).unwrap();
-        drop(b);
-        let mut heir = UTOFU.open(&UTOFU.config(1, 2)).unwrap();
-        let bystander = heir.allocate(64).unwrap();
-        let sent = a.send(1, (source, remote), (8, 56), (0, 1));
-        assert_eq!((sent, a.await_gone()), (Err(Error::Left), Error::Left));
-        assert_eq!(bytes(bystander, 0, 64), [0; 64]);
-    });
+    for vendor in [UTOFU, UTOFU.starting_with(1)] {
+        vendor.with(&[("REUSE", "1"), ("BUSY", "0")], || {
+            let [mut a, mut b] = vendor.pair(PATIENT);
+            let (source, target) = (a.patterned(64), b.net.allocate(64).unwrap());
+            let remote = a.net.import(1, &b.key(target)).unwrap();
+            drop(b);
+            let mut heir = vendor.open(&vendor.config(1, 2)).unwrap();
+            let bystander = heir.allocate(64).unwrap();
+            let sent = a.send(1, (source, remote), (8, 56), (0, 1));
+            assert_eq!((sent, a.await_gone()), (Err(Error::Left), Error::Left));
+            assert_eq!(bytes(bystander, 0, 64), [0; 64]);
+        });
+    }
 }

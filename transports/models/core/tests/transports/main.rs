@@ -8,6 +8,7 @@ mod conformance;
 mod failures;
 mod hardware;
 mod limits;
+mod mailboxes;
 mod rig;
 #[path = "../../../../tests/support/threads.rs"]
 mod threads;

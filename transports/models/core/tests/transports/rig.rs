@@ -16,6 +16,8 @@ pub struct Vendor {
     pub setting: &'static str,
     pub prefix: &'static str,
     pub library: fn() -> PathBuf,
+    /// How many mailboxes a rank starts with, if not the default.
+    pub mailboxes: Option<u32>,
 }
 
 pub const UTOFU: Vendor = Vendor {
@@ -23,6 +25,7 @@ pub const UTOFU: Vendor = Vendor {
     setting: "TAGLANE_UTOFU_LIB",
     prefix: tofucom::PREFIX,
     library: tofucom::library,
+    mailboxes: None,
 };
 
 pub const UGNI: Vendor = Vendor {
@@ -30,13 +33,29 @@ pub const UGNI: Vendor = Vendor {
     setting: "TAGLANE_UGNI_LIB",
     prefix: ugni::PREFIX,
     library: ugni::library,
+    mailboxes: None,
 };
 
+/// Each as it is in a small job, and with mailboxes that are claimed as in a large one.
+pub const EVERY_KIND: [Vendor; 4] = [UTOFU, UGNI, UTOFU.starting_with(1), UGNI.starting_with(1)];
+
 impl Vendor {
+    pub const fn starting_with(self, mailboxes: u32) -> Self {
+        let mailboxes = Some(mailboxes);
+        Self { mailboxes, ..self }
+    }
+
+    /// It tells the kinds apart.
+    pub fn label(&self) -> String {
+        format!("{} {:?}", self.name, self.mailboxes)
+    }
+
     pub fn config(&self, rank: Peer, size: u32) -> Config {
         let mut config = Config::new(rank, size);
         let library = (self.library)().display().to_string();
         config.options.insert(self.setting.into(), library);
+        let setting = self.setting.replace("LIB", "MAILBOXES");
+        (config.options).extend(self.mailboxes.map(|count| (setting, count.to_string())));
         config
     }
 
@@ -46,7 +65,10 @@ impl Vendor {
 
     /// Runs `body` in a process with these settings of the model, which must end clean.
     pub fn with(&self, settings: &[(&str, &str)], body: impl FnOnce()) {
-        if let Some(report) = isolated(self.prefix, settings, body) {
+        // The model ignores this setting.
+        let label = self.label();
+        let settings = [settings, &[("KIND", &label)]].concat();
+        if let Some(report) = isolated(self.prefix, &settings, body) {
             assert_eq!(report, CLEAN, "{} with {settings:?}", self.name);
         }
     }
@@ -156,6 +178,20 @@ impl Rank {
         });
         assert_eq!(self.pending, 0, "tokens outlived their peer");
         self.gone.clone().unwrap()
+    }
+
+    /// As `await_gone`, for a peer that has given up on this rank. If this rank had yet to claim
+    /// its mailbox there, that shows only once the peer has made a call.
+    pub fn await_cut(&mut self, peer: &mut Self, vendor: &Vendor) -> Error {
+        wait_until("the cut", || {
+            if vendor.mailboxes.is_some() {
+                peer.net.check_peers();
+            }
+            self.net.check_peers();
+            self.poll();
+            self.gone.is_some()
+        });
+        self.await_gone()
     }
 
     pub fn key(&mut self, region: Region) -> Vec<u8> {
