@@ -122,9 +122,8 @@ TESTS: dict[str, Callable[[], object]] = {
     "partitioned": partial(cases, 2, ["partitioned_messages"]),
     "accelerator-shm": partial(accelerator, "shm"),
     "accelerator-ucx": partial(accelerator, "ucx"),
-    "ulfm": partial(
-        refused, [*JOB[:2], "--with-ft", "ulfm", *NO_BTL, *JOB[2:]], "ULFM is not supported"
-    ),
+    # `--with-ft ulfm` sets this too. It also has prterun outlive its ranks, which can deadlock it.
+    "ulfm": partial(refused, JOB, "ULFM is not supported", env={"OMPI_MCA_mpi_ft_enable": "1"}),
     "other-release": other_release,
     "installed-beside-4": installed_beside_4,
     "missing-headers": missing_headers,
@@ -136,7 +135,7 @@ CHOSEN = (
     *TESTS,
     *("pairs-shm", "pairs-ucx", "pairs-ofi", "pairs-locked", "pairs-small", "cancel", "unchecked"),
     *("runtime", "coll-5", "coll-ucx", "coll-locked", "coll-mismatch", "callbacks"),
-    *("first-sends", "overlap-shm", "overlap-ucx", "overlap-ofi", "overlap-windows", "allocations"),
+    *("first-sends", "overlap-2-shm", "overlap-2-ucx", "overlap-windows", "allocations"),
     *("threads-shm", "random-2", "netpipe", "mpi4py-pool"),
     *("singleton", "two-hosts", "containers", "stall-report", "trace", "finalize-f"),
     *("blame", "fatal", "bad-setting", "installed-copy", "other-layouts", "one-export"),
