@@ -12,7 +12,6 @@ from jobs import (
     COMPONENT,
     HERE,
     JOB,
-    NO_BTL,
     OPENMPI5,
     TAGLANE,
     TARGET,
