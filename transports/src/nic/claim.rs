@@ -3,15 +3,22 @@
 //! A claim is the NIC's compare-and-swap of an owner word, which needs no call by the peer. A free
 //! word holds the peer's stamp, so a claim changes nothing at the heir of a closed rank's queues.
 //! Every answer carries the stamp as well, so a search notices a peer's end as a probe does.
+//!
+//! A rank that is refused a slot has no receipt to probe, yet the peer may hold its keys, which
+//! travel by other ways too. So it *resigns* in a word that all such ranks share, and the peer gives
+//! it up and says in another word when it has stopped writing. A rank takes the first word only if
+//! that is as it saw it a probe interval ago, which leaves each holder time to hear its answer.
 #![allow(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
 use super::device::{Device, Update};
 use super::mailbox::{Control, LANDED_SEQUEL, STAMP, Search};
-use super::slots::{READY, REFUSED, REQUEST, SEQUEL, SEQUEL_BYTES, mark};
+use super::slots::{
+    ASKED, DISMISSED, READY, REFUSED, REQUEST, RESIGNED, SEQUEL, SEQUEL_BYTES, mark,
+};
 use super::state::{Nic, Owner, Task};
-use crate::{AtomicOp, Error, Peer, Width};
+use crate::{Error, Peer};
 
 /// A rank that waits for a peer's next table looks again after a quarter of the time so far, but
 /// at most this. So a crowd of them costs a peer that computes next to nothing.
@@ -38,14 +45,21 @@ impl<D: Device> Nic<D> {
         match search {
             Search::Claim { slot, .. } => {
                 task.signal = Some(((remote, outbox.layout.owner(slot)), mark(stamp, self.rank)));
-                task.atomic = Some(Update {
-                    width: Width::Bits64,
-                    op: AtomicOp::CompareSwap,
-                    compare: stamp,
-                    repeatable: true,
-                });
+                task.atomic = Some(Update::replacing(stamp));
             }
-            Search::Ask => task.signal = Some(((remote, REQUEST), stamp)),
+            Search::Ask => {
+                task.signal = Some(((remote, REQUEST), stamp | ASKED));
+                task.atomic = Some(Update::replacing(stamp));
+            }
+            Search::Resign { seen } => {
+                task.signal = Some(((outbox.first, RESIGNED), mark(stamp, self.rank)));
+                task.atomic = Some(Update::replacing(seen));
+            }
+            Search::Hear { .. } => {
+                let landing = outbox.landing.location(LANDED_SEQUEL);
+                task.transfer = Some((landing, (outbox.first, DISMISSED), 8));
+                task.get = true;
+            }
             Search::Wait { due, .. } if Instant::now() < due => return false,
             Search::Look | Search::Wait { .. } | Search::Follow => {
                 let landing = outbox.landing.location(LANDED_SEQUEL);
@@ -66,8 +80,7 @@ impl<D: Device> Nic<D> {
         let (stamp, landing) = (outbox.state & STAMP, outbox.landing);
         let Some(search) = outbox.search else { return };
         let answer = match search {
-            Search::Claim { .. } => outbox.fetched,
-            Search::Ask => stamp,
+            Search::Claim { .. } | Search::Ask | Search::Resign { .. } => outbox.fetched,
             _ => self.landed(landing, LANDED_SEQUEL),
         };
         if answer & STAMP != stamp {
@@ -95,14 +108,33 @@ impl<D: Device> Nic<D> {
                 return self.aim(peer, 0);
             }
             Search::Ask => wait(now),
+            Search::Resign { .. } => Search::Hear { seen: answer },
+            Search::Hear { seen } => {
+                let link = &mut self.links[peer];
+                link.quiet |= answer == mark(stamp, self.rank);
+                link.outbox.probe = false;
+                Search::Resign { seen }
+            }
             _ if answer & READY != 0 => Search::Follow,
             Search::Look => Search::Ask,
+            Search::Wait { .. } if answer & REFUSED != 0 => Search::Resign { seen: stamp },
             Search::Wait { since, .. } => wait(since),
         };
         self.links[peer].outbox.search = Some(next);
-        if matches!(search, Search::Wait { .. }) && answer & REFUSED != 0 {
+        if let (Search::Wait { .. }, Search::Resign { .. }) = (search, next) {
             let cause = "it has no memory or registration left for more mailboxes";
             self.fail(peer, Error::Failed(cause.into()));
+        }
+    }
+
+    /// Gives up the rank that has resigned, and answers it once nothing is in flight to it.
+    pub(super) fn serve_resignation(&mut self) {
+        if let Some(peer) = self.mail.slots.resigned() {
+            let cause = "it gave up on this rank, which could not register a mailbox for it";
+            self.fail(peer, Error::Failed(cause.into()));
+            if self.mail.is_quiet(peer) {
+                self.mail.slots.dismiss(peer);
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::device::Device;
+use super::device::{Device, Update};
 use super::mailbox::{
     CUT, Control, DOORBELL, LANDED_RECEIPT, LEFT, Landing, NOTE, NOTICES, QUIET, STAMP,
 };
@@ -101,6 +101,11 @@ impl<D: Device> Nic<D> {
         } else if let Control::Tell | Control::Echo = control {
             task.doorbell = outbox.notices > 0 || state & LEFT != 0;
             task.signal = Some(((remote, offset), state));
+            if outbox.guarded {
+                task.atomic = Some(Update::replacing(outbox.told));
+                // Nothing orders a notice after an atomic, and a goodbye has no echo.
+                task.rings_last = state & LEFT != 0;
+            }
         }
         if let (Control::Note(cell), Some(note)) = (control, &outbox.note) {
             // SAFETY: the cell is inside the region, holds the longest note, and is free.
@@ -109,7 +114,11 @@ impl<D: Device> Nic<D> {
                 source.copy_from_nonoverlapping(note.as_ptr(), note.len());
             }
             let source = Location::new(own.region.id, own.layout.cell(cell));
-            task.transfer = Some((source, (remote, offset + 8), note.len()));
+            let len = note
+                .len()
+                .next_multiple_of(if outbox.guarded { 8 } else { 1 });
+            task.transfer = Some((source, (remote, offset + 8), len));
+            task.atomic = (outbox.guarded).then(|| Update::replacing(state & STAMP));
         }
         let (notify, takes_cell) = (task.doorbell, matches!(control, Control::Note(_)));
         // SAFETY: both regions last as long as the transport, and the cell is taken below.
@@ -126,7 +135,9 @@ impl<D: Device> Nic<D> {
             Control::Note(_) => outbox.note = None,
             Control::Tell => (outbox.told, outbox.echo) = (state, true),
             Control::Echo => outbox.echo = false,
-            Control::Probe { .. } | Control::Search { .. } => outbox.probe = false,
+            Control::Probe { .. } => outbox.probe = false,
+            // It starts elsewhere, and leaves due whatever it is for.
+            Control::Search { .. } => {}
         }
         true
     }
@@ -154,6 +165,10 @@ impl<D: Device> Nic<D> {
             match failed {
                 true => self.links[peer].quiet |= is_last,
                 false => self.advance_search(peer),
+            }
+        } else if let (Control::Tell | Control::Echo, false) = (control, failed) {
+            if outbox.guarded && outbox.fetched & STAMP != outbox.state & STAMP {
+                self.fail_as_replaced(peer);
             }
         } else if let Control::Probe { failed: true } = control {
             let replaced = receipt & STAMP != outbox.state & STAMP;

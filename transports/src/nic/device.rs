@@ -37,6 +37,18 @@ pub(crate) struct Update {
     pub repeatable: bool,
 }
 
+impl Update {
+    /// Replaces a word of a table of mailboxes, unless that holds something other than `compare`.
+    pub fn replacing(compare: u64) -> Self {
+        Self {
+            width: Width::Bits64,
+            op: AtomicOp::CompareSwap,
+            compare,
+            repeatable: true,
+        }
+    }
+}
+
 /// The word that follows the bytes, or the integer of an atomic, which has no bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Word<'a> {

@@ -15,6 +15,9 @@
 //!
 //! A library may give a closed rank's queue ids and keys to the next one that opens. So state words
 //! and receipts carry the tables' stamp, a random number that is part of their rank's address.
+//! Where slots are claimed, the heir may have given ours to another rank, or its key to other
+//! memory. So there every word is written by compare-and-swap, against what this rank knows it to
+//! hold: the stamp at first. Only the write behind a notice is not, and that goes to the first table.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -148,11 +151,19 @@ impl Mail {
         self.show(peer, QUIET);
     }
 
-    pub fn is_closed(&mut self, peer: Peer) -> bool {
+    fn shows(&mut self, peer: Peer, bit: u64) -> bool {
         match self.find(peer) {
-            Some(slot) => self.receipt(slot).load(Ordering::Relaxed) & CUT != 0,
-            None => self.owed.get(&peer).is_some_and(|bits| bits & CUT != 0),
+            Some(slot) => self.receipt(slot).load(Ordering::Relaxed) & bit != 0,
+            None => self.owed.get(&peer).is_some_and(|bits| bits & bit != 0),
         }
+    }
+
+    pub fn is_closed(&mut self, peer: Peer) -> bool {
+        self.shows(peer, CUT)
+    }
+
+    pub fn is_quiet(&mut self, peer: Peer) -> bool {
+        self.shows(peer, QUIET)
     }
 }
 
@@ -185,6 +196,10 @@ pub(super) enum Search {
     Wait { since: Instant, due: Instant },
     /// There is one, so read its key. The read that said so may have passed the key too early.
     Follow,
+    /// It was refused, so name this rank as one that has given up, in place of the word last `seen`.
+    Resign { seen: u64 },
+    /// Read whether the peer has stopped writing to this rank.
+    Hear { seen: u64 },
 }
 
 /// What this rank has to tell one peer.
@@ -193,10 +208,14 @@ pub(super) struct Outbox {
     /// The key and layout of the peer's table that has this rank's slot, or is searched for one.
     pub remote: Handle,
     pub layout: Layout,
+    /// The key of the peer's first table.
+    pub first: Handle,
+    /// That table's slots are claimed, so mail is written by compare-and-swap.
+    pub guarded: bool,
     /// The slot counts once the search is over.
     pub slot: u32,
     pub search: Option<Search>,
-    /// The owner word that the last claim found.
+    /// The word that the last compare-and-swap found.
     pub fetched: u64,
     pub landing: Landing,
     pub note: Option<Vec<u8>>,
@@ -219,6 +238,8 @@ impl Outbox {
         Self {
             remote,
             layout,
+            first: remote,
+            guarded: !layout.is_direct(),
             state: stamp,
             told: stamp,
             receipt: stamp,

@@ -3,7 +3,9 @@
 //! ```text
 //! sink       one word                      written by doorbells, read by nobody
 //! request    one word                      written by ranks that found no slot
+//! resigned   one word                      written by ranks that were refused a slot
 //! sequel     a status word and a key       written by our CPU: where the next table is
+//! dismissed  one word                      written by our CPU: the answer to `resigned`
 //! owners     per slot: one word            written by ranks' atomics
 //! mailboxes  per slot: state word, note    written by its owner's NIC
 //! receipts   per slot: one word            written by our CPU, read by its owner's probes
@@ -41,8 +43,12 @@ const OWNER_SHIFT: u32 = 36;
 
 pub(super) const SINK: usize = 0;
 pub(super) const REQUEST: usize = 8;
+pub(super) const RESIGNED: usize = 16;
 pub(super) const SEQUEL: usize = LINE;
 pub(super) const SEQUEL_BYTES: usize = 8 * (1 + KEY_WORDS);
+pub(super) const DISMISSED: usize = SEQUEL + SEQUEL_BYTES;
+/// Beside the stamp in a request: a rank has made it.
+pub(super) const ASKED: u64 = 1;
 /// Beside the stamp in a sequel's status: its key is there, or it could not be made.
 pub(super) const READY: u64 = 1;
 pub(super) const REFUSED: u64 = 2;
@@ -143,7 +149,10 @@ impl Table {
             let region = Region { id: 0, base, len };
             let owners = (0..layout.slots).filter(|_| !layout.is_direct());
             let receipts = (0..layout.slots).map(|slot| layout.receipt(slot));
-            for offset in (owners.map(|slot| layout.owner(slot)).chain(receipts)).chain([SEQUEL]) {
+            let owners = owners.map(|slot| layout.owner(slot));
+            let mailboxes = (layout.mailbox(0)..layout.mailbox(layout.slots)).step_by(8);
+            let head = [REQUEST, RESIGNED, SEQUEL, DISMISSED];
+            for offset in owners.chain(mailboxes).chain(receipts).chain(head) {
                 word(&region, offset).store(stamp, Ordering::Relaxed);
             }
         })?;
@@ -218,15 +227,30 @@ impl Slots {
         if table.layout.is_direct() {
             return Some(slot.index);
         }
-        let rank = ((table.owner(slot.index) >> OWNER_SHIFT) as Peer).checked_sub(1)?;
-        (rank < table.layout.ranks).then_some(rank)
+        self.marked(table.owner(slot.index))
+    }
+
+    /// The rank whose [`mark`] a word is.
+    fn marked(&self, word: u64) -> Option<Peer> {
+        let rank = ((word >> OWNER_SHIFT) as Peer).checked_sub(1)?;
+        (rank < self.tables[0].layout.ranks && word == mark(self.stamp, rank)).then_some(rank)
+    }
+
+    /// The last rank that gave this one up for want of a slot.
+    pub fn resigned(&self) -> Option<Peer> {
+        self.marked(self.tables[0].word(RESIGNED).load(Ordering::Relaxed))
+    }
+
+    /// Shows that rank what `QUIET` in a receipt would.
+    pub fn dismiss(&self, rank: Peer) {
+        (self.tables[0].word(DISMISSED)).store(mark(self.stamp, rank), Ordering::Release);
     }
 
     /// Makes the next table if a rank has asked for it.
     #[inline]
     pub fn serve_request(&mut self, locals: &mut Locals, device: &mut impl Device) {
         let last = &self.tables[self.tables.len() - 1];
-        let is_asked = || last.word(REQUEST).load(Ordering::Relaxed) == self.stamp;
+        let is_asked = || last.word(REQUEST).load(Ordering::Relaxed) == self.stamp | ASKED;
         if !last.layout.is_direct() && !self.refused && is_asked() {
             self.grow(*last, locals, device);
         }

@@ -38,12 +38,14 @@ pub(super) struct Task {
     pub signal: Option<((Handle, usize), u64)>,
     pub trailing: bool,
     pub verified: bool,
-    /// What makes the signal an atomic.
+    /// What makes the signal an atomic, or each word of a transfer of whole words.
     pub atomic: Option<Update>,
     /// Where the caller wants the value that it found.
     pub old: Option<Old>,
     /// The target has yet to be sent a notice.
     pub doorbell: bool,
+    /// The notice waits until the commands before it have finished.
+    pub rings_last: bool,
     /// Its number among the writes that flushes wait for.
     pub write: Option<u64>,
     /// How many bytes and commands have been posted, and how many of those have not finished.

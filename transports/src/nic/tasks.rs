@@ -147,7 +147,10 @@ impl<D: Device> Nic<D> {
             }
             let target = |key, offset| Target { key, offset };
             let rest = task.transfer.as_ref().filter(|_| task.sent < task.len());
-            let work = Work {
+            if task.rings_last && task.signal.is_none() && task.in_flight > 0 {
+                break;
+            }
+            let mut work = Work {
                 task: id,
                 get: task.get,
                 rail: task.rail,
@@ -168,11 +171,22 @@ impl<D: Device> Nic<D> {
                     verified: task.verified,
                     update: task.atomic,
                 }),
-                doorbell: (task.doorbell).then(|| target(&link.outbox.remote, SINK)),
+                doorbell: (task.doorbell).then(|| target(&link.outbox.first, SINK)),
                 total: task.len(),
                 posted: task.posted,
                 in_flight: task.in_flight,
             };
+            let swapped = work.bytes.take_if(|_| task.atomic.is_some());
+            if let Some(bytes) = swapped {
+                work.word = Some(Word {
+                    remote: bytes.remote,
+                    // SAFETY: the source is whole words, which are left alone until the task ends.
+                    value: unsafe { bytes.pointer.cast::<u64>().read_unaligned() },
+                    trailing: false,
+                    verified: false,
+                    update: task.atomic,
+                });
+            }
             // SAFETY: whoever started the task leaves its local range alone until it ends.
             match unsafe { self.device.post(&mut link.path, &work) } {
                 Ok(Step::Posted {
@@ -180,7 +194,7 @@ impl<D: Device> Nic<D> {
                     word,
                     doorbell,
                 }) => {
-                    task.sent += len;
+                    task.sent += if swapped.is_some() { 8 } else { len };
                     task.signal.take_if(|_| word);
                     task.doorbell &= !doorbell;
                     task.posted += 1;

@@ -324,6 +324,7 @@ impl<D: Device> Transport for Nic<D> {
         // Answers that are waiting in the queues must not count as silence.
         self.drive();
         self.sweep_mailboxes();
+        self.serve_resignation();
         self.watch_links();
     }
 

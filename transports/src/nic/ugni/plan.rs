@@ -102,7 +102,12 @@ pub(super) fn next(work: &Work<'_>) -> Option<Plan> {
             len: 0,
             ..plan(sys::POST_FMA_PUT, word.remote, Local::Word(word.value), 8)
         },
-        (None, _) => return None,
+        (None, Some(_)) => return None,
+        // An atomic has no remote event, so its doorbell is a write of its own.
+        (None, None) => Plan {
+            len: 0,
+            ..plan(sys::POST_FMA_PUT, work.doorbell?, Local::Word(0), 8)
+        },
     };
     (plan.word, plan.doorbell) = (true, work.doorbell.is_some());
     if plan.doorbell {

@@ -163,6 +163,111 @@ fn a_table_that_cannot_be_registered_fails_its_caller_and_is_tried_again() {
     }
 }
 
+/// Registers a new buffer that peers may write.
+fn lend(rank: &mut Rank) -> Result<Region> {
+    let buffer = vec![0; 64].leak().as_mut_ptr();
+    // SAFETY: the buffer is never freed.
+    unsafe { rank.net.register(buffer, 64, Protection::ReadWrite) }
+}
+
+#[test]
+fn a_refused_rank_with_memory_exposed_reports_its_peer_once_that_cannot_write() {
+    for (vendor, limit) in [(UTOFU, "8"), (UGNI, "32")] {
+        let vendor = vendor.starting_with(1);
+        vendor.with(&[("REGISTRATIONS", limit)], || {
+            let [mut root, _first] = full(&vendor);
+            let [mut known, mut stranger] = [2, 3].map(|rank| caller(&vendor, rank, &root));
+            let [key, _] = [&mut known, &mut stranger].map(|rank| {
+                let lent = lend(rank).unwrap();
+                rank.key(lent)
+            });
+            // A key needs no mailbox to travel.
+            root.net.connect(2, &known.net.address()).unwrap();
+            let regions = (root.patterned(64), root.net.import(2, &key).unwrap());
+            while lend(&mut root).is_ok() {}
+            assert!((0..99).any(|_| root.net.allocate(1 << 20).is_err()));
+            // Rank 0 refuses both, but does not look for deaths, and so goes on writing.
+            for _ in 0..50 {
+                std::thread::sleep(std::time::Duration::from_millis(2));
+                root.send(2, regions, (8, 8), (0, 1)).unwrap();
+                root.drain();
+                for rank in [&mut known, &mut stranger] {
+                    rank.net.check_peers();
+                    rank.poll();
+                    assert_eq!(rank.gone, None);
+                }
+            }
+            let mut events = Vec::new();
+            wait_until("the refusals", || {
+                root.net.check_peers();
+                root.net.progress(&mut events);
+                [&mut known, &mut stranger].map(|rank| {
+                    rank.net.check_peers();
+                    rank.poll();
+                    rank.gone.is_some()
+                }) == [true; 2]
+            });
+            assert!(root.send(2, regions, (8, 8), (0, 1)).is_err());
+            for mut rank in [known, stranger] {
+                assert!(rank.await_gone().to_string().contains("for more mailboxes"));
+                assert!(matches!(rank.net.close(), Closed::Released));
+            }
+        });
+    }
+}
+
+/// Opens a rank that has a mailbox at rank 0, and has yet to greet it.
+fn holder(vendor: &Vendor, rank: Peer, root: &mut Rank) -> Rank {
+    let mut holder = open(vendor, rank, SIZE);
+    holder.net.connect(0, &root.net.address()).unwrap();
+    holder.net.notify(0);
+    wait_until("the doorbell", || {
+        holder.poll();
+        root.poll();
+        root.doorbells.contains(&rank)
+    });
+    holder
+}
+
+#[test]
+fn stale_mail_spares_the_rank_that_has_its_mailbox_now() {
+    let vendor = UTOFU.starting_with(1);
+    for mail in ["greeting", "doorbell"] {
+        vendor.with(&[("REUSE", "1"), ("CASE", mail)], || {
+            let mut root = open(&vendor, 0, SIZE);
+            let mut stale = holder(&vendor, 1, &mut root);
+            drop(root);
+            let mut heir = open(&vendor, 0, SIZE);
+            drop(caller(&vendor, 2, &heir));
+            match mail {
+                "greeting" => stale.net.greet(0, b"stale").unwrap(),
+                _ => stale.net.notify(0),
+            }
+            drop(stale);
+            heir.net.check_peers();
+            heir.poll();
+            assert_eq!(heir.gone, Some(Error::Left));
+            assert_eq!(heir.greetings, [(2, 2_u32.to_le_bytes().to_vec())].into());
+        });
+    }
+}
+
+#[test]
+fn stale_mail_spares_the_memory_that_has_a_later_tables_stadd_now() {
+    let vendor = UTOFU.starting_with(1);
+    vendor.with(&[("REUSE", "1")], || {
+        let [mut root, _first] = full(&vendor);
+        let mut stale = holder(&vendor, 2, &mut root);
+        drop(root);
+        let mut heir = open(&vendor, 0, SIZE);
+        let bystander = heir.patterned(4096);
+        let before = bytes(bystander, 0, 4096);
+        stale.net.greet(0, b"stale").unwrap();
+        drop(stale);
+        assert!(bytes(bystander, 0, 4096) == before);
+    });
+}
+
 #[test]
 fn ugni_sends_a_damaged_claim_again() {
     UGNI.with(&[("FAILURE", "transient"), ("FAIL_AT", "1")], || {
