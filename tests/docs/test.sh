@@ -1,13 +1,14 @@
 #!/bin/bash
 # Runs the code in the manual, against an installed copy. splice.py says how a block gets here.
-# Usage: test.sh CARGO-MESSAGES MAKE...
+# Usage: test.sh TARGET-DIRECTORY MAKE...
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
 # shellcheck source=tests/install/expect.sh
 . "$checkout/tests/install/expect.sh"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-"$checkout/tests/docs/splice.py" "$scratch" "$1"
+target=$(realpath "$1")
+"$checkout/tests/docs/splice.py" "$scratch" "$target/docs/cargo.json"
 
 # The README's first command relies on cargo choosing this binary.
 (cd "$checkout" && cargo run --locked --quiet -- --version) | grep '^taglane [0-9]'
@@ -35,5 +36,5 @@ expect 0 '^the pages passed$' taglane run -n 2 -- ./pages-fortran
 gfortran -std=f2018 pages.ring.f90 -o pages-ring "${flags[@]}"
 timeout -k 5 120 taglane run -n 3 -- ./pages-ring
 
-HOME=$scratch CHECKOUT=$checkout timeout -k 5 240 bash -euo pipefail pages.sh
+HOME=$scratch CHECKOUT=$checkout BUILT=$target/debug/taglane timeout -k 5 240 bash -euo pipefail pages.sh
 echo 'docs: passed'

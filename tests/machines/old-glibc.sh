@@ -7,15 +7,20 @@ tools=$1 folder=$2
 target=x86_64-unknown-linux-gnu
 sysroot=$tools/x86_64-conda-linux-gnu/sysroot
 
-# The first line is all that a build for an old system needs. The rest makes a missing symbol an
-# error in a shared library too, and has the command load the old glibc on this system.
-links=(--sysroot="$sysroot" -B"$sysroot/usr/lib64" -L"$sysroot/lib64" -L"$tools/lib")
-links+=("-Wl,-z,defs" "-Wl,--dynamic-linker,$sysroot/lib64/ld-linux-x86-64.so.2")
+# The manual's command has all that a build for an old system needs. These flags make a missing symbol
+# an error in a shared library too, and have the command load the old glibc on this system.
+links=(-L"$tools/lib" "-Wl,-z,defs" "-Wl,--dynamic-linker,$sysroot/lib64/ld-linux-x86-64.so.2")
 links+=("-Wl,--disable-new-dtags,-rpath,$sysroot/lib64:$tools/lib")
 
-# Naming the target keeps the flags off build scripts.
-RUSTFLAGS="${links[*]/#/-Clink-arg=}" CARGO_PROFILE_DEV_OPT_LEVEL=0 \
-    "${CARGO:-cargo}" build --locked -p taglane-cli -p taglane-c --target $target --target-dir "$folder"
+# The manual's release build becomes an unoptimised one. It names the target, which keeps the flags off
+# build scripts.
+cargo() {
+    RUSTFLAGS="$RUSTFLAGS ${links[*]/#/-Clink-arg=}" CARGO_PROFILE_DEV_OPT_LEVEL=0 \
+        command "${CARGO:-cargo}" "${@/#--release/--locked}" --target-dir "$folder"
+}
+"$(dirname "$0")/../docs/splice.py" "$folder/docs" >/dev/null
+# shellcheck source=/dev/null
+SYSROOT=$sysroot . "$folder/docs/pages.old-glibc.sh"
 
 built=$folder/$target/debug
 for file in "$built/taglane" "$built"/libtaglane*.so; do
