@@ -81,7 +81,7 @@ export PKG_CONFIG_PATH=$prefix/lib/pkgconfig LD_LIBRARY_PATH=$prefix/lib
 read -ra flags <<<"$fflags $(pkg-config --cflags --libs taglane-fortran)"
 # Optimised, since the module must keep the compiler from caching what a peer writes.
 gfortran -O2 "$checkout"/embed/fortran/tests/{harness,messages,collectives,memory,main}.f90 \
-    -o cases "${flags[@]}"
+    -o cases -Wl,--wrap=malloc "${flags[@]}"
 passed="^passed with taglane $(pkg-config --modversion taglane-fortran)$"
 expect 0 "$passed" env TAGLANE_TRANSPORTS=shm taglane run -n 3 -- ./cases
 expect 0 "$passed" env TAGLANE_TRANSPORTS=ucx UCX_TLS=tcp taglane run -n 2 -- ./cases

@@ -339,6 +339,18 @@ typedef struct {
     uint64_t unexpected_bytes_peak;
 } taglane_counters;
 
+// One line of `taglane_settings_list`.
+typedef struct {
+    // The name of the variable.
+    const char *name;
+    // Its value, written as the variable accepts it, or NULL if it is unset.
+    const char *value;
+    // The values that it accepts.
+    const char *accepts;
+    // What it does, in one line.
+    const char *help;
+} taglane_setting;
+
 // A member that is gone, and a place in the order of departures. Zero it to begin with the first.
 typedef struct {
     // Its rank in the communicator.
@@ -396,6 +408,10 @@ typedef struct {
 typedef struct {
     uint64_t id;
 } taglane_request;
+
+// Sets `*memory` to `len` bytes of your own and returns zero, or else returns an error of its own.
+// It is asked for an empty message too, and may then leave NULL. It cannot call into the library.
+typedef int (*taglane_allocator)(void *context, size_t len, void **memory);
 
 // A message that a matched probe has taken, so that no other receive can.
 typedef struct {
@@ -652,6 +668,14 @@ int taglane_worker_counters(taglane_worker worker,
 // `capacity` of them.
 int taglane_worker_gone_ranks(taglane_worker worker, int *ranks, size_t capacity, size_t *count);
 
+// Counts all settings, the transports' included, and lists the first `capacity` with the values that
+// a worker would have. `settings` is as in `taglane_worker_options`, and may be NULL. It needs no
+// worker, so it can check them before a job starts. The texts last as long as the process.
+int taglane_settings_list(const char *const *settings,
+                          taglane_setting *list,
+                          size_t capacity,
+                          size_t *count);
+
 // Gives this rank's number in the communicator.
 int taglane_comm_rank(taglane_comm comm, int *rank);
 
@@ -778,6 +802,20 @@ int taglane_recv_alloc(taglane_comm comm,
                        int64_t timeout_ns,
                        void **data,
                        taglane_status *status);
+
+// As `taglane_recv_alloc`, into memory from `allocator`, such as a vector's. That is called at most
+// once, on this thread, when all of the message is here. If it fails, the error is
+// `TAGLANE_ERROR_EXHAUSTED` and the message stays in its queue. What it gave is yours to free, even
+// after an error.
+int taglane_recv_alloc_with(taglane_comm comm,
+                            size_t limit,
+                            int from,
+                            int tag,
+                            int if_longer,
+                            int64_t timeout_ns,
+                            taglane_allocator allocator,
+                            void *context,
+                            taglane_status *status);
 
 // As `taglane_mrecv`, into new memory like that of `taglane_recv_alloc`. If the receive cannot
 // begin, the message goes back to its queue.
@@ -1017,6 +1055,9 @@ int taglane_lane_release(taglane_lane lane);
 // Waits until every published message will arrive with no further call on this rank.
 int taglane_lane_flush(taglane_lane lane);
 
+// As `taglane_lane_flush`. After a timeout the messages are still on their way.
+int taglane_lane_flush_timeout(taglane_lane lane, int64_t timeout_ns);
+
 // Tells the other ends, and frees the lane. What it has published is still delivered.
 int taglane_lane_close(taglane_lane *lane);
 
@@ -1083,6 +1124,10 @@ int taglane_halo_cells(taglane_halo halo, size_t index, void **cells);
 // axis in turn, as {1, 0} for east. It is `TAGLANE_HALO_NO_FACE` at an open edge, where the rank is
 // its own neighbour, and in a mesh.
 int taglane_halo_method(taglane_halo halo, const int *steps, size_t count, int *method);
+
+// Waits until an exchange or a sum can start at once. On a network a start may otherwise wait for a
+// neighbour to give back the slot of an earlier one, which an event loop must avoid.
+int taglane_halo_ready(taglane_halo halo, int64_t timeout_ns);
 
 // Starts the exchange of `count` fields from number `first` on. Neighbours must give the same
 // ones. Until it has finished, their interiors may only be read, and their halos not touched.

@@ -19,6 +19,15 @@ pub const TAGLANE_KEEP_LONGER: c_int = 0;
 /// It is dropped, so that a loop of such receives goes on. Its sender completes as usual.
 pub const TAGLANE_DROP_LONGER: c_int = 1;
 
+/// Sets `*memory` to `len` bytes of your own and returns zero, or else returns an error of its own.
+/// It is asked for an empty message too, and may then leave NULL. It cannot call into the library.
+pub type taglane_allocator = Option<
+    unsafe extern "C" fn(context: *mut c_void, len: usize, memory: *mut *mut c_void) -> c_int,
+>;
+
+/// The status of one message, and its bytes or why they are not given.
+type Whole = (Status, taglane::Result<Vec<u8>>);
+
 /// Those of all threads and workers.
 static ALLOCATIONS: Allocations = Allocations::new();
 
@@ -62,27 +71,57 @@ pub extern "C" fn taglane_allocation_is_shared(
     })
 }
 
-/// Hands the message that `receive` finds to the caller. Its status is set even if it has failed.
-fn give(
-    data: Option<&mut *mut c_void>,
+/// Runs a receive, whose status is set even if the message that it found has failed.
+fn reporting(
     status: Option<&mut taglane_status>,
-    receive: impl FnOnce(&mut Objects) -> Result<(Status, taglane::Result<Vec<u8>>)>,
+    receive: impl FnOnce(&mut Objects, &mut Status) -> Result,
 ) -> c_int {
     let mut found = Status::EMPTY;
-    let code = call(|objects| {
-        let data = required(data, "data")?;
-        *data = std::ptr::null_mut();
-        let bytes;
-        (found, bytes) = receive(objects)?;
-        if let Some(base) = ALLOCATIONS.adopt(bytes?) {
-            *data = base.as_ptr().cast();
-        }
-        Ok(())
-    });
+    let code = call(|objects| receive(objects, &mut found));
     if let Some(status) = status {
         *status = describe(found, code);
     }
     code
+}
+
+/// Hands the message that `receive` finds to the caller.
+fn give(
+    data: Option<&mut *mut c_void>,
+    status: Option<&mut taglane_status>,
+    receive: impl FnOnce(&mut Objects) -> Result<Whole>,
+) -> c_int {
+    reporting(status, |objects, found| {
+        let data = required(data, "data")?;
+        *data = std::ptr::null_mut();
+        let bytes;
+        (*found, bytes) = receive(objects)?;
+        if let Some(base) = ALLOCATIONS.adopt(bytes?) {
+            *data = base.as_ptr().cast();
+        }
+        Ok(())
+    })
+}
+
+/// Waits for a message, and takes it unless `reserve` refuses its length.
+fn recv_whole(
+    objects: &Objects,
+    comm: taglane_comm,
+    (from, tag): (c_int, c_int),
+    (limit, if_longer): (usize, c_int),
+    timeout_ns: i64,
+    reserve: &mut dyn FnMut(usize) -> taglane::Result<()>,
+) -> Result<Whole> {
+    if !matches!(if_longer, TAGLANE_KEEP_LONGER | TAGLANE_DROP_LONGER) {
+        return Err(invalid!(
+            "`if_longer` is {if_longer}, and no TAGLANE_*_LONGER"
+        ));
+    }
+    let limit = (limit, if_longer == TAGLANE_DROP_LONGER);
+    let (wanted, timeout) = ((source_of(from)?, filter_of(tag)), duration_of(timeout_ns)?);
+    Ok(match is_shared(comm.id) {
+        true => (shared::comm(comm.id)?.0).recv_whole(wanted, limit, timeout, reserve),
+        false => (objects.comms.get(comm.id)?).recv_whole(wanted, limit, timeout, reserve),
+    }?)
 }
 
 /// Receives a message of up to `limit` bytes into new memory, which is aligned as by `malloc` and
@@ -104,19 +143,45 @@ pub extern "C" fn taglane_recv_alloc(
     status: Option<&mut taglane_status>,
 ) -> c_int {
     give(data, status, |objects| {
-        let limit = match if_longer {
-            TAGLANE_KEEP_LONGER | TAGLANE_DROP_LONGER => (limit, if_longer == TAGLANE_DROP_LONGER),
-            _ => {
-                return Err(invalid!(
-                    "`if_longer` is {if_longer}, and no TAGLANE_*_LONGER"
-                ));
-            }
+        let (wanted, limit) = ((from, tag), (limit, if_longer));
+        recv_whole(objects, comm, wanted, limit, timeout_ns, &mut |_| Ok(()))
+    })
+}
+
+/// As `taglane_recv_alloc`, into memory from `allocator`, such as a vector's. That is called at most
+/// once, on this thread, when all of the message is here. If it fails, the error is
+/// `TAGLANE_ERROR_EXHAUSTED` and the message stays in its queue. What it gave is yours to free, even
+/// after an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn taglane_recv_alloc_with(
+    comm: taglane_comm,
+    limit: usize,
+    from: c_int,
+    tag: c_int,
+    if_longer: c_int,
+    timeout_ns: i64,
+    allocator: taglane_allocator,
+    context: *mut c_void,
+    status: Option<&mut taglane_status>,
+) -> c_int {
+    reporting(status, |objects, found| {
+        let (allocator, mut memory) = (required(allocator, "allocator")?, std::ptr::null_mut());
+        // SAFETY: the caller keeps to the header.
+        let mut reserve = |len| match unsafe { allocator(context, len, &mut memory) } {
+            0 if len == 0 || !memory.is_null() => Ok(()),
+            _ => Err(Error::Exhausted(format!(
+                "no memory for a message of {len} bytes, which stays in its queue"
+            ))),
         };
-        let (wanted, timeout) = ((source_of(from)?, filter_of(tag)), duration_of(timeout_ns)?);
-        Ok(match is_shared(comm.id) {
-            true => shared::comm(comm.id)?.0.recv_whole(wanted, limit, timeout),
-            false => (objects.comms.get(comm.id)?).recv_whole(wanted, limit, timeout),
-        }?)
+        let (wanted, limit) = ((from, tag), (limit, if_longer));
+        let bytes;
+        (*found, bytes) = recv_whole(objects, comm, wanted, limit, timeout_ns, &mut reserve)?;
+        let bytes = bytes?;
+        if !bytes.is_empty() {
+            // SAFETY: the allocator has given this many bytes, which are not the library's.
+            unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), memory.cast(), bytes.len()) };
+        }
+        Ok(())
     })
 }
 

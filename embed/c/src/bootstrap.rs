@@ -1,13 +1,13 @@
-//! Joining a job: the settings, and a bootstrap made of the caller's all-gather.
+//! Joining a job, and a bootstrap made of the caller's all-gather.
 
-use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 
+use taglane::Worker;
 use taglane::bootstrap::Bootstrap;
-use taglane::{Error, Settings, Worker};
 
-use crate::error::{Fault, Result, TAGLANE_ERROR_SETTINGS, invalid};
+use crate::error::{Result, invalid};
+use crate::settings::settings_of;
 
 /// Gives the `len` bytes at `mine` to every rank, and fills `all` with `len` bytes from each, in
 /// rank order. `len` is the same on all ranks. It returns zero, or else an error of its own.
@@ -94,39 +94,6 @@ impl Bootstrap for Callbacks {
         let pieces = all.chunks(longest).zip(lengths);
         Ok(pieces.map(|(piece, len)| piece[..len].to_vec()).collect())
     }
-}
-
-/// # Safety
-/// Unless it is null, `list` must point to strings, ended by a null pointer.
-unsafe fn settings_of(mut list: *const *const c_char) -> Result<Settings> {
-    // This also warns of misspelt variables.
-    Settings::from_env().map_err(Error::from)?;
-    let mut variables: Vec<(OsString, OsString)> = std::env::vars_os().collect();
-    // SAFETY: by the caller's contract, the list goes on until a null pointer.
-    while let Some(&text) = unsafe { list.as_ref() }.filter(|text| !text.is_null()) {
-        // SAFETY: by the caller's contract.
-        let (name, value) = setting_of(unsafe { CStr::from_ptr(text) })?;
-        variables.retain(|(other, _)| other != name);
-        variables.push((name.into(), value.into()));
-        list = list.wrapping_add(1);
-    }
-    Ok(Settings::from_vars(variables).map_err(Error::from)?.0)
-}
-
-fn setting_of(text: &CStr) -> Result<(&OsStr, &OsStr)> {
-    let refuse = |why: &str| Fault::new(TAGLANE_ERROR_SETTINGS, &why);
-    let mut parts = text.to_bytes().splitn(2, |&byte| byte == b'=');
-    let name = parts.next().filter(|name| name.starts_with(b"TAGLANE_"));
-    let (Some(name), Some(value)) = (name, parts.next()) else {
-        return Err(refuse(&format!(
-            "the setting {text:?} is not TAGLANE_NAME=VALUE"
-        )));
-    };
-    let setting = (OsStr::from_bytes(name), OsStr::from_bytes(value));
-    let (_, warnings) = Settings::from_vars([setting]).map_err(Error::from)?;
-    warnings
-        .first()
-        .map_or(Ok(setting), |unknown| Err(refuse(unknown)))
 }
 
 /// # Safety

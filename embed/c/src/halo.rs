@@ -317,6 +317,16 @@ pub unsafe extern "C" fn taglane_halo_method(
     })
 }
 
+/// Waits until an exchange or a sum can start at once. On a network a start may otherwise wait for a
+/// neighbour to give back the slot of an earlier one, which an event loop must avoid.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_halo_ready(halo: taglane_halo, timeout_ns: i64) -> c_int {
+    call(|objects| {
+        let plan = &mut objects.halos.get_mut(halo.id)?.plan;
+        Ok(plan.wait_for_slots(duration_of(timeout_ns)?)?)
+    })
+}
+
 /// Starts the exchange of `count` fields from number `first` on. Neighbours must give the same
 /// ones. Until it has finished, their interiors may only be read, and their halos not touched.
 #[unsafe(no_mangle)]

@@ -187,6 +187,18 @@ pub extern "C" fn taglane_lane_flush(lane: taglane_lane) -> c_int {
     call(|objects| Ok(objects.lanes.get_mut(lane.id)?.lane.flush()?))
 }
 
+/// As `taglane_lane_flush`. After a timeout the messages are still on their way.
+#[unsafe(no_mangle)]
+pub extern "C" fn taglane_lane_flush_timeout(lane: taglane_lane, timeout_ns: i64) -> c_int {
+    call(|objects| {
+        let lane = &mut objects.lanes.get_mut(lane.id)?.lane;
+        Ok(match duration_of(timeout_ns)? {
+            None => lane.flush(),
+            Some(timeout) => lane.flush_timeout(timeout),
+        }?)
+    })
+}
+
 /// Tells the other ends, and frees the lane. What it has published is still delivered.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_lane_close(lane: Option<&mut taglane_lane>) -> c_int {

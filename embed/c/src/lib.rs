@@ -26,6 +26,7 @@ mod probe;
 mod progress;
 mod reduction;
 mod request;
+mod settings;
 mod shared;
 mod status;
 mod table;

@@ -11,6 +11,7 @@ const MODULES: &[&str] = &[
     "options",
     "bootstrap",
     "worker",
+    "settings",
     "communicator",
     "messages",
     "allocation",

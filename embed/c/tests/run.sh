@@ -51,6 +51,7 @@ for script in threads_share_a_worker a_progress_thread_serves_every_thread an_ex
         expect 0 "$passed" env TAGLANE_TRANSPORTS=$transport UCX_TLS=tcp taglane run -n 2 -- ./cases $script
     done
 done
+expect 0 "$passed" taglane run -n 2 -- ./cases a_shared_communicator_takes_an_allocator
 expect 0 '^closed at exit$' taglane run -n 2 -- ./cases exits_leave_the_worker_alone
 for transport in shm ucx ofi; do
     expect 0 "$passed" env TAGLANE_TRANSPORTS=$transport UCX_TLS=tcp TAGLANE_OFI_PROVIDER=tcp \

@@ -19,6 +19,7 @@ BY_HAND = {
     "taglane_halo_open",
     "taglane_halo_open_mesh",
     "taglane_halo_open_subdomain",
+    "taglane_settings_list",
     "taglane_version",
 }
 # Those that it wraps. Their generated forms are private, and begin with `raw_`.
@@ -34,8 +35,11 @@ WRAPPED = {
 # Those to which it adds forms, so that they must be generic.
 EXTENDED = {"taglane_lane_acquire", "taglane_recv_alloc"}
 
+# Those that C has twice, the second time with `_timeout`. In Fortran that is an optional argument.
+TIMED = {"taglane_lane_flush"}
+
 # The callbacks that src/ has abstract interfaces for. Others are passed as a `type(c_funptr)`.
-PROCEDURES = {"taglane_task"}
+PROCEDURES = {"taglane_allocator", "taglane_task"}
 
 BUFFERS = {"buffer", "data", "input", "output", "payload"}
 # The numbers of an atomic operation, whose type Fortran can tell.
@@ -53,6 +57,8 @@ DEFAULTS = {
     "context": "NULL",
     "recv_alloc.limit": "SIZE_MAX",
     "recv_alloc.if_longer": "TAGLANE_KEEP_LONGER",
+    "recv_alloc_with.limit": "SIZE_MAX",
+    "recv_alloc_with.if_longer": "TAGLANE_KEEP_LONGER",
     "put.tag": "TAGLANE_NO_TAG",
     "get.tag": "TAGLANE_NO_TAG",
     "iput.tag": "TAGLANE_NO_TAG",
@@ -364,8 +370,10 @@ class Call:
 def forms(function: Function) -> dict[str, dict[str, str]]:
     """The subroutines that a function becomes, each with the arguments that it fixes."""
     name, stem = function.name, function.name.removeprefix("taglane_")
-    if name in BY_HAND:
+    if name in BY_HAND or name in TIMED:
         return {}
+    if name.removesuffix("_timeout") in TIMED:
+        return {name.removesuffix("_timeout"): {}}
     if name in WRAPPED:
         return {f"raw_{stem}": {}}
     if name == "taglane_window_open":

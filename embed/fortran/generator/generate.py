@@ -26,6 +26,8 @@ HIDDEN_STRUCTS = {
     f"taglane_{name}"
     for name in ("axis", "field", "grid", "mesh", "options", "reduction", "subdomain")
 }
+# The module has types of its own with these names. C's are private, and begin with `raw_`.
+WRAPPED_STRUCTS = {"taglane_setting"}
 # Fortran has a subroutine for each form of a collective call, and one order for its arrays.
 HIDDEN_CONSTANTS = re.compile(r"TAGLANE_((NON)?BLOCKING|PERSISTENT|\w+_MAJOR(?<!VERSION_MAJOR))")
 LONG_CONSTANTS = {"TAGLANE_FOREVER", "TAGLANE_NO_OFFSET", "TAGLANE_NOW"}
@@ -79,7 +81,10 @@ def size_of(header: Header, struct: Struct) -> int:
 
 
 def derived_type(header: Header, struct: Struct) -> list[str]:
-    lines = [*remark(struct.comment, "  "), f"  type, bind(c), public :: {struct.name}"]
+    name, access = struct.name, "public"
+    if name in WRAPPED_STRUCTS:
+        name, access = name.replace("taglane_", "raw_"), "private"
+    lines = [*remark(struct.comment, "  "), f"  type, bind(c), {access} :: {name}"]
     for member in struct.fields:
         if member.pointers:
             kind, zero = "type(c_ptr)", "c_null_ptr"
@@ -94,7 +99,7 @@ def derived_type(header: Header, struct: Struct) -> list[str]:
             raise Unsupported(f"the type of `{member.name}` in {struct.name}")
         shape = f"({member.extent})" if member.extent else ""
         lines += [*remark(member.comment, "    "), f"    {kind} :: {member.name}{shape} = {zero}"]
-    return [*lines, f"  end type {struct.name}", ""]
+    return [*lines, f"  end type {name}", ""]
 
 
 def label(call: Call) -> str:

@@ -43,6 +43,10 @@ contains
     end do
     call taglane_lane_acquire(lane, slot)
     call taglane_lane_publish(lane, 12)
+    call taglane_lane_flush(lane)
+    call taglane_lane_flush(lane, timeout_ns=TAGLANE_NOW)
+    call taglane_lane_flush(lane, ierror, timeout_ns=-5_int64)
+    call refused(ierror, "-5 ns")
     call taglane_lane_receive(lane, slot, ierror)
     call refused(ierror, "12 bytes is no whole number of 8-byte elements")
     call taglane_lane_release(lane)

@@ -20,6 +20,9 @@ contains
     call parts_of_elements()
     call requests()
     call unknown_lengths()
+    call a_shortage_loses_no_message(100)
+    call a_shortage_loses_no_message(100000)
+    call settings()
     call mistakes()
   end subroutine test_messages
 
@@ -207,6 +210,53 @@ contains
     call refused(ierror, "12 bytes is no whole number of 8-byte elements")
     call check(all(transfer(words, [0]) == [0, 0, 7, 0]), "all of its bytes")
   end subroutine unknown_lengths
+
+  subroutine a_shortage_loses_no_message(n)
+    integer, intent(in) :: n
+    integer, allocatable, asynchronous :: sent(:)
+    integer, allocatable :: numbers(:)
+    character(len=:), allocatable :: text
+    type(taglane_request) :: sends(2)
+    type(taglane_status) :: status
+    integer :: ierror, i
+
+    allocate (sent(n))
+    do i = 1, n
+      sent(i) = i + rank
+    end do
+    call taglane_isend(world, sent, right, 25, sends(1))
+    call taglane_isend(world, sent(:2), right, 26, sends(2))
+    unavailable = taglane_bytes(sent)
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, numbers, status, ierror)
+    call check(ierror == TAGLANE_ERROR_EXHAUSTED .and. .not. allocated(numbers), "no array")
+    call check(status%tag == 25 .and. status%len == unavailable, "the message that found no room")
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, text, ierror=ierror)
+    call check(ierror == TAGLANE_ERROR_EXHAUSTED .and. .not. allocated(text), "no string")
+    unavailable = -1
+    call taglane_recv_alloc(world, left, TAGLANE_ANY, numbers, status)
+    call check(status%tag == 25 .and. size(numbers) == n, "it has kept its place")
+    call check(all(numbers - left == sent - rank), "and its bytes")
+    call taglane_recv_alloc(world, left, 26, numbers)
+    call taglane_wait_all(sends)
+    call taglane_recv_alloc(world, TAGLANE_NULL_RANK, 0, text)
+    call check(len(text) == 0, "a message from nobody")
+  end subroutine a_shortage_loses_no_message
+
+  subroutine settings()
+    type(taglane_setting), allocatable :: list(:)
+    integer :: ierror, i, found
+
+    call taglane_settings_list(list, settings=["TAGLANE_EAGER_LIMIT=2048 "])
+    found = 0
+    do i = 1, size(list)
+      call check(len(list(i)%accepts) > 0 .and. len(list(i)%help) > 0, "a setting's description")
+      if (list(i)%name == "TAGLANE_EAGER_LIMIT" .and. list(i)%value == "2KiB") found = found + 1
+      if (list(i)%name == "TAGLANE_TRACE" .and. list(i)%value == "") found = found + 1
+    end do
+    call check(found == 2, "a setting that is set, and one that is not")
+    call taglane_settings_list(list, ierror, settings=["TAGLANE_SPIN=soon"])
+    call check(ierror == TAGLANE_ERROR_SETTINGS .and. .not. allocated(list), "a wrong setting")
+  end subroutine settings
 
   subroutine mistakes()
     integer :: ierror, values(4)

@@ -113,6 +113,26 @@ impl HaloPlan {
         self.launch(range, Some(sum)).map_err(|e| self.fail(e))
     }
 
+    /// Waits for what [`start_async`](Self::start_async) awaits, for the C library.
+    #[doc(hidden)]
+    pub fn wait_for_slots(&mut self, timeout: Option<Duration>) -> Result<()> {
+        self.check_start(0..0)?;
+        let start = Instant::now();
+        for face in self.faces.iter_mut().filter(|face| !face.out.direct) {
+            let lane = face.out.lane()?;
+            let slot = match timeout {
+                None => lane.acquire(),
+                Some(timeout) => lane.acquire_timeout(timeout.saturating_sub(start.elapsed())),
+            };
+            match slot {
+                Ok(_) => {}
+                Err(Error::Timeout) => return Err(Error::Timeout),
+                Err(error) => return Err(self.fail(error)),
+            }
+        }
+        Ok(())
+    }
+
     /// As [`check_start`](Self::check_start), for a sum.
     fn check_sum<N: Pod>(&self, fields: impl RangeBounds<usize>) -> Result<(Range<usize>, Sum)> {
         let range = self.check_start(fields)?;

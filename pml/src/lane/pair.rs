@@ -181,6 +181,15 @@ impl<T: Pod> Lane<T> {
 
     /// Waits until every published message will arrive with no further call on this rank.
     pub fn flush(&mut self) -> Result<()> {
+        self.drain(None)
+    }
+
+    /// As [`flush`](Self::flush), or [`Error::Timeout`] with the messages still on their way.
+    pub fn flush_timeout(&mut self, timeout: Duration) -> Result<()> {
+        self.drain(Some(timeout))
+    }
+
+    fn drain(&mut self, timeout: Option<Duration>) -> Result<()> {
         let Some(sender) = &self.sender else {
             return Ok(());
         };
@@ -193,7 +202,7 @@ impl<T: Pod> Lane<T> {
             ),
             false => engine.is_closing().then_some(Err(Error::Closed)),
         };
-        self.communicator.local().wait_for(None, check)?
+        self.communicator.local().wait_for(timeout, check)?
     }
 
     /// Waits for the oldest message that is not released, and lends it. After the last message of

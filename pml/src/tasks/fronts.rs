@@ -75,14 +75,24 @@ fn next_departed(engine: &Engine, members: &Members, seen: &mut usize) -> Option
 /// The status of one message, and its bytes or why they are not given.
 type Whole = (Status, Result<Vec<u8>>);
 
+/// Is told the length of a message that is about to be taken. Its error leaves that in its queue.
+type Reserve<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
+
 /// The next message, if it is all here or too long. The outer error concerns no single message.
-fn next_whole(engine: &mut Engine, wanted: &Wanted, drops: bool) -> Option<Result<Whole>> {
+fn next_whole(
+    engine: &mut Engine,
+    wanted: &Wanted,
+    drops: bool,
+    reserve: Reserve<'_>,
+) -> Option<Result<Whole>> {
     if wanted.is_from_nobody() {
-        return Some(Ok((Status::EMPTY, Ok(Vec::new()))));
+        return Some(Ok((Status::EMPTY, reserve(0).map(|()| Vec::new()))));
     }
     Some(wanted.find::<u8>(engine).transpose()?.map(|found| {
         let bytes = match wanted.admit::<u8>(found.status()) {
-            Ok(()) => wanted.take(engine, found).map(|(bytes, _)| bytes),
+            Ok(()) => reserve(found.status().len())
+                .and_then(|()| wanted.take(engine, found))
+                .map(|(bytes, _)| bytes),
             Err(error) if drops => wanted.discard(engine, found).and(Err(error)),
             Err(error) => Err(error),
         };
@@ -99,9 +109,12 @@ impl Communicator {
         (from, tag): (impl Source, impl RecvTag),
         (limit, drops): (usize, bool),
         timeout: Option<Duration>,
+        reserve: Reserve<'_>,
     ) -> Result<Whole> {
         let wanted = Wanted::new(self.context(), from, tag, limit)?;
-        (self.local()).wait_for(timeout, |engine| next_whole(engine, &wanted, drops))?
+        (self.local()).wait_for(timeout, |engine| {
+            next_whole(engine, &wanted, drops, reserve)
+        })?
     }
 
     /// A blocking form of [`departures`](Self::departures), whose place is `seen`, at first zero.
@@ -161,10 +174,11 @@ impl SharedCommunicator {
         (from, tag): (impl Source, impl RecvTag),
         (limit, drops): (usize, bool),
         timeout: Option<Duration>,
+        reserve: Reserve<'_>,
     ) -> Result<Whole> {
         let wanted = Wanted::new(self.0.context, from, tag, limit)?;
         let check = |engine: &mut Engine| match self.0.check_open(engine) {
-            Ok(()) => next_whole(engine, &wanted, drops),
+            Ok(()) => next_whole(engine, &wanted, drops, reserve),
             Err(error) => Some(Err(error)),
         };
         self.wait_or_test(timeout, wanted.interest(), check)

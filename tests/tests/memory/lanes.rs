@@ -127,6 +127,28 @@ fn credits_stop_a_fast_sender(worker: &Worker) {
     lane.close().unwrap();
 }
 
+/// No socket holds this slot, so its put needs the receiver, who stays away.
+fn a_flush_gives_up_and_can_be_repeated(worker: &Worker) {
+    const LEN: usize = 32 << 20;
+    let mut lane = one_way(worker, 0, LEN).depth(1).open().unwrap();
+    lane.connect().unwrap();
+    meet_polling(worker);
+    meet();
+    if worker.world().rank() == 0 {
+        lane.acquire().unwrap()[LEN - 1] = 7;
+        lane.publish(LEN).unwrap();
+        assert_eq!(lane.flush_timeout(MOMENT), Err(Error::Timeout));
+        meet();
+        lane.flush_timeout(Duration::MAX).unwrap();
+    } else {
+        meet();
+        assert_eq!(lane.receive().unwrap()[LEN - 1], 7);
+    }
+    lane.close().unwrap();
+}
+
+on_transports!([ucx_tcp] job(2) => a_flush_gives_up_and_can_be_repeated);
+
 /// Credits ride on the replies, and must not free a slot that is still held.
 fn replies_free_only_what_was_released(worker: &Worker) {
     let (rank, _, peer) = ring(worker);

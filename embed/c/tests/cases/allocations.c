@@ -83,6 +83,62 @@ CASE(a_receive_allocates_every_length_and_a_timeout_loses_nothing) {
     free(out);
 }
 
+typedef struct {
+    enum { GIVES, FAILS_TO, GIVES_NULL } answer;
+    int calls;
+    void *memory;
+} allocator_state;
+
+static int allocate_own(void *context, size_t len, void **memory) {
+    allocator_state *state = context;
+    state->calls++;
+    FAILS(taglane_worker_progress(worker, NULL), INVALID, "callback");
+    if (state->answer == GIVES && len) *memory = state->memory = malloc(len);
+    return state->answer == FAILS_TO;
+}
+
+static void recv_with_own_memory(taglane_comm comm) {
+    unsigned char *out = pattern(LARGE, rank);
+    taglane_request sends[LENGTH(LENGTHS)];
+    for (size_t i = 0; i < LENGTH(LENGTHS); i++) {
+        OK(taglane_isend(world, out, LENGTHS[i], right, (int)i, NULL, &sends[i]));
+    }
+    for (size_t i = 0; i < LENGTH(LENGTHS); i++) {
+        // A null pointer is enough for an empty message.
+        for (int answer = LENGTHS[i] ? GIVES_NULL : FAILS_TO; answer >= GIVES; answer--) {
+            allocator_state state = {answer, 0, NULL};
+            taglane_status status;
+            int code;
+            do {
+                code = taglane_recv_alloc_with(comm, LARGE, left, TAGLANE_ANY, TAGLANE_DROP_LONGER,
+                                               TAGLANE_NOW, allocate_own, &state, &status);
+            } while (code == TAGLANE_ERROR_TIMEOUT);
+            CHECK(state.calls == 1 && status.tag == (int)i && status.len == LENGTHS[i]);
+            if (answer == GIVES) {
+                CHECK(code == TAGLANE_OK && has_pattern(state.memory, status.len, left));
+            } else {
+                FAILS(code, EXHAUSTED, "stays in its queue");
+            }
+            free(state.memory);
+        }
+    }
+    OK(taglane_wait_all(sends, LENGTH(sends), FOREVER, NULL));
+    FAILS(taglane_recv_alloc_with(comm, 0, left, 0, 0, FOREVER, NULL, NULL, NULL), INVALID, "`allocator`");
+    free(out);
+}
+
+CASE(a_message_stays_in_its_queue_until_the_callers_allocator_has_room) {
+    recv_with_own_memory(world);
+}
+
+SCRIPT(a_shared_communicator_takes_an_allocator) {
+    taglane_comm shared;
+    join(NULL);
+    OK(taglane_comm_share(world, &shared));
+    recv_with_own_memory(shared);
+    OK(taglane_comm_free(&shared));
+}
+
 CASE(a_message_over_the_limit_is_kept_or_dropped) {
     unsigned char *out = pattern(LARGE, rank);
     for (size_t i = 2; i < LENGTH(LENGTHS); i++) {

@@ -41,6 +41,35 @@ CASE(a_callback_forms_a_job_with_its_own_settings) {
     free(out);
 }
 
+static const char *value_of(const char *name, const char *const *settings) {
+    taglane_setting list[100];
+    size_t count;
+    OK(taglane_settings_list(settings, list, LENGTH(list), &count));
+    CHECK(count <= LENGTH(list));
+    while (count && strcmp(list[count - 1].name, name)) count--;
+    CHECK(count && *list[count - 1].accepts && *list[count - 1].help);
+    return list[count - 1].value;
+}
+
+CASE(settings_are_listed_with_the_values_that_a_worker_would_have) {
+    const char *given[] = {"TAGLANE_EAGER_LIMIT= 2048", "TAGLANE_OFI_DOMAIN=eth7", NULL};
+    const char *limit = value_of("TAGLANE_EAGER_LIMIT", given), *chosen = getenv("TAGLANE_TRANSPORTS");
+    CHECK(!value_of("TAGLANE_EAGER_LIMIT", NULL) && !strcmp(limit, "2KiB"));
+    CHECK(value_of("TAGLANE_EAGER_LIMIT", given) == limit);
+    CHECK(!strcmp(value_of("TAGLANE_OFI_DOMAIN", given), "eth7"));
+    CHECK(!chosen || !strcmp(value_of("TAGLANE_TRANSPORTS", NULL), chosen));
+
+    taglane_setting few[2] = {{0}};
+    size_t count, again;
+    OK(taglane_settings_list(NULL, NULL, 0, &count));
+    OK(taglane_settings_list(NULL, few, 1, &again));
+    CHECK(count > 20 && again == count && few[0].name && !few[1].name);
+    FAILS(taglane_settings_list(NULL, NULL, 1, &count), INVALID, "`list`");
+    FAILS(taglane_settings_list(NULL, few, 1, NULL), INVALID, "`count`");
+    given[0] = "TAGLANE_SPIN=soon";
+    FAILS(taglane_settings_list(given, NULL, 0, &count), SETTINGS, "TAGLANE_SPIN");
+}
+
 CASE(a_wrong_setting_on_one_rank_fails_them_all) {
     const char *wrong[][2] = {
         {"TAGLANE_SPIN=soon", "TAGLANE_SPIN"},

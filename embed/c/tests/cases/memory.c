@@ -22,6 +22,9 @@ static void pass_slots(taglane_lane lane, size_t slot_len) {
         OK(taglane_lane_release(lane));
     }
     OK(taglane_lane_flush(lane));
+    OK(taglane_lane_flush_timeout(lane, TAGLANE_NOW));
+    OK(taglane_lane_flush_timeout(lane, FOREVER));
+    FAILS(taglane_lane_flush_timeout(lane, -5), INVALID, "-5 ns");
     CHECK(counters().lane_messages == before.lane_messages + 20);
     CHECK(counters().lane_bytes > before.lane_bytes + 19 * slot_len);
 }
@@ -126,7 +129,11 @@ CASE(a_halo_plan_fills_fields_of_any_cell_size_by_every_method) {
             for (int cell = 0; cell < CELLS; cell++) {
                 if (is_interior(cell)) heat[cell] = wind[cell][2] = (float)value_at(cell, step);
             }
+            int ready = step == 1 ? taglane_halo_ready(halo, FOREVER) : TAGLANE_ERROR_TIMEOUT;
+            while (ready == TAGLANE_ERROR_TIMEOUT) ready = taglane_halo_ready(halo, TAGLANE_NOW);
+            OK(ready);
             OK(taglane_halo_start(halo, first, 2 - first));
+            FAILS(taglane_halo_ready(halo, TAGLANE_NOW), ACTIVE, "");
             FAILS(taglane_halo_start(halo, 0, 2), ACTIVE, "");
             OK(taglane_halo_finish(halo, step == 1 ? FOREVER : 60000 * MILLISECOND));
             CHECK(counters().halo_faces > before.halo_faces);
