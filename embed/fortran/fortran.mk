@@ -51,6 +51,17 @@ install-fortran-library: fortran-library
 	$(FC) --version | grep -m 1 . | install -m 644 /dev/stdin '$(C_ROOT)/include/taglane/compiler.txt'
 	$(call install-versioned,embed/fortran/taglane-fortran.pc.in,lib/pkgconfig/taglane-fortran.pc)
 
+# Times the halo exchange of the example beside that of its twin in Rust. FFLAGS applies to both the
+# module and the example.
+.PHONY: compare-fortran
+
+compare-fortran: fortran-library
+	$(CARGO) build --locked --release -p taglane-cli -p taglane-c -p taglane --lib --bins --example scale_rm
+	cd $(FORTRAN_BUILT) && ln -sf ../release/libtaglane_c.so libtaglane.so.0 && \
+		$(FC) $(FFLAGS) $(CURDIR)/embed/fortran/examples/scale_rm.f90 -o scale_rm \
+		libtaglane_fortran.a libtaglane.so.0 '-Wl,-rpath,$$ORIGIN'
+	bench/fortran.py $(addprefix $(CARGO_TARGET_DIR)/,release/taglane fortran/scale_rm release/examples/scale_rm)
+
 .PHONY: lint-fortran
 
 lint: lint-fortran

@@ -1,7 +1,7 @@
 //! The exchange of `embed/fortran/examples/scale_rm.f90`, step for step, to compare the two fronts.
 //!
 //! ```text
-//! taglane run -n 9 -- target/debug/examples/scale_rm [STEPS]
+//! taglane run -n 9 -- target/debug/examples/scale_rm [TIMED-EXCHANGES]
 //! ```
 
 use std::time::Instant;
@@ -13,9 +13,10 @@ use taglane::{Axis, Cartesian, Communicator, Order, Result, Subdomain, Worker};
 const SHAPES: [[usize; 3]; 3] = [[36, 45, 45], [128, 32, 32], [40, 20, 20]];
 const HALO: usize = 2;
 const FIELDS: usize = 5;
+const STEPS: usize = 2;
 
 /// Gives the wrong cells of all ranks, and this rank's median microseconds for an exchange.
-fn run(world: &Communicator, [kmax, imax, jmax]: [usize; 3], steps: usize) -> Result<(u64, f64)> {
+fn run(world: &Communicator, [kmax, imax, jmax]: [usize; 3], timed: usize) -> Result<(u64, f64)> {
     let (rank, ranks) = (
         world.rank(),
         Cartesian::new(world.size(), [0; 2], [true; 2])?,
@@ -49,7 +50,7 @@ fn run(world: &Communicator, [kmax, imax, jmax]: [usize; 3], steps: usize) -> Re
     };
 
     let (mut wrong, mut times) = ([0u64], Vec::new());
-    for step in 0..steps {
+    for step in 0..STEPS {
         for (field, stamp) in fields.iter().zip(step * FIELDS..) {
             let mut cells = field.cells_mut()?;
             for (column, cells) in cells.chunks_mut(ka).enumerate() {
@@ -59,10 +60,7 @@ fn run(world: &Communicator, [kmax, imax, jmax]: [usize; 3], steps: usize) -> Re
                 }
             }
         }
-        world.barrier()?;
-        let start = Instant::now();
         plan.exchange(..)?;
-        times.push(start.elapsed().as_secs_f64() * 1e6);
         for (field, stamp) in fields.iter().zip(step * FIELDS..) {
             for (column, cells) in field.cells()?.chunks(ka).enumerate() {
                 let pairs = cells.iter().zip(foot(column, stamp)..);
@@ -70,17 +68,25 @@ fn run(world: &Communicator, [kmax, imax, jmax]: [usize; 3], steps: usize) -> Re
             }
         }
     }
+    for _ in 0..timed {
+        world.barrier()?;
+        let start = Instant::now();
+        plan.exchange(..)?;
+        times.push(start.elapsed().as_secs_f64() * 1e6);
+    }
     plan.close()?;
     world.allreduce(&mut wrong, Sum)?;
     times.sort_by(f64::total_cmp);
-    Ok((wrong[0], times[steps / 2]))
+    Ok((wrong[0], times[timed / 2]))
 }
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
-    let steps = std::env::args().nth(1).map_or(Ok(3), |text| text.parse())?;
+    let timed = std::env::args()
+        .nth(1)
+        .map_or(Ok(10), |text| text.parse())?;
     let worker = Worker::from_env()?;
     for shape @ [kmax, imax, jmax] in SHAPES {
-        let (wrong, time) = run(worker.world(), shape, usize::max(steps, 1))?;
+        let (wrong, time) = run(worker.world(), shape, usize::max(timed, 1))?;
         if wrong != 0 {
             return Err(format!("{wrong} cells are wrong").into());
         } else if worker.world().rank() == 0 {

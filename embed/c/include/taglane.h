@@ -1126,7 +1126,8 @@ int taglane_halo_cells(taglane_halo halo, size_t index, void **cells);
 int taglane_halo_method(taglane_halo halo, const int *steps, size_t count, int *method);
 
 // Waits until an exchange or a sum can start at once. On a network a start may otherwise wait for a
-// neighbour to give back the slot of an earlier one, which an event loop must avoid.
+// neighbour to give back the slot of an earlier one, which an event loop must avoid. A neighbour's
+// failure ends the plan, as in `taglane_halo_finish`.
 int taglane_halo_ready(taglane_halo halo, int64_t timeout_ns);
 
 // Starts the exchange of `count` fields from number `first` on. Neighbours must give the same

@@ -318,7 +318,8 @@ pub unsafe extern "C" fn taglane_halo_method(
 }
 
 /// Waits until an exchange or a sum can start at once. On a network a start may otherwise wait for a
-/// neighbour to give back the slot of an earlier one, which an event loop must avoid.
+/// neighbour to give back the slot of an earlier one, which an event loop must avoid. A neighbour's
+/// failure ends the plan, as in `taglane_halo_finish`.
 #[unsafe(no_mangle)]
 pub extern "C" fn taglane_halo_ready(halo: taglane_halo, timeout_ns: i64) -> c_int {
     call(|objects| {

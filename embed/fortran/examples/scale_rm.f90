@@ -1,8 +1,9 @@
 ! The halo exchange of the weather model SCALE-RM: five fields of real(real64), with k fastest, halos
-! of two cells and corners. Every cell is checked after every exchange.
+! of two cells and corners. Every cell is checked after each of a few steps. Further exchanges are then
+! timed back to back, since the loops between two exchanges change how long the second takes.
 !
 !     gfortran scale_rm.f90 -o scale_rm $(pkg-config --cflags --libs taglane-fortran)
-!     taglane run -n 9 -- ./scale_rm [STEPS]
+!     taglane run -n 9 -- ./scale_rm [TIMED-EXCHANGES]
 program scale_rm
   use, intrinsic :: iso_fortran_env, only: int64, real64
   use taglane
@@ -10,16 +11,16 @@ program scale_rm
 
   ! KMAX, IMAX and JMAX of three of the model's test cases.
   integer, parameter :: shapes(3, 3) = reshape([36, 45, 45, 128, 32, 32, 40, 20, 20], [3, 3])
-  integer, parameter :: halo = 2, variables = 5
+  integer, parameter :: halo = 2, variables = 5, steps = 2
   type(taglane_worker) :: worker
   type(taglane_comm) :: world
   type(taglane_cartesian) :: grid
-  integer :: rank, ranks, place(2), west_east(2), south_north(2), steps, n
+  integer :: rank, ranks, place(2), west_east(2), south_north(2), timed, n
   character(len=16) :: argument
 
   call get_command_argument(1, argument)
-  steps = 3
-  if (argument /= "") read (argument, *) steps
+  timed = 10
+  if (argument /= "") read (argument, *) timed
 
   call taglane_worker_open(worker)
   call taglane_worker_world(worker, world)
@@ -30,18 +31,18 @@ program scale_rm
   call taglane_cartesian_neighbours(grid, rank, 1, west_east)
   call taglane_cartesian_neighbours(grid, rank, 2, south_north)
   do n = 1, size(shapes, 2)
-    call run(shapes(1, n), shapes(2, n), shapes(3, n), max(steps, 1))
+    call run(shapes(1, n), shapes(2, n), shapes(3, n), max(timed, 1))
   end do
   call taglane_worker_close(worker)
 
 contains
 
-  subroutine run(kmax, imax, jmax, steps)
-    integer, intent(in) :: kmax, imax, jmax, steps
+  subroutine run(kmax, imax, jmax, timed)
+    integer, intent(in) :: kmax, imax, jmax, timed
     real(real64), allocatable, target :: state(:, :, :, :)
     type(taglane_halo) :: plan
     integer(int64) :: wrong, start, finish, rate, levels(kmax + 2 * halo)
-    real(real64) :: times(steps)
+    real(real64) :: times(timed)
     integer :: is, ie, js, je, step, v, i, j, k
 
     is = halo + 1
@@ -63,11 +64,7 @@ contains
           end do
         end do
       end do
-      call taglane_barrier(world)
-      call system_clock(start, rate)
       call taglane_halo_exchange(plan)
-      call system_clock(finish)
-      times(step) = 1e6_real64 * real(finish - start, real64) / real(rate, real64)
       do v = 1, variables
         do j = 1, je + halo
           do i = 1, ie + halo
@@ -76,6 +73,13 @@ contains
           end do
         end do
       end do
+    end do
+    do step = 1, timed
+      call taglane_barrier(world)
+      call system_clock(start, rate)
+      call taglane_halo_exchange(plan)
+      call system_clock(finish)
+      times(step) = 1e6_real64 * real(finish - start, real64) / real(rate, real64)
     end do
     call taglane_halo_close(plan)
 
