@@ -2,7 +2,7 @@
 """Time the four versions of the tutorial's stencil code, and print the table of docs/tutorial.md.
 
 It uses the install that PATH, LD_LIBRARY_PATH and PKG_CONFIG_PATH lead to, as the tutorial does.
-The versions take turns, and a figure is the median of their launches.
+turns.py has the method.
 """
 
 import argparse
@@ -10,10 +10,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from jobs import HERE, Command, output_of
+from turns import FEWEST_TURNS, in_turns, ratio_cells
 
 SOURCES = HERE.parent / "docs" / "tutorial"
 RESULT = re.compile(r"checksum (\S+), exchange (\S+) us")
@@ -45,20 +47,20 @@ def launch(name: str, command: Command) -> tuple[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launches", type=int, default=9, help="how often each version runs")
+    parser.add_argument("--launches", type=int, default=30, help="how often each version runs")
     launches = parser.parse_args().launches
-    if launches < 1:
-        parser.error("--launches must be at least 1")
+    if launches < FEWEST_TURNS:
+        parser.error(f"--launches must be at least {FEWEST_TURNS}")
     with tempfile.TemporaryDirectory() as scratch:
         commands = versions(Path(scratch))
-        turns = [[launch(*version) for version in commands.items()] for _ in range(launches)]
-    if len({checksum for turn in turns for checksum, _ in turn}) != 1:
+        results = in_turns([partial(launch, *version) for version in commands.items()], launches)
+    if len({checksum for own in results for checksum, _ in own}) != 1:
         sys.exit("The versions computed different fields.")
-    times = [[time for _, time in runs] for runs in zip(*turns)]
-    print("| Version | Exchange, µs | Range | Over the first |\n|---|--:|--:|--:|")
-    for name, own in zip(commands, times):
-        spread, ratio = f"{min(own):.1f} to {max(own):.1f}", median(own) / median(times[0])
-        print(f"| {name} | {median(own):.1f} | {spread} | {ratio:.2f} |")
+    times = [[time for _, time in own] for own in results]
+    print("| Version | Exchange, µs | Over the step before | 95% interval |\n|---|--:|--:|--:|")
+    for step, (name, own) in enumerate(zip(commands, times)):
+        gain = ratio_cells(own, times[step - 1]) if step else "|"
+        print(f"| {name} | {median(own):.1f} | {gain} |")
 
 
 if __name__ == "__main__":
