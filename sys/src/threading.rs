@@ -1,4 +1,5 @@
 //! What a lock needs of the threads of this process.
+#![allow(unsafe_code)]
 
 pub use std::sync::{Mutex, MutexGuard};
 pub use std::thread::yield_now;
@@ -9,8 +10,9 @@ use rustix::thread::{MembarrierCommand, membarrier};
 /// A number that no other live thread has, and never zero.
 #[inline(always)]
 pub fn thread_key() -> usize {
-    thread_local!(static KEY: u8 = const { 0 });
-    KEY.with(|key| std::ptr::from_ref(key).addr())
+    // In a shared library a thread-local variable would cost a call that is several times as long.
+    // SAFETY: it has no conditions. It gives the address of the thread's control block.
+    unsafe { libc::pthread_self() as usize }
 }
 
 /// Readies this process for [`barrier`]. False if the kernel lacks or forbids it.

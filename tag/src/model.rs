@@ -99,6 +99,8 @@ impl Both {
 
     fn arrive(&mut self, tag: PackedTag, id: usize) {
         let oldest = self.receives.iter().position(|r| eligible(r.0, tag));
+        let mut later = self.receives.iter().skip(oldest.map_or(0, |at| at + 1));
+        assert!(!later.any(|r| eligible(r.0, tag) && self.posted.surely_leads(r.2)));
         let expected = oldest.map(|at| self.receives.remove(at).1);
         assert!(expected.is_none() || !self.posted.surely_refuses(tag));
         // Every other message tries the head first.

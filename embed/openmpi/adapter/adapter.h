@@ -95,6 +95,7 @@ void layouts_finalize(void);
 /* request.c */
 struct request *request_take_slowly(void);
 void request_recycle_slowly(struct request *);
+size_t requests_free_plain(size_t first, size_t count, ompi_request_t **);
 int request_free(ompi_request_t **);
 void request_complete_slowly(struct request *);
 void request_signal(struct request *);
@@ -209,6 +210,11 @@ HOT struct request *request_for(void *base, size_t len, int peer, int tag,
     return request;
 }
 
+/* Whether a request can go back to the pool as it is. */
+HOT bool is_plain(const struct request *request) {
+    return !request->unusual && request->super.req_f_to_c_index == MPI_UNDEFINED;
+}
+
 /* A request keeps its communicator, and so its context, until it is recycled. */
 HOT void request_drop(struct request *request) {
     /* The last holder has no thread to race with. */
@@ -216,8 +222,7 @@ HOT void request_drop(struct request *request) {
         add_to(&request->holders, -1) != 0)
         return;
     opal_object_t *comm = (opal_object_t *)request->super.req_mpi_object.comm;
-    if (OPAL_UNLIKELY(adapter.threaded || request->unusual || comm->obj_reference_count == 1 ||
-                      request->super.req_f_to_c_index != MPI_UNDEFINED)) {
+    if (OPAL_UNLIKELY(adapter.threaded || !is_plain(request) || comm->obj_reference_count == 1)) {
         request_recycle_slowly(request);
         return;
     }
@@ -231,18 +236,28 @@ HOT void request_discard(struct request *request) {
     request_drop(request);
 }
 
+/* Completes a request unless one of Open MPI's own waits has left its mark there, to be woken. */
+HOT bool complete_if_unwatched(ompi_request_t *request) {
+    void *pending = REQUEST_PENDING;
+    if (OPAL_UNLIKELY(adapter.threaded))
+        return __atomic_compare_exchange_n((void **)&request->req_complete, &pending,
+                                           REQUEST_COMPLETED, false, __ATOMIC_SEQ_CST,
+                                           __ATOMIC_RELAXED);
+    if (OPAL_UNLIKELY(request->req_complete != pending)) return false;
+    request->req_complete = REQUEST_COMPLETED;
+    return true;
+}
+
 /* Ends one run of a request whose result is set. */
 HOT void request_complete(struct request *request) {
     ompi_request_t *super = &request->super;
     set_status(&super->req_status, &request->op.result);
-    if (OPAL_UNLIKELY(adapter.threaded || request->op.result.code != TL_OK ||
+    if (OPAL_UNLIKELY(request->op.result.code != TL_OK ||
                       request->op.tag <= MCA_COLL_BASE_TAG_NONBLOCKING_BASE ||
-                      super->req_complete_cb || super->req_complete != REQUEST_PENDING)) {
+                      super->req_complete_cb || !complete_if_unwatched(super)))
         request_complete_slowly(request);
-        return;
-    }
-    super->req_complete = REQUEST_COMPLETED;
-    request_drop(request);
+    else
+        request_drop(request);
 }
 
 HOT void complete_all(struct tl_op *ended) {
@@ -292,10 +307,22 @@ HOT bool is_complete(ompi_request_t *request) {
     return __atomic_load_n(&request->req_complete, __ATOMIC_ACQUIRE) == REQUEST_COMPLETED;
 }
 
+/* Whether a request is ours, and has completed with no error. */
+HOT bool has_succeeded(ompi_request_t *request) {
+    return request->req_free == request_free && is_complete(request) &&
+           request->req_status.MPI_ERROR == MPI_SUCCESS;
+}
+
+/* The first step of a wait for one pending request of ours. */
+HOT void try_await(ompi_request_t *request) {
+    complete_all(tl_try_await(adapter.rank, &((struct request *)request)->op));
+}
+
 /* Turns a nonblocking call into a blocking one. */
 static inline int finish(ompi_request_t *request, ompi_status_public_t *status) {
     struct tl_wait wait;
     wait_begin(&wait);
+    if (!is_complete(request)) try_await(request);
     while (!is_complete(request)) wait_step(&wait, 1, (ompi_request_t *[]){request});
     int error = request->req_status.MPI_ERROR;
     if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, request->req_status, false);

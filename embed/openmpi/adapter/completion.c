@@ -131,6 +131,7 @@ static int wait_one(ompi_request_t **handle, ompi_status_public_t *status) {
     wait_begin(&wait);
     /* Another component's request moves only in that component's turn, so that comes first. */
     wait.quiet = (*handle)->req_free != request_free;
+    if (!wait.quiet && is_pending(*handle)) try_await(*handle);
     while (is_pending(*handle)) wait_step(&wait, 1, handle);
     return retire(handle, status, false);
 }
@@ -154,18 +155,18 @@ static bool any_has_failed(size_t count, ompi_request_t **requests) {
  * succeeded. Gives the index of the first other one. */
 HOT size_t retire_plain(size_t first, size_t count, ompi_request_t **requests) {
     size_t i = first;
-    for (; i < count; i++) {
+    while (i < count) {
         ompi_request_t *request = requests[i];
         if (request == &ompi_request_empty) {
-            requests[i] = MPI_REQUEST_NULL;
-        } else if (request->req_free != request_free || !is_complete(request) ||
-                   request->req_status.MPI_ERROR != MPI_SUCCESS) {
+            requests[i++] = MPI_REQUEST_NULL;
+        } else if (!has_succeeded(request)) {
             break;
         } else if (request->req_persistent) {
-            request->req_state = OMPI_REQUEST_INACTIVE;
+            requests[i++]->req_state = OMPI_REQUEST_INACTIVE;
         } else {
-            requests[i] = MPI_REQUEST_NULL;
-            request_drop((struct request *)request);
+            size_t next = requests_free_plain(i, count, requests);
+            if (next == i) break;
+            i = next;
         }
     }
     return i;

@@ -86,7 +86,7 @@ static int request_cancel(ompi_request_t *super, int unused) {
     return OMPI_SUCCESS;
 }
 
-static void grow_pool(void) {
+APART void grow_pool(void) {
     struct slab *slab = calloc(1, sizeof *slab);
     if (!slab) return;
     slab->next = slabs;
@@ -110,9 +110,15 @@ static void take_from_pool(void *taken) {
     if (request) adapter.free_requests = request->next;
 }
 
-static void put_in_pool(void *request) {
-    ((struct request *)request)->next = adapter.free_requests;
-    adapter.free_requests = request;
+/* Requests that are linked by `next`. */
+struct chain {
+    struct request *first, *last;
+};
+
+static void put_in_pool(void *argument) {
+    struct chain *chain = argument;
+    chain->last->next = adapter.free_requests;
+    adapter.free_requests = chain->first;
 }
 
 struct request *request_take_slowly(void) {
@@ -136,11 +142,37 @@ void request_recycle_slowly(struct request *request) {
     request->unusual = request->sends = request->buffered = false;
     request->paired = NULL;
 
-    with_pool(put_in_pool, request);
+    with_pool(put_in_pool, &(struct chain){request, request});
     if (failed)
         release_after_error(comm);
     else
         OBJ_RELEASE(comm);
+}
+
+/* Frees the plain requests from `first` on that have succeeded, have its communicator and have no
+ * other holder. Among threads they share one turn at the pool's lock, and one atomic count. `first`
+ * must be ours. Gives the index of the first request that is left. */
+size_t requests_free_plain(size_t first, size_t count, ompi_request_t **requests) {
+    ompi_communicator_t *comm = requests[first]->req_mpi_object.comm;
+    struct chain chain = {NULL, (struct request *)requests[first]};
+    int32_t freed = 0;
+    size_t i = first;
+    for (; i < count; requests[i++] = MPI_REQUEST_NULL) {
+        struct request *request = (struct request *)requests[i];
+        if (requests[i] == &ompi_request_empty) continue;
+        if (!has_succeeded(requests[i]) || !is_plain(request) ||
+            request->super.req_mpi_object.comm != comm ||
+            __atomic_load_n(&request->holders, __ATOMIC_ACQUIRE) != 1)
+            break;
+        request->next = chain.first;
+        chain.first = request;
+        freed++;
+    }
+    if (!freed) return i;
+    with_pool(put_in_pool, &chain);
+    if (freed > 1) add_to(&((opal_object_t *)comm)->obj_reference_count, 1 - freed);
+    OBJ_RELEASE(comm);
+    return i;
 }
 
 void request_complete_slowly(struct request *request) {

@@ -5,8 +5,7 @@ use std::ffi::c_void;
 
 use taglane::raw::{Buffer, Context, Id, MessageId};
 
-use crate::exports::with_operation;
-use crate::operation::{Operation, Outcome, source};
+use crate::operation::{Operation, Outcome, collect, source};
 use crate::rank::{Rank, State};
 use crate::tags::{self, ANY_TAG};
 
@@ -42,8 +41,11 @@ unsafe extern "C" fn tl_try_send_locked(
     base: *mut u8,
     len: usize,
 ) -> bool {
-    // SAFETY: by the contract.
-    rank.with(|state| unsafe { try_send(state, context, to, tag, base, len) })
+    rank.with_lock(
+        #[inline(always)]
+        // SAFETY: by the contract.
+        move |state, _| unsafe { try_send(state, context, to, tag, base, len) },
+    )
 }
 
 /// # Safety
@@ -79,13 +81,19 @@ unsafe extern "C" fn tl_try_receive(
     // SAFETY: by the contract. The buffer is not kept, and `outcome` is null or a local.
     unsafe {
         let (context, buffer) = (Context::new(context), Buffer::contiguous(base, len));
-        let receive =
-            move |state: &mut State| state.engine.try_receive(context, from as u32, tag, &buffer);
-        let status = rank.with_if_alone(receive);
-        if let Some(status) = status.filter(|_| !outcome.is_null()) {
-            outcome.write(Outcome::received(status, wanted));
-        }
-        status.is_some()
+        let received = rank.with_if_alone(
+            #[inline(always)]
+            move |state| {
+                let status = state
+                    .engine
+                    .try_receive(context, from as u32, tag, &buffer)?;
+                if !outcome.is_null() {
+                    outcome.write(Outcome::received(status, wanted));
+                }
+                Some(())
+            },
+        );
+        received.is_some()
     }
 }
 
@@ -93,15 +101,33 @@ unsafe extern "C" fn tl_try_receive(
 /// The operation must be live, contiguous, a receive and not persistent.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_try_post(rank: &Rank, op: *mut Operation) -> bool {
-    let work = |state: &mut State, op: &mut Operation| {
-        let cookie = Some(op.cookie());
-        op.id = tags::select(op.tag).ok().and_then(|tag| {
-            (state.engine).try_post(op.context(), op.peer as u32, tag, op.run(), cookie)
-        });
-        op.id.is_some()
-    };
-    // SAFETY: by the contract.
-    unsafe { with_operation(rank, op, work) }
+    rank.with(
+        #[inline(always)]
+        move |state| {
+            // SAFETY: by the contract. The reference lasts only while the engine is held.
+            let op = unsafe { &mut *op };
+            let (cookie, Ok(tag)) = (Some(op.cookie()), tags::select(op.tag)) else {
+                return false;
+            };
+            op.id = (state.engine).try_post(op.context(), op.peer as u32, tag, op.run(), cookie);
+            op.id.is_some()
+        },
+    )
+}
+
+/// # Safety
+/// The operation must be live.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tl_try_await(rank: &Rank, op: *mut Operation) -> *mut Operation {
+    let ended = rank.with_if_alone(
+        #[inline(always)]
+        move |state| {
+            // SAFETY: by the contract, and the id changes only while the engine is held.
+            state.engine.try_await(unsafe { (*op).id }?);
+            Some(collect(state))
+        },
+    );
+    ended.unwrap_or(std::ptr::null_mut())
 }
 
 /// # Safety
@@ -130,8 +156,10 @@ unsafe extern "C" fn tl_try_take_message(
     // SAFETY: by the contract. The buffer is not kept.
     unsafe {
         let buffer = Buffer::contiguous(base, len);
-        let status =
-            rank.with(|state| (state.engine).try_take_message(MessageId(message?), &buffer));
+        let status = rank.with(
+            #[inline(always)]
+            move |state| (state.engine).try_take_message(MessageId(message?), &buffer),
+        );
         (status.map(|status| outcome.write(Outcome::received(status, ANY_TAG)))).is_some()
     }
 }

@@ -113,7 +113,10 @@ impl Rank {
     #[inline(always)]
     pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         match self.threaded {
-            true => self.with_lock(|state, _| work(state)),
+            true => self.with_lock_apart(
+                #[inline(always)]
+                move |state, _| work(state),
+            ),
             // SAFETY: that was just tested.
             false => unsafe { self.alone(work) },
         }
@@ -123,7 +126,10 @@ impl Rank {
     #[inline(always)]
     pub fn with_if_alone<T>(&self, work: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
         match self.threaded {
-            true => self.with_lock(|state, is_alone| is_alone.then(|| work(state))?),
+            true => self.with_lock_apart(
+                #[inline(always)]
+                move |state, is_alone| if is_alone { work(state) } else { None },
+            ),
             // SAFETY: that was just tested.
             false => unsafe { self.alone(work) },
         }
@@ -137,16 +143,29 @@ impl Rank {
     pub unsafe fn alone<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         // SAFETY: one thread at a time is then inside MPI, and neither the engine nor the host's
         // callbacks call back into this crate.
-        self.host
-            .guard(|| work(unsafe { self.state.as_ptr().as_mut() }))
+        self.host.guard(
+            #[inline(always)]
+            move || work(unsafe { self.state.as_ptr().as_mut() }),
+        )
     }
 
+    /// Keeps the lock's code out of the path of a process that has no threads.
     #[inline(never)]
-    fn with_lock<T>(&self, work: impl FnOnce(&mut State, bool) -> T) -> T {
-        self.host.guard(|| {
-            let mut held = self.state.lock();
-            let is_alone = held.is_alone();
-            work(&mut held, is_alone)
-        })
+    fn with_lock_apart<T>(&self, work: impl FnOnce(&mut State, bool) -> T) -> T {
+        self.with_lock(work)
+    }
+
+    /// As [`with`](Self::with), for a process that has threads. `work` is told whether the others
+    /// have left the engine alone for some time.
+    #[inline(always)]
+    pub fn with_lock<T>(&self, work: impl FnOnce(&mut State, bool) -> T) -> T {
+        self.host.guard(
+            #[inline(always)]
+            move || {
+                let mut held = self.state.lock();
+                let is_alone = held.is_alone();
+                work(&mut held, is_alone)
+            },
+        )
     }
 }

@@ -58,12 +58,14 @@ MESSAGES = [
 ERRORS = ["truncation", "truncated_persistent_receives_restart", "error_handlers", "largest_tag"]
 DATATYPES = ["resized_type", "scattered_types", "random_types", "bottom", "freed_while_pending"]
 DATATYPES += ["shaped_types"]
+FREED_TOGETHER = "requests_freed_together_release_their_communicators"
 SHORTCUTS = [
     "sends_that_have_ended",
     "started_sends_keep_their_order",
     "failed_start_strands_no_send",
     "cancel_to_itself",
     "messages_taken_from_the_ring_keep_their_order",
+    FREED_TOGETHER,
 ]
 PAIRS = MESSAGES + ERRORS + DATATYPES + SHORTCUTS
 RUNTIME = [
@@ -106,7 +108,7 @@ FETCHED = ["faces_arrive_alone", "faces_with_gaps_arrive_alone"]
 NEVER_BUSY = {"UTOFU_MODEL_BUSY": "0"}
 ON_SHM = [*OVERLAP, *FETCHED, "one_test_fetches_a_message", "a_long_burst_arrives_alone"]
 ALLOCATIONS = ["allocations_carry_messages", "allocations_serve_windows", "allocations_and_fork"]
-THREADS = ["threads_exchange", "pollers_starve_no_sender"]
+THREADS = ["threads_exchange", "pollers_starve_no_sender", FREED_TOGETHER]
 
 
 windowed = partial(cases, flags=WINDOW_BTLS)

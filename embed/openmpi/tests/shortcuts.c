@@ -128,15 +128,16 @@ CASE(cancel_to_itself) {
     free(bytes);
 }
 
-/* Messages come one at a time, so each is next in its ring when it is looked for. A probe or a
- * blocking receive must leave it to an older receive, and must take an older message first. */
+/* Messages come one at a time, so each is next in its ring when it is looked for. A probe, a blocking
+ * receive or a wait must leave it to an older receive, and must take an older message first. */
 CASE(messages_taken_from_the_ring_keep_their_order) {
     enum { ROUNDS = 600, MOST = 200 };
     int out[MOST] = {0}, in[MOST], older;
     uint64_t state = 1;
     for (int round = 0; round < ROUNDS; round++) {
         int count = 1 + next_random(&state) % MOST, rival = next_random(&state) % 3;
-        bool probes = next_random(&state) % 2, is_synchronous = next_random(&state) % 2;
+        int way = next_random(&state) % 3;
+        bool probes = way == 0, is_synchronous = next_random(&state) % 2;
         if (rank == 0) {
             out[0] = out[count - 1] = round;
             if (rival == 2) MPI_Send(&round, 1, MPI_INT, peer, 1, WORLD);
@@ -145,7 +146,7 @@ CASE(messages_taken_from_the_ring_keep_their_order) {
             (is_synchronous ? MPI_Ssend : MPI_Send)(out, count, MPI_INT, peer, 2, WORLD);
             continue;
         }
-        MPI_Request posted = MPI_REQUEST_NULL;
+        MPI_Request posted = MPI_REQUEST_NULL, request;
         MPI_Status status;
         if (rival == 1) MPI_Irecv(&older, 1, MPI_INT, peer, MPI_ANY_TAG, WORLD, &posted);
         if (rival == 2) MPI_Probe(peer, 1, WORLD, &status);
@@ -155,13 +156,43 @@ CASE(messages_taken_from_the_ring_keep_their_order) {
             for (int found = !probes; !found;)
                 MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, &message, &status);
             if (probes) MPI_Mrecv(in, MOST, MPI_INT, &message, &status);
-            if (!probes) MPI_Recv(in, MOST, MPI_INT, peer, MPI_ANY_TAG, WORLD, &status);
+            if (way == 1) MPI_Recv(in, MOST, MPI_INT, peer, MPI_ANY_TAG, WORLD, &status);
+            if (way == 2) MPI_Irecv(in, MOST, MPI_INT, peer, MPI_ANY_TAG, WORLD, &request);
+            if (way == 2) MPI_Wait(&request, &status);
             int got = count_of(&status, MPI_INT);
             CHECK(status.MPI_SOURCE == peer && status.MPI_TAG == tag);
             CHECK(got == (tag == 1 ? 1 : count) && in[0] == round && in[got - 1] == round);
         }
         MPI_Wait(&posted, &status);
         CHECK(rival != 1 || (status.MPI_TAG == 1 && older == round));
+    }
+}
+
+/* One MPI_Waitall frees runs of requests together, and with them the last holds on two freed
+ * communicators. Their numbers are then used again. */
+CASE(requests_freed_together_release_their_communicators) {
+    enum { COUNT = 24 };
+    int first_number = -1;
+    for (uint64_t seed = 0; seed < 20; seed++) {
+        MPI_Comm comms[2];
+        MPI_Request requests[2 * COUNT];
+        int in[COUNT], out[COUNT];
+        uint64_t state = seed;
+        for (int c = 0; c < 2; c++) MPI_Comm_dup(WORLD, &comms[c]);
+        if (seed == 0) first_number = MPI_Comm_c2f(comms[1]);
+        CHECK(MPI_Comm_c2f(comms[1]) == first_number);
+        for (int i = 0, c = 0; i < COUNT; i++) {
+            if (next_random(&state) % 4 == 0) c = !c;
+            out[i] = i;
+            MPI_Irecv(&in[i], 1, MPI_INT, peer, i, comms[c], &requests[2 * i]);
+            (next_random(&state) % 4 ? MPI_Isend : MPI_Issend)(&out[i], 1, MPI_INT, peer, i,
+                                                               comms[c], &requests[2 * i + 1]);
+            if (next_random(&state) % 8 == 0) (void)MPI_Request_c2f(requests[2 * i]);
+        }
+        for (int c = 0; c < 2; c++) MPI_Comm_free(&comms[c]);
+        MPI_Waitall(2 * COUNT, requests, MPI_STATUSES_IGNORE);
+        for (int i = 0; i < 2 * COUNT; i++) CHECK(requests[i] == MPI_REQUEST_NULL);
+        for (int i = 0; i < COUNT; i++) CHECK(in[i] == i);
     }
 }
 

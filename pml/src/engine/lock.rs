@@ -11,6 +11,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 
@@ -64,10 +65,20 @@ pub struct Guard<'a, T> {
 
 enum Entry<'a> {
     Biased(&'a AtomicBool),
-    Mutex {
-        holder: &'a AtomicUsize,
-        _guard: MutexGuard<'a, Streak>,
-    },
+    /// The guard drops it, in a call that keeps this code out of the biased path.
+    Mutex(ManuallyDrop<MutexEntry<'a>>),
+}
+
+struct MutexEntry<'a> {
+    holder: &'a AtomicUsize,
+    _guard: MutexGuard<'a, Streak>,
+}
+
+impl MutexEntry<'_> {
+    #[inline(never)]
+    fn leave(self) {
+        self.holder.store(0, Relaxed);
+    }
 }
 
 impl<T> Lock<T> {
@@ -145,10 +156,10 @@ impl<T> Lock<T> {
             }
         }
         self.holder.store(thread, Relaxed);
-        Entry::Mutex {
+        Entry::Mutex(ManuallyDrop::new(MutexEntry {
             holder: &self.holder,
             _guard: streak,
-        }
+        }))
     }
 
     /// A reduction's closure runs under the lock, and would wait for itself if it made a call.
@@ -217,9 +228,10 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.entry {
+        match &mut self.entry {
             Entry::Biased(is_inside) => is_inside.store(false, Release),
-            Entry::Mutex { holder, .. } => holder.store(0, Relaxed),
+            // SAFETY: the guard is being dropped, so its entry is not used again.
+            Entry::Mutex(entry) => unsafe { ManuallyDrop::take(entry) }.leave(),
         }
     }
 }

@@ -47,6 +47,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use taglane_request::{Buffer, Flags, Id, Status};
+use taglane_sys::cache::prefetch;
 use taglane_sys::event::Poller;
 use taglane_tag::{Context, Pattern, Rank, Tag};
 use taglane_transports::{Capabilities, Failure, Heap, Identity, Peer};
@@ -60,7 +61,7 @@ use self::peers::channel::word::Word;
 use self::peers::{Directory, Endpoint, NAP, Registry, TICK};
 use self::progress::{Core, Timers};
 pub(crate) use self::proto::whole::Candidate;
-use self::proto::{Parts, flow, persistent, receive, send, whole, withdraw};
+use self::proto::{Parts, direct, flow, persistent, receive, send, whole, withdraw};
 use self::requests::{Completion, Extent, Mode, Role, State};
 use self::rma::{Access, AccessNumber, Form, Rma, Update};
 use self::wait::{Alarm, Alarms, BackOff, Idle, Interest, Pause, Sleeper};
@@ -169,6 +170,14 @@ impl Engine {
     fn finish(&mut self) {
         let parts = &self.core.parts;
         if parts.peers.is_dispatch_requested() || self.alarms.is_any_set() {
+            self.finish_now();
+        }
+    }
+
+    /// As [`finish`](Self::finish), after a call that has completed no request.
+    #[inline(always)]
+    fn dispatch_if_requested(&mut self) {
+        if self.core.parts.peers.is_dispatch_requested() {
             self.finish_now();
         }
     }
@@ -397,19 +406,10 @@ impl Engine {
     ) -> Option<Status> {
         self.count_fast_call();
         let polls = self.backoff.direct_polls();
-        receive::try_from_ring(&mut self.core.parts, (context, from, tag), buffer, polls)
-            .or_else(|| self.try_receive_synchronous(context, from, tag, *buffer))
-    }
-
-    #[inline(never)]
-    fn try_receive_synchronous(
-        &mut self,
-        context: Context,
-        from: u32,
-        tag: Option<Tag>,
-        buffer: Buffer,
-    ) -> Option<Status> {
-        self.run(|parts| receive::try_synchronous_from_ring(parts, (context, from, tag), &buffer))
+        let status =
+            direct::try_receive(&mut self.core.parts, (context, from, tag), *buffer, polls);
+        self.dispatch_if_requested();
+        status
     }
 
     /// Receives a whole unexpected message, with no request.
@@ -422,9 +422,7 @@ impl Engine {
         buffer: &Buffer,
     ) -> Option<Status> {
         let status = receive::try_take(&mut self.core.parts, (context, from, tag), buffer);
-        if self.core.parts.peers.is_dispatch_requested() {
-            self.finish_now();
-        }
+        self.dispatch_if_requested();
         status
     }
 
@@ -634,7 +632,8 @@ impl Engine {
     ) -> Option<(MessageId, Status)> {
         self.count_fast_call();
         let pattern = Pattern::new(tag, from.map(Rank::new).transpose().ok()?, context);
-        let (id, status) = self.run(|parts| receive::try_claim_from_ring(parts, pattern))?;
+        let (id, status) = direct::try_claim(&mut self.core.parts, pattern)?;
+        self.finish();
         self.stall.forget_probe(pattern);
         Some((MessageId(id), status))
     }
@@ -666,9 +665,7 @@ impl Engine {
             return Ok(None);
         };
         let found = whole::find(&mut self.core.parts, pattern, wanted);
-        if self.core.parts.peers.is_dispatch_requested() {
-            self.finish_now();
-        }
+        self.dispatch_if_requested();
         match found {
             Ok(None) => _ = self.peek(context, from, tag)?,
             _ => self.stall.forget_probe(pattern),
@@ -740,9 +737,20 @@ impl Engine {
     pub(crate) fn is_awaited(&self, id: Id) -> bool {
         let request = self.core.parts.requests.get(id);
         let active = request.filter(|request| request.is(Flags::ACTIVE));
-        active
-            .inspect(|request| request.prefetch_access())
-            .is_some()
+        (active.and_then(|request| request.last_access())).inspect(|&line| prefetch(line));
+        active.is_some()
+    }
+
+    /// The fast path of a wait for one request. If a single packet in a mapped ring is all that the
+    /// request lacks, this waits a few microseconds for it. The caller then checks as after a poll.
+    #[inline(always)]
+    pub fn try_await(&mut self, id: Id) {
+        self.count_fast_call();
+        if direct::try_complete(&mut self.core.parts, id, self.backoff.direct_polls()).is_some() {
+            self.activity += 1;
+            self.core.unpin_freed();
+            self.wake_sleepers();
+        }
     }
 
     /// Whether a request is a receive that names its source and tag, or wildcards.

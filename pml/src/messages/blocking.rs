@@ -17,6 +17,7 @@ impl Borrowed<'_> {
     #[inline]
     pub fn wait(self) -> Result<Status> {
         let id = self.1;
+        self.0.engine().try_await(id);
         self.0.wait_for(None, |engine| {
             (!engine.is_active(id)).then(|| engine.outcome(id))
         })?

@@ -83,9 +83,11 @@ impl Handle {
     /// Waits until the request has completed. Waiting again gives the same answer.
     #[inline]
     pub fn wait(&self) -> Result<Status> {
-        self.communicator
-            .local()
-            .wait_for(None, |engine| self.check(engine))?
+        let local = self.communicator.local();
+        if let Some(id) = self.id {
+            local.engine().try_await(id);
+        }
+        local.wait_for(None, |engine| self.check(engine))?
     }
 
     /// As [`wait`](Self::wait), or [`Error::Timeout`](crate::Error::Timeout) with the request

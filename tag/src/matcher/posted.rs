@@ -4,7 +4,7 @@ use std::collections::TryReserveError;
 use std::convert::identity;
 
 use super::index::{Index, Scan, grow, kinds};
-use super::list::{List, Ticket};
+use super::list::{FEW, List, NIL, Ticket};
 use crate::packed::MASKS;
 use crate::{PackedTag, Pattern};
 
@@ -87,6 +87,16 @@ impl<T> Posted<T> {
         self.list.has_few_and_none(|own| own.overlaps(pattern))
     }
 
+    /// Whether a receive would get every message that it accepts, if a short look shows that.
+    #[inline(always)]
+    pub fn surely_leads(&self, ticket: Ticket) -> bool {
+        let Some((pattern, _)) = self.list.get(ticket.0).filter(|_| self.len() <= FEW) else {
+            return false;
+        };
+        let mut older = (self.list.after(NIL)).take_while(|&(slot, _)| slot != ticket.0);
+        !older.any(|(_, other)| other.overlaps(pattern))
+    }
+
     /// Removes the oldest receive of all, if it accepts this tag and `wanted` then accepts it.
     /// It makes no call, so it also declines while the queue is indexed.
     #[inline(always)]
@@ -96,6 +106,7 @@ impl<T> Posted<T> {
     }
 
     /// Withdraws a receive.
+    #[inline(always)]
     pub fn remove(&mut self, ticket: Ticket) -> Option<T> {
         self.unlink(ticket.0)
     }
@@ -111,12 +122,17 @@ impl<T> Posted<T> {
         slots.filter_map(|slot| self.unlink(slot)).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, slot: u32) -> Option<T> {
         if !self.index.is_empty() {
-            self.index.remove(&self.list, identity, slot);
+            self.unindex(slot);
         }
         self.list.remove(slot).map(|(_, value)| value)
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, slot: u32) {
+        self.index.remove(&self.list, identity, slot);
     }
 
     #[inline(never)]

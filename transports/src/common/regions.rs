@@ -28,10 +28,19 @@ impl<T> Default for Table<T> {
 
 impl<T> Table<T> {
     pub fn insert(&mut self, value: T) -> u64 {
-        self.serial = self.serial.wrapping_add(1).max(1);
-        let id = u64::from(self.serial) << 32 | self.slots.vacant_key() as u64;
+        let id = self.next_id();
         self.slots.insert((id, value));
         id
+    }
+
+    /// An id that is never given again. [`fill`](Self::fill) can use it until the table next changes.
+    pub fn next_id(&mut self) -> u64 {
+        self.serial = self.serial.wrapping_add(1).max(1);
+        u64::from(self.serial) << 32 | self.slots.vacant_key() as u64
+    }
+
+    pub fn fill(&mut self, id: u64, value: T) {
+        assert_eq!(self.slots.insert((id, value)), id as u32 as usize);
     }
 
     pub fn get(&self, id: u64) -> Option<&T> {
@@ -128,6 +137,13 @@ pub fn check_range(base: *mut u8, len: usize) -> Result<()> {
     }
 }
 
+#[cold]
+fn outside(offset: usize, len: usize, why: &str) -> Error {
+    Error::Invalid(format!(
+        "{len} bytes at {offset} are outside the memory that may be used: their region {why}"
+    ))
+}
+
 impl<B> Regions<B> {
     pub fn add(&mut self, base: *mut u8, len: usize, origin: Origin, backing: B) -> Result<Region> {
         check_range(base, len)?;
@@ -145,6 +161,7 @@ impl<B> Regions<B> {
     }
 
     /// The address of a range, if it lies in a live region that allows `access`.
+    #[inline(always)]
     pub fn resolve(&self, at: Location, len: usize, access: Protection) -> Result<*mut u8> {
         let why = match self.get(at.region) {
             None => "is not registered",
@@ -152,10 +169,7 @@ impl<B> Regions<B> {
             Some(local) if !local.origin.allows(access) => "is read-only",
             Some(local) => return Ok(local.base.wrapping_add(at.offset)),
         };
-        let offset = at.offset;
-        Err(Error::Invalid(format!(
-            "{len} bytes at {offset} are outside the memory that may be used: their region {why}"
-        )))
+        Err(outside(at.offset, len, why))
     }
 
     /// The word of a signal. Storing to it with release order publishes what was written before.

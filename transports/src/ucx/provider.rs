@@ -360,7 +360,9 @@ impl Provider for Ucx {
             self.shortage.prepare_poll();
         }
         let active = self.worker.progress(handle);
-        found.append(&mut self.found);
+        if !self.found.is_empty() {
+            found.append(&mut self.found);
+        }
         while let Some((handle, status)) = self.worker.take_fault() {
             let owns = |it: &Connection| it.endpoint.as_ref().is_some_and(|e| e.handle == handle);
             let error = self.worker.library().broken(status);

@@ -252,7 +252,14 @@ impl Requests {
     }
 
     /// Reports the requests that have ended.
+    #[inline(always)]
     pub fn poll(&mut self, found: &mut Vec<Completion>) {
+        if !self.in_flight.is_empty() {
+            self.collect(found);
+        }
+    }
+
+    fn collect(&mut self, found: &mut Vec<Completion>) {
         let mut in_flight = std::mem::take(&mut self.in_flight);
         in_flight.retain_mut(|one| {
             let Some(result) = one.request.result() else {

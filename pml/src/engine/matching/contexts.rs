@@ -214,8 +214,8 @@ impl Contexts {
     /// Whether a message may match: its communicator is open, and has `peer` at its source.
     #[inline(always)]
     pub fn is_current(&self, peer: Peer, Envelope { tag, epoch }: Envelope) -> bool {
-        let entry = self.get(tag.context());
-        entry.is_some_and(|entry| !entry.has_outlived(peer, epoch) && entry.is_source(peer, tag))
+        matches!(self.get(tag.context()), Some(entry)
+            if !entry.has_outlived(peer, epoch) && entry.is_source(peer, tag))
     }
 
     /// Whether this rank has freed the communicator that a peer names by its context and epoch.

@@ -171,6 +171,13 @@ impl Matcher {
         matched
     }
 
+    /// Counts a message that a fast path has given to the receive with this ticket.
+    #[inline(always)]
+    pub fn note_match(&mut self, ticket: Ticket) {
+        self.arrivals += 1;
+        self.posted.remove(ticket);
+    }
+
     // Messages.
 
     /// How many messages have been matched or queued.

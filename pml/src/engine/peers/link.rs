@@ -281,7 +281,29 @@ impl Link {
     /// Whether its ring holds a packet that will be read.
     #[inline(always)]
     pub fn has_arrival(&self) -> bool {
-        self.reader.watch().is_some() && !self.is_closed()
+        self.reader.peek().is_some() && !self.is_closed()
+    }
+
+    /// The header of that packet, for a caller that looks again and again.
+    #[inline(always)]
+    pub(super) fn watch(&self) -> Option<Header> {
+        self.reader.watch().filter(|_| !self.is_closed())
+    }
+
+    /// Whether a whole message may be taken straight from its ring, if one is next.
+    #[inline(always)]
+    pub fn allows_fast_reads(&self) -> bool {
+        self.allows_fast_paths() && !self.has_partial()
+    }
+
+    /// Whether a packet with `len` bytes of one message can be written now, and would overtake nothing.
+    #[inline(always)]
+    pub fn has_way_for(&self, len: usize) -> bool {
+        len <= self.limits.whole
+            && self.allows_fast_paths()
+            && self.backlog.is_empty()
+            && !(self.writer.is_throttled() || self.is_connecting())
+            && self.writer.has_room(len, Reach::Window)
     }
 
     /// Numbers that change whenever a packet is written or a deferred send completes.

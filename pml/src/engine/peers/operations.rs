@@ -108,60 +108,67 @@ impl Work {
         self.transfer.is_none() && self.signal.is_none() && !self.flush && self.atomic.is_none()
     }
 
-    /// Posts the next step, and gives what is left after it.
+    /// Posts the next step, and moves past it unless the device refuses it.
+    #[inline(always)]
     fn post(
-        mut self,
+        &mut self,
         transport: &mut dyn Transport,
         limit: usize,
         token: Token,
-    ) -> Result<(Outcome, Self)> {
+    ) -> Result<Outcome> {
         let (peer, rail) = (self.peer, self.rail);
         let op = Op { peer, token, rail };
-        if let Some(LentAtomic(post)) = self.atomic.take() {
-            // SAFETY: by the contracts of `Work` and of `Work::atomic`.
-            let outcome = unsafe {
-                let old = NonNull::new_unchecked(&raw mut (*post.as_ptr()).old);
-                transport.atomic(op, (*post.as_ptr()).atomic, old)
-            };
-            return Ok((outcome?, self));
-        }
-        let outcome = match (self.transfer.take(), self.signal) {
-            (None, Some(_)) if self.unflushed => {
-                self.unflushed = false;
-                transport.flush(peer, token)?
+        let outcome;
+        match (self.atomic, &self.transfer, &self.signal) {
+            (Some(LentAtomic(post)), ..) => {
+                // SAFETY: by the contracts of `Work` and of `Work::atomic`.
+                outcome = unsafe {
+                    let old = NonNull::new_unchecked(&raw mut (*post.as_ptr()).old);
+                    transport.atomic(op, (*post.as_ptr()).atomic, old)
+                }?;
+                self.atomic.take_if(|_| outcome != Outcome::Retry);
             }
-            (transfer, Some(signal))
+            (_, None, Some(_)) if self.unflushed => {
+                outcome = transport.flush(peer, token)?;
+                self.unflushed = outcome == Outcome::Retry;
+            }
+            (_, transfer, &Some(signal))
                 if !self.unflushed && transfer.is_none_or(|t| t.len <= limit) =>
             {
-                self.signal = None;
                 let trailing = signal.trailing && transfer.is_some();
                 // SAFETY: by the contract of `Work`.
-                unsafe { transport.put_signal(op, transfer, Signal { trailing, ..signal }) }?
-            }
-            (Some(whole), _) => {
-                let len = whole.len.min(limit);
-                self.unflushed = true;
-                self.transfer = (len < whole.len).then_some(Transfer {
-                    local_offset: whole.local_offset + len,
-                    remote_offset: whole.remote_offset + len,
-                    len: whole.len - len,
-                    ..whole
-                });
-                let piece = Transfer { len, ..whole };
-                // SAFETY: by the contract of `Work`.
-                unsafe {
-                    match self.is_get {
-                        true => transport.get(op, piece)?,
-                        false => transport.put(op, piece)?,
-                    }
+                outcome =
+                    unsafe { transport.put_signal(op, *transfer, Signal { trailing, ..signal }) }?;
+                if outcome != Outcome::Retry {
+                    (self.transfer, self.signal) = (None, None);
                 }
             }
-            (None, _) => {
-                self.flush = false;
-                transport.flush(peer, token)?
+            (_, &Some(whole), _) => {
+                let len = whole.len.min(limit);
+                let piece = Transfer { len, ..whole };
+                // SAFETY: by the contract of `Work`.
+                outcome = unsafe {
+                    match self.is_get {
+                        true => transport.get(op, piece),
+                        false => transport.put(op, piece),
+                    }
+                }?;
+                if outcome != Outcome::Retry {
+                    self.unflushed = true;
+                    self.transfer = (len < whole.len).then_some(Transfer {
+                        local_offset: whole.local_offset + len,
+                        remote_offset: whole.remote_offset + len,
+                        len: whole.len - len,
+                        ..whole
+                    });
+                }
             }
-        };
-        Ok((outcome, self))
+            (_, None, _) => {
+                outcome = transport.flush(peer, token)?;
+                self.flush = outcome == Outcome::Retry;
+            }
+        }
+        Ok(outcome)
     }
 }
 
@@ -194,6 +201,36 @@ struct Operation {
     result: Result<()>,
 }
 
+impl Operation {
+    /// Posts as many steps as the device takes. An atomic names its own device, and any other
+    /// operation uses the `linked` one.
+    #[inline(always)]
+    fn post(&mut self, token: Token, devices: &mut [Device], linked: usize) {
+        let work = &mut self.work;
+        // SAFETY: by the contract of `Work::atomic`.
+        let named = (work.atomic).map(|post| unsafe { (*post.0.as_ptr()).device });
+        let device = &mut devices[named.unwrap_or(linked)];
+        let limit = device.capabilities().max_transfer;
+        while self.result.is_ok() && !work.is_posted() {
+            // A signal on its own must wait for the flush of the pieces before it.
+            let only_signal = work.transfer.is_none() && work.signal.is_some() && !work.unflushed;
+            if only_signal && self.pending > 0 {
+                return;
+            }
+            match work.post(device.transport(), limit, token) {
+                Ok(Outcome::Retry) => return,
+                Ok(outcome) => self.pending += u32::from(outcome == Outcome::Pending),
+                Err(error) => self.result = Err(error),
+            }
+        }
+        self.stalled = false;
+    }
+
+    fn is_done(&self) -> bool {
+        !self.stalled && self.pending == 0
+    }
+}
+
 /// The operations in flight. Each is named by its token.
 #[derive(Debug, Default)]
 pub(super) struct Operations {
@@ -203,45 +240,41 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    /// Adds an operation, none of whose steps is posted yet.
-    pub fn add(&mut self, work: Work, owner: Owner) -> Token {
-        let (pending, stalled, result) = (0, true, Ok(()));
-        self.table.insert(Operation {
+    /// Adds an operation, and with `devices` posts what it can. Gives its token if it has steps left
+    /// to post. One that ends at once never enters the table.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        work: Work,
+        owner: Owner,
+        devices: Option<(&mut [Device], usize)>,
+    ) -> Option<Token> {
+        let mut operation = Operation {
             work,
             owner,
-            pending,
-            stalled,
-            result,
-        }) as Token
+            pending: 0,
+            stalled: true,
+            result: Ok(()),
+        };
+        let token = self.table.vacant_key() as Token;
+        if let Some((devices, linked)) = devices {
+            operation.post(token, devices, linked);
+        }
+        let stalled = operation.stalled.then_some(token);
+        match operation.is_done() {
+            true => (self.ended).push((operation.work.peer, owner, operation.result)),
+            false => _ = self.table.insert(operation),
+        }
+        stalled
     }
 
-    /// Posts as many steps as the device takes. Says whether the operation needs no more.
-    /// An atomic names its own device, and any other operation uses the `linked` one.
-    pub fn post(&mut self, token: Token, devices: &mut [Device], linked: usize) -> bool {
+    /// Posts more steps of a stalled operation. Says whether it needs no more.
+    pub fn resume(&mut self, token: Token, devices: &mut [Device], linked: usize) -> bool {
         let operation = &mut self.table[token as usize];
-        // SAFETY: by the contract of `Work::atomic`.
-        let named = (operation.work.atomic).map(|post| unsafe { (*post.0.as_ptr()).device });
-        let device = &mut devices[named.unwrap_or(linked)];
-        let limit = device.capabilities().max_transfer;
-        while operation.result.is_ok() && !operation.work.is_posted() {
-            let work = operation.work;
-            // A signal on its own must wait for the flush of the pieces before it.
-            let only_signal = work.transfer.is_none() && work.signal.is_some() && !work.unflushed;
-            if only_signal && operation.pending > 0 {
-                return false;
-            }
-            match work.post(device.transport(), limit, token) {
-                Ok((Outcome::Retry, _)) => return false,
-                Ok((outcome, left)) => {
-                    operation.work = left;
-                    operation.pending += u32::from(outcome == Outcome::Pending);
-                }
-                Err(error) => operation.result = Err(error),
-            }
-        }
-        operation.stalled = false;
+        operation.post(token, devices, linked);
+        let is_posted = !operation.stalled;
         self.end_if_done(token);
-        true
+        is_posted
     }
 
     /// Posts nothing more of a stalled operation, whose peer is gone.
@@ -262,8 +295,7 @@ impl Operations {
     }
 
     fn end_if_done(&mut self, token: Token) {
-        let operation = &self.table[token as usize];
-        if !operation.stalled && operation.pending == 0 {
+        if self.table[token as usize].is_done() {
             let operation = self.table.remove(token as usize);
             (self.ended).push((operation.work.peer, operation.owner, operation.result));
         }

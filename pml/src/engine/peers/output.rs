@@ -31,9 +31,19 @@ impl Peers {
         argument: u64,
         fill: impl FnOnce(Space<'_>),
     ) -> bool {
-        if !self.make_room(peer, header.len(), 0, reach) {
-            return false;
-        }
+        self.make_room(peer, header.len(), 0, reach)
+            && self.write_in_room((peer, reach), header, argument, fill)
+    }
+
+    /// As [`write`](Self::write), with only the room that there is already.
+    #[inline(always)]
+    pub fn write_in_room(
+        &mut self,
+        (peer, reach): (Peer, Reach),
+        header: Header,
+        argument: u64,
+        fill: impl FnOnce(Space<'_>),
+    ) -> bool {
         let writer = self.link(peer).writer();
         if !writer.is_mapped() {
             return writer.stage(reach, (header, header.len()), argument, fill);
@@ -74,6 +84,10 @@ impl Peers {
                 Work::put(peer, Some(transfer), Some(signal)),
                 Owner::Batch(position),
             );
+        }
+        // A put that has ended at once completes its sends before the present call returns.
+        if self.operations.has_ended() {
+            self.request_dispatch();
         }
         if was_parked {
             // This doorbell can overtake the put. The peer would then find its ring empty and stop
@@ -247,11 +261,18 @@ impl Peers {
     /// Queues a FIN, or writes it at once if that overtakes nothing and shares no put.
     #[inline(never)]
     pub fn send_fin(&mut self, peer: Peer, send_handshake: u64, status: FinStatus) {
-        let link = self.link(peer);
-        let is_next = link.is_mapped() && link.is_open() && !link.listing().backlogged;
-        match is_next && self.grouped.is_none() && self.write_fin(peer, send_handshake, status) {
-            true => self.link(peer).update_direct(),
-            false => self.queue_control(peer, Control::Fin(send_handshake, status)),
+        let (is_grouping, link) = (self.grouped.is_some(), self.link(peer));
+        let is_next =
+            link.is_mapped() && link.is_open() && !(is_grouping || link.listing().backlogged);
+        let (header, word) = (Header::new(Kind::Fin, 0, 8), (status as u64).to_ne_bytes());
+        let write = || {
+            link.writer()
+                .write_inline(header, send_handshake, word[..].into())
+        };
+        match is_next.then(write).flatten() {
+            Some(true) => self.notify(peer),
+            Some(false) => {}
+            None => self.queue_control(peer, Control::Fin(send_handshake, status)),
         }
     }
 
@@ -322,13 +343,14 @@ impl Peers {
 impl Peers {
     /// Starts an operation on a connected peer. Operations on one peer are posted in order, so a
     /// flush covers all before it.
+    #[inline]
     pub fn submit(&mut self, work: Work, owner: Owner) {
-        let (peer, token) = (work.peer(), self.operations.add(work, owner));
-        let link = self.links.of(peer);
-        let (devices, linked) = (self.endpoint.devices_mut(), link.device());
+        let (peer, link) = (work.peer(), self.links.of(work.peer()));
         *link.operations() += 1;
         self.due.wake = true;
-        if link.backlog().is_stalled() || !self.operations.post(token, devices, linked) {
+        let may_post = !link.backlog().is_stalled();
+        let devices = may_post.then(|| (&mut self.endpoint.devices_mut()[..], link.device()));
+        if let Some(token) = self.operations.start(work, owner, devices) {
             link.backlog().stalled().push_back(token);
             self.add_to_backlog(peer);
         }
@@ -340,7 +362,7 @@ impl Peers {
         let (devices, linked) = (self.endpoint.devices_mut(), link.device());
         let (stalled, mut resumed) = (link.backlog().stalled(), false);
         while let Some(&token) = stalled.front()
-            && self.operations.post(token, devices, linked)
+            && self.operations.resume(token, devices, linked)
         {
             stalled.pop_front();
             resumed = true;
@@ -371,14 +393,15 @@ impl Peers {
         if let (Owner::Batch(_) | Owner::Word, Err(cause)) = (owner, result) {
             self.break_link(peer, cause);
         }
-        let failure = self.faults().failure(peer).cloned();
-        let link = self.link(peer);
+        let (link, faults) = (self.links.of(peer), &self.faults);
         match (owner, link.is_closed(), link.staging()) {
             (Owner::Doorbell, false, _) if succeeded => self.notify(peer),
             (Owner::Goodbye, ..) => link.set_goodbye(Goodbye::Said),
             (Owner::Batch(position), _, Some(staging)) => {
-                let end =
-                    |id, has_left: bool| requests.end(id, failure.clone().filter(|_| !has_left));
+                let end = |id, has_left| match has_left {
+                    true => requests.complete(id),
+                    false => requests.end(id, faults.failure(peer).cloned()),
+                };
                 staging.end_batch(position, succeeded, end);
             }
             _ => {}

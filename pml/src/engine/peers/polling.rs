@@ -71,35 +71,53 @@ impl Peers {
         &self.polled.peers
     }
 
-    /// The first peer other than `but` whose ring is polled and holds a packet.
+    /// The header of the next packet in a polled ring, for a caller that looks again and again.
     #[inline(always)]
-    pub fn first_with_arrival(&self, but: Option<Peer>) -> Option<Peer> {
-        for &peer in self.polled() {
-            if Some(peer) != but
-                && let Some(link) = self.find(peer)
-                && link.has_arrival()
-            {
-                return Some(peer);
-            }
-        }
-        None
+    fn watch(&self, peer: Peer) -> Option<Header> {
+        self.find(peer)?.watch()
     }
 
-    /// Whether there is such a peer.
+    /// Whether the polled ring of any peer other than `but` holds a packet.
     #[inline(always)]
     pub fn has_arrival(&self, but: Option<Peer>) -> bool {
-        self.first_with_arrival(but).is_some()
+        for &peer in self.polled() {
+            if Some(peer) != but && self.watch(peer).is_some() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Whether the next poll would do more than read the rings.
+    #[inline(always)]
+    fn has_other_work(&self) -> bool {
+        // This and the other loops of the fast paths are written out, or they would become calls.
+        for device in self.endpoint.devices() {
+            if device.is_due(self.round() + 1) {
+                return true;
+            }
+        }
+        self.has_pending_output()
     }
 
     /// Whether the next poll would find nothing, unless in the ring of `but`.
     #[inline(always)]
     pub fn is_quiet(&self, but: Option<Peer>) -> bool {
-        for device in self.endpoint.devices() {
-            if device.is_due(self.round() + 1) {
-                return false;
+        !(self.has_arrival(but) || self.has_other_work())
+    }
+
+    /// A peer and the header of its next packet, if the next poll would find nothing elsewhere.
+    #[inline(always)]
+    pub fn sole_arrival(&self) -> Option<(Peer, Header)> {
+        let mut found = None;
+        for &peer in self.polled() {
+            if let Some(header) = self.watch(peer)
+                && found.replace((peer, header)).is_some()
+            {
+                return None;
             }
         }
-        !(self.has_arrival(but) || self.has_pending_output())
+        found.filter(|_| !self.has_other_work())
     }
 
     /// Polls a peer's ring from now on.

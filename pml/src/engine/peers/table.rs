@@ -74,7 +74,7 @@ pub struct Peers {
     pub(super) guests: Guests,
     /// By device, the traffic of the guests that have been dismissed.
     past_traffic: Vec<Traffic>,
-    faults: Faults,
+    pub(super) faults: Faults,
     /// The paths of a new link, and whether sends to one that is connecting may be copied.
     policy: (Paths, bool),
     directory: Box<dyn Directory>,

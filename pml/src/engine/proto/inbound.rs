@@ -410,8 +410,7 @@ fn take_slots(parts: &mut Parts, peer: Peer) -> bool {
 #[inline(always)]
 fn take_run<'a>(parts: &mut Parts, peer: Peer, packets: &mut impl WholeMessages<'a>) -> bool {
     let (link, matcher) = (parts.peers.link(peer), &mut parts.matcher);
-    let Some(first) = (packets.front()).filter(|_| link.allows_fast_paths() && !link.has_partial())
-    else {
+    let Some(first) = packets.front().filter(|_| link.allows_fast_reads()) else {
         return false;
     };
     let (tag, epoch) = (first.tag(), first.header.epoch());

@@ -3,6 +3,7 @@
 //! | File | Does |
 //! |---|---|
 //! | `send`, `receive`, `persistent` | Start requests, each with its fast path beside its general one |
+//! | `direct` | The fast paths that take one packet straight from its ring |
 //! | `outbound` | Writes a peer's backlog: eager messages, and the packets of handshakes |
 //! | `inbound` | Reads a peer's ring, and matches or queues the messages in it |
 //! | `rendezvous` | Moves a long message once a receive has matched its RTS |
@@ -16,6 +17,7 @@
 //! does nothing and says so. It makes no calls, so that its state stays in registers.
 
 pub mod deferred;
+pub mod direct;
 mod fetch;
 pub mod flow;
 mod gap_state;

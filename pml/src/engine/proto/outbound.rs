@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use taglane_request::{Buffer, Flags, Id};
+use taglane_request::{Buffer, Flags, Id, Space};
+use taglane_tag::Envelope;
 use taglane_transports::{Failure, Peer};
 
 use super::handshakes::Step;
@@ -18,6 +19,9 @@ use crate::engine::requests::{Mode, Role, State};
 /// A message of up to this length is copied to the ring's reserve when the window is full, and a
 /// longer one is left for the receiver to fetch. A fetch costs about as much as this copy.
 const RESERVE_LIMIT: usize = 4 << 10;
+
+/// The bytes of the length and the handshake in a packet of [`Kind::First`].
+const FIRST_WORDS: usize = 16;
 
 /// Writes as much of a peer's backlog as there is room for.
 pub fn write_backlog(parts: &mut Parts, peer: Peer) {
@@ -42,6 +46,54 @@ pub fn write_backlog(parts: &mut Parts, peer: Peer) {
     parts.peers.put_batch(peer);
     complete_deferred(parts, peer);
     parts.peers.link(peer).update_direct();
+}
+
+/// The fast path of a send that needs its request, because it is synchronous or a device carries it.
+/// It writes a message that takes one packet and has nothing ahead of it.
+#[inline(never)]
+pub fn try_write_alone(
+    parts: &mut Parts,
+    id: Id,
+    (peer, envelope, mode): (Peer, Envelope, Mode),
+) -> bool {
+    let (buffer, is_answered) = (parts.requests[id].buffer(), mode == Mode::Synchronous);
+    let (len, tag) = (buffer.len(), envelope.tag.bits());
+    let size = len.saturating_add(if is_answered { FIRST_WORDS } else { 0 });
+    if mode == Mode::Buffered
+        || !parts
+            .peers
+            .find(peer)
+            .is_some_and(|it| it.has_way_for(size))
+    {
+        return false;
+    }
+    if is_answered {
+        let Some(handshake) = rendezvous::open(parts, peer, id) else {
+            return true;
+        };
+        let header = Header::new(Kind::First, envelope.epoch, size);
+        (parts.peers).write_in_room((peer, Reach::Window), header, tag, |to| {
+            fill_first(to, buffer, handshake.bits())
+        });
+    } else {
+        let header = Header::new(Kind::Eager, envelope.epoch, len);
+        (parts.peers).write_in_room((peer, Reach::Window), header, tag, |to| buffer.read(0, to));
+    }
+    finish_eager(parts, peer, id, len);
+    if !parts.peers.link(peer).is_mapped() {
+        parts.peers.put_batch(peer);
+    }
+    true
+}
+
+/// Fills a message's first packet, which has room for all of its bytes or for none.
+#[inline(always)]
+fn fill_first(mut to: Space<'_>, buffer: Buffer, send_handshake: u64) {
+    to.put_word(buffer.len() as u64);
+    to.put_word(send_handshake);
+    if !to.is_empty() {
+        buffer.read(0, to);
+    }
 }
 
 /// Completes the sends that lay past the window, as far as it has moved. A rank that is closing
@@ -143,8 +195,8 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
             Protocol::Eager => None,
             Protocol::Answered(flags) => Some(flags),
         };
-        let is_whole = 16 + len <= parts.peers.link(peer).piece_size(len);
-        let first = if is_whole { 16 + len } else { 16 };
+        let is_whole = FIRST_WORDS + len <= parts.peers.link(peer).piece_size(len);
+        let first = FIRST_WORDS + if is_whole { len } else { 0 };
         if !parts.peers.make_room(peer, first, 0, reach) {
             return false;
         }
@@ -155,12 +207,8 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
             None => 0,
         };
         let head = Header::new(Kind::First, envelope.epoch, first).on(flags.unwrap_or_default());
-        parts.peers.write((peer, reach), head, tag, |mut to| {
-            to.put_word(len as u64);
-            to.put_word(send_handshake);
-            if !to.is_empty() {
-                buffer.read(0, to);
-            }
+        (parts.peers).write((peer, reach), head, tag, |to| {
+            fill_first(to, buffer, send_handshake)
         });
         if is_whole {
             return finish_eager(parts, peer, id, len);
@@ -170,9 +218,9 @@ fn write_send(parts: &mut Parts, peer: Peer, id: Id, written: Option<usize>) -> 
     let written = write_pieces(
         &mut parts.peers,
         (peer, reach),
-        buffer,
+        (buffer, rest),
         (Kind::More, 0),
-        rest,
+        |_| true,
     );
     parts.peers.link(peer).backlog().set_written(written);
     written == len && finish_eager(parts, peer, id, len)
@@ -223,7 +271,10 @@ fn write_stream(parts: &mut Parts, peer: Peer, id: Id) -> bool {
         (Kind::Data, handshake.remote),
         handshake.moved..handshake.end,
     );
-    handshake.moved = write_pieces(&mut parts.peers, (peer, Reach::Window), buffer, head, rest);
+    // A receiver that was pulling while this rank was away may end the handshake at any moment.
+    let to = (peer, Reach::Window);
+    let goes_on = |link: &mut Link| !link.reader().has_fin(id.bits());
+    handshake.moved = write_pieces(&mut parts.peers, to, (buffer, rest), head, goes_on);
     if handshake.moved == handshake.end {
         handshake.step = Step::Sent;
     }
@@ -234,12 +285,12 @@ fn write_stream(parts: &mut Parts, peer: Peer, id: Id) -> bool {
 fn write_pieces(
     peers: &mut Peers,
     (peer, reach): (Peer, Reach),
-    buffer: Buffer,
+    (buffer, range): (Buffer, Range<usize>),
     (kind, argument): (Kind, u64),
-    range: Range<usize>,
+    goes_on: impl Fn(&mut Link) -> bool,
 ) -> usize {
     let mut at = range.start;
-    while at < range.end {
+    while at < range.end && goes_on(peers.link(peer)) {
         let left = range.end - at;
         let piece = peers.link(peer).piece_size(range.end);
         let header = Header::new(kind, 0, piece.min(left));

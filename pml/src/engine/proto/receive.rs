@@ -1,13 +1,13 @@
 //! Starting receives, probing, and opening the contexts that they name.
 
-use taglane_request::{Buffer, Bytes, Flags, Id, Status};
-use taglane_tag::{Context, Envelope, PackedTag, Pattern, Tag};
+use taglane_request::{Buffer, Flags, Id, Status};
+use taglane_tag::{Context, PackedTag, Pattern, Tag};
 use taglane_transports::Peer;
 
 use super::parts::Parts;
 use super::rendezvous;
 use crate::engine::matching::{Body, FORGERY, Members, Message};
-use crate::engine::peers::channel::wire::{FinStatus, Kind, Packet};
+use crate::engine::peers::channel::wire::FinStatus;
 use crate::engine::requests::{ANY_PEER, Role, State, status_of};
 use crate::error::{Error, Result};
 
@@ -256,118 +256,4 @@ fn release(parts: &mut Parts, (tag, message): (PackedTag, Message)) -> Status {
         parts.release(message.peer, payload);
     }
     status_of(tag, message.len)
-}
-
-/// The peer, pattern and epoch of a receive that may take its message straight from that peer's ring.
-#[inline(always)]
-fn select_ring(
-    parts: &mut Parts,
-    (context, from, tag): (Context, u32, Option<Tag>),
-    buffer: &Buffer,
-) -> Option<(Peer, Pattern, u16)> {
-    let (matcher, peers) = (&parts.matcher, &mut parts.peers);
-    // Nothing is waiting for this rank's help.
-    if peers.backlogged().len() | parts.handshakes.len() != 0 {
-        return None;
-    }
-    let (peer, pattern) = matcher.contexts().select_one(context, from, tag)?;
-    // No other message or receive comes first, and no other receive could be served now.
-    let posted = matcher.posted();
-    if !(matcher.surely_lacks(peer, pattern)
-        && (posted.is_empty() || posted.surely_avoids(pattern) && peers.is_quiet(Some(peer))))
-    {
-        return None;
-    }
-    let link = peers.find_mut(peer)?;
-    let is_plain = link.allows_fast_paths() && link.is_mapped() && !link.has_partial();
-    // The epoch is worked out before the message comes, when it delays no reply.
-    (is_plain && buffer.as_ptr().is_some())
-        .then(|| (peer, pattern, matcher.contexts().epoch(context, peer)))
-}
-
-/// Receives a short message straight from one peer's ring, with no request, looking for it up to
-/// `polls` times.
-#[inline(always)]
-pub fn try_from_ring(
-    parts: &mut Parts,
-    from: (Context, u32, Option<Tag>),
-    buffer: &Buffer,
-    polls: u32,
-) -> Option<Status> {
-    let ((peer, pattern, epoch), buffer) = (select_ring(parts, from, buffer)?, *buffer);
-    let reader = parts.peers.link(peer).reader();
-    let raw = reader.await_message(polls, epoch, pattern, &buffer)?;
-    Some(copy_from_ring(parts, peer, raw.tag(), raw.payload, &buffer))
-}
-
-/// The same for a synchronous message that has arrived in one packet. Its FIN leaves at once.
-#[inline(always)]
-pub fn try_synchronous_from_ring(
-    parts: &mut Parts,
-    from: (Context, u32, Option<Tag>),
-    buffer: &Buffer,
-) -> Option<Status> {
-    let (peer, pattern, epoch) = select_ring(parts, from, buffer)?;
-    let (head, bytes) = parts.peers.link(peer).reader().take_if(|raw| {
-        let Ok(Packet::First(head, bytes)) = Packet::decode(raw) else {
-            return None;
-        };
-        let is_wanted = head.envelope.epoch == epoch && pattern.matches(head.envelope.tag);
-        (is_wanted && bytes.len() == head.len && buffer.holds(head.len)).then_some((head, bytes))
-    })?;
-    let delivered = FinStatus::Delivered;
-    rendezvous::send_fin(&mut parts.peers, peer, head.send_handshake, delivered);
-    Some(copy_from_ring(
-        parts,
-        peer,
-        head.envelope.tag,
-        bytes,
-        buffer,
-    ))
-}
-
-#[inline(always)]
-fn copy_from_ring(
-    parts: &mut Parts,
-    peer: Peer,
-    tag: PackedTag,
-    bytes: Bytes<'_>,
-    buffer: &Buffer,
-) -> Status {
-    buffer.write(0, bytes);
-    count_taken(parts, peer, tag, bytes.len())
-}
-
-#[inline(always)]
-fn count_taken(parts: &mut Parts, peer: Peer, tag: PackedTag, len: usize) -> Status {
-    let link = parts.peers.link(peer);
-    link.traffic().count_received(1, len);
-    if link.reader().owes_credit() {
-        parts.return_credit(peer);
-    }
-    status_of(tag, len)
-}
-
-/// Claims a whole message that is next in the only ring that has any, and that nothing comes before.
-#[inline(always)]
-pub fn try_claim_from_ring(parts: &mut Parts, pattern: Pattern) -> Option<(Id, Status)> {
-    let (matcher, peers) = (&mut parts.matcher, &mut parts.peers);
-    let peer = peers.first_with_arrival(None)?;
-    if !(peers.is_quiet(Some(peer)) && matcher.has_few_and_none(pattern)) {
-        return None;
-    }
-    let link = peers.link(peer);
-    if !link.allows_fast_paths() || link.has_partial() {
-        return None;
-    }
-    let (id, tag, len) = link.reader().take_if(|raw| {
-        let (tag, epoch) = (raw.tag(), raw.header.epoch());
-        let is_wanted = raw.header.is(Kind::Eager)
-            && pattern.matches(tag)
-            && matcher.contexts().is_current(peer, Envelope { tag, epoch })
-            && matcher.posted().surely_refuses(tag);
-        let id = is_wanted.then(|| matcher.claim_arrival(peer, tag, raw.payload))??;
-        Some((id, tag, raw.payload.len()))
-    })?;
-    Some((id, count_taken(parts, peer, tag, len)))
 }

@@ -4,7 +4,7 @@ use taglane_request::{Buffer, Flags, Id};
 use taglane_tag::{Context, Envelope, Tag};
 use taglane_transports::Peer;
 
-use super::outbound::write_backlog;
+use super::outbound::{try_write_alone, write_backlog};
 use super::parts::Parts;
 use crate::engine::requests::{Mode, Request, Role, State};
 use crate::error::Result;
@@ -41,7 +41,9 @@ pub fn start(parts: &mut Parts, id: Id, more: bool) {
     };
     if mode != Mode::Synchronous && parts.peers.send_direct(peer, envelope, &buffer) {
         parts.requests.complete(id);
-    } else if let Err(error) = start_queued(parts, id, (peer, envelope, mode), more) {
+    } else if (more || !try_write_alone(parts, id, (peer, envelope, mode)))
+        && let Err(error) = start_queued(parts, id, (peer, envelope, mode), more)
+    {
         parts.requests.fail(id, error);
     }
 }

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use taglane_request::{Buffer, Flags, Id, Runs};
+use taglane_request::{Buffer, Bytes, Flags, Id, Runs};
 use taglane_tag::{Context, Tag};
 
 use super::*;
@@ -32,7 +32,12 @@ fn buffer(bytes: &mut [u8]) -> Buffer {
 }
 
 fn receive_any(parts: &mut Parts, bytes: &mut [u8]) -> Id {
-    let selected = parts.matcher.contexts().select(WORLD, None, None).unwrap();
+    receive_from(parts, None, None, bytes)
+}
+
+fn receive_from(parts: &mut Parts, from: Option<u32>, tag: Option<i32>, bytes: &mut [u8]) -> Id {
+    let tag = tag.map(|tag| Tag::new(tag).unwrap());
+    let selected = parts.matcher.contexts().select(WORLD, from, tag).unwrap();
     let id = receive::create(parts, Flags::ACTIVE, selected, buffer(bytes)).unwrap();
     selected.inspect(|&(peer, pattern)| receive::start(parts, id, peer, pattern));
     id
@@ -48,7 +53,7 @@ fn an_unexpected_rts_of_a_sender_that_has_died_fails_its_receive() {
         id.inspect(|&id| send::start(&mut parts, id, false))
             .unwrap()
     });
-    let upper = |_: &mut _, _, _, _: taglane_request::Bytes| unreachable!();
+    let upper = |_: &mut _, _, _, _: Bytes| unreachable!();
     while inbound::read_ring(&mut parts, 0, upper) {}
     assert_eq!((parts.matcher.waiting(), parts.handshakes.len()), (2, 1));
 
@@ -83,10 +88,7 @@ fn pair() -> [Core; 2] {
 
 /// Starts a send, and polls until it waits at the other rank.
 fn offer(ranks: &mut [Core; 2], from: usize, data: Buffer) {
-    let to = (WORLD, 1 - from as u32, Tag::new(1).unwrap());
-    let parts = &mut ranks[from].parts;
-    let id = send::create(parts, Flags::ACTIVE, to, data, Mode::Standard).unwrap();
-    send::start(parts, id, false);
+    send_across(&mut ranks[from].parts, data, Mode::Standard);
     let deadline = Instant::now() + Duration::from_secs(60);
     while ranks[1 - from].parts.matcher.waiting() == 0 {
         ranks.iter_mut().for_each(|rank| _ = rank.poll());
@@ -118,4 +120,72 @@ fn a_crowded_receiver_reads_long_runs_at_once_and_asks_for_short_ones() {
         drop(ranks);
         assert_eq!(into == field[..LEN], is_read);
     }
+}
+
+/// Starts a send with tag 1 to the other rank of a pair.
+fn send_across(parts: &mut Parts, data: Buffer, mode: Mode) -> Id {
+    let to = (WORLD, 1 - parts.peers.rank(), Tag::new(1).unwrap());
+    let id = send::create(parts, Flags::ACTIVE, to, data, mode).unwrap();
+    send::start(parts, id, false);
+    id
+}
+
+#[test]
+fn a_wait_takes_from_the_ring_only_what_no_older_receive_accepts() {
+    for (older_tag, room, is_taken) in [(Some(2), 8, true), (None, 8, false), (Some(2), 4, false)] {
+        let (mut data, mut older, mut into) = ([7; 8], [0; 8], [0; 8]);
+        let mut ranks = pair();
+        while ranks[1].poll() {}
+        receive_from(&mut ranks[1].parts, Some(0), older_tag, &mut older);
+        let id = receive_from(&mut ranks[1].parts, Some(0), Some(1), &mut into[..room]);
+        assert_eq!(direct::try_complete(&mut ranks[1].parts, id, 1), None);
+        send_across(&mut ranks[0].parts, buffer(&mut data), Mode::Standard);
+        let parts = &mut ranks[1].parts;
+        assert_eq!(direct::try_complete(parts, id, 1).is_some(), is_taken);
+        assert_eq!(parts.requests.is_active(id), !is_taken);
+        assert_eq!(parts.matcher.posted().len(), 2 - usize::from(is_taken));
+        assert_eq!(ranks[1].poll(), !is_taken);
+        drop(ranks);
+        assert_eq!([older[0], into[0]] == [7, 0], older_tag.is_none());
+        assert_eq!(into == data, is_taken);
+    }
+}
+
+#[test]
+fn a_synchronous_send_takes_its_fin_from_the_ring_and_no_sooner() {
+    let (mut data, mut into) = ([7; 8], [0; 8]);
+    let mut ranks = pair();
+    let id = send_across(&mut ranks[0].parts, buffer(&mut data), Mode::Synchronous);
+    ranks[1].poll();
+    assert_eq!(direct::try_complete(&mut ranks[0].parts, id, 1), None);
+    receive_any(&mut ranks[1].parts, &mut into);
+    let parts = &mut ranks[0].parts;
+    assert_eq!(direct::try_complete(parts, id, 1), Some(()));
+    assert!(parts.requests.outcome(id).is_ok() && parts.handshakes.len() == 0);
+}
+
+#[test]
+fn a_sender_writes_no_more_of_a_message_whose_fin_has_come() {
+    const LEN: usize = 1 << 20;
+    let (mut data, mut into) = (vec![7; LEN], vec![0; LEN]);
+    let mut ranks = pair();
+    offer(&mut ranks, 0, buffer(&mut data));
+    let id = receive_any(&mut ranks[1].parts, &mut into);
+    ranks[1].dispatch();
+    // The sender reads the CTS, and is then away while the receiver pulls all of the message.
+    inbound::read_ring(
+        &mut ranks[0].parts,
+        1,
+        |_: &mut _, _, _, _: Bytes| unreachable!(),
+    );
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while ranks[1].parts.requests.is_active(id) {
+        ranks[1].poll();
+        assert!(Instant::now() < deadline);
+    }
+    let before = ranks[0].parts.peers.link(1).writer().position();
+    assert!(ranks[0].parts.peers.link(1).backlog().stream().is_some());
+    ranks[0].dispatch();
+    assert_eq!(ranks[0].parts.peers.link(1).writer().position(), before);
+    assert!(ranks[0].poll() && ranks[0].parts.handshakes.len() == 0);
 }

@@ -214,16 +214,15 @@ impl Request {
         self.rare.get_or_insert_default()
     }
 
-    /// Fetches the line that a receive of notifications was last told of. A loop puts to the same
-    /// place again, and that line then crosses beside the notification's instead of after it.
+    /// The line that a receive of notifications was last told of. A loop puts to the same place
+    /// again, so a wait prefetches it. It then crosses beside the notification's instead of after it.
     #[inline(always)]
-    pub fn prefetch_access(&self) {
-        if let Some(rare) = self.rare.as_ref().filter(|rare| rare.window != 0)
-            && let Some((offset, _)) = Extent::read(&rare.copy)
-        {
-            let line = rare.window.wrapping_add(offset);
-            taglane_sys::cache::prefetch(std::ptr::without_provenance(line));
-        }
+    pub fn last_access(&self) -> Option<*const u8> {
+        let rare = self.rare.as_ref().filter(|rare| rare.window != 0)?;
+        let (offset, _) = Extent::read(&rare.copy)?;
+        Some(std::ptr::without_provenance(
+            rare.window.wrapping_add(offset),
+        ))
     }
 
     /// The status that its owner sees. That of a notification tells of the access.

@@ -167,6 +167,12 @@ impl<K> Link<K> {
         matches!(self.health, Health::Good)
     }
 
+    /// How to send on it and the peer's random name, if it is connected and good.
+    #[inline(always)]
+    pub fn way(&self) -> Option<(Plan, u64)> {
+        (self.contact.plan.zip(self.contact.cookie)).filter(|_| self.is_good())
+    }
+
     fn has_work(&self) -> bool {
         self.contact.caller.is_some() || self.is_good() && !self.queue.is_empty()
     }
@@ -252,6 +258,12 @@ impl<K> Links<K> {
         if !std::mem::replace(&mut self.table[peer].is_listed, true) {
             self.busy.push(peer);
         }
+    }
+
+    /// Whether any link has something to post, or any pull is to be started.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        !(self.busy.is_empty() && self.pulls.is_empty())
     }
 
     pub fn nth_busy(&self, index: usize) -> Option<Peer> {

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::links::{Answer, Body, Links, Operation, Rma};
+use super::links::{Answer, Body, Link, Links, Operation, Rma};
 use super::message::{Header, Kind};
 use super::provider::{Bytes, Certainty, Direction, Provider, Route};
 use crate::common::regions::{Key, Location, Regions};
@@ -16,6 +16,44 @@ use crate::{Error, Event, Outcome, Peer, Protection, Result};
 /// How many of a peer's source keys are kept. More would spare a rank with more lanes to one peer
 /// an import for each long slot, and hold more of the provider's memory.
 const SOURCES: usize = 8;
+
+/// The first `most` bytes of a body, their region if they are lent, and how many are left.
+#[inline(always)]
+fn piece_of<'a, R>(
+    regions: &'a Regions<R>,
+    body: &'a Body,
+    most: usize,
+) -> Result<(&'a [u8], Option<u64>, usize)> {
+    Ok(match *body {
+        Body::Own(ref bytes) => (bytes, None, 0),
+        Body::Lent(at, len) => {
+            let piece = len.min(most);
+            let start = regions.resolve(at, piece, Protection::Read)?;
+            // SAFETY: the range lies in a live region, which its owner does not write now.
+            let bytes = unsafe { std::slice::from_raw_parts(start, piece) };
+            (bytes, Some(at.region), len - piece)
+        }
+    })
+}
+
+/// Gives the provider a signed message of an operation, as the next of its link.
+///
+/// # Safety
+/// As for [`Provider::send`].
+#[inline(always)]
+unsafe fn post<P: Provider>(
+    provider: &mut P,
+    (link, peer, id): (&mut Link<P::Key>, Peer, u64),
+    mut header: Header,
+    body: &[u8],
+    region: Option<u64>,
+) -> Result<Outcome> {
+    (header.sequence, header.len) = (link.sent, body.len() as u32);
+    // SAFETY: the contracts are the same.
+    let outcome = unsafe { provider.send((peer, id), &header.encode(), body, region) }?;
+    link.sent = link.sent.wrapping_add((outcome != Outcome::Retry).into());
+    Ok(outcome)
+}
 
 /// What posting can change.
 pub struct Outbound<'a, P: Provider> {
@@ -57,6 +95,50 @@ impl<P: Provider> Outbound<'_, P> {
             }
         }
         Ok(operation)
+    }
+
+    /// Starts an operation that is only a message, and gives its id. One that leaves whole at once
+    /// never enters the table.
+    #[inline(always)]
+    pub fn send(&mut self, peer: Peer, mut header: Header, body: Body) -> u64 {
+        let (id, link) = (self.links.operations.next_id(), &mut self.links.table[peer]);
+        let mut posted = Ok(Outcome::Retry);
+        if let Some((plan, cookie)) = link.way().filter(|_| link.queue.is_empty())
+            && let Ok((bytes, region, 0)) = piece_of(self.regions, &body, plan.piece)
+        {
+            self.links.names.sign(&mut header, peer, cookie);
+            // SAFETY: a source stays as it is until its operation ends, and `release` ends the send.
+            posted = unsafe { post(self.provider, (link, peer, id), header, bytes, region) };
+        }
+        if !matches!(posted, Ok(Outcome::Done)) {
+            self.keep(id, Operation::message(peer, header, body), posted);
+        }
+        id
+    }
+
+    /// Keeps the operation of a message whose first post has not ended it.
+    #[inline(never)]
+    fn keep(&mut self, id: u64, mut operation: Operation<P::Key>, posted: Result<Outcome>) {
+        let peer = operation.peer;
+        if matches!(posted, Ok(Outcome::Pending)) {
+            (operation.message, operation.in_flight) = (None, 1);
+        }
+        self.links.operations.fill(id, operation);
+        if let Err(error) = posted {
+            self.handle_refusal(peer, error);
+        }
+        self.resume(id);
+    }
+
+    /// Ends a link, unless the provider has only run short of something.
+    #[cold]
+    fn handle_refusal(&mut self, peer: Peer, error: Error) {
+        let (error, last) = match error {
+            Error::Exhausted(_) => return,
+            Error::Invalid(why) => (format!("it used {why}"), Some(Kind::Abort)),
+            error => (error.to_string(), None),
+        };
+        (self.links).end(peer, Error::Failed(error), Certainty::Symptom, last);
     }
 
     /// Starts the gets that peers have asked for.
@@ -127,13 +209,9 @@ impl<P: Provider> Outbound<'_, P> {
             match self.post_part(peer, id, is_first) {
                 Ok(None) => return true,
                 Ok(Some(Outcome::Done | Outcome::Pending)) => {}
-                Ok(Some(Outcome::Retry)) | Err(Error::Exhausted(_)) => return false,
+                Ok(Some(Outcome::Retry)) => return false,
                 Err(error) => {
-                    let (error, last) = match error {
-                        Error::Invalid(why) => (format!("it used {why}"), Some(Kind::Abort)),
-                        error => (error.to_string(), None),
-                    };
-                    (self.links).end(peer, Error::Failed(error), Certainty::Symptom, last);
+                    self.handle_refusal(peer, error);
                     return false;
                 }
             }
@@ -150,8 +228,7 @@ impl<P: Provider> Outbound<'_, P> {
         if operation.rma.is_none() && !operation.flushes && (operation.message.is_none() || waits) {
             return Ok(None);
         }
-        let ready = link.contact.plan.zip(link.contact.cookie);
-        let Some((plan, cookie)) = ready.filter(|_| link.is_good()) else {
+        let Some((plan, cookie)) = link.way() else {
             return Ok(Some(Outcome::Retry));
         };
         let outcome = if let Some(rma) = &operation.rma {
@@ -182,33 +259,19 @@ impl<P: Provider> Outbound<'_, P> {
             operation.flushes = outcome == Outcome::Retry;
             outcome
         } else if let Some((header, body)) = operation.message.as_mut().filter(|_| is_first) {
-            let (bytes, region, left) = match *body {
-                Body::Own(ref bytes) => (&bytes[..], None, 0),
-                Body::Lent(at, len) => {
-                    let piece = len.min(plan.piece);
-                    let start = self.regions.resolve(at, piece, Protection::Read)?;
-                    // SAFETY: the range lies in a live region, which its owner does not write now.
-                    let bytes = unsafe { std::slice::from_raw_parts(start, piece) };
-                    (bytes, Some(at.region), len - piece)
-                }
-            };
+            let (bytes, region, left) = piece_of(self.regions, body, plan.piece)?;
             let (len, mut piece) = (bytes.len(), *header);
             self.links.names.sign(&mut piece, peer, cookie);
-            (piece.sequence, piece.len) = (link.sent, len as u32);
             match piece.kind {
                 Kind::Signal if left > 0 => piece.kind = Kind::Write,
                 Kind::Get | Kind::Flush => piece.value = id,
                 _ => {}
             }
             // SAFETY: a source stays as it is until its operation ends, and `release` ends the send.
-            let outcome = unsafe {
-                self.provider
-                    .send((peer, id), &piece.encode(), bytes, region)
-            }?;
+            let outcome = unsafe { post(self.provider, (link, peer, id), piece, bytes, region) }?;
             if outcome == Outcome::Retry {
                 return Ok(Some(outcome));
             }
-            link.sent = link.sent.wrapping_add(1);
             operation.in_flight += u32::from(outcome == Outcome::Pending);
             match body {
                 Body::Lent(at, rest) if left > 0 => {

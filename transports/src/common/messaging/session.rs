@@ -37,8 +37,8 @@ pub struct Session<P: Provider> {
     /// A message has come since the last `progress` returned.
     pub(super) landed: bool,
     pub(super) has_closed: bool,
-    /// When a poll last found nothing, by the coarse clock.
-    drained: Duration,
+    /// [`STALE`] after a poll last found nothing, by the coarse clock.
+    stale_at: Duration,
     /// What the present poll has found: the provider's completions, and answered operations.
     found: (Vec<Completion>, Vec<u64>),
     _reserve: Claim,
@@ -65,7 +65,7 @@ impl<P: Provider> Session<P> {
             address,
             landed: false,
             has_closed: false,
-            drained: coarse_now(),
+            stale_at: coarse_now() + STALE,
             found: Default::default(),
             _reserve: Claim::for_network(),
         })
@@ -154,11 +154,7 @@ impl<P: Provider> Session<P> {
             self.landed = true;
             inbound.handle(header, body);
         };
-        let active = self.provider.poll(&mut handle, completions);
-        if !active {
-            self.drained = coarse_now();
-        }
-        active
+        self.provider.poll(&mut handle, completions)
     }
 
     /// Polls the provider until it seems idle.
@@ -168,24 +164,32 @@ impl<P: Provider> Session<P> {
         while idle < P::IDLE_POLLS && polls < DRAIN_POLLS {
             (idle, polls) = (if self.receive() { 0 } else { idle + 1 }, polls + 1);
         }
-        self.drained = coarse_now();
+        self.stale_at = coarse_now() + STALE;
     }
 
-    /// It comes before anything is written. See [`STALE`].
-    pub(super) fn catch_up(&mut self) {
-        if coarse_now().saturating_sub(self.drained) > STALE {
+    /// It comes before anything is written, and gives the time. See [`STALE`].
+    #[inline(always)]
+    pub(super) fn catch_up(&mut self) -> Duration {
+        let now = coarse_now();
+        if now > self.stale_at {
             self.drain();
             self.post_due();
         }
+        now
     }
 
     /// Drives everything once, and says whether the provider had anything. The calls down to the
     /// provider's are inlined, because each return after a system call is mispredicted.
     #[inline(always)]
     pub(super) fn drive(&mut self) -> bool {
-        self.catch_up();
+        let now = self.catch_up();
         let active = self.receive();
-        self.post_due();
+        if !active {
+            self.stale_at = self.stale_at.max(now + STALE);
+        }
+        if self.links.has_work() || !(self.found.0.is_empty() && self.found.1.is_empty()) {
+            self.post_due();
+        }
         active
     }
 

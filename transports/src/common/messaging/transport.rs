@@ -65,7 +65,7 @@ impl<P: Provider> Session<P> {
             header = Header::new(Kind::Signal, signal.value);
             header.signal = key.check(signal.offset, 8, Protection::ReadWrite)?;
         }
-        let (mut operation, mut body) = (Operation::new(peer), Body::Own(Vec::new()));
+        let (mut rma, mut body) = (None, Body::Own(Vec::new()));
         let plan = self.links.table[peer].contact.plan.unwrap_or_default();
         if let Some(transfer) = transfer {
             let (key, route) = self.imports.of(peer, transfer.remote)?;
@@ -90,7 +90,7 @@ impl<P: Provider> Session<P> {
                 _ if plan.avoids_puts => body = Body::Lent(local, len),
                 Route::Direct(key) => {
                     self.provider.check_transfers()?;
-                    operation.rma = Some(Rma::Transfer {
+                    rma = Some(Rma::Transfer {
                         direction: Direction::Put,
                         local,
                         len,
@@ -100,15 +100,18 @@ impl<P: Provider> Session<P> {
             }
         }
         let link = &mut self.links.table[peer];
-        let follows = operation.rma.is_some() && plan.order == Order::SendAfterWrite;
-        if operation.rma.is_some() && !follows {
+        // Even after a copy to mapped memory a signal is a message, since that wakes a sleeper.
+        let has_message = signal.is_some() || matches!(body, Body::Lent(..));
+        let follows = rma.is_some() && plan.order == Order::SendAfterWrite;
+        link.written += u64::from(follows || has_message);
+        if has_message && rma.is_none() {
+            return Ok(self.outbound().send(peer, header, body));
+        }
+        let mut operation = Operation::new(peer);
+        if rma.is_some() && !follows {
             (operation.write, operation.is_sequential) = (Some(link.flushes.begin_write()), true);
         }
-        // Even after a copy to mapped memory a signal is a message, since that wakes a sleeper.
-        if signal.is_some() || matches!(body, Body::Lent(..)) {
-            operation.message = Some((header, body));
-        }
-        link.written += u64::from(follows || operation.message.is_some());
+        (operation.rma, operation.message) = (rma, has_message.then_some((header, body)));
         Ok(self.start(operation))
     }
 
@@ -333,7 +336,9 @@ impl<P: Provider> Transport for Session<P> {
             self.report_ends();
         }
         self.landed = false;
-        events.append(&mut self.links.events);
+        if !self.links.events.is_empty() {
+            events.append(&mut self.links.events);
+        }
     }
 
     fn check_peers(&mut self) {

@@ -1,9 +1,8 @@
 //! Taking packets from a ring, and returning their room as credits.
 #![allow(unsafe_code)]
 
-use taglane_request::{Buffer, Bytes};
-use taglane_sys::cache::{prefetch, spin};
-use taglane_tag::Pattern;
+use taglane_request::Bytes;
+use taglane_sys::cache::prefetch;
 
 use super::credits;
 use super::ring::{
@@ -154,34 +153,24 @@ impl Reader {
         Ok(raw)
     }
 
-    /// Looks up to `polls` times for the next packet, and takes it if it is a whole message of
-    /// `epoch`, which `pattern` accepts and `buffer` holds.
+    /// As [`take`](Self::take), but only if `accept` makes something of the packet.
     #[inline(always)]
-    pub fn await_message(
+    pub fn take_if<T>(
         &mut self,
-        polls: u32,
-        epoch: u16,
-        pattern: Pattern,
-        buffer: &Buffer,
-    ) -> Option<Raw<'static>> {
-        let at = self.ring.next_slot();
-        let header = spin(polls, || self.watch())?;
-        if !(header.is(Kind::Eager) && header.epoch() == epoch) {
-            return None;
-        }
-        let (raw, data) = self.locate(at, header).ok()?;
-        if !(pattern.matches(raw.tag()) && buffer.holds(header.len())) {
-            return None;
-        }
+        header: Header,
+        accept: impl FnOnce(Raw<'static>) -> Option<T>,
+    ) -> Option<T> {
+        let (raw, data) = self.locate(self.ring.next_slot(), header).ok()?;
+        let taken = accept(raw)?;
         self.pass_packet(data);
-        Some(raw)
+        Some(taken)
     }
 
-    /// Takes the next packet, if it has arrived and `accept` makes something of it.
-    #[inline(always)]
-    pub fn take_if<T>(&mut self, accept: impl FnOnce(Raw<'static>) -> Option<T>) -> Option<T> {
-        let (raw, data) = self.locate(self.ring.next_slot(), self.peek()?).ok()?;
-        accept(raw).inspect(|_| self.pass_packet(data))
+    /// Whether the next packet is the FIN of this handshake.
+    pub fn has_fin(&self, send_handshake: u64) -> bool {
+        let header = self.peek().filter(|header| header.is(Kind::Fin));
+        let fin = header.and_then(|header| self.locate(self.ring.next_slot(), header).ok());
+        fin.is_some_and(|(raw, _)| raw.argument == send_handshake)
     }
 
     /// The slots from here to the next credit. They are consumed by [`pass`](Self::pass).

@@ -278,6 +278,7 @@ pub enum Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
+    #[inline(always)]
     pub fn decode(raw: Raw<'a>) -> Result<Self, Violation> {
         let (header, argument, mut payload) = (raw.header, raw.argument, raw.payload);
         let (tag, epoch) = (raw.tag(), header.epoch());
