@@ -19,9 +19,9 @@ pub(crate) const DRIVER: Driver = Driver {
     open: |config| Ok(Box::new(Loopback::open(config)?)),
 };
 
-/// Past this, one copy from the sender's buffer is cheaper than two through the inbox. A
-/// rendezvous costs about as much as copying this many cached bytes.
-const EAGER_LIMIT: usize = 4 << 10;
+/// Past this, one copy from the sender's buffer to a posted receive is cheaper than two through the
+/// inbox.
+const EAGER_LIMIT: usize = 8 << 10;
 
 /// What backs an allocation. Each import holds it too, so that a mapping outlives its region.
 type Backing = Option<Arc<Pages>>;

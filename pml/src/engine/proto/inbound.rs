@@ -1,6 +1,6 @@
 //! Reading a peer's ring, and matching or queueing the messages in it.
 
-use taglane_request::{Bytes, Flags, Id};
+use taglane_request::{Buffer, Bytes, Flags, Id};
 use taglane_tag::{Envelope, FEW};
 use taglane_transports::{Failure, Peer};
 
@@ -20,6 +20,10 @@ use crate::error::Error;
 /// One poll takes at most this many packets or runs from a peer. More would save a little time in
 /// a stream, and let a flood keep the other peers waiting.
 const READ_LIMIT: usize = 256;
+
+/// A longer message to this rank itself always has a rendezvous. That costs little beside its copy,
+/// and lets it stay at its sender if its receive is too short.
+const LONGEST_OWN: usize = 256 << 10;
 
 /// Handles a packet that belongs to a part above this one, given its argument and payload.
 pub trait Upper: FnMut(&mut Parts, Peer, u64, Bytes<'_>) -> Result<(), Violation> {}
@@ -274,14 +278,48 @@ fn handle_eager(
     };
     let delivered = FinStatus::Delivered;
     rendezvous::send_fin(&mut parts.peers, peer, head.send_handshake, delivered);
-    if !parts.requests.receive_whole(id, tag, order, bytes) {
-        let matched = Match::new(tag, len, order, serial);
+    copy_whole(
+        parts,
+        (id, peer),
+        Match::new(tag, len, order, serial),
+        bytes,
+    );
+    Ok(())
+}
+
+/// Copies a whole message to the receive that has just matched it.
+#[inline(always)]
+fn copy_whole(parts: &mut Parts, (id, peer): (Id, Peer), matched: Match, bytes: Bytes<'_>) {
+    if !(parts.requests).receive_whole(id, matched.tag, matched.order, bytes) {
         parts.requests.note_match(id, matched);
         let id = parts.requests.destination(id, peer, false);
         parts.requests[id].buffer().write(0, bytes);
         parts.requests.complete_receive(id);
     }
-    Ok(())
+}
+
+/// The fast path of a message from this rank to itself, as to a neighbour in a periodic grid. If it
+/// overtakes nothing and its receive is posted, it is copied there with no packet.
+#[inline(never)]
+pub fn try_deliver_own(parts: &mut Parts, envelope: Envelope, buffer: &Buffer) -> bool {
+    let (peer, len) = (parts.peers.rank(), buffer.len());
+    if let Some(bytes) = buffer.as_bytes().filter(|_| len <= LONGEST_OWN)
+        && let Some(link) = parts.peers.find_mut(peer)
+        && link.allows_fast_reads()
+        && !(link.has_arrival() || link.has_backlog())
+        && let Some((id, order)) = parts.matcher.match_arrival(peer, envelope)
+    {
+        link.traffic().count_eager(len);
+        let serial = Serial::new(peer, link.traffic().count_received(1, len));
+        copy_whole(
+            parts,
+            (id, peer),
+            Match::new(envelope.tag, len, order, serial),
+            bytes,
+        );
+        return true;
+    }
+    false
 }
 
 /// Answers an RTS whose receive is posted. Any other waits in the unexpected queue, until

@@ -4,6 +4,7 @@ use taglane_request::{Buffer, Flags, Id};
 use taglane_tag::{Context, Envelope, Tag};
 use taglane_transports::Peer;
 
+use super::inbound::try_deliver_own;
 use super::outbound::{try_write_alone, write_backlog};
 use super::parts::Parts;
 use crate::engine::requests::{Mode, Request, Role, State};
@@ -39,7 +40,9 @@ pub fn start(parts: &mut Parts, id: Id, more: bool) {
     else {
         return;
     };
-    if mode != Mode::Synchronous && parts.peers.send_direct(peer, envelope, &buffer) {
+    if mode != Mode::Synchronous && parts.peers.send_direct(peer, envelope, &buffer)
+        || peer == parts.peers.rank() && try_deliver_own(parts, envelope, &buffer)
+    {
         parts.requests.complete(id);
     } else if (more || !try_write_alone(parts, id, (peer, envelope, mode)))
         && let Err(error) = start_queued(parts, id, (peer, envelope, mode), more)

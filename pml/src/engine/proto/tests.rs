@@ -189,3 +189,31 @@ fn a_sender_writes_no_more_of_a_message_whose_fin_has_come() {
     assert_eq!(ranks[0].parts.peers.link(1).writer().position(), before);
     assert!(ranks[0].poll() && ranks[0].parts.handshakes.len() == 0);
 }
+
+#[test]
+fn a_message_to_itself_is_copied_to_its_posted_receive_unless_it_would_overtake() {
+    const LEN: usize = 20_000;
+    for (has_earlier, room) in [(false, LEN), (false, LEN / 2), (true, LEN)] {
+        let (mut data, mut into) = (vec![7; LEN], vec![0; LEN]);
+        let mut core = Core::new(Parts::alone());
+        let start = |parts: &mut Parts, data| {
+            let to = (WORLD, 0, Tag::new(1).unwrap());
+            let id = send::create(parts, Flags::ACTIVE, to, data, Mode::Standard).unwrap();
+            send::start(parts, id, false);
+            id
+        };
+        let id = receive_any(&mut core.parts, &mut into[..room]);
+        has_earlier.then(|| start(&mut core.parts, Buffer::EMPTY));
+        let sent = start(&mut core.parts, buffer(&mut data));
+        let are_active = [sent, id].map(|id| core.parts.requests.is_active(id));
+        assert_eq!(are_active, [has_earlier; 2]);
+        while core.poll() {}
+        match core.parts.requests.outcome(id) {
+            Ok(status) => assert_eq!(status.len(), if has_earlier { 0 } else { room }),
+            Err(error) => assert!(room < LEN && matches!(error, Error::Truncated { .. })),
+        }
+        drop(core);
+        let filled = into.iter().filter(|&&byte| byte == 7).count();
+        assert_eq!(filled, if has_earlier { 0 } else { room });
+    }
+}
