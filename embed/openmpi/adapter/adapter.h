@@ -313,8 +313,9 @@ HOT bool has_succeeded(ompi_request_t *request) {
            request->req_status.MPI_ERROR == MPI_SUCCESS;
 }
 
-/* The first step of a wait for one pending request of ours. */
+/* The first step of a wait for one pending request of ours, unless other components come first. */
 HOT void try_await(ompi_request_t *request) {
+    if (OPAL_UNLIKELY(adapter.others_have_work)) return;
     complete_all(tl_try_await(adapter.rank, &((struct request *)request)->op));
 }
 

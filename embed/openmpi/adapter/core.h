@@ -177,7 +177,7 @@ void tl_put_back(struct tl_rank *, uint64_t message);
 /* Each of these hands back the operations that have ended, oldest first. */
 struct tl_op *tl_cancel(struct tl_rank *, struct tl_op *);
 struct tl_op *tl_progress(struct tl_rank *, bool *busy);
-/* This is the fast path of a wait for one operation. It takes a few microseconds at most. */
+/* This is the fast path of a wait for one operation. It waits only a few microseconds. */
 struct tl_op *tl_try_await(struct tl_rank *, struct tl_op *);
 struct tl_op *tl_turn(struct tl_rank *, struct tl_wait *);
 

@@ -86,6 +86,7 @@ APART int send_and_wait(const void *buffer, MESSAGE, mca_pml_base_send_mode_t mo
     ompi_request_t *request;
     enum tl_mode standard = serves_window(comm) && tag >= 0 ? TL_COPIED : TL_BLOCKING;
     int error = start_send_as(standard, buffer, count, type, peer, tag, mode, comm, &request);
+    if (standard == TL_BLOCKING) poll_others_if_due();
     return error == OMPI_SUCCESS ? finish(request, MPI_STATUS_IGNORE) : error;
 }
 

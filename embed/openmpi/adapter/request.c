@@ -164,6 +164,7 @@ size_t requests_free_plain(size_t first, size_t count, ompi_request_t **requests
             request->super.req_mpi_object.comm != comm ||
             __atomic_load_n(&request->holders, __ATOMIC_ACQUIRE) != 1)
             break;
+        request->super.req_complete_cb = NULL; /* see ask_for_wake_up */
         request->next = chain.first;
         chain.first = request;
         freed++;

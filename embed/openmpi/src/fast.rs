@@ -134,10 +134,13 @@ unsafe extern "C" fn tl_try_await(rank: &Rank, op: *mut Operation) -> *mut Opera
 /// As for [`tl_try_post`].
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tl_try_take(rank: &Rank, op: &mut Operation) -> bool {
-    let status = rank.with(|state| {
-        let tag = tags::select(op.tag).ok()?;
-        (state.engine).try_take(op.context(), op.peer as u32, tag, &op.run())
-    });
+    let status = rank.with(
+        #[inline(always)]
+        |state| {
+            let tag = tags::select(op.tag).ok()?;
+            (state.engine).try_take(op.context(), op.peer as u32, tag, &op.run())
+        },
+    );
     status
         .map(|status| op.outcome = Outcome::received(status, op.tag))
         .is_some()

@@ -349,10 +349,21 @@ impl Engine {
         buffer: Buffer,
         mode: Mode,
     ) -> Result<Id> {
-        self.run(|parts| {
-            send::create(parts, flags, to, buffer, mode)
-                .inspect(|&id| send::start(parts, id, false))
-        })
+        let parts = &mut self.core.parts;
+        let made = send::create(parts, flags, to, buffer, mode);
+        let made = made.inspect(|&id| send::start(parts, id, false));
+        self.finish_start();
+        made
+    }
+
+    /// As [`finish`](Self::finish), after starting requests. A send whose put has ended at once needs
+    /// no wait, so a rank that only computes and sends would never serve its peers unless it polled here.
+    #[inline(always)]
+    fn finish_start(&mut self) {
+        if self.core.parts.peers.is_dispatch_requested() && self.timers.is_sweep_due() {
+            self.progress_once();
+        }
+        self.finish();
     }
 
     /// Makes a persistent send, working out its tag, route and registration.
@@ -702,7 +713,9 @@ impl Engine {
     /// that error.
     #[inline]
     pub fn start(&mut self, id: Id) -> Result<()> {
-        self.run(|parts| persistent::start(parts, id, false))
+        let started = persistent::start(&mut self.core.parts, id, false);
+        self.finish_start();
+        started
     }
 
     /// Starts persistent requests, none of them active: first the sends, in order, and then the
@@ -716,6 +729,7 @@ impl Engine {
         ended: impl FnMut(T, Result<()>),
     ) {
         persistent::start_all(&mut self.core.parts, sends, receives, ended);
+        self.finish_start();
         self.flush_sends();
     }
 

@@ -73,6 +73,11 @@ fn other_calls_make_it_readable(worker: &Worker) {
     wakes("a message given back", &mut || drop(receive.take()));
     let mut message = Some(world.mprobe(0, 0).unwrap());
     wakes("a dropped probe", &mut || drop(message.take()));
+    let posted = world.irecv(vec![0u8; 20_000], 0, 3).unwrap();
+    wakes("a long send", &mut || {
+        drop(world.isend(vec![1u8; 20_000], 0, 3))
+    });
+    assert!(posted.wait().is_ok());
     wakes("another thread", &mut || drop(shared.isend("x", 0, 2)));
 }
 

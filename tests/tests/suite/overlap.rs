@@ -39,6 +39,27 @@ fn short_sends_arrive_without_their_sender(worker: &Worker) {
 on_transports!([shm shm_no_cma ucx_tcp ucx_sm ofi_tcp ofi_shm] Job::new(2) =>
     short_sends_arrive_without_their_sender);
 
+/// Rank 0 only computes and starts short sends, which need no wait. Rank 1's long send needs its help.
+fn a_rank_that_only_sends_serves_its_peers(worker: &Worker) {
+    const LONG: usize = 1 << 20;
+    let (world, rank, peer) = pair(worker);
+    warm_up(worker);
+    if rank == 1 {
+        world.send(&pattern(1, LONG), peer, 1).unwrap();
+        while world.recv(&mut [0u8], peer, Any).unwrap().tag() == 2 {}
+        return;
+    }
+    let (receive, mut sends) = (world.irecv(vec![0u8; LONG], peer, 1).unwrap(), Vec::new());
+    while receive.is_active() {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+        sends.push(world.isend(vec![0u8], peer, 2).unwrap());
+    }
+    world.send(&NOTHING, peer, 3).unwrap();
+    wait_all(&sends).unwrap();
+}
+
+on_transports!([ucx_tcp] Job::new(2) => a_rank_that_only_sends_serves_its_peers);
+
 /// Rank 0 has more peers than it gives large rings, and each of them gives it one.
 fn faces_over_sockets_arrive_in_a_large_job(worker: &Worker) {
     let (world, rank) = (worker.world(), worker.world().rank());

@@ -6,7 +6,7 @@ use taglane_tag::{Envelope, Ticket};
 use taglane_transports::{Error as DeviceError, Failure, Peer, Token};
 
 use super::backlog::Control;
-use super::channel::wire::{FinStatus, Header, Kind};
+use super::channel::wire::{FinStatus, Header};
 use super::channel::{ABORT_AT, Reach};
 use super::link::Goodbye;
 use super::operations::{Owner, Work};
@@ -247,28 +247,14 @@ impl Peers {
         }
     }
 
-    /// Writes a FIN. Says whether there was room.
-    pub fn write_fin(&mut self, peer: Peer, send_handshake: u64, status: FinStatus) -> bool {
-        self.write_words(
-            peer,
-            Header::of(Kind::Fin),
-            send_handshake,
-            &[status as u64],
-            &[],
-        )
-    }
-
     /// Queues a FIN, or writes it at once if that overtakes nothing and shares no put.
     #[inline(never)]
     pub fn send_fin(&mut self, peer: Peer, send_handshake: u64, status: FinStatus) {
         let (is_grouping, link) = (self.grouped.is_some(), self.link(peer));
         let is_next =
             link.is_mapped() && link.is_open() && !(is_grouping || link.listing().backlogged);
-        let (header, word) = (Header::new(Kind::Fin, 0, 8), (status as u64).to_ne_bytes());
-        let write = || {
-            link.writer()
-                .write_inline(header, send_handshake, word[..].into())
-        };
+        let (header, word) = status.packet();
+        let write = || (link.writer()).write_inline(header, send_handshake, word[..].into());
         match is_next.then(write).flatten() {
             Some(true) => self.notify(peer),
             Some(false) => {}

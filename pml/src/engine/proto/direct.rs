@@ -40,14 +40,22 @@ impl Wanted {
     }
 }
 
+/// What the caller of a fast path has in the engine's tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Own {
+    Nothing,
+    PostedReceive,
+    Handshake,
+}
+
 /// The link to a peer, if this rank may watch its ring alone for a while: nothing waits for this
-/// rank's help, and none of its other receives could be served now. `own` is how many posted
-/// receives and how many handshakes are the caller's.
+/// rank's help, and none of its other receives could be served now.
 #[inline(always)]
-fn link_to_watch(parts: &mut Parts, peer: Peer, own: (usize, usize)) -> Option<&mut Link> {
+fn link_to_watch(parts: &mut Parts, peer: Peer, own: Own) -> Option<&mut Link> {
+    let has_other_receives = parts.matcher.posted().len() != usize::from(own == Own::PostedReceive);
     if !parts.peers.backlogged().is_empty()
-        || parts.handshakes.len() != own.1
-        || parts.matcher.posted().len() != own.0 && !parts.peers.is_quiet(Some(peer))
+        || parts.handshakes.len() != usize::from(own == Own::Handshake)
+        || has_other_receives && !parts.peers.is_quiet(Some(peer))
     {
         return None;
     }
@@ -55,11 +63,14 @@ fn link_to_watch(parts: &mut Parts, peer: Peer, own: (usize, usize)) -> Option<&
     (link.allows_fast_reads() && link.is_mapped()).then_some(link)
 }
 
-/// Counts a message that was taken, and says whether a credit is owed.
+/// Counts a message that was taken, and whose bytes have been copied.
 #[inline(always)]
-fn count_taken(link: &mut Link, len: usize) -> bool {
+fn count_taken(parts: &mut Parts, peer: Peer, len: usize) {
+    let link = parts.peers.link(peer);
     link.traffic().count_received(1, len);
-    link.reader().owes_credit()
+    if link.reader().owes_credit() {
+        parts.return_credit(peer);
+    }
 }
 
 /// Receives a short message with no request, looking for it up to `polls` times.
@@ -77,7 +88,7 @@ pub fn try_receive(
         return None;
     }
     let (wanted, _) = (Wanted::new(parts, peer, pattern), buffer.as_ptr()?);
-    let link = link_to_watch(parts, peer, (0, 0))?;
+    let link = link_to_watch(parts, peer, Own::Nothing)?;
     let header = spin(
         polls,
         #[inline(always)]
@@ -92,9 +103,7 @@ pub fn try_receive(
         |raw| (wanted.accepts(raw) && buffer.holds(header.len())).then_some(raw),
     )?;
     buffer.write(0, raw.payload);
-    if count_taken(link, header.len()) {
-        parts.return_credit(peer);
-    }
+    count_taken(parts, peer, header.len());
     Some(status_of(raw.tag(), header.len()))
 }
 
@@ -121,9 +130,7 @@ fn try_receive_synchronous(
     let delivered = FinStatus::Delivered;
     rendezvous::send_fin(&mut parts.peers, peer, head.send_handshake, delivered);
     buffer.write(0, bytes);
-    if count_taken(parts.peers.link(peer), head.len) {
-        parts.return_credit(peer);
-    }
+    count_taken(parts, peer, head.len);
     Some(status_of(head.envelope.tag, head.len))
 }
 
@@ -158,7 +165,8 @@ fn try_complete_receive(
         return None;
     }
     // A long message needs this rank's help, and then others probably do too.
-    let link = link_to_watch(parts, peer, (1, 0)).filter(|link| len <= link.eager_limit())?;
+    let link =
+        link_to_watch(parts, peer, Own::PostedReceive).filter(|link| len <= link.eager_limit())?;
     let header = spin(polls, || {
         access.inspect(|&line| prefetch(line));
         link.reader().watch()
@@ -176,9 +184,7 @@ fn try_complete_receive(
         },
     )?;
     matcher.note_match(ticket);
-    if count_taken(link, header.len()) {
-        parts.return_credit(peer);
-    }
+    count_taken(parts, peer, header.len());
     Some(())
 }
 
@@ -188,7 +194,7 @@ fn try_take_fin(parts: &mut Parts, peer: Peer, handshake: Id, polls: u32) -> Opt
     if open.step != Step::AwaitingMatch || open.is_long_send {
         return None;
     }
-    let reader = link_to_watch(parts, peer, (0, 1))?.reader();
+    let reader = link_to_watch(parts, peer, Own::Handshake)?.reader();
     reader.take_if(spin(polls, || reader.watch())?, |raw| {
         let is_it = |named| named == handshake.bits();
         matches!(Packet::decode(raw), Ok(Packet::Fin(named, FinStatus::Delivered)) if is_it(named))
@@ -227,8 +233,6 @@ pub fn try_claim(parts: &mut Parts, pattern: Pattern) -> Option<(Id, Status)> {
             }
         },
     )?;
-    if count_taken(link, header.len()) {
-        parts.return_credit(peer);
-    }
+    count_taken(parts, peer, header.len());
     Some((id, status_of(tag, header.len())))
 }

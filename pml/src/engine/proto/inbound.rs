@@ -317,6 +317,7 @@ pub fn try_deliver_own(parts: &mut Parts, envelope: Envelope, buffer: &Buffer) -
             Match::new(envelope.tag, len, order, serial),
             bytes,
         );
+        parts.peers.request_wake();
         return true;
     }
     false

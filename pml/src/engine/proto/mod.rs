@@ -14,7 +14,7 @@
 //! | `withdraw` | Ends requests early: cancelling, requeueing, and the failure of a peer |
 //!
 //! A fast path does exactly what the general one would, for the common case only, and otherwise
-//! does nothing and says so. It makes no calls, so that its state stays in registers.
+//! does nothing and says so. The commonest make no calls, so that their state stays in registers.
 
 pub mod deferred;
 pub mod direct;

@@ -114,7 +114,13 @@ fn write_control(parts: &mut Parts, peer: Peer, control: Control) -> bool {
         Control::Cts(handshake) => return rendezvous::write_cts(parts, peer, handshake),
         Control::PutDone(receiver) => (Kind::PutDone, receiver, &[]),
         Control::Fin(send_handshake, status) => {
-            return parts.peers.write_fin(peer, send_handshake, status);
+            let (header, word) = status.packet();
+            return (parts.peers).write(
+                (peer, Reach::Reserve),
+                header,
+                send_handshake,
+                |mut to| to.put(word[..].into()),
+            );
         }
         Control::Cancel(handshake) => (Kind::Cancel, handshake.bits(), &[]),
         Control::Waits(origin, number) => (Kind::Waits, parts.peers.name(origin), &[number]),

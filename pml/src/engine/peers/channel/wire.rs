@@ -248,6 +248,14 @@ pub enum FinStatus {
     Refused,
 }
 
+impl FinStatus {
+    /// The header and the payload of its FIN.
+    #[inline(always)]
+    pub fn packet(self) -> (Header, [u8; 8]) {
+        (Header::new(Kind::Fin, 0, 8), (self as u64).to_ne_bytes())
+    }
+}
+
 /// What the first packet of a message says of it.
 #[derive(Clone, Copy, Debug)]
 pub struct MessageHead {
