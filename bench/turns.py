@@ -5,7 +5,8 @@ each other mostly meet the same conditions, so a ratio is taken within each turn
 """
 
 from collections.abc import Callable, Sequence
-from math import ceil, sqrt
+from itertools import accumulate
+from math import comb
 from statistics import median
 from typing import TypeVar
 
@@ -27,6 +28,7 @@ def in_turns(launches: Sequence[Callable[[], Result]], turns: int) -> list[list[
 def ratio_cells(ours: list[float], theirs: list[float]) -> str:
     """Two cells of a table: the median ratio, and its 95% confidence interval."""
     ratios = sorted(one / other for one, other in zip(ours, theirs))
-    # The number of ratios below the true median is binomial, with a deviation of sqrt(turns) / 2.
-    outside = max(len(ratios) // 2 - ceil(sqrt(len(ratios))), 0)
+    # The number of ratios below the true median is binomial. Each of its tails may have 2.5%.
+    tails = accumulate(comb(len(ratios), below) for below in range(len(ratios)))
+    outside = max(sum(40 * tail <= 2 ** len(ratios) for tail in tails) - 1, 0)
     return f"{median(ratios):.2f} | {ratios[outside]:.2f} to {ratios[-1 - outside]:.2f}"

@@ -343,7 +343,8 @@ typedef struct {
 typedef struct {
     // The name of the variable.
     const char *name;
-    // Its value, written as the variable accepts it, or NULL if it is unset.
+    // Its value, written as the variable accepts it, or NULL if it is unset and the default in `help`
+    // applies.
     const char *value;
     // The values that it accepts.
     const char *accepts;
@@ -411,6 +412,8 @@ typedef struct {
 
 // Sets `*memory` to `len` bytes of your own and returns zero, or else returns an error of its own.
 // It is asked for an empty message too, and may then leave NULL. It cannot call into the library.
+// It must return: no exception or `longjmp` may leave it. For a shared communicator it runs under the
+// worker's lock, so it must take no lock that another thread holds while it calls the library.
 typedef int (*taglane_allocator)(void *context, size_t len, void **memory);
 
 // A message that a matched probe has taken, so that no other receive can.
@@ -670,7 +673,8 @@ int taglane_worker_gone_ranks(taglane_worker worker, int *ranks, size_t capacity
 
 // Counts all settings, the transports' included, and lists the first `capacity` with the values that
 // a worker would have. `settings` is as in `taglane_worker_options`, and may be NULL. It needs no
-// worker, so it can check them before a job starts. The texts last as long as the process.
+// worker, so it can check them before a job starts. A transport's own numbers, paths and names are
+// checked only when it opens. The texts last as long as the process.
 int taglane_settings_list(const char *const *settings,
                           taglane_setting *list,
                           size_t capacity,

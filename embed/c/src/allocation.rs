@@ -21,6 +21,8 @@ pub const TAGLANE_DROP_LONGER: c_int = 1;
 
 /// Sets `*memory` to `len` bytes of your own and returns zero, or else returns an error of its own.
 /// It is asked for an empty message too, and may then leave NULL. It cannot call into the library.
+/// It must return: no exception or `longjmp` may leave it. For a shared communicator it runs under the
+/// worker's lock, so it must take no lock that another thread holds while it calls the library.
 pub type taglane_allocator = Option<
     unsafe extern "C" fn(context: *mut c_void, len: usize, memory: *mut *mut c_void) -> c_int,
 >;

@@ -15,7 +15,8 @@ use crate::objects::guard;
 pub struct taglane_setting {
     /// The name of the variable.
     pub name: *const c_char,
-    /// Its value, written as the variable accepts it, or NULL if it is unset.
+    /// Its value, written as the variable accepts it, or NULL if it is unset and the default in `help`
+    /// applies.
     pub value: *const c_char,
     /// The values that it accepts.
     pub accepts: *const c_char,
@@ -72,7 +73,8 @@ fn setting_of(text: &CStr) -> Result<(&OsStr, &OsStr)> {
 
 /// Counts all settings, the transports' included, and lists the first `capacity` with the values that
 /// a worker would have. `settings` is as in `taglane_worker_options`, and may be NULL. It needs no
-/// worker, so it can check them before a job starts. The texts last as long as the process.
+/// worker, so it can check them before a job starts. A transport's own numbers, paths and names are
+/// checked only when it opens. The texts last as long as the process.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn taglane_settings_list(
     settings: *const *const c_char,

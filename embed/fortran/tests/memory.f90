@@ -85,6 +85,7 @@ contains
     plain(0:4, 10:12) = expected(0:4, 10:12)
     wind(:, 0:4, 10:12) = spread(real(expected(0:4, 10:12)), 1, 3)
     allocated = plain
+    call taglane_halo_ready(plan)
     call taglane_halo_start(plan, first=2)
     call taglane_halo_finish(plan)
     call check(all(allocated == expected), "the library's field")

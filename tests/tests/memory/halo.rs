@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use taglane::{Error, Field, Grid, HaloMethod, HaloPlan, NULL_RANK, Worker};
 use taglane_tests::{meet_polling, on_every_transport, on_transports, poll_until};
 
@@ -288,3 +290,33 @@ on_transports!([shm] job(2) => misuse_is_refused = |worker| {
     assert_error(field.into_storage(), "still open");
     meet_polling(worker);
 });
+
+/// The fabric delays slots and their release, so in some round a rank has none.
+fn a_wait_for_slots_times_out_and_leaves_the_plan_whole(worker: &Worker) {
+    let (world, rank) = (worker.world(), worker.world().rank());
+    let grid = Grid::new(2, [4, 4], [1, 1]).west_east(1 - rank, 1 - rank);
+    let mut builder = world.halo_plan(3, grid).unwrap();
+    let field = builder.allocate::<u64>().unwrap();
+    // Rows this short are always packed.
+    let mut plan = builder.build().unwrap();
+    let (mut round, mut timeouts) = (0, [0u64]);
+    while timeouts == [0] {
+        for _ in 0..50 {
+            while let Err(error) = plan.wait_for_slots(Some(Duration::ZERO)) {
+                assert_eq!(error, Error::Timeout);
+                timeouts[0] += 1;
+            }
+            round += 2;
+            field.cells_mut().unwrap().fill(round + u64::from(rank));
+            plan.exchange(..).unwrap();
+            let halo = field.cells().unwrap()[grid.index(0, 2, 1)];
+            assert_eq!(halo, round + u64::from(1 - rank));
+        }
+        world
+            .allreduce(&mut timeouts, taglane::reduce::Sum)
+            .unwrap();
+    }
+}
+
+on_transports!([sim] job(2).with_fabric(|fabric| fabric.max_delay = 200).with_seeds(2) =>
+    a_wait_for_slots_times_out_and_leaves_the_plan_whole);
