@@ -36,7 +36,7 @@ compare: build openmpi $(addprefix $(BASE_DIR)/,$(if $(BASE_DIR),taglane openmpi
 	bench/node.py --plugin target/openmpi
 	$(MPICC) -O2 -Wall -Wextra -Werror -o target/bystander bench/bystander.c
 	$(LOOPBACK) $(CARGO_TARGET_DIR)/release/taglane mpirun --oversubscribe --bind-to none \
-		--mca mpi_yield_when_idle 0 -n 3 target/bystander
+		--allow-run-as-root --mca mpi_yield_when_idle 0 -n 3 target/bystander
 	$(MAKE) compare-async
 
 # The futures beside tokio's Unix sockets. Only this build of the command has tokio.

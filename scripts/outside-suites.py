@@ -157,6 +157,7 @@ def verdict_on(test: Test, taglane: Path, seconds: int) -> tuple[str, str]:
 
     def failure(*launcher: Word) -> str | None:
         placing: list[Word] = ["--oversubscribe", "--bind-to", "none", "-n", test.ranks]
+        placing.append("--allow-run-as-root")
         with tempfile.TemporaryDirectory() as folder:
             job = run("timeout", "-k", 10, seconds, *launcher, *placing, *command, folder=folder)
         if job.returncode == 0 and test.success in job.stdout:
