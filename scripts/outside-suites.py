@@ -26,6 +26,8 @@ MPICH_SHA256 = "b27039f964afeb6b8a3e009c56b441cbe368c26d6d6476ad3bb7190996875860
 MPI4PY = DOWNLOADS / "mpi4py-3.1.4/test"
 # Debian's python3-mpi4py is installed for this interpreter only.
 PYTHON = "/usr/bin/python3"
+# On epoll, 4.1.4's mpirun with PMIx 4 never answers one in some tens of spawned processes.
+NO_EPOLL = {"EVENT_NOEPOLL": "1"}
 
 # What MPICH's configure would find on Linux.
 FEATURES = """STDARG_H STDINT_H STDLIB_H STRING_H UNISTD_H SYS_TIME_H LONG_LONG LONG_DOUBLE _BOOL
@@ -55,7 +57,7 @@ def run(*command: Word, folder: Path | str | None = None) -> subprocess.Complete
     return subprocess.run(
         [str(word) for word in command],
         cwd=folder,
-        env=os.environ | ({"TMPDIR": str(folder)} if folder else {}),
+        env=os.environ | NO_EPOLL | ({"TMPDIR": str(folder)} if folder else {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
