@@ -98,6 +98,24 @@ impl Ucx {
         })
     }
 
+    /// Polls until a flush finds nothing to wait for. False if that takes too long.
+    fn finish_replies(&mut self) -> bool {
+        let start = Instant::now();
+        // Another call may come during any poll, so only a flush that needs none counts.
+        while let Ok(Some(flush)) = self.worker.flush() {
+            loop {
+                self.poll(&mut |_, _| {}, &mut Vec::new());
+                if start.elapsed() >= GOODBYE_WAIT {
+                    return false;
+                } else if flush.result().is_some() {
+                    break;
+                }
+                std::thread::yield_now();
+            }
+        }
+        true
+    }
+
     /// Whether memory must be shown to UCX for a family's sake.
     fn maps_for(&self, family: Family) -> bool {
         self.writes == Writes::Put || self.writes == Writes::Auto && self.devices.has(family)
@@ -444,6 +462,13 @@ impl Provider for Ucx {
             self.poll(&mut |_, _| {}, &mut Vec::new());
             open.retain(|&peer| !self.requests.abandon(peer));
             std::thread::yield_now();
+        }
+        // UCX 1.13 aborts if a worker is destroyed while its reply to a caller still waits for their
+        // TCP connection, as it does when the call came in one of the last polls.
+        let may_abort = self.worker.library().version < [1, 14, 0] && self.devices.has(Family::Tcp);
+        if may_abort && !self.finish_replies() {
+            self.worker.is_leaked = true;
+            self.watch.iter_mut().for_each(Watch::shut_all);
         }
     }
 }

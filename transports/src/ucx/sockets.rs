@@ -22,6 +22,7 @@ pub(super) struct Watch {
     timeout: Duration,
     last: Instant,
     connections: Connections,
+    listeners: Vec<RawFd>,
     _withheld: Vec<Withheld>,
 }
 
@@ -29,12 +30,19 @@ impl Watch {
     /// `listeners` are the worker's own, which are not under its descriptor.
     pub fn new(worker: RawFd, listeners: &[RawFd], timeout: Duration) -> Self {
         listeners.iter().for_each(|&one| _ = close_on_exec(one));
-        let listeners = listeners.iter().copied().map(Withheld::one);
         Self {
             timeout,
             last: Instant::now(),
             connections: Connections::under(worker),
-            _withheld: listeners.collect(),
+            listeners: listeners.to_vec(),
+            _withheld: listeners.iter().copied().map(Withheld::one).collect(),
+        }
+    }
+
+    /// Has every peer see the end of a worker that is not destroyed.
+    pub fn shut_all(&mut self) {
+        for &socket in self.listeners.iter().chain(self.connections.refresh()) {
+            with(socket, |socket| socket.shutdown(std::net::Shutdown::Both));
         }
     }
 

@@ -166,6 +166,8 @@ pub(super) struct Worker {
     /// The most that every device carries in one piece.
     pub segment: usize,
     pub descriptor: Option<RawFd>,
+    /// It is never destroyed, because that could abort the process.
+    pub is_leaked: bool,
 }
 
 impl Worker {
@@ -191,6 +193,7 @@ impl Worker {
             address: Vec::new(),
             segment: 0,
             descriptor: None,
+            is_leaked: false,
         };
         let receiver = ucp_am_handler_param_t {
             field_mask: (UCP_AM_HANDLER_PARAM_FIELD_ID
@@ -263,6 +266,15 @@ impl Worker {
         check(unsafe { self.library().ucp.ucp_worker_arm(self.handle) })
     }
 
+    /// Completes when every connection is made and all that was sent has left.
+    pub fn flush(&mut self) -> Started {
+        let ucp = &self.library().ucp;
+        // SAFETY: the worker is live.
+        started(ucp, unsafe {
+            ucp.ucp_worker_flush_nbx(self.handle, &Default::default())
+        })
+    }
+
     /// Starts connecting to a worker, whose address has passed its checksum.
     pub fn connect(&mut self, address: &[u8]) -> Status<Endpoint> {
         let (ucp, _untrapped) = (&self.library().ucp, Untrapped::new());
@@ -300,6 +312,9 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if self.is_leaked {
+            return std::mem::forget((Rc::clone(&self.context), Rc::clone(&self.callbacks)));
+        }
         // SAFETY: the provider drops its requests and keys first. Open endpoints go with the worker.
         unsafe { self.library().ucp.ucp_worker_destroy(self.handle) };
     }
@@ -307,6 +322,15 @@ impl Drop for Worker {
 
 /// The outcome of starting an operation: `None` if it is already complete.
 pub(super) type Started = Status<Option<Request>>;
+
+/// Sorts out the three meanings of a `ucs_status_ptr_t`.
+fn started(ucp: &'static Ucp, result: ucs_status_ptr_t) -> Started {
+    let code = result as isize;
+    if (isize::from(UCS_ERR_LAST)..0).contains(&code) {
+        return Err(code as ucs_status_t);
+    }
+    Ok(NonNull::new(result).map(|handle| Request { ucp, handle }))
+}
 
 /// Describes a buffer, so that UCX neither asks a GPU's driver about it nor registers it again.
 pub(super) fn host_memory(registration: ucp_mem_h) -> ucp_request_param_t {
@@ -333,16 +357,8 @@ impl Endpoint {
         printed(|stream| unsafe { self.ucp.ucp_ep_print_info(self.handle, stream) })
     }
 
-    /// Sorts out the three meanings of a `ucs_status_ptr_t`.
     pub fn started(&self, result: ucs_status_ptr_t) -> Started {
-        let code = result as isize;
-        if (isize::from(UCS_ERR_LAST)..0).contains(&code) {
-            return Err(code as ucs_status_t);
-        }
-        Ok(NonNull::new(result).map(|handle| Request {
-            ucp: self.ucp,
-            handle,
-        }))
+        started(self.ucp, result)
     }
 
     /// Sends a message without a rendezvous. With `prefer_copy`, UCX copies a body that it can,

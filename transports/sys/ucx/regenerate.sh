@@ -6,7 +6,7 @@ cd "$(dirname "$0")"
 
 functions='ucp_(config_(read|modify|release)|init_version|cleanup|context_print_info'
 functions="$functions|worker_(create|destroy|query|print_info|release_address|progress|get_efd|arm)"
-functions="$functions|worker_set_am_recv_handler|ep_(create|close_nbx|flush_nbx|print_info)"
+functions="$functions|worker_(set_am_recv_handler|flush_nbx)|ep_(create|close_nbx|flush_nbx|print_info)"
 functions="$functions|mem_(map|unmap|query)|rkey_(pack|buffer_release|ptr|destroy)|ep_rkey_unpack"
 functions="$functions|(am_send|put|get|atomic_op)_nbx|request_(check_status|free))|ucs_status_string"
 types='ucp_(params_field|feature|(worker|ep|mem_map)_params_field|(worker|mem)_attr_field'

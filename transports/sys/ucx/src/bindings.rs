@@ -542,4 +542,8 @@ api! {
     ) -> ucs_status_ptr_t;
     pub fn ucp_request_check_status(request: *mut ::std::os::raw::c_void) -> ucs_status_t;
     pub fn ucp_request_free(request: *mut ::std::os::raw::c_void);
+    pub fn ucp_worker_flush_nbx(
+        worker: ucp_worker_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t;
 }
