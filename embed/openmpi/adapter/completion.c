@@ -276,13 +276,21 @@ static int retire_some(int first, size_t count, ompi_request_t **requests, int *
     return result;
 }
 
+/* A call that reports several requests polls although one is complete. An earlier call may have ended
+ * others in the engine, as a send to this rank itself ends its receive. */
+static void collect_beside_complete(size_t count, ompi_request_t **requests) {
+    if (first_complete(count, requests) >= 0 && any_is_pending(count, requests)) poll_once();
+}
+
 static int wait_some(size_t count, ompi_request_t **requests, int *retired, int *indices,
                      ompi_status_public_t *statuses) {
+    collect_beside_complete(count, requests);
     return retire_some(block_for_one(count, requests), count, requests, retired, indices, statuses);
 }
 
 static int test_some(size_t count, ompi_request_t **requests, int *retired, int *indices,
                      ompi_status_public_t *statuses) {
+    collect_beside_complete(count, requests);
     return retire_some(poll_for_one(count, requests), count, requests, retired, indices, statuses);
 }
 

@@ -64,6 +64,7 @@ SHORTCUTS = [
     "started_sends_keep_their_order",
     "failed_start_strands_no_send",
     "cancel_to_itself",
+    "some_reports_the_receive_of_a_send_to_itself",
     "messages_taken_from_the_ring_keep_their_order",
     FREED_TOGETHER,
 ]

@@ -128,6 +128,20 @@ CASE(cancel_to_itself) {
     free(bytes);
 }
 
+/* The first receive is known to be complete. The second has ended inside the send that matched it. */
+CASE(some_reports_the_receive_of_a_send_to_itself) {
+    for (int call = 0; call < 2; call++) {
+        MPI_Request requests[2];
+        int in[2], indices[2], count;
+        for (int i = 0; i < 2; i++) MPI_Irecv(&in[i], 1, MPI_INT, rank, i, WORLD, &requests[i]);
+        MPI_Ssend(&call, 1, MPI_INT, rank, 0, WORLD);
+        for (int done = 0; !done;) MPI_Request_get_status(requests[0], &done, MPI_STATUS_IGNORE);
+        MPI_Ssend(&call, 1, MPI_INT, rank, 1, WORLD);
+        (call ? MPI_Waitsome : MPI_Testsome)(2, requests, &count, indices, MPI_STATUSES_IGNORE);
+        CHECK(count == 2 && in[0] == call && in[1] == call);
+    }
+}
+
 /* Messages come one at a time, so each is next in its ring when it is looked for. A probe, a blocking
  * receive or a wait must leave it to an older receive, and must take an older message first. */
 CASE(messages_taken_from_the_ring_keep_their_order) {
