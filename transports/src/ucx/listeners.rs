@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use socket2::SockFilter;
 use taglane_sys::reserve;
 use ucx_sys::UCS_OK;
 
@@ -85,10 +84,7 @@ impl Listeners {
             true => &[][..],
             false => &sockets.listeners,
         };
-        let drop_all = [SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)];
-        for &listener in tight {
-            with(listener, |socket| socket.attach_filter(&drop_all));
-        }
+        tight.iter().copied().for_each(sockets::ignore_callers);
         // UCX's last `accept`, which finds nothing, needs a free descriptor too.
         let waiting = sockets.waiting();
         let enough = reserve::make_room(waiting + Shortage::ROOM) > waiting;

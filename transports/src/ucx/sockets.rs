@@ -10,7 +10,7 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use socket2::SockAddr;
+use socket2::{SockAddr, SockFilter};
 use taglane_sys::descriptor::close_on_exec;
 use taglane_sys::fork::Withheld;
 use taglane_sys::reserve;
@@ -39,9 +39,11 @@ impl Watch {
         }
     }
 
-    /// Has every peer see the end of a worker that is not destroyed.
+    /// Has every peer see the end of a worker that is not destroyed. UCX would abort if a listener
+    /// were shut, so later callers are ignored, and fail as on a dead path.
     pub fn shut_all(&mut self) {
-        for &socket in self.listeners.iter().chain(self.connections.refresh()) {
+        self.listeners.iter().copied().for_each(ignore_callers);
+        for &socket in self.connections.refresh() {
             with(socket, |socket| socket.shutdown(std::net::Shutdown::Both));
         }
     }
@@ -83,6 +85,12 @@ pub(super) fn opening<T>(count: usize, address: &[u8], call: impl FnOnce() -> T)
         }
     }
     result
+}
+
+/// Has a listener drop new connections, until its filter is detached.
+pub(super) fn ignore_callers(listener: RawFd) {
+    let drop_all = [SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)];
+    with(listener, |socket| socket.attach_filter(&drop_all));
 }
 
 /// How many connections wait for a listener to accept them.
